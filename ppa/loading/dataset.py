@@ -72,7 +72,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     def __init__(
         self, pipeline: Pipeline, store: Place | None = None, *, seed: int = 0,
-        on_error: str = "fail", verify: bool = False, cache_dir: Place | None = None,
+        on_error: str = "fail", verify: bool = True, cache_dir: Place | None = None,
         cache_size: Quantity | None = None,
     ) -> None:  # fmt: skip
         pipeline, supply = opened(pipeline, store, verify)

@@ -88,7 +88,7 @@ class Loader:
         cache_size: flags.Quantity | None = None,
         on_error: str = "fail",
         max_rejects: flags.Quantity | None = None,
-        verify: bool = False,
+        verify: bool = True,
         device: str | int | torch.device = "cpu",
         dtype: str | torch.dtype = torch.float32,
         channels_last: bool = False,
