@@ -22,8 +22,9 @@ from conftest import (
     with_small_tmpfs,
     write_photos,
 )
-from ppa.engine.building.folder import MARKER, locked, shards_in
+from ppa.engine.building.folder import MARKER, shards_in
 from ppa.measure.scratch import scratch_folder
+from ppa.remote.locks import locked
 from ppa.shards import durable
 
 BUILD = {"split": "resize", "shard_size": "25kB", "quiet": True}

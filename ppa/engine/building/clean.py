@@ -11,6 +11,7 @@ from pathlib import Path
 from ppa.engine.building import folder as folders
 from ppa.errors import Error, InputError, StoreError
 from ppa.remote.lease import Lease
+from ppa.remote.locks import locked
 from ppa.remote.url import Location, Url, at
 
 SCRATCH_PREFIX = ".ppa-scratch-"
@@ -39,7 +40,7 @@ def _of(path: Location, what: str) -> Leftover:
 def _turn(marker: Location) -> contextlib.AbstractContextManager[bool]:
     if isinstance(marker, Url):
         return Lease(marker.parent).held(wait=False)
-    return folders.locked(marker, wait=False)
+    return locked(marker, wait=False)
 
 
 def _in(place: Location) -> Iterator[Leftover]:

@@ -1,7 +1,6 @@
 """A store's folder: whose it is, who is building in it, and what in it is left over."""
 
 import contextlib
-import fcntl
 import functools
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from ppa.errors import InputError
 from ppa.progress import Progress
 from ppa.remote.lease import Lease
+from ppa.remote.locks import locked
 from ppa.remote.url import Location, Url
 from ppa.shards import durable, manifest
 from ppa.shards.manifest import Manifest
@@ -19,21 +19,6 @@ from ppa.sources.walk import STORE_MARKER
 
 MARKER = STORE_MARKER
 """Says that a folder is ppa's before it has a manifest. Builders take turns by locking it."""
-
-
-@contextlib.contextmanager
-def locked(marker: Path, *, wait: bool) -> Iterator[bool]:
-    """Whether the lock was had. The system releases it however its holder ends."""
-    with marker.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # a fork may still have the file open
 
 
 def _refuse_if_anothers(folder: Location, names: Collection[str]) -> None:
