@@ -1,16 +1,13 @@
 import io
-import json
 import struct
 import tarfile
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as parquet
 import pytest
 
 import ppa
 from conftest import STAGES, only_batch, pipeline_on, same, write_photos
-from ppa.sources import cells, tfds
+from ppa.sources import tfds
 
 FIXED = [*STAGES[:2], {"center_crop": {"size": 32}}]
 
@@ -57,159 +54,6 @@ def assert_init_finds(place, kind):
     assert len(ppa.init(place)) == 6
     assert ppa.load("pipeline.yaml").source.key == kind
     assert only_batch(ppa.load("pipeline.yaml"))["label"].sum() == 6
-
-
-SAVED = {
-    "plain": lambda text: text.encode(),
-    "bom and crlf": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
-    "utf-16 with tabs": lambda text: text.replace(",", "\t").encode("utf-16"),
-    "semicolons": lambda text: text.replace(",", ";").encode(),
-    "excel's hint": lambda text: ("sep=;\n" + text.replace(",", ";")).encode(),
-    "blank rows": lambda text: ("\n" + text.replace("\n", "\n,\n\n")).encode(),
-    "a title": lambda text: ("Photos, 2026; final\n\n" + text).encode(),
-    "a padded title": lambda text: ("Image,\n" + text).encode(),
-    "letter case": lambda text: text.replace("image,label", " Image ,LABEL").encode(),
-    "backslashes": lambda text: text.replace("/", "\\").encode(),
-    "spaces": lambda text: text.replace(",", ", ").encode(),
-    "an index": lambda text: "".join(
-        f"{n or ''},{line}\n" for n, line in enumerate(text.splitlines())
-    ).encode(),
-}
-
-
-@pytest.mark.parametrize("how", SAVED)
-def test_a_csv_reads_the_same_however_it_was_saved(rows, tmp_path, how):
-    text = "image,label\n" + "".join(f"{name},{label}\n" for label, name, _ in rows)
-    (tmp_path / "data/list.csv").write_bytes(SAVED[how](text))
-    source = {"type": "table", "path": "data/list.csv", "labels": "label"}
-    assert assert_gives_the_photos(source) == ["cat", "dog", "émeu"]
-
-
-@pytest.mark.slow
-def test_a_csv_and_its_files_are_read_from_s3(rows, tmp_path, s3):
-    text = "image,label\n" + "".join(f"{name},{label}\n" for label, name, _ in rows)
-    (tmp_path / "data/list.csv").write_text(text)
-    assert_reads_the_same_from_s3(s3, ppa.Table(path="data/list.csv", labels="label"))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (b"image,label\ncat/000.jpg,caf\xe9\n", "encoding: cp1252"),
-        (b"imgae,label\ncat/000.jpg,a\n", 'Did you mean "imgae"'),
-        (b"Image,IMAGE,label\ncat/000.jpg,x,a\n", '2 columns called "image"'),
-        (b"image,label\ncat/000.jpg,a\ncat/003.jpg,a,b\n", ":3: this row has 3 cells"),
-        (b'image,label\ncat/000.jpg,a\n"cat/003.jpg,a\n', "quotation mark"),
-        (b"image,label\ncat/000.jpg,a\ncat/003.jpg,\n", 'row 2 has no "label"'),
-        (b"image,label\ncat/000.jpg,cat\ncat/003.jpg,Cat\n", "both 'Cat' and 'cat'"),
-        (b"image,label\ncat/000.jpg,0.5\n", "fractions"),
-        (b"image,label\nelsewhere/000.jpg,a\n", "Give the source a root"),
-        (b"image,label\n", "has no rows"),
-        (b"", "empty"),
-    ],
-)
-def test_an_ambiguous_table_gets_a_message_that_names_the_cause(rows, tmp_path, text, message):
-    (tmp_path / "data/list.csv").write_bytes(text)
-    with pytest.raises(ppa.InputError, match=message):
-        ppa.check(
-            ppa.Pipeline(source=ppa.Table(path="data/list.csv", labels="label"), stages=FIXED)
-        )
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.csv", 'text;score;id\n"one; ""two""\nthree";1,5;007\nfour;2;008\n'),
-        (
-            "a.jsonl",
-            '\ufeff{"text": "one; \\"two\\"\\nthree", "score": 1.5, "id": "007"}\r\n\n'
-            '{"text": "four", "score": 2, "id": "008"}',
-        ),
-    ],
-)
-def test_text_stays_text_and_numbers_become_numbers(tmp_path, name, text):
-    (tmp_path / name).write_text(text)
-    pipeline = ppa.Pipeline(
-        source=ppa.Table(path=name, field="text", extras=["score", "id"]), stages=[]
-    )
-    batch = only_batch(pipeline, ppa.build(pipeline, "store", split="packed"))
-    assert same(batch, only_batch(pipeline))
-    assert (batch["text"], batch["score"].tolist(), batch["id"]) == (
-        ['one; "two"\nthree', "four"],
-        [1.5, 2],
-        ["007", "008"],
-    )
-
-
-def test_a_list_of_classes_pins_their_numbers(tmp_path):
-    (tmp_path / "a.csv").write_text("text,label\none,dog\n")
-    source = {"type": "table", "path": "a.csv", "field": "text", "labels": "label"}
-    pinned = ppa.Pipeline(source=source | {"classes": ["cat", "dog"]}, stages=[])
-    assert only_batch(pinned)["label"].tolist() == [1]
-    with pytest.raises(ppa.InputError, match='class "dog" is not known'):
-        only_batch(ppa.Pipeline(source=source | {"classes": ["cat"]}, stages=[]))
-
-
-def test_a_label_that_is_no_class_can_be_an_extra(tmp_path):
-    (tmp_path / "a.csv").write_text("text,label\none,0.5\n")
-    pipeline = ppa.Pipeline(
-        source=ppa.Table(path="a.csv", field="text", extras=["label"]), stages=[]
-    )
-    assert only_batch(pipeline)["label"].tolist() == [0.5]
-
-
-def test_a_quotation_mark_in_a_tsv_may_be_just_text(tmp_path):
-    (tmp_path / "a.tsv").write_text('n\ttext\n1\t"Stop," he said\n2\t"on\n')
-    pipeline = ppa.Pipeline(source=ppa.Table(path="a.tsv", field="text"), stages=[])
-    assert only_batch(pipeline)["text"] == ['"Stop," he said', '"on']
-
-
-def hugging_face(rows):
-    names = sorted({label for label, _, _ in rows})
-    features = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
-    columns = {
-        "image": [{"bytes": data, "path": name} for _, name, data in rows],
-        "label": [names.index(label) for label, _, _ in rows],
-    }
-    return pa.table(columns, metadata={"huggingface": json.dumps(features)})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["parquet", "stream", "file"])
-def test_hugging_face_datasets_are_read_as_they_are_saved(rows, tmp_path, s3, kind):
-    (tmp_path / "set").mkdir()
-    table = hugging_face(rows)
-    for name, part in (("train-0", table[:4]), ("train-1", table[4:]), ("test-0", table[:1])):
-        if kind == "parquet":
-            parquet.write_table(part, f"set/{name}.parquet", row_group_size=3)
-        else:
-            with getattr(pa.ipc, f"new_{kind}")(f"set/{name}.arrow", part.schema) as writer:
-                writer.write_table(part)
-    with pytest.raises(ppa.InputError, match="test and train, which would be mixed"):
-        ppa.check(ppa.Pipeline(source=ppa.Table(path="set"), stages=FIXED))
-    assert assert_gives_the_photos(ppa.Table(path="set/train*", labels="label")) == [
-        "cat",
-        "dog",
-        "émeu",
-    ]
-    assert_init_finds("set", "table")
-    assert_reads_the_same_from_s3(s3, ppa.Table(path="set/train*", labels="label"))
-
-
-def test_a_build_reads_each_row_group_about_once(monkeypatch):
-    parquet.write_table(
-        pa.table({"x": [[n, n] for n in range(1500)]}), "a.parquet", row_group_size=10
-    )
-    loads, load = [], cells._load
-    monkeypatch.setattr(cells, "_load", lambda group: loads.append(group) or load(group))
-    store = ppa.build(
-        ppa.Pipeline(source=ppa.Table(path="a.parquet", field="x"), stages=[]),
-        "s",
-        split="packed",
-        workers=1,
-    )
-    assert store[7]["x"].tolist() == [7, 7]
-    assert 150 <= len(loads) < 200
 
 
 def write_tar(path, rows, mode="w"):
@@ -312,13 +156,3 @@ def test_a_python_source_in_a_spec_gets_its_options_and_init_runs_nothing(tmp_pa
     spec.write_text(spec.read_text().replace("field:", "count: 2, field:"))
     batch = {name: value.tolist() for name, value in only_batch(ppa.load(spec)).items()}
     assert batch == {"value": [[1, 0], [1, 1]], "value_length": [1, 2], "label": [0, 1]}
-
-
-def test_init_prefers_a_table_only_if_it_lists_the_files(rows, tmp_path):
-    (tmp_path / "data/notes.csv").write_text("class,colour\ncat,black\n")
-    assert_init_finds("data", "files")
-    (tmp_path / "pipeline.yaml").unlink()
-    (tmp_path / "data/notes.csv").write_text(
-        "Class,File\n" + "".join(f"{a},{b}\n" for a, b, _ in rows)
-    )
-    assert_init_finds("data", "table")

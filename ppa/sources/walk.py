@@ -4,16 +4,17 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ppa.errors import InputError
 from ppa.remote.url import Location, Status, Url, is_url
+from ppa.sources.heldout import are_purposes as are_purposes
+from ppa.sources.heldout import purposes as purposes
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__"})
 STORE_MARKER = ".ppa-store"
 _NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
-_PURPOSE = re.compile(r"(?<![a-z])(train|test|val)(?:ing|idation|id)?(?![a-z])")
 
 
 def root_of(path: str, ask: bool = True) -> Location:
@@ -143,16 +144,6 @@ def find(path: str) -> Iterator[str]:
         if os.path.isfile(root / key)
     )
     return iter(_in_order(keys))
-
-
-def purposes(names: Sequence[str]) -> set[str]:
-    """Which of train, test and val the names speak of."""
-    return {found[-1] for name in names if (found := _PURPOSE.findall(name.lower()))}
-
-
-def are_purposes(folders: Collection[str]) -> bool:
-    """Whether they divide a dataset into parts for training and testing, not into classes."""
-    return len(folders) > 1 and all(_PURPOSE.fullmatch(name.lower()) for name in folders)
 
 
 def containers(path: str, endings: tuple[str, ...]) -> list[str]:
