@@ -80,7 +80,7 @@ class _Columns(Source, in_specs=False):
 
 
 class Table(_Columns):
-    """CSV, TSV, JSON Lines, Parquet or Arrow files, with a sample in each row."""
+    """CSV, TSV, JSON, Parquet or Arrow files, with a sample in each row."""
 
     key = "table"
 
@@ -91,6 +91,16 @@ class Table(_Columns):
     root: Place | None = Field(None, description="a folder")
     """What those names are relative to. By default, the table's folder."""
     encoding: Text | None = Field(None, description="a name such as cp1252")
+    header: Names | None = Field(None, description="a list of names")
+    """The columns' names, for a CSV, TSV or text file that has no header row."""
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = Field(
+        None, description="one character"
+    )
+    """What stands between cells. By default, the one that fits the first rows."""
+    quoted: bool | None = None
+    """Whether quotation marks enclose cells, or are text. By default, whichever the file shows."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. By default, whichever the numbers show."""
 
     def identity(self) -> dict[str, Any]:
         return self.options("path", "root", "classes")
