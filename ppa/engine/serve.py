@@ -1,6 +1,7 @@
 """The inside of a worker process. It imports little, so that thread pools are limited first."""
 
 import contextlib
+import fcntl
 import functools
 import gc
 import os
@@ -21,6 +22,8 @@ from typing import Any, NamedTuple
 from threadpoolctl import threadpool_limits
 
 from ppa import machine
+from ppa.engine.open_files import OpenFiles
+from ppa.errors import Error
 
 Server = Callable[[Any], Callable[[], Any]]
 """Takes a task as soon as it arrives and starts its reads. What it returns finishes the task."""
@@ -33,6 +36,27 @@ class WithFiles(NamedTuple):
 
     result: Any
     descriptors: list[int]
+
+
+class Forked(NamedTuple):
+    """What a forked worker inherits. Any other gets `make` as its first message."""
+
+    make: Callable[[], Server]
+    open_files: OpenFiles
+    parents_connection: Connection
+
+
+def _die_with_parent(lifeline: Connection) -> None:
+    """Have Linux kill this process when the pipe's other end closes, even if the GIL is held.
+
+    `PR_SET_PDEATHSIG` would also kill it when just the thread that started it ends.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():  # it closed before that
+        os._exit(0)
 
 
 def _keep_to_one_thread() -> None:
@@ -70,6 +94,9 @@ def _send(connection: Connection, message: bytes, descriptors: list[int]) -> Non
 
 
 def _failure(error: BaseException) -> bytes:
+    if not isinstance(error, Exception):  # raised in the parent, it would end that in silence
+        where = "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
+        error = Error(f"code in a worker process raised {error!r}. Raise an error there.\n{where}")
     error.add_note(f"In a worker process:\n{''.join(traceback.format_exception(error))}")
     with contextlib.suppress(Exception):
         pickle.loads(message := pickle.dumps((True, error, 0)))
@@ -77,11 +104,13 @@ def _failure(error: BaseException) -> bytes:
     return pickle.dumps((True, RuntimeError(error.__notes__[-1]), 0))
 
 
-def serve(connection: Connection, make: Callable[[], Server] | None, *unused: Connection) -> None:
-    """Without `make`, the first message holds it."""
+def serve(connection: Connection, lifeline: Connection, forked: Forked | None = None) -> None:
+    """A worker's whole life: it answers each task, until its parent kills it or dies."""
     gc.freeze()  # what a fork inherited is not ours to finalise
-    for other in unused:
-        other.close()
+    _die_with_parent(lifeline)
+    if forked:
+        forked.parents_connection.close()
+        forked.open_files.unshare()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us, in order
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -98,18 +127,18 @@ def serve(connection: Connection, make: Callable[[], Server] | None, *unused: Co
         try:
             assert server is not None
             return server(pickle.loads(task))
-        except Exception as error:
+        except BaseException as error:
             return functools.partial(_raise, error)
 
     while True:
         try:
-            server = server or (make or pickle.loads(tasks.get()))()
+            server = server or (forked.make if forked else pickle.loads(tasks.get()))()
             while not (begun and tasks.empty()):
                 begun.append(begin(tasks.get()))
             done = begun.popleft()()
             result, descriptors = done if isinstance(done, WithFiles) else (done, [])
             message = pickle.dumps((False, result, len(descriptors)), pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
+        except BaseException as error:
             message, descriptors = _failure(error), []
         sending = sender.submit(_send, connection, message, descriptors)
         if server is None:
@@ -117,11 +146,11 @@ def serve(connection: Connection, make: Callable[[], Server] | None, *unused: Co
             threading.Event().wait()  # for the parent to read why, and end us
 
 
-def _raise(error: Exception) -> None:
+def _raise(error: BaseException) -> None:
     raise error
 
 
 if __name__ == "__main__":
     from ppa.engine import serve as itself  # so that classes have their usual names
 
-    itself.serve(Connection(int(sys.argv[1])), None)
+    itself.serve(Connection(int(sys.argv[1])), Connection(int(sys.argv[2])))

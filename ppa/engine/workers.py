@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 import pickle
@@ -15,12 +16,14 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
 import cloudpickle
 import psutil
 
 from ppa.engine import serve
+from ppa.engine.open_files import OpenFiles
 from ppa.engine.serve import Server, WithFiles
 from ppa.errors import Error, InputError
 
@@ -28,6 +31,27 @@ R = TypeVar("R")
 
 _LIFE_CHECK_MS = 200
 START_METHODS = ("fork", "spawn", "forkserver")
+
+
+class WorkerDiedError(Error):
+    """A worker process ended before it had answered."""
+
+
+class WorkerTimeoutError(Error):
+    """A worker process did not answer in the time allowed, and was killed."""
+
+
+_lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+"""This process's end of a pipe to each of its workers, which is killed when that end closes."""
+
+
+def _drop_lifelines() -> None:
+    """In any fork, since a copy would keep the workers alive after their parent."""
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 def _default_start() -> str:
@@ -58,22 +82,28 @@ def _interrupts_held() -> Iterator[None]:
 
 
 class _Worker:
+    """The parent's handle on one worker process."""
+
     def __init__(self, method: str, make: Callable[[], Server], first: Sequence[str]) -> None:
         self.connection, theirs = multiprocessing.Pipe()
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        _lifelines.add(self._lifeline)
         self._process: Any
-        with theirs:
+        with theirs, lifeline:
             if method == "spawn":
+                descriptors = [theirs.fileno(), lifeline.fileno()]
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", serve.__name__, str(theirs.fileno())],
+                    [sys.executable, "-P", "-m", serve.__name__, *map(str, descriptors)],
                     env={**os.environ, "PYTHONPATH": os.pathsep.join([*first, *sys.path])},
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # so that Ctrl-C does not reach it as it starts
                 )
                 return
             context: Any = multiprocessing.get_context(method)
             forks = method == "fork"
-            arguments = (theirs, make, self.connection) if forks else (theirs, None)
+            forked = serve.Forked(make, OpenFiles(), self.connection) if forks else None
+            arguments = (theirs, lifeline, forked)
             self._process = context.Process(target=serve.serve, args=arguments, daemon=True)
             with _interrupts_held() if forks else _main_hidden():
                 self._process.start()
@@ -96,6 +126,7 @@ class _Worker:
                 child.kill()
         self._process.kill()
         self.connection.close()
+        self._lifeline.close()
         if isinstance(self._process, subprocess.Popen):
             return self._process.wait()
         self._process.join()
@@ -135,8 +166,13 @@ class Workers:
     def close(self) -> None:
         _stop_all(self._workers, self._owner)
 
-    def map(self, tasks: Iterable[Any], ahead: int) -> Iterator[Any]:
-        """The results, in order. Task n goes to worker n modulo their number."""
+    def map(
+        self, tasks: Iterable[Any], ahead: int, timeout_s: float | None = None
+    ) -> Iterator[Any]:
+        """The results, in order. Task n goes to worker n modulo their number.
+
+        `timeout_s` is the longest wait for any one result.
+        """
         if not self._workers:
             raise Error("the workers have been closed. Start another pass over the loader.")
         busy: deque[_Worker] = deque()
@@ -144,9 +180,9 @@ class Workers:
             self._send(worker, pickle.dumps(task))
             busy.append(worker)
             if len(busy) > ahead:
-                yield self._result(busy.popleft())
+                yield self._result(busy.popleft(), timeout_s)
         while busy:
-            yield self._result(busy.popleft())
+            yield self._result(busy.popleft(), timeout_s)
 
     def _send(self, worker: _Worker, message: bytes) -> None:
         try:
@@ -154,14 +190,18 @@ class Workers:
         except OSError:
             raise self._death(worker) from None
 
-    def _result(self, worker: _Worker) -> Any:
+    def _result(self, worker: _Worker, timeout_s: float | None) -> Any:
         poll = select.poll()
+        deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         for each in self._workers:  # a hang-up is always reported, so any death ends the wait
             poll.register(each.connection, select.POLLIN if each is worker else 0)
         while not (ready := {descriptor for descriptor, _ in poll.poll(_LIFE_CHECK_MS)}):
             for each in self._workers:
                 if each.is_dead():  # its children may hold its end open
                     raise self._death(each)
+            if time.monotonic() > deadline:
+                self.close()
+                raise WorkerTimeoutError(f"a worker process gave no answer in {timeout_s:g} s.")
         for other in self._workers:
             if other is not worker and other.connection.fileno() in ready:
                 raise self._death(other)
@@ -185,13 +225,18 @@ class Workers:
             if status < 0
             else f"exited with {status}"
         )
-        return Error(
+        return WorkerDiedError(
             f"a worker process {how}. If memory ran out, use fewer workers or smaller batches; "
             "otherwise a stage's native code has probably crashed."
         )
 
 
-def apart(function: Callable[[], R], method: str | None = None) -> R:
-    """Run it in a process of its own, where it can alter nothing of the caller's."""
+def apart(
+    function: Callable[[], R], method: str | None = None, timeout_s: float | None = None
+) -> R:
+    """Run a function in a process of its own, where it can alter nothing of the caller's.
+
+    Raises what the function raises, or `WorkerDiedError`, or `WorkerTimeoutError`.
+    """
     with contextlib.closing(Workers(1, lambda: lambda _: function, method)) as workers:
-        return cast(R, next(workers.map([None], ahead=0)))
+        return cast(R, next(workers.map([None], 0, timeout_s)))
