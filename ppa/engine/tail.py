@@ -120,31 +120,43 @@ class Tail:
         self, column: Column, canvas: Canvas, draws: Table, slots: Positions, allocate: Allocate,
         spent: Spent,
     ) -> bool:  # fmt: skip
-        step, started = self.steps[0], time.thread_time_ns()
+        """Each image is painted before the next is decoded, so that only one is in memory."""
+        started = time.thread_time_ns()
         files = [column[row] for row in range(len(slots))]
-        frames = [fused.frame_within_limit(step.stage, data) for data in files]
-
-        def whole(data: jpeg.Encoded) -> Any:
-            return step({step.field: data}, draws[0, :0])[0][step.field]
-
-        try:
-            images: list[Any] = [
-                None if frame else whole(it) for it, frame in zip(files, frames, strict=True)
-            ]
-            sizes = np.array([(a or b.shape)[:2] for a, b in zip(frames, images, strict=True)])
-            if (placed := self._pass.place(canvas, sizes, draws)) is None:
-                return False
+        frames = {
+            row: frame
+            for row, data in enumerate(files)
+            if (frame := fused.frame_within_limit(self.steps[0].stage, data))
+        }
+        sizes = np.array([frame[:2] for frame in frames.values()], np.int64).reshape(-1, 2)
+        if (placed := self._pass.place(canvas, sizes, draws[list(frames)])) is None:
+            return False
+        others = [row for row in range(len(files)) if row not in frames]
+        if frames:
             brush = self._pass.brush(canvas, placed)
-            buffer = allocate(max((3 * it.height * it.width for it in frames if it), default=0))
-            for row, (data, frame, image) in enumerate(zip(files, frames, images, strict=True)):
-                if frame and jpeg.decode_rows(data, frame, int(placed[row]["end_row"]), buffer):
-                    image = buffer
-                elif frame and (image := whole(data)).shape[:2] != frame[:2]:
-                    return False
-                spent["decode"] += time.thread_time_ns() - started
-                one = slice(row, row + 1)
-                paint(canvas, brush, placed[one], np.array([image.ctypes.data]), slots[one])
-                started = time.thread_time_ns()
+            buffer = allocate(max(3 * frame.height * frame.width for frame in frames.values()))
+        for number, (row, frame) in enumerate(frames.items()):
+            decoded = jpeg.decode_rows(files[row], frame, int(placed[number]["end_row"]), buffer)
+            spent["decode"] += time.thread_time_ns() - started
+            if decoded:
+                window, slot = placed[number : number + 1], slots[row : row + 1]
+                paint(canvas, brush, window, np.array([buffer.ctypes.data]), slot)
+            else:
+                others.append(row)
+            started = time.thread_time_ns()
+        return all(
+            self._from_file(files[row], canvas, draws[row : row + 1], slots[row : row + 1], spent)
+            for row in others
+        )
+
+    def _from_file(
+        self, data: jpeg.Encoded, canvas: Canvas, draws: Table, slots: Positions, spent: Spent
+    ) -> bool:
+        """One image, decoded whole."""
+        step, started = self.steps[0], time.thread_time_ns()
+        try:
+            image = step({step.field: data}, draws[0, :0])[0][step.field]
         except BadValueError:
             return False
-        return True
+        spent["decode"] += time.thread_time_ns() - started
+        return self._from_memory([image], canvas, draws, slots)

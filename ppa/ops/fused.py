@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.ops import jpeg
+from ppa.ops import decode, jpeg
 from ppa.ops.kernels import paint, resize, windows
 from ppa.ops.kernels.paint import Brush
 from ppa.ops.kernels.rows import FACTOR_LANES, Canvas
@@ -58,7 +58,7 @@ def decodes_plainly(stage: Stage) -> bool:
 def frame_within_limit(stage: Stage, data: jpeg.Encoded) -> jpeg.Frame | None:
     assert isinstance(stage, DecodeImage)
     frame = jpeg.frame_of(data)
-    return frame if frame and frame.height * frame.width <= stage.max_pixels else None
+    return frame if frame and decode.within_limit(*frame[:2], stage.max_pixels) else None
 
 
 def link(stage: Stage) -> Table:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ppa.errors import BadValueError
-from ppa.ops import decode, fused
+from ppa.ops import decode, depth, fused
 from ppa.ops.jpeg import Encoded
 from ppa.ops.kernels import color, windows
 from ppa.ops.table import Draws, implements
@@ -21,30 +21,25 @@ from ppa.spec.registry import Stage
 Array = NDArray[Any]
 Pixels = NDArray[np.uint8]
 
-MAX_RESIZED_PIXELS = 150_000_000
-
 
 def _size(image: Array) -> tuple[int, int]:
     """Height and width, of pixels (channels last) or of a tensor (channels first)."""
     return (image.shape[0], image.shape[1]) if image.dtype == np.uint8 else image.shape[1:]
 
 
-def _padded(image: Array, rows: tuple[int, int], columns: tuple[int, int]) -> Array:
-    if not any(rows + columns):
-        return image
+def _window(image: Array, corner: list[int], size: tuple[int, int]) -> Array:
+    """A copy of `size` from `corner` on, with zeros where that lies outside the image."""
+    inside, outside = [], []
+    for first, length, has in zip(corner, size, _size(image), strict=True):
+        start = max(first, 0)
+        stop = max(min(first + length, has), start)
+        inside.append(slice(start, stop))
+        outside.append(slice(start - first, stop - first))
     pixels = image.dtype == np.uint8
-    return np.pad(image, (rows, columns, (0, 0)) if pixels else ((0, 0), rows, columns))
-
-
-def _cropped(stage: spec.CenterCrop | spec.RandomCrop, image: Array, draws: Draws) -> Array:
-    random = stage.declared_random
-    code = windows.RANDOM_CROP if random else windows.CENTER_CROP
-    top, left = (
-        windows.crop_offset(code, has - stage.size[axis], draws[axis] if random else 0.0)
-        for axis, has in enumerate(_size(image))
-    )
-    rows, columns = slice(top, top + stage.size[0]), slice(left, left + stage.size[1])
-    return (image[rows, columns] if image.dtype == np.uint8 else image[:, rows, columns]).copy()
+    out = np.zeros((*size, image.shape[2]) if pixels else (len(image), *size), image.dtype)
+    channels = [] if pixels else [slice(None)]
+    out[*channels, *outside] = image[*channels, *inside]
+    return out
 
 
 @functools.lru_cache(256)
@@ -57,7 +52,7 @@ def _resized(
     stage: spec.Resize | spec.RandomResizedCrop, image: Pixels, size: tuple[int, int], draws: Draws
 ) -> Pixels:
     height, width, channels = image.shape
-    if size[0] * size[1] > MAX_RESIZED_PIXELS:
+    if size[0] * size[1] > spec.MAX_PIXELS:
         raise BadValueError(f"its {width}×{height} pixels would grow to {size[1]}×{size[0]}")
     made = _alone(stage, channels).of_one(image, size, draws) if fused.can_lead(stage) else None
     if made is not None:
@@ -71,10 +66,17 @@ def _resized(
     return np.array(resized).reshape(*size, channels)
 
 
+def oriented(stage: spec.DecodeImage, data: Encoded, pixels: Pixels) -> Pixels:
+    if stage.exif == "ignore":
+        return pixels
+    return decode.upright(pixels, decode.orientation(data, stage.max_pixels))
+
+
 @implements(spec.DecodeImage)
+@implements(spec.DecodeAsImageFolder)
 def decode_image(stage: spec.DecodeImage, data: Encoded, _: Draws) -> Pixels:
-    pixels = decode.decode_image(data, stage.max_pixels)
-    return decode.upright(pixels, decode.orientation(data)) if stage.exif == "apply" else pixels
+    convert = functools.partial(depth.to_eight_bits, stage)
+    return oriented(stage, data, decode.decode_image(data, stage.max_pixels, convert))
 
 
 @implements(spec.Resize)
@@ -83,22 +85,27 @@ def resize(stage: spec.Resize, image: Pixels, draws: Draws) -> Pixels:
 
 
 @implements(spec.CenterCrop)
-def center_crop(stage: spec.CenterCrop, image: Array, draws: Draws) -> Array:
-    lack = [max(needs - has, 0) for needs, has in zip(stage.size, _size(image), strict=True)]
-    return _cropped(stage, _padded(image, *((n // 2, n - n // 2) for n in lack)), draws)
+def center_crop(stage: spec.CenterCrop, image: Array, _: Draws) -> Array:
+    spare = [has - needs for has, needs in zip(_size(image), stage.size, strict=True)]
+    corner = [
+        windows.crop_offset(windows.CENTER_CROP, n, 0.0) if n > 0 else -(-n // 2) for n in spare
+    ]
+    return _window(image, corner, stage.size)
 
 
 @implements(spec.RandomCrop)
 def random_crop(stage: spec.RandomCrop, image: Array, draws: Draws) -> Array:
-    margin = (stage.padding, stage.padding)
-    image = _padded(image, margin, margin)
-    height, width = _size(image)
+    height, width = (side + 2 * stage.padding for side in _size(image))
     if height < stage.size[0] or width < stage.size[1]:
         raise BadValueError(
             f"the image is {width}×{height}, smaller than the crop of "
             f"{stage.size[1]}×{stage.size[0]}; a resize before this stage would make it fit"
         )
-    return _cropped(stage, image, draws)
+    corner = [
+        windows.crop_offset(windows.RANDOM_CROP, has - needs, draws[axis]) - stage.padding
+        for axis, (has, needs) in enumerate(zip((height, width), stage.size, strict=True))
+    ]
+    return _window(image, corner, stage.size)
 
 
 @implements(spec.RandomResizedCrop)

@@ -24,11 +24,11 @@ def scaled_decode(stage: spec.ScaledDecode, data: Encoded, draws: Draws) -> Pixe
     with contextlib.suppress(ValueError, KeyError):  # the exact decoder takes or judges the rest
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         scales = [scale for scale in (8, 4, 2) if min(height, width) >= scale * stage.side]
-        if scales and colours not in ("CMYK", "YCCK") and height * width <= stage.max_pixels:
+        allowed = decode.within_limit(height, width, stage.max_pixels)
+        if scales and allowed and colours not in ("CMYK", "YCCK"):
             rows, columns = -(-height // scales[0]), -(-width // scales[0])
             pixels: Pixels = simplejpeg.decode_jpeg(data, min_height=rows, min_width=columns)
-            turns = stage.exif == "apply"
-            return decode.upright(pixels, decode.orientation(data)) if turns else pixels
+            return image.oriented(stage, data, pixels)
     return image.decode_image(stage, data, draws)
 
 

@@ -1,6 +1,6 @@
 """The image ops. Their options and distributions are torchvision's."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -9,7 +9,10 @@ from ppa.spec.fields import FieldType
 from ppa.spec.registry import Stage, within
 
 MAX_SIDE = 16_384
+MAX_PIXELS = 150_000_000
+"""In an image that a crop or a resize makes."""
 CROP_ATTEMPTS = 10
+EIGHT_BITS = (0.0, 255.0)
 
 
 def _twice(value: object) -> object:
@@ -26,11 +29,26 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _distinct(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] == pair[1]:
+        raise ValueError("the ends must differ")
+    return pair
+
+
+def _within_area(size: tuple[int, int]) -> tuple[int, int]:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise ValueError("too many pixels")
+    return size
+
+
 Side = Annotated[int, within(1, MAX_SIDE)]
 Positive = Annotated[float, within(0, closed=False)]
 Strength = Annotated[float, within(0), Field(description="a number of 0 or more")]
-_SIZE = f"a whole number of pixels from 1 to {MAX_SIDE}, or [height, width]"
-Size = Annotated[tuple[Side, Side], BeforeValidator(_twice), Field(description=_SIZE)]
+_SIZE = f"a whole number from 1 to {MAX_SIDE}, or [height, width], of up to {MAX_PIXELS:,} pixels"
+Sides = Annotated[tuple[Side, Side], AfterValidator(_within_area)]
+Size = Annotated[Sides, BeforeValidator(_twice), Field(description=_SIZE)]
+Level = Annotated[float, Field(strict=True)]
+GreyRange = Annotated[tuple[Level, Level], AfterValidator(_ascending), AfterValidator(_distinct)]
 Range = Annotated[
     tuple[Positive, Positive],
     AfterValidator(_ascending),
@@ -46,11 +64,15 @@ class DecodeImage(Stage):
     work = "decode"
     accepts = ("bytes",)
     endings = (
-        ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm",
-    )  # fmt: skip
+        *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif"),
+        *(".ppm", ".pgm", ".pbm", ".pnm", ".jpe", ".mpo", ".apng", ".jp2", ".j2k", ".jpx", ".dib"),
+        *(".tga", ".qoi", ".pcx", ".dds", ".sgi", ".heic", ".heif", ".jxl"),
+    )
 
-    max_pixels: Annotated[int, Field(strict=True, gt=0)] = 150_000_000
-    """A larger image is refused before it is decoded."""
+    max_pixels: Annotated[int, Field(strict=True, gt=0)] | None = None
+    """A larger image is refused before it is decoded. By default, Pillow's own limit holds."""
+    grey_range: GreyRange | None = Field(None, description="[black, white], as in [0, 4095]")
+    """The values that become 0 and 255, in grey images of more than 8 bits."""
     exif: Literal["ignore", "apply"] = "ignore"
     """Whether to turn a photograph as its EXIF tag says. Pillow and torchvision do not."""
 
@@ -62,6 +84,18 @@ class DecodeImage(Stage):
     def output(self, value: FieldType) -> FieldType:
         return FieldType("pixels", (None, None, 3))
 
+    def identity(self) -> dict[str, Any]:
+        options = super().identity()
+        if self.max_pixels == 150_000_000:  # which no store's fingerprint spells out
+            del options["max_pixels"]
+        return options
+
+
+class DecodeAsImageFolder(DecodeImage, in_specs=False):
+    """`decode_image` with just the pixels of torchvision's `ImageFolder`, which clips deep grey."""
+
+    grey_range: GreyRange | None = EIGHT_BITS
+
 
 class Resize(Stage):
     """Antialiased resizing."""
@@ -69,7 +103,7 @@ class Resize(Stage):
     key = "resize"
     accepts = ("pixels",)
 
-    size: Side | tuple[Side, Side] = Field(description=_SIZE)
+    size: Side | Sides = Field(description=_SIZE)
     """One number sets the shorter side and keeps the proportions."""
     interpolation: Interpolation = "bilinear"
 

@@ -1,0 +1,69 @@
+"""Grey images of 16 or 32 bits, or of floats, to 8-bit pixels.
+
+Pillow clips their values to 0-255, which is right for those that lie there, and turns other
+pictures white or black.
+"""
+
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from ppa.errors import BadValueError, InputError
+from ppa.ops.decode import Pixels, to_rgb
+from ppa.spec.image import EIGHT_BITS, DecodeImage
+
+_first_seen: dict[int, float] = {}
+"""By a stage's `id`, the highest value of the first such image of integers that it decoded."""
+
+
+def to_eight_bits(stage: DecodeImage, image: Image.Image) -> Pixels:
+    if not image.mode.startswith(("I", "F")) or stage.grey_range == EIGHT_BITS:
+        return to_rgb(image)
+    values = np.asarray(image)
+    black, white = stage.grey_range or _implied_range(stage, image, values)
+    if values.dtype.kind == "f":
+        if np.isnan(values).any():
+            raise BadValueError("it holds NaN, for which there is no grey level")
+        scale = 255 / (white - black)
+    else:
+        scale = 256 / (white - black + 1)  # so that 0 to 65,535 keeps the top 8 bits
+    levels = np.subtract(values, black, dtype=np.float64)
+    levels *= scale
+    grey = levels.clip(0, 255, out=levels).astype(np.uint8)
+    grey[values >= white] = 255
+    return np.repeat(grey[:, :, None], 3, axis=2)
+
+
+def _implied_range(
+    stage: DecodeImage, image: Image.Image, values: NDArray[Any]
+) -> tuple[float, float]:
+    low, high = values.min().item(), values.max().item()
+    if values.dtype.kind == "f":
+        if low > -1 and high < 256 and not 0 < high <= 1:  # resampling overshoots a little
+            return EIGHT_BITS
+    elif low >= 0 and high < 2**16:
+        if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):
+            return 0, 2**12 - 1
+        if high:
+            _refuse_two_scales(stage, high)
+        return EIGHT_BITS if high < 256 else (0, 2**16 - 1)
+    raise BadValueError(
+        f"its values run from {low:g} to {high:g}, and it does not say which are black and white; "
+        f"give {stage.name} the option grey_range: [BLACK, WHITE]"
+    )
+
+
+def _refuse_two_scales(stage: DecodeImage, high: float) -> None:
+    """Among 16-bit pictures, one that stays under 256 is dark, and not an 8-bit picture."""
+    if id(stage) not in _first_seen:
+        weakref.finalize(stage, _first_seen.pop, id(stage), None)
+    first = _first_seen.setdefault(id(stage), high)
+    if (first < 256) != (high < 256):
+        raise InputError(
+            f"{stage.name}: one grey image of 16 or 32 bits reaches only {min(first, high)} and "
+            f"another {max(first, high)}, so their scale is not clear. Give it the values of black "
+            "and white, as in grey_range: [0, 65535]."
+        )
