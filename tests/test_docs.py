@@ -43,7 +43,7 @@ def test_every_command_and_flag_is_documented(name):
 
 
 def test_every_op_source_and_option_is_documented():
-    text = page("specs") + page("sources") + page("python")
+    text = page("specs") + page("sources") + page("tables") + page("python")
     for key, declared in (OPS | SOURCES).items():
         options = set(declared.model_fields) - set(Stage.model_fields)
         assert [word for word in (key, *options) if f"`{word}`" not in text] == []

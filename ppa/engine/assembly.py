@@ -14,7 +14,7 @@ import numpy as np
 
 from ppa.engine.buffers import BufferPool, Lend, Scratch
 from ppa.engine.collate import collate
-from ppa.engine.draws import Drawn, uniform
+from ppa.engine.draws import Drawn, repeated_ids, uniform
 from ppa.engine.feeds import Request
 from ppa.engine.order import Job
 from ppa.engine.plan import Plan
@@ -159,8 +159,9 @@ class Assembler:
             batch.spent["storage"] += time.thread_time_ns() - started
             batch.bytes_read += request.bytes
             batch.reads += request.reads
-            drawn = self.plans[part].draw(self.seed, job.epoch, self.supply.catalog.ids[positions])
-            requests[part] = request, drawn
+            ids = self.supply.catalog.ids[positions]
+            repeats = None if job.repeats is None else job.repeats[slots]
+            requests[part] = request, self.plans[part].draw(self.seed, job.epoch, ids, repeats)
         return requests
 
     def allocate(self, batch: Batch) -> None:
@@ -214,8 +215,11 @@ class Assembler:
     def _fill_or_substitute(self, batch: Batch, slot: int, spent: Spent) -> None:
         """The substitute depends only on the seed, the epoch and the bad sample."""
         epoch, ids = batch.job.epoch, self.supply.catalog.ids
-        for draw in uniform(self.seed, epoch, "/skip", ids[batch.rows[[slot]]], SUBSTITUTES)[0]:
-            ((part, requested),) = self.request(Batch(Job(epoch, batch.rows[[slot]]))).items()
+        repeats = None if batch.job.repeats is None else batch.job.repeats[[slot]]
+        bad = repeated_ids(ids[batch.rows[[slot]]], repeats)
+        for draw in uniform(self.seed, epoch, "/skip", bad, SUBSTITUTES)[0]:
+            job = Job(epoch, batch.rows[[slot]], repeats=repeats)
+            ((part, requested),) = self.request(Batch(job)).items()
             try:
                 self._fill(batch, Chunk(part, np.array([slot]), slice(None)), *requested, spent)
             except SampleError as error:
@@ -227,6 +231,7 @@ class Assembler:
                 return
             others = self.supply.source_order() if self.substitutes is None else self.substitutes
             batch.rows[slot] = others[int(draw * len(others))]
+            repeats = bad  # it comes in its own turn too, with other draws
         remedy = f"So did the {SUBSTITUTES - 1} samples tried before it. Fix the cause."
         raise SampleError(last.sample, last.stage, last.reason, remedy, last.traceback)
 

@@ -1,6 +1,8 @@
 """Samples as a batch: a field of numbers as one array, padded if need be, and others as lists."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +13,24 @@ from ppa.engine.buffers import Lend
 from ppa.engine.steps import Sample
 from ppa.errors import InputError
 
+_EXACT = np.float64(2**53)
+"""Below this, a float64 holds every integer."""
+
+
+def _rounds(values: Any, array: NDArray[Any]) -> bool:
+    """Whether `array` has floats for integers of `values` that are too large for them."""
+    if array.dtype.kind != "f" or not (large := np.argwhere(np.abs(array) >= _EXACT)).size:
+        return False
+    originals = (functools.reduce(operator.getitem, place, values) for place in large.tolist())
+    return any(np.asarray(original).dtype.kind in "iu" for original in originals)
+
 
 def as_numbers(value: Any) -> NDArray[Any] | None:
     if isinstance(value, str | bytes | memoryview | dict | None):
         return None
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         if (array := np.asarray(value)).dtype.kind in "biufc":
-            return array
+            return None if isinstance(value, list | tuple) and _rounds(value, array) else array
     return None
 
 
@@ -44,9 +57,16 @@ def collate(samples: Sequence[Sample], ragged: Mapping[str, list[int]], lend: Le
         if len(arrays) < len(values) or len({array.ndim for array in arrays}) > 1:
             batch[field] = [bytes(v) if isinstance(v, memoryview) else v for v in values]
         elif arrays[0].ndim == 0:
-            batch[field] = np.array(arrays)
+            column = np.array(arrays)
+            batch[field] = values if _rounds(values, column) else column
         else:
-            batch |= _padded(field, arrays, ragged.get(field, []), lend)
+            padded = _padded(field, arrays, ragged.get(field, []), lend)
+            if len(padded) > 1 and f"{field}_length" in samples[0]:
+                raise InputError(
+                    f'the field "{field}" is padded, and its lengths go in "{field}_length", but '
+                    "the samples have a field of that name. Rename it, or leave it out."
+                )
+            batch |= padded
     return batch
 
 

@@ -24,10 +24,13 @@ class Drawn:
     ids: Words
     tables: Mapping[str, NDArray[np.float64]]
     """By stage name, with a row for each sample."""
+    repeats: Words | None = None
+    """For each sample, how often it has come before in the epoch. None if none has."""
 
     def take(self, rows: slice) -> "Drawn":
         tables = {name: table[rows] for name, table in self.tables.items()}
-        return replace(self, ids=self.ids[rows], tables=tables)
+        repeats = None if self.repeats is None else self.repeats[rows]
+        return replace(self, ids=self.ids[rows], tables=tables, repeats=repeats)
 
 
 def _mix(words: Words) -> Words:
@@ -53,6 +56,11 @@ def scrambled(seed: int, epoch: int, purpose: str, ids: Words) -> Words:
 def child_ids(parent: Words, count: int) -> Words:
     """The ids of the samples that an expansion makes of the one in `parent`."""
     return _mix(parent + np.arange(1, count + 1, dtype=np.uint64) * _GAMMA)
+
+
+def repeated_ids(ids: Words, repeats: Words | None) -> Words:
+    """What seeds the draws of each repeat of a sample. The first time, that is its id."""
+    return ids if repeats is None else ids ^ _mix(repeats * _GAMMA)
 
 
 def uniform(seed: int, epoch: int, stage: str, ids: Words, count: int) -> NDArray[np.float64]:

@@ -25,6 +25,7 @@ from ppa.engine.workers import apart
 from ppa.errors import BadValueError, SampleError
 from ppa.shards.store import fresh
 from ppa.shards.values import flatten
+from ppa.spec.flow import name_clash
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.python import Traits
 from ppa.spec.reach import Reach
@@ -59,7 +60,7 @@ def inspect(
     look = functools.partial(_look, pipeline, supply, reruns)
     if pipeline.runs_users_code(supply.start):
         pipeline.fingerprint()  # before any of that code has run and changed its own state
-        return pipeline.inspected(*apart(look, start_method))
+        return pipeline.inspected(*apart(look, start_method or pipeline.start_method))
     unknown = any(kind.guessed for kind in pipeline.fields().values())
     return pipeline.inspected(*look()) if unknown else pipeline.inspected({}, {})
 
@@ -91,6 +92,8 @@ def _look(
 
 
 def _unstorable(samples: list[Sample]) -> str | None:
+    if clash := name_clash(name for sample in samples for name in sample):
+        return clash
     for name, value in (item for sample in samples for item in sample.items()):
         try:
             flatten(value)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ppa.engine.draws import Words, key_for, scrambled
@@ -23,6 +24,18 @@ class Job:
     leads: Leads = None
     offset: int = 0
     """How many of this rank's rows come before them."""
+    repeats: Words | None = None
+    """For each, how often it has come before in the epoch, which gives it other draws."""
+
+
+def repeat_numbers(rows: Positions) -> Words | None:
+    """For each place, how many earlier places have the same row. None if no row comes twice."""
+    if not len(rows) or (counts := np.bincount(rows)).max() == 1:
+        return None
+    numbers = np.empty(len(rows), np.uint64)
+    firsts = np.repeat(counts.cumsum() - counts, counts)
+    numbers[np.argsort(rows, kind="stable")] = np.arange(len(rows)) - firsts
+    return numbers
 
 
 def in_blocks(
@@ -86,26 +99,47 @@ class Order:
 
     def positions(self, epoch: int) -> Positions:
         """This rank's rows."""
+        return self._with_repeats(epoch)[0]
+
+    def _with_repeats(self, epoch: int) -> tuple[Positions, Words | None]:
+        """This rank's rows and their repeat numbers, which count through all ranks."""
         random = np.random.default_rng(key_for(self.seed, epoch, "/order"))
         rows = self._everything(epoch, random)
+        own: slice | Positions
         if self.blocks is None:
-            return self._evened(rows)[self.rank :: self.world_size]
-        # A rank takes a run of whole blocks, so that no other rank has to read them.
-        turns = random.permutation(self.blocks.max() + 1).astype(np.int32)[self.blocks]
-        rows = self._evened(rows[np.argsort(turns[rows], kind="stable")])
-        rows = rows[sum(map(self._share, range(self.rank))) :][: self._share(self.rank)]
-        return rows[in_blocks(turns[rows], OPEN_BLOCKS, random)] if len(rows) else rows
+            rows, own = self._evened(rows), slice(self.rank, None, self.world_size)
+        else:  # a rank takes a run of whole blocks, so that no other rank has to read them
+            turns = random.permutation(self.blocks.max() + 1).astype(np.int32)[self.blocks]
+            rows = self._evened(rows[np.argsort(turns[rows], kind="stable")])
+            first = sum(map(self._share, range(self.rank)))
+            if len(own := rows[first:][: self._share(self.rank)]):
+                own = in_blocks(turns[own], OPEN_BLOCKS, random)
+                own += first
+        may_repeat = self.chosen is not None or len(rows) > self.samples
+        repeats = repeat_numbers(rows) if may_repeat else None
+        return rows[own], None if repeats is None else repeats[own]
+
+    def digest(self) -> str:
+        """Of what the order depends on in the data: which samples there are, and where they lie."""
+        ids = self.ids if self.chosen is None else self.ids[self.chosen]
+        by_id = self.chosen is None and self.shuffle and self.blocks is None
+        digest = xxhash.xxh3_64((np.sort(ids) if by_id else np.ascontiguousarray(ids)).data)
+        for part in (self.blocks, self.weights):
+            digest.update(b"" if part is None else np.ascontiguousarray(part).data)
+        return digest.hexdigest()
 
     def jobs(self, epoch: int, size: int, skip: int = 0, whole: bool = False) -> Iterator[Job]:
         """The epoch's rows after the first `skip`, `size` at a time. `whole` drops a short end."""
-        positions = self.positions(epoch)
+        positions, repeats = self._with_repeats(epoch)
         needed_at, asked = self._first_needs(positions, skip), 0
         for first in range(skip, len(positions) - (size - 1 if whole else 0), size):
             leads = None
             if needed_at is not None:
                 due = int(np.searchsorted(needed_at, first + size)) + self.blocks_ahead
                 leads, asked = positions[needed_at[asked:due]], due
-            yield Job(epoch, positions[first : first + size].copy(), leads, first)
+            some = slice(first, first + size)
+            numbers = None if repeats is None else repeats[some].copy()
+            yield Job(epoch, positions[some].copy(), leads, first, numbers)
 
     def _first_needs(self, positions: Positions, skip: int) -> Positions | None:
         """The places in the epoch at which a block is needed for the first time."""

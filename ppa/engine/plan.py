@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppa.engine.draws import Drawn, Words, child_ids, uniform
-from ppa.engine.steps import Call, OnDraw, Sample, Spent, Step
+from ppa.engine.draws import Drawn, Words, child_ids, repeated_ids, uniform
+from ppa.engine.steps import Call, OnDraw, Sample, SharedDrawsStep, Spent, Step
 from ppa.engine.tail import Tail
 from ppa.errors import BadValueError, SampleError
 from ppa.spec.pipeline import Pipeline
@@ -28,9 +28,8 @@ class Plan:
         places = {stage.name: place for place, stage in enumerate(pipeline.stages)}
         for stage in self._stages:
             before = pipeline.fields(places.get(stage.name, 0))
-            self.steps.append(
-                (Call if isinstance(stage, Python) else Step)(pipeline, stage, before)
-            )
+            own = SharedDrawsStep if stage.fields else Step
+            self.steps.append((Call if isinstance(stage, Python) else own)(pipeline, stage, before))
             if isinstance(call := self.steps[-1], Call):
                 call.seeds, call.on_draw = seeds, on_draw
         self.takes_label = any("label" in step.given for step in self.steps)
@@ -39,14 +38,16 @@ class Plan:
             if output.form in ("pixels", "tensor") and not output.ragged_axes:
                 self.tails[field] = Tail(self.steps, field, output)
 
-    def draw(self, seed: int, epoch: int, ids: Words) -> Drawn:
+    def draw(self, seed: int, epoch: int, ids: Words, repeats: Words | None = None) -> Drawn:
         tables = dict.fromkeys((stage.name for stage in self._stages), np.empty((len(ids), 0)))
+        repeated = repeated_ids(ids, repeats)
         for stage in self._stages:
             # A stage that the user calls fixed is seeded alike online and offline.
-            key = (0, 0) if isinstance(stage, Python) and stage.random is False else (seed, epoch)
-            if stage.draws:
-                tables[stage.name] = uniform(*key, stage.name, ids, stage.draws)
-        return Drawn(seed, epoch, ids, tables)
+            if isinstance(stage, Python) and stage.random is False:
+                tables[stage.name] = uniform(0, 0, stage.name, ids, stage.draws)
+            elif stage.draws:
+                tables[stage.name] = uniform(seed, epoch, stage.name, repeated, stage.draws)
+        return Drawn(seed, epoch, ids, tables, repeats)
 
     def run(
         self, sample: Sample, drawn: Drawn, row: int, spent: Spent, steps: list[Step] | None = None
@@ -66,7 +67,8 @@ class Plan:
             spent[step.work] += clock - started
             if step.stage.action == "expand":
                 ids = child_ids(drawn.ids[row : row + 1], len(made))
-                theirs = self.draw(drawn.seed, drawn.epoch, ids)
+                repeats = None if drawn.repeats is None else drawn.repeats[[row] * len(made)]
+                theirs = self.draw(drawn.seed, drawn.epoch, ids, repeats)
                 for number, child in enumerate(made):
                     yield from self.run(child, theirs, number, spent, steps[done:])
             if not made or step.stage.action == "expand":

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from ppa.errors import BadValueError, Error, ReadError
 from ppa.ops.coerce import coerce, describe
 from ppa.ops.table import Draws, function_for
 from ppa.spec.fields import ANY, FieldType
+from ppa.spec.flow import CROPS
 from ppa.spec.imports import users_traceback
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.python import Python
@@ -57,17 +59,44 @@ class Step:
         return {name: keep(value) for name, value in sample.items() if name not in self.given}
 
 
+class SharedDrawsStep(Step):
+    """An op of ppa's own on several fields, such as an image and its mask, that share draws."""
+
+    def __init__(self, pipeline: Pipeline, stage: Stage, before: Mapping[str, FieldType]) -> None:
+        super().__init__(pipeline, stage, before)
+        self.takes = ANY  # which keeps it out of a fused pass, as that writes one field
+        self._steps = [Step(pipeline, stage.on_field(name), before) for name in self.given]
+
+    def __call__(self, sample: Sample, draws: Draws) -> list[Sample]:
+        if self.stage.key in CROPS:
+            sizes = {name: self._size(self._value(sample, name)) for name in self.given}
+            if len(set(sizes.values())) > 1:
+                listed = " and ".join(f"{name} is {w}×{h}" for name, (h, w) in sizes.items())
+                raise BadValueError(f"{listed}, so one window can't fit all; resize them first")
+        for step in self._steps:
+            (sample,) = step(sample, draws)
+        return [sample]
+
+    def _size(self, value: Any) -> tuple[int, ...]:
+        image = coerce(value, self.stage.accepts)
+        return tuple(image.shape[:2] if image.dtype == np.uint8 else image.shape[1:])
+
+
 def _own(value: Any) -> Any:
     """A copy that nothing else can change, laid out as a store would give it back."""
     if isinstance(value, np.ndarray):
-        return np.asarray(value).copy()
-    if hasattr(value, "detach"):
-        return value.clone().contiguous()
-    if isinstance(value, bytearray | memoryview):
+        return (np.asarray(value) if isinstance(value, np.memmap) else value).copy()
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        # `contiguous()` would turn a mask or boxes into a plain tensor, which transforms pass by.
+        is_dense = value.layout == torch.strided and not value.is_nested
+        clone = value.clone(memory_format=torch.contiguous_format) if is_dense else value.clone()
+        vars(clone).update(vars(value) | vars(clone))
+        return clone
+    if isinstance(value, memoryview):
         return bytes(value)
     if hasattr(value, "getpixel"):  # this also makes Pillow read a file that it only opened
         return value.copy()
-    return copy.deepcopy(value) if isinstance(value, list | dict | tuple) else value
+    return copy.deepcopy(value) if isinstance(value, list | dict | tuple | bytearray) else value
 
 
 class Call(Step):

@@ -115,7 +115,7 @@ def survey(
 ) -> Survey:
     """After `seconds`, the samples that are left go untried."""
     if pipeline.runs_users_code():
-        return apart(lambda: _survey(pipeline, listing, 1, seconds))
+        return apart(lambda: _survey(pipeline, listing, 1, seconds), pipeline.start_method)
     return _survey(pipeline, listing, workers, seconds)
 
 

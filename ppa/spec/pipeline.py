@@ -11,7 +11,7 @@ from typing import Any
 from ppa.errors import InputError, SpecError
 from ppa.spec import audio, image, signal, text  # noqa: F401  (importing an op registers it)
 from ppa.spec.fields import FieldType
-from ppa.spec.flow import check_field_names, types_after
+from ppa.spec.flow import check_alignment, check_field_names, types_after
 from ppa.spec.places import absolute
 from ppa.spec.plain import source_from, stage_from, within
 from ppa.spec.python import Python, Traits
@@ -36,6 +36,8 @@ class Origin:
     workers: int | None = None
     collate: Any = None
     """`workers` and `collate` are the user's DataLoader's, if that was given."""
+    start_method: str | None = None
+    """ "spawn" if the dataset does not work in a forked worker, and "inline" if in no worker."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,9 @@ class Pipeline:
             check_field_names(self.source)
         vars(self).update(stages=_named(stages))
         self.fields()
+        for position, stage in enumerate(self.stages):
+            with within("stages", position):
+                check_alignment(stage, self.stages[:position], self.fields_of)
 
     def _with(self, **parts: Any) -> "Pipeline":
         changed = copy.copy(self)
@@ -112,8 +117,7 @@ class Pipeline:
 
     def fields_of(self, stage: Stage) -> tuple[str, ...]:
         """Those that the stage is given."""
-        several = stage.fields if isinstance(stage, Python) else None
-        return several or (stage.field or self.source.field,)
+        return stage.fields or (stage.field or self.source.field,)
 
     def fields(self, after: int | None = None) -> dict[str, FieldType]:
         """What a sample holds after the first `after` stages; by default, after all."""
@@ -122,6 +126,11 @@ class Pipeline:
             with within("stages", position):
                 fields = types_after(stage, self.fields_of(stage), fields)
         return fields
+
+    @property
+    def start_method(self) -> str | None:
+        """How the workers that run its code must be started. None if any way will do."""
+        return self.origin and self.origin.start_method
 
     @property
     def start(self) -> int:

@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -79,6 +79,9 @@ class Python(Calling, Stage):
     accepts = ("any",)
     draws = 1
     holds_gil = True
+    # Options of ppa's own ops. Here these names are free for the function's keywords.
+    masks: ClassVar[None] = None  # type: ignore[misc]
+    independent: ClassVar[bool] = False  # type: ignore[misc]
 
     kind: Literal["map", "random", "filter", "expand"] = "map"
     fields: tuple[Text, ...] | None = Field(None, min_length=1, description="a list of names")

@@ -79,6 +79,12 @@ class Stage(Definition):
 
     name: Text = Field("", description="text")
     field: Text | None = Field(None, description="a field's name")
+    fields: tuple[Text, ...] | None = Field(None, min_length=1, description="a list of names")
+    """Instead of `field`: the op works on each of these, with the same random draws."""
+    masks: tuple[Text, ...] | None = Field(None, description="a list of names")
+    """Those of `fields` that are never blended. By default, any with "mask" in its name."""
+    independent: Annotated[bool, Field(strict=True)] = Field(False, description="true or false")
+    """Says that it is meant to draw apart from a like stage on another field."""
 
     def __init__(self, /, **options: Any) -> None:
         super().__init__(**{"name": self.key, **options})
@@ -102,7 +108,17 @@ class Stage(Definition):
 
     def identity(self) -> dict[str, Any]:
         """All that decides its output. That includes its name only if the name seeds draws."""
-        return self.options() if self.declared_random else self.options("name")
+        return self.options("independent", *([] if self.declared_random else ["name"]))
+
+    def is_mask(self, field: str) -> bool:
+        return "mask" in field.lower() if self.masks is None else field in self.masks
+
+    def on_field(self, field: str) -> "Stage":
+        """What a stage with `fields` does to one of them."""
+        options: dict[str, Any] = {"field": field, "fields": None}
+        if self.is_mask(field) and hasattr(self, "interpolation"):
+            options["interpolation"] = "nearest"
+        return self.model_copy(update=options)
 
 
 class Source(Definition):

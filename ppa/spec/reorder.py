@@ -33,6 +33,8 @@ def _pads(crop: Stage, image: FieldType, before: Stage | None) -> bool:
 def _gains(pipeline: Pipeline, place: int) -> bool:
     """Whether the stage there does better ahead of the one before it."""
     *earlier, first, second = pipeline.stages[: place + 1]
+    if first.fields or second.fields:
+        return False
     field = pipeline.field_of(first)
     image = pipeline.fields(place - 1).get(field)
     if pipeline.field_of(second) != field or not image or image.form != "pixels":

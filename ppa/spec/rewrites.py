@@ -106,6 +106,8 @@ def rewritten(pipeline: Pipeline, strategy: Strategy) -> Pipeline:
         return pipeline
     split = find_split(pipeline, strategy.split, allow_frozen=True)
     draft = _Draft(pipeline, max(split.offline_stages, 0))
+    if shared := next((it for it in draft.on_field() if it.fields and it.key != "python"), None):
+        raise InputError(f"a rewrite would change only one of the fields of {shared.name}.")
     for name, number in parse_rewrites(strategy.rewrites).items():
         if needs := _APPLY[name](draft, number):
             raise InputError(
