@@ -1,13 +1,17 @@
 """The bridge to numba: the decorators for native loops."""
 
+import contextlib
 import functools
+import os
 import sys
+import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,13 +25,56 @@ def _digest(module: str) -> int:
     return zlib.crc32(Path(names["__file__"]).read_bytes() + str(list(map(_digest, used))).encode())
 
 
-def _compiled(function: F, **options: bool) -> F:
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """numba's cache on disk, whose failures (a full disk, a torn file) only cost a compilation."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:  # unpickling may raise anything
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(*arguments)
+
+
+def _private_folder() -> str:
+    """A temporary folder of this user's. No other may write to it, since a cache holds code."""
+    folder = Path(tempfile.gettempdir(), f"ppa-kernels-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"others can write to {folder}")
+    return str(folder)
+
+
+def _cache_for(function: Callable[..., Any]) -> _OptionalCache | None:
+    """Beside the source or in the user's home, else in a temporary folder, else nowhere."""
+    with contextlib.suppress(RuntimeError):  # numba's way to say that no place can be written to
+        return _OptionalCache(function)
+    chosen = numba.config.CACHE_DIR
+    try:
+        numba.config.CACHE_DIR = _private_folder()
+        return _OptionalCache(function)
+    except (OSError, RuntimeError):
+        return None
+    finally:
+        numba.config.CACHE_DIR = chosen
+
+
+def _compiled(function: F, cache: bool = False, **options: bool) -> F:
     # numba names the cache after this, and by itself notices changes only to the loop's own file.
     function.__qualname__ += f"_{_digest(function.__module__):08x}"
     # Without its runtime a loop can't allocate. numba frees an array after the last mention of
     # its name, which is too soon for code that goes on by address.
     options |= {"_nrt": False, "no_cfunc_wrapper": True}
-    return cast(F, numba.njit(error_model="numpy", **options)(function))
+    compiled = numba.njit(error_model="numpy", **options)(function)
+    if cache and (kept := _cache_for(function)):
+        compiled._cache = kept
+    return cast(F, compiled)
 
 
 def kernel(function: F) -> F:
