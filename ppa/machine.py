@@ -7,6 +7,7 @@ import json
 import math
 import os
 import platform
+import re
 import uuid
 from collections.abc import Iterator
 from importlib import metadata
@@ -25,6 +26,19 @@ THREAD_POOL_VARIABLES = (
     "MKL_NUM_THREADS",
     "NUMBA_NUM_THREADS",
 )
+_LOCAL_RANK_VARIABLES = (
+    "LOCAL_RANK",
+    "SLURM_LOCALID",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+)
+_JOB_VARIABLES = (
+    "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "PMIX_NAMESPACE",
+)
 
 
 def _read(path: Path) -> str:
@@ -34,9 +48,9 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """The folders of this process's cgroup and its ancestors, any of which may set a limit."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+def _cgroups(controller: str, root: Path, process: str = "self") -> Iterator[Path]:
+    """The folders of a process's cgroup and its ancestors, any of which may set a limit."""
+    for line in _read(root / "proc" / process / "cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
@@ -45,22 +59,80 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
         yield from (mount / folder for folder in (relative, *relative.parents))
 
 
+def _quota_of(folder: Path) -> float:
+    words = _read(folder / "cpu.max").split() or [
+        _read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+    ]
+    limited = len(words) == 2 and all(word.isdigit() for word in words)
+    return int(words[0]) / int(words[1]) if limited else math.inf
+
+
 def cpu_quota(root: Path = Path("/")) -> float:
     """The CPUs' worth of time that cgroups v1 or v2 allow; infinite without a quota."""
-    quota = math.inf
-    for folder in _cgroups("cpu", root):
-        words = _read(folder / "cpu.max").split() or [
-            _read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
-        ]
-        if len(words) == 2 and all(word.isdigit() for word in words):
-            quota = min(quota, int(words[0]) / int(words[1]))
-    return quota
+    return min(map(_quota_of, _cgroups("cpu", root)), default=math.inf)
+
+
+def _allowed_cpus() -> set[int]:
+    return set(os.sched_getaffinity(0) if can_pin() else range(os.cpu_count() or 1))
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """How many workers can run at once, given affinity and quota."""
-    allowed = len(os.sched_getaffinity(0)) if can_pin() else os.cpu_count() or 1
-    return math.ceil(min(allowed, cpu_quota(root)))
+    return math.ceil(min(len(_allowed_cpus()), cpu_quota(root)))
+
+
+def _affinity_of(process: str, root: Path) -> set[int]:
+    """Empty if the process can't be seen."""
+    listed = re.search(r"Cpus_allowed_list:\s*(\S+)", _read(root / "proc" / process / "status"))
+    spans = (span.split("-") for span in listed[1].split(",")) if listed else ()
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _other_ranks(root: Path) -> dict[str, set[int]]:
+    """A process of each of this job's other ranks on this machine, with the CPUs it may use."""
+    variable = next((name for name in _LOCAL_RANK_VARIABLES if name in os.environ), None)
+    if variable is None:
+        return {}
+
+    def started_with(process: str) -> dict[str, str]:
+        entries = _read(root / "proc" / process / "environ").split("\0")
+        return dict(entry.partition("=")[::2] for entry in entries)
+
+    own, ranks = started_with("self"), dict[str, tuple[str, set[int]]]()
+    for process in (it.name for it in root.glob("proc/[0-9]*")):
+        theirs = started_with(process)
+        rank = theirs.get(variable, os.environ[variable])
+        same_job = all(theirs.get(name) == own.get(name) for name in _JOB_VARIABLES)
+        if rank == os.environ[variable] or not same_job:
+            continue
+        # A script that starts a rank under taskset or numactl is not pinned itself.
+        cpus = _affinity_of(process, root)
+        if cpus and (rank not in ranks or len(cpus) < len(ranks[rank][1])):
+            ranks[rank] = process, cpus
+    return dict(ranks.values())
+
+
+def cpus_for_rank(local_ranks: int, root: Path = Path("/")) -> int:
+    """This rank's share of the CPUs, when its job has `local_ranks` ranks on this machine.
+
+    Each CPU, and each cgroup's quota, is divided among the ranks that use it. So ranks that are
+    pinned to cores of their own get all of those.
+    """
+    if local_ranks <= 1:
+        return usable_cpus(root)
+    own, others = _allowed_cpus(), _other_ranks(root)
+    if len(others) == local_ranks - 1:
+        cpus = sum(1 / (1 + sum(cpu in it for it in others.values())) for cpu in own)
+        groups = [set(_cgroups("cpu", root, process)) for process in others]
+        quotas = [
+            _quota_of(folder) / (1 + sum(folder in it for it in groups))
+            for folder in _cgroups("cpu", root)
+        ]
+    else:  # the others can't be seen, or have yet to start
+        inherited = _affinity_of(str(os.getppid()), root) == own
+        among = len(own) if inherited else max(len(own), os.cpu_count() or 1)
+        cpus, quotas = min(len(own), among / local_ranks), [cpu_quota(root) / local_ranks]
+    return max(1, math.floor(round(min([cpus, *quotas]), 6)))
 
 
 def usable_ram_bytes(root: Path = Path("/")) -> int:
