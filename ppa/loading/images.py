@@ -1,6 +1,8 @@
 """The dtype and layout of a batch's images. The engine makes them where it can, and torch else."""
 
-from collections.abc import Mapping
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +10,27 @@ import torch
 from ppa import flags
 from ppa.engine.steps import Sample
 from ppa.engine.tail import Tail
-from ppa.errors import InputError
-from ppa.loading.structure import mapped
+from ppa.errors import InputError, not_known
+from ppa.loading.roles import Found, name_of, roles
+from ppa.loading.tensors import BatchTensors, Path
 from ppa.ops.fused import ImageFormat, scale_and_bias
+from ppa.spec.fields import FieldType
 
 DTYPES = ("float32", "float16", "bfloat16", "uint8")
+_NAME_THEM = 'Name the images with image_fields, such as image_fields=["{}"].'
 
 
 class Images:
+    """A loader's `dtype`, `channels_last` and `normalize_on`, and the tensors they apply to."""
+
     def __init__(
-        self, dtype: str | torch.dtype, channels_last: bool, normalize_on: str | None,
+        self,
+        dtype: str | torch.dtype,
+        channels_last: bool,
+        normalize_on: str | None,
         device: torch.device,
-    ) -> None:  # fmt: skip
+        image_fields: str | int | Sequence[str | int] | None = None,
+    ) -> None:
         self._name = flags.choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
         self._channels_last, self._device = bool(channels_last), device
         self._insists = self._name == "uint8" or normalize_on == "device"
@@ -28,17 +39,26 @@ class Images:
         # Bytes are a quarter as much to write and to copy. NumPy has no bfloat16.
         made = "uint8" if where == "device" else self._name.replace("bfloat16", "float32")
         self.wish = ImageFormat(made, self._channels_last)
+        named = [image_fields] if isinstance(image_fields, str | int) else image_fields
+        self._named = None if named is None else [str(name) for name in named]
         self._formatted: list[str] = []
         self._factors: dict[str, torch.Tensor] = {}
+        self._is_image: dict[str, bool] = {}
+        """For the fields whose types the pipeline knows."""
+        self._latest = weakref.WeakValueDictionary[str, torch.Tensor]()
+        """Those fields of the batch under way, by which they are known again in its structure."""
+        self._warned = False
 
-    def expect(self, formatted: Mapping[str, Tail]) -> None:
-        """These are the fields that the engine makes as was wished."""
-        if self._insists and not formatted:
-            raise InputError(
-                "uint8 images need a pipeline that ends in normalize, flips and crops that don't "
-                "pad, at a fixed size, with normalize online and no collate function of yours. "
-                "Split before normalize, or leave dtype and normalize_on out."
-            )
+    def expect(
+        self, formatted: Mapping[str, Tail], types: Mapping[str, FieldType] | None = None
+    ) -> None:
+        """Take note of the fields that the engine makes as was wished, and of all fields' types."""
+        known = {name: it.form for name, it in (types or {}).items() if it.form != "any"}
+        self._is_image = {name: form == "tensor" for name, form in known.items()}
+        self._is_image |= dict.fromkeys(formatted, True)
+        left_out = any(is_image and it not in formatted for it, is_image in self._is_image.items())
+        if self._insists and (left_out or not formatted):
+            raise _no_bytes()
         self._formatted = list(formatted)
         for name, tail in formatted.items():
             if tail.normalize and self.wish.dtype == "uint8" != self._name:
@@ -54,17 +74,104 @@ class Images:
             if name in self._factors:  # in two steps, which round as the engine does
                 scale, bias = self._factors[name]
                 fields[name] = fields[name].mul(scale).add_(bias)
+        if self._converts:
+            known = ((name, fields.get(name)) for name in self._is_image)
+            self._latest.update({name: it for name, it in known if isinstance(it, torch.Tensor)})
         return fields
 
+    @property
+    def _converts(self) -> bool:
+        return self._name != "float32" or self._channels_last
+
     def converted(self, batch: Any) -> Any:
-        """Any float32 tensor with four axes that is left is taken to hold images."""
-        dtype = torch.float32 if self._name == "uint8" else getattr(torch, self._name)
-        layout = torch.channels_last if self._channels_last else torch.preserve_format
-        if (dtype, layout) == (torch.float32, torch.preserve_format):
+        """The batch with its images, and nothing else, in the dtype and layout asked for."""
+        if not self._converts:
             return batch
+        contents = BatchTensors(batch)
+        images = self._images_among(contents.found)
+        paths = {path for path, _ in images}
+        return contents.replaced(
+            (tensor for _, tensor in images),
+            lambda path, tensor: self._convert(path, tensor) if path in paths else tensor,
+        )
 
-        def convert(it: Any) -> Any:
-            images = isinstance(it, torch.Tensor) and it.ndim == 4 and it.dtype == torch.float32
-            return it.to(dtype, memory_format=layout) if images else it
+    def _images_among(self, found: list[Found]) -> list[Found]:
+        declared = {id(tensor): self._is_image[name] for name, tensor in self._latest.items()}
+        if self._named is not None:
+            images = [it for it in found if declared.get(id(it[1]))] + _named(found, self._named)
+        else:
+            images, doubtful = roles(found, lambda tensor: declared.get(id(tensor)))
+            if images and doubtful and not self._warned:
+                self._warned = True
+                both = '", "'.join(name_of(path[:1]) for path, _ in (images[0], doubtful[0]))
+                warnings.warn(
+                    f"{_listed(doubtful)} may be an image or a target, so dtype and channels_last "
+                    f"apply only to {_listed(images)}. {_NAME_THEM.format(both)}",
+                    stacklevel=2,
+                )
+        if not images:
+            example = name_of(found[0][0]) if found else "image"
+            raise InputError(
+                "dtype and channels_last apply to float images with their channels first, and "
+                f"this batch shows none: it has {_listed(found) or 'no tensor'}. End the pipeline "
+                f"in normalize, or leave both out. Or: {_NAME_THEM.format(example)}"
+            )
+        return images
 
-        return mapped(convert, batch)
+    def _convert(self, path: Path, image: torch.Tensor) -> torch.Tensor:
+        dtype = image.dtype if self._name == "float32" else getattr(torch, self._name)
+        if dtype != image.dtype and self._name == "uint8":
+            raise _no_bytes()
+        if dtype != image.dtype and not image.is_floating_point():
+            raise InputError(
+                f"{_listed([(path, image)])} has not been scaled to floats, so dtype={self._name} "
+                "can't apply to it. Normalise it in the pipeline, or leave dtype out."
+            )
+        if not self._channels_last:
+            return image.to(dtype)
+        if image.ndim not in (3, 4, 5) or image.layout != torch.strided or image.is_nested:
+            raise InputError(
+                f"{_listed([(path, image)])} is not a dense tensor of 3 to 5 axes, which "
+                "channels_last needs. Leave channels_last out."
+            )
+        if image.ndim == 3:
+            strides = 1, image.shape[2] * len(image), len(image)
+            laid_out = torch.empty_strided(image.shape, strides, dtype=dtype, device=image.device)
+            return _as_class_of(image, laid_out.copy_(image))
+        layout = torch.channels_last if image.ndim == 4 else torch.channels_last_3d
+        # Without a copy, `to` leaves a tensor that is merely close to that layout as it is.
+        return image.to(
+            dtype, memory_format=layout, copy=not image.is_contiguous(memory_format=layout)
+        )
+
+
+def _as_class_of(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if type(tensor) is type(original) else tensor.as_subclass(type(original))
+
+
+def _named(found: list[Found], names: list[str]) -> list[Found]:
+    """The tensors at or below these paths."""
+    chosen = []
+    for name in names:
+        below = [it for it in found if f"{name_of(it[0])}.".startswith(f"{name}.")]
+        if not below:
+            raise InputError(not_known("image_fields:", name, (name_of(it) for it, _ in found)))
+        chosen += below
+    return chosen
+
+
+def _listed(found: list[Found]) -> str:
+    def described(path: Path, tensor: torch.Tensor) -> str:
+        shape = "nested" if tensor.is_nested else "×".join(map(str, tensor.shape))
+        where = "batch" + "".join(f"[{step!r}]" for step in path)
+        return f"{where} ({str(tensor.dtype).removeprefix('torch.')} {shape})"
+
+    return ", ".join(described(*it) for it in found[:4]) + (" and more" if found[4:] else "")
+
+
+def _no_bytes() -> InputError:
+    return InputError(
+        "uint8 images need a pipeline that ends in normalize, flips and crops that don't "
+        "pad, at a fixed size, with normalize online and no collate function of yours. "
+        "Split before normalize, or leave dtype and normalize_on out."
+    )

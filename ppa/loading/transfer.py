@@ -11,7 +11,7 @@ import torch
 
 from ppa.engine.buffers import plain
 from ppa.errors import InputError
-from ppa.loading.structure import mapped
+from ppa.loading.tensors import BatchTensors, dense_parts, to_device
 from ppa.shards.values import Bytes
 
 _PORTABLE = 1  # cudaHostRegisterPortable
@@ -29,7 +29,7 @@ def usable_device(name: str | int | torch.device) -> torch.device:
 
 def _pinned(device: torch.device, size: int) -> memoryview:
     with torch.cuda.device(device):  # or every rank would open a context on GPU 0
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().data
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
 
 
 def allocator(device: torch.device) -> Callable[[int], memoryview]:
@@ -49,13 +49,10 @@ def _pin(device: torch.device, memory: Bytes) -> None:
 
     def unpin(_mapping: object) -> None:
         if os.getpid() == owner:
-            runtime.cudaHostUnregister(address)
+            with torch.cuda.device(device):
+                runtime.cudaHostUnregister(address)
 
     weakref.finalize(memory, unpin, memory.base).atexit = False
-
-
-def _each_tensor(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    return mapped(lambda it: function(it) if isinstance(it, torch.Tensor) else it, batch)
 
 
 def moved(batches: Iterable[Any], device: torch.device) -> Generator[Any, None, None]:
@@ -64,7 +61,7 @@ def moved(batches: Iterable[Any], device: torch.device) -> Generator[Any, None, 
     elif device.type == "cpu":
         yield from batches
     else:
-        yield from (_each_tensor(lambda tensor: tensor.to(device), batch) for batch in batches)
+        yield from (to_device(batch, device) for batch in batches)
 
 
 def _overlapped(batches: Iterable[Any], device: torch.device) -> Generator[Any, None, None]:
@@ -75,18 +72,24 @@ def _overlapped(batches: Iterable[Any], device: torch.device) -> Generator[Any, 
 
     def hand_over() -> Any:
         copied, batch = copying.popleft()
-        consumer = torch.cuda.current_stream(device)
-        consumer.wait_event(copied)
-        _each_tensor(lambda tensor: tensor.record_stream(consumer), batch)
+        with torch.cuda.device(device):
+            consumer = torch.cuda.current_stream(device)
+            consumer.wait_event(copied)
+            for _, tensor in BatchTensors(batch).found:
+                for part in dense_parts(tensor):
+                    if part.device == device:
+                        part.record_stream(consumer)
         return batch
 
     try:
         for batch in batches:
-            with torch.cuda.stream(stream):
-                there = _each_tensor(lambda tensor: tensor.to(device, non_blocking=True), batch)
+            on_host = BatchTensors(batch).found  # now, since a batch's own `to` may work in place
+            # Leaving a stream selects the device that was current, which opens a context on it.
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                there = to_device(batch, device, non_blocking=True)
                 copying.append((stream.record_event(), there))
             # Letting go of a host buffer lets a worker overwrite it, so its copy must be over.
-            sources.append((copying[-1][0], batch))
+            sources.append((copying[-1][0], on_host))
             while len(sources) > 2 or (sources and sources[0][0].query()):
                 sources[0][0].synchronize()
                 sources.popleft()
