@@ -16,8 +16,8 @@ from ppa.remote.url import Location, Url, name_of
 _FLUSH_BYTES = 16 * 2**20
 
 PARTIAL = ".partial"
-WHOLE = re.compile(r"(shard|index)-([0-9a-f]{16})\.arrow")
-UNFINISHED = re.compile(r"((shard|index)-[0-9a-f]{32}|manifest\.json)\.partial")
+WHOLE = re.compile(r"(shard|index|inputs)-([0-9a-f]{16})\.arrow")
+UNFINISHED = re.compile(r"((shard|index|inputs)-[0-9a-f]{32}|manifest\.json)\.partial")
 
 
 def partial_name(kind: str) -> str:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ppa.remote.url import Location
+from ppa.shards.manifest import Manifest
 from ppa.shards.packed import Integers, Layout
 from ppa.shards.rows import fields_of
 from ppa.shards.values import item_size
@@ -57,6 +58,18 @@ def read_pieces(path: Path) -> Iterator[pa.RecordBatch]:
     with pa.OSFile(os.fsencode(path)) as file:
         reader = pa.ipc.open_file(file)
         yield from map(reader.get_batch, range(reader.num_record_batches))
+
+
+def agrees_with_index(manifest: Manifest, index: pa.Table) -> bool:
+    """Whether the manifest's counts and fields are those that the index shows."""
+    counts = np.bincount(np.asarray(index["part"]), minlength=len(manifest.parts)).tolist()
+    fields = {field for part in manifest.parts for field in part.fields}
+    return (
+        len(index) == manifest.samples
+        and counts == [part.samples for part in manifest.parts]
+        and fields == set(fields_of(index.schema))
+        and pc.max(index["position"]).as_py() < manifest.source_samples
+    )
 
 
 class _Table:

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import xxhash
 from pydantic import BaseModel, ConfigDict
 
 from ppa.errors import StoreError
@@ -11,8 +12,23 @@ from ppa.shards import durable
 from ppa.spec.strategy import Strategy
 
 FORMAT = "ppa-store"
-VERSION = 1
+VERSION = 2
 NAME = "manifest.json"
+
+
+class DamagedManifestError(StoreError):
+    """A manifest is there, but it is not what a build wrote."""
+
+
+def damaged(folder: Location) -> DamagedManifestError:
+    return DamagedManifestError(
+        f"{folder / NAME} is damaged, or not ppa's. Restore it, or if the folder is a store, build "
+        "it again with --overwrite."
+    )
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(data, sort_keys=True).encode())
 
 
 class _Entry(BaseModel):
@@ -35,6 +51,8 @@ class Part(_Entry):
     """The source's kind and the offline stages, from which the fingerprint is made."""
     fields: list[str]
     shards: list[File]
+    libraries: dict[str, str] = {}
+    """The version of each installed package that the user's offline code uses."""
 
 
 class Reject(_Entry):
@@ -59,6 +77,8 @@ class Manifest(_Entry):
     index: File
     parts: list[Part]
     rejects: list[Reject]
+    inputs: File | None = None
+    """The table of the files that it was made from. Format 1 has none."""
 
     @property
     def shards(self) -> list[File]:
@@ -67,13 +87,15 @@ class Manifest(_Entry):
 
     @property
     def files(self) -> list[File]:
-        return [self.index, *self.shards]
+        return [self.index, *self.shards, *filter(None, [self.inputs])]
 
     def chosen_strategy(self) -> Strategy:
         return Strategy.from_dict(self.strategy)
 
     def write(self, folder: Location) -> None:
-        durable.write(folder / NAME, f"{json.dumps(self.model_dump(), indent=2)}\n".encode())
+        data = json.loads(json.dumps(self.model_dump()))
+        sealed = data | {"checksum": _checksum(data)}
+        durable.write(folder / NAME, f"{json.dumps(sealed, indent=2)}\n".encode())
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
@@ -86,6 +108,9 @@ class Manifest(_Entry):
                     f"{folder} is a store of format {data['version']}, and this release reads up "
                     f"to {VERSION}. Upgrade ppa."
                 )
+            checksum = data.pop("checksum", None)
+            if (checksum or data["version"] != 1) and checksum != _checksum(data):
+                raise ValueError("it does not match its checksum")
             manifest = cls.model_validate(data)
             if not all(durable.WHOLE.fullmatch(file.name) for file in manifest.files):
                 raise ValueError("a store's files lie in its folder")
@@ -94,7 +119,5 @@ class Manifest(_Entry):
                 f"{folder} is not a finished store ({NAME}: {error.strerror}). Run `ppa build`."
             ) from None
         except (ValueError, KeyError, TypeError):
-            raise StoreError(
-                f"{folder / NAME} is damaged, or not ppa's. Build the store in a new folder."
-            ) from None
+            raise damaged(folder) from None
         return manifest

@@ -1,9 +1,10 @@
 """An opened store: its manifest, its index, and random access to its samples."""
 
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
-from ppa.errors import ReadError, StoreError
+from ppa.errors import ReadError, StoreError, reason_for
 from ppa.remote.readers import Readers
 from ppa.remote.url import Location, Url, given, name_of
 from ppa.shards import durable
 from ppa.shards.codecs import Codec
 from ppa.shards.files import Extents, Files, LocalFiles
-from ppa.shards.index import Index
-from ppa.shards.manifest import File, Manifest
+from ppa.shards.index import Index, agrees_with_index
+from ppa.shards.manifest import File, Manifest, damaged
 from ppa.shards.objects import Objects
 from ppa.shards.packed import Integers, Layout, Packed, aligned_starts
 from ppa.shards.rows import mapped
+from ppa.shards.shared_flags import SharedFlags
 from ppa.shards.values import Bytes
 from ppa.shards.writer import KEY
 from ppa.spec.strategy import BLOCK_BYTES, NONE, Strategy
@@ -30,6 +33,8 @@ from ppa.spec.strategy import BLOCK_BYTES, NONE, Strategy
 Allocate = Callable[[int], Bytes]
 
 _MISMATCH = "does not match its checksum"
+_REBUILT = "has been built again since it was opened. Open it again, or make a new loader."
+_CHECK_BYTES = 4 * 2**20
 _REPAIR = "Restore it, or run `ppa verify --repair`."
 
 
@@ -70,9 +75,12 @@ def plain_faults(folder: Location, files: Sequence[File]) -> dict[str, str]:
 
 
 class Store:
-    """A built dataset. With `verify`, each value's checksum is checked as it is read."""
+    """A built dataset. With `verify`, each value's checksum is checked when it is first read.
 
-    def __init__(self, path: str | os.PathLike[str] | Url, verify: bool = False) -> None:
+    Worker processes share the record of what has been checked.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | Url, verify: bool = True) -> None:
         self.path, self._verify = given(path).absolute(), verify
         self.manifest = Manifest.read(self.path)
         index, faults = self.manifest.index.name, plain_faults(self.path, self.manifest.files)
@@ -80,9 +88,19 @@ class Store:
             faults = {index: _MISMATCH}
         for name, fault in faults.items():
             raise StoreError(f"{self.path / name} {fault}. {_REPAIR}")
+        if self.manifest.version == 1:
+            self._refuse_if_miscounted()
+        fields = {field for part in self.manifest.parts for field in part.fields if verify}
+        self._field_numbers = {field: number for number, field in enumerate(sorted(fields))}
+        self._checked = SharedFlags(len(fields) * len(self))
+
+    def _refuse_if_miscounted(self) -> None:
+        """A manifest of format 1 has no checksum, so it is held against the index."""
+        if not agrees_with_index(self.manifest, self.rows):
+            raise damaged(self.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self.path, self._verify, self.manifest.index.name)
+        return _reopened, (self.path, self._verify, self.manifest.index.name, self._checked)
 
     def __len__(self) -> int:
         return self.manifest.samples
@@ -123,12 +141,36 @@ class Store:
 
     @functools.cached_property
     def index(self) -> Index:
-        return Index.read(self._index_file, len(self), checksums=self._verify)
+        with self._unless_replaced():
+            return Index.read(self._index_file, len(self), checksums=self._verify)
 
     @functools.cached_property
+    def rows(self) -> pa.Table:
+        """The index with all its columns, mapped."""
+        with self._unless_replaced():
+            return mapped(self._index_file)[0]
+
+    @property
     def keys(self) -> pa.ChunkedArray:
-        """Mapped, since only an error ever needs one."""
-        return mapped(self._index_file)[0][KEY]
+        return self.rows[KEY]
+
+    def _is_replaced(self) -> bool:
+        with contextlib.suppress(StoreError):
+            return Manifest.read(self.path).index != self.manifest.index
+        return False
+
+    @contextlib.contextmanager
+    def _unless_replaced(self) -> Iterator[None]:
+        """Explain a missing file, if a later build has removed it."""
+        try:
+            yield
+        except (OSError, ReadError) as error:
+            may_be_gone = not self.is_remote or isinstance(error, FileNotFoundError)
+            if may_be_gone and self._is_replaced():
+                raise StoreError(f"{self.path} {_REBUILT}") from None
+            if isinstance(error, ReadError):
+                raise
+            raise ReadError(f"{self.path} can't be read: {reason_for(error)}. {_REPAIR}") from None
 
     @functools.cached_property
     def source_order(self) -> Integers:
@@ -142,7 +184,8 @@ class Store:
     @functools.cached_property
     def files(self) -> Files:
         paths = self.shard_paths
-        return Objects(paths, Readers()) if self.is_remote else LocalFiles(paths)
+        with self._unless_replaced():
+            return Objects(paths, Readers()) if self.is_remote else LocalFiles(paths)
 
     @functools.cached_property
     def blocks(self) -> tuple[Integers, Extents]:
@@ -161,10 +204,27 @@ class Store:
         low = np.minimum(np.minimum.reduceat(starts, firsts), high)
         return leads.cumsum(dtype=np.int32) - 1, np.stack([shards[firsts], low, high - low], axis=1)
 
+    def _checked_rows(self, field: str) -> NDArray[np.bool_]:
+        first = self._field_numbers[field] * len(self)
+        return self._checked.array[first : first + len(self)]
+
+    def check_all(self) -> None:
+        """Read and check every value now, as a first epoch would."""
+        for number, part in enumerate(self.manifest.parts if self._verify else ()):
+            rows = np.flatnonzero(self.index.parts == number)
+            for field in part.fields:
+                ends = self.index.fields[field].extents_of(rows)[:, 2].cumsum()
+                for some in np.split(rows, np.flatnonzero(np.diff(ends // _CHECK_BYTES)) + 1):
+                    self.read(field, some, part.codec, fresh)
+
+    def trust(self) -> None:
+        """Count every value as checked, so that reads cost what they do after a first epoch."""
+        self._checked.array[:] = True
+
     def leave(self, field: str, rows: Integers, codec: str) -> Unread | None:
         """None if the values have to be read whole, to be decompressed or checked."""
         index = self.index.fields[field]
-        if codec != "none" or index.checksums is not None:
+        if codec != "none" or (self._verify and not self._checked_rows(field)[rows].all()):
             return None
         return Unread(self.files, index.extents_of(rows), index.layout.take(rows))
 
@@ -174,7 +234,8 @@ class Store:
         """These rows' values, decompressed, in memory from `allocate`."""
         extents, files = self.index.fields[field].extents_of(rows), files or self.files
         lengths = Layout.of_bytes(extents[:, 2])
-        stored = read_packed(files, extents, lengths, allocate if codec == "none" else fresh)
+        with self._unless_replaced():
+            stored = read_packed(files, extents, lengths, allocate if codec == "none" else fresh)
         return self.unpack(field, rows, codec, stored, allocate)
 
     def unpack(
@@ -183,13 +244,8 @@ class Store:
         """The same, from their bytes as they are stored."""
         index = self.index.fields[field]
         extents, layout = index.extents_of(rows), index.layout.take(rows)
-        if index.checksums is not None:
-            ranges = zip(
-                stored.starts, extents.tolist(), index.checksums[rows].tolist(), strict=True
-            )
-            for start, (shard, _, length), checksum in ranges:
-                if xxhash.xxh3_64_intdigest(stored.buffer[start : start + length].data) != checksum:
-                    raise self._damaged(shard, "a value does not match its checksum")
+        if self._verify:
+            self._check(field, rows, stored)
         if codec == "none":
             _check_lengths(extents, layout)
             return Packed(stored.buffer, stored.starts, layout)
@@ -202,16 +258,31 @@ class Store:
                 raise self._damaged(extents[row, 0], error) from None
         return Packed(buffer, starts, layout)
 
+    def _check(self, field: str, rows: Integers, stored: Packed) -> None:
+        """Compare the values that have not been read before with their checksums."""
+        index, checked = self.index.fields[field], self._checked_rows(field)
+        if index.checksums is None or (done := checked[rows]).all():
+            return
+        rows, starts, data = rows[~done], stored.starts[~done], stored.buffer.data
+        ends = starts + index.extents[rows, 2]
+        values = map(data.__getitem__, map(slice, starts.tolist(), ends.tolist()))
+        found = np.fromiter(map(xxhash.xxh3_64_intdigest, values), np.uint64, len(rows))
+        for row in rows[found != index.checksums[rows]]:
+            key = os.fsdecode(self.keys[int(row)].as_py())
+            raise self._damaged(index.extents[row, 0], f"the {field} of {key} {_MISMATCH}")
+        checked[rows] = True
+
     def _damaged(self, shard: int, why: object) -> ReadError:
         return ReadError(
             f"{self.path / self.manifest.shards[shard].name} is damaged: {why}. {_REPAIR}"
         )
 
 
-def _reopened(path: Location, verify: bool, index: str) -> Store:
+def _reopened(path: Location, verify: bool, index: str, checked: SharedFlags) -> Store:
     """In another process, which was also sent the old index's labels and rows."""
     if (store := Store(path, verify)).manifest.index.name != index:
-        raise StoreError(f"{path} has been built again since it was opened. Make a new loader.")
+        raise StoreError(f"{path} {_REBUILT}")
+    store._checked = checked
     return store
 
 
