@@ -2,16 +2,25 @@
 
 import re
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import yaml
 
 from ppa.errors import SpecError
+from ppa.spec.spacing import unusual_character_note, with_plain_spacing
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
-"""Counted with every alias expanded."""
+"""Counted with every alias expanded. So are the values' characters, against `MAX_BYTES`."""
+
+
+class _Extent(NamedTuple):
+    """How large a finished node is, with its aliases expanded."""
+
+    values: int
+    characters: int
+    levels: int
 
 
 class _Loader(yaml.SafeLoader):
@@ -19,14 +28,14 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depth = self._values = 0
-        self._extent: dict[yaml.Node, tuple[int, int]] = {}
-        """Of each finished node: the values in it, and the levels."""
+        self._depth = self._values = self._characters = 0
+        self._extent: dict[yaml.Node, _Extent] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event, before = self.peek_event(), self._values  # type: ignore[no-untyped-call]
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        values, characters = self._values, self._characters
         self._depth += 1
         self._keep_limits(event, levels=0)
         node = super().compose_node(parent, index)
@@ -34,21 +43,34 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         if not isinstance(event, yaml.AliasEvent):
             self._values += 1
-            levels = max((self._extent[child][1] for child in _children(node)), default=0) + 1
-            self._extent[node] = (self._values - before, levels)
+            self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+            below = max((self._extent[child].levels for child in _children(node)), default=0)
+            self._extent[node] = _Extent(
+                self._values - values, self._characters - characters, below + 1
+            )
             _refuse_repeated_keys(node)
         elif node in self._extent:
-            self._values += self._extent[node][0]
+            self._values += self._extent[node].values
+            self._characters += self._extent[node].characters
         else:
             raise _fault("an alias refers to a value that contains it", event.start_mark)
-        self._keep_limits(event, levels=self._extent[node][1])
+        self._keep_limits(event, levels=self._extent[node].levels)
         return node
+
+    def scalar_spans(self) -> list[range]:
+        """Read the text, and say where its keys and values are."""
+        self.get_single_node()
+        scalars = (node for node in self._extent if isinstance(node, yaml.ScalarNode))
+        return [range(node.start_mark.index, node.end_mark.index) for node in scalars]
 
     def _keep_limits(self, event: Any, levels: int) -> None:
         if self._depth + levels > MAX_DEPTH:
             raise _fault(f"it nests deeper than the limit of {MAX_DEPTH} levels", event.start_mark)
         if self._values > MAX_VALUES:
             problem = f"it expands to more than the limit of {MAX_VALUES:,} values"
+            raise _fault(problem, event.start_mark)
+        if self._characters > MAX_BYTES:
+            problem = f"its aliases expand to more than the limit of {MAX_BYTES // 1024} KiB"
             raise _fault(problem, event.start_mark)
 
 
@@ -83,10 +105,15 @@ def _refuse_repeated_keys(node: yaml.Node) -> None:
 
 
 class Document:
+    """A spec file's plain data, with the line of each value."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            loader = _Loader(self._read())
+            data = self._read()
+            text = data.decode(yaml.reader.Reader(data).encoding)
+            self._text = with_plain_spacing(text, lambda plain: _Loader(plain).scalar_spans())
+            loader = _Loader(self._text)
             self._root = loader.get_single_node()
             self.data: object = self._root and loader.construct_document(self._root)
         except yaml.MarkedYAMLError as error:
@@ -110,7 +137,13 @@ class Document:
             raise SpecError(f"{self.path} is over the limit of {MAX_BYTES // 1024} KiB for a spec.")
         return text
 
-    def line_of(self, path: tuple[str | int, ...]) -> int:
+    def located(self, error: SpecError) -> SpecError:
+        """The error, with the file and the line that its path leads to."""
+        number = self._line_of(error.path)
+        note = unusual_character_note("".join(self._text.split("\n")[number - 1 : number]))
+        return SpecError(f"{self.path}:{number}: {error}{note}", error.path)
+
+    def _line_of(self, path: tuple[str | int, ...]) -> int:
         """The line of the value at `path`, or of the nearest one above it that exists."""
         node, line = self._root, 0
         for step in path:

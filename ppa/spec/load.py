@@ -16,7 +16,7 @@ def load_spec(path: Path, data: str | os.PathLike[str] | None = None) -> Pipelin
     try:
         pipeline = _pipeline(document.data, path)
     except SpecError as error:
-        raise SpecError(f"{path}:{document.line_of(error.path)}: {error}", error.path) from None
+        raise document.located(error) from None
     return pipeline if data is None else pipeline.with_data(data)
 
 
