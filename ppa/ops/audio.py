@@ -1,7 +1,6 @@
 """The audio ops."""
 
 import functools
-import io
 import math
 from typing import Any
 
@@ -9,29 +8,18 @@ import numpy as np
 import scipy  # which loads its parts on first use
 from numpy.typing import NDArray
 
-from ppa.errors import BadValueError, extra
 from ppa.native import kernel
+from ppa.ops.recordings import Floats, decode_recording
 from ppa.ops.table import Draws, implements
 from ppa.spec import audio as spec
 
-Floats = NDArray[np.float32]
+_BLOCK_VALUES = 2**22
+"""Transformed at once. Overlapping windows are many times the size of their waveform."""
 
 
 @implements(spec.DecodeAudio)
 def decode_audio(stage: spec.DecodeAudio, data: bytes | memoryview, _: Draws) -> Floats:
-    soundfile = extra("soundfile", "audio")
-    try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            rate, seconds = file.samplerate, file.frames / file.samplerate
-            if seconds > stage.max_seconds:
-                raise BadValueError(f"it lasts {seconds:,.0f} s, which is more than max_seconds")
-            channels = file.read(dtype="float32", always_2d=True)
-    except soundfile.LibsndfileError as error:
-        raise BadValueError(f"it is not audio, or damaged ({error.error_string})") from None
-    wave: Floats = channels[:, 0] if channels.shape[1] == 1 else channels.mean(axis=1)
-    if rate != stage.rate:
-        wave = extra("soxr", "audio").resample(wave, rate, stage.rate)
-    return wave
+    return decode_recording(stage, bytes(data))
 
 
 @functools.cache
@@ -65,9 +53,12 @@ def log_mel(stage: spec.LogMel, wave: Floats, _: Draws) -> Floats:
         wave = np.pad(wave, (0, width - len(wave)))
     frames = np.lib.stride_tricks.sliding_window_view(wave, width)[::hop]
     hann = np.hanning(width + 1)[:-1].astype(np.float32)
-    spectra = scipy.fft.rfft(frames * hann, size)
-    power = np.empty((len(spectra), stage.bins), np.float32)
-    _mel_power(spectra, *_mel_filters(stage.rate, size, stage.bins), power)
+    power, step = np.empty((len(frames), stage.bins), np.float32), _BLOCK_VALUES // size
+    for first in range(0, len(frames), step):
+        spectra = scipy.fft.rfft(frames[first : first + step] * hann, size)
+        _mel_power(
+            spectra, *_mel_filters(stage.rate, size, stage.bins), power[first : first + step]
+        )
     return np.log(power, out=power)
 
 

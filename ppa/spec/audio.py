@@ -19,11 +19,13 @@ class DecodeAudio(Stage):
     key = "decode_audio"
     work = "decode"
     accepts = ("bytes",)
-    endings = (".flac", ".mp3", ".wav", ".ogg", ".opus", ".aiff", ".aif")
+    endings = (".flac", ".mp3", ".wav", ".ogg", ".oga", ".opus", ".aiff", ".aif", ".aifc")
 
     rate: Rate = 16_000
     max_seconds: Annotated[float, within(0, closed=False)] = 7200.0
-    """A longer recording is refused before it is decoded."""
+    """A longer recording is refused."""
+    salvage: Annotated[bool, Field(strict=True)] = False
+    """Whether to keep what is left of a file that is cut short or damaged, and not refuse it."""
 
     def output(self, value: FieldType) -> FieldType:
         return FieldType("audio", (None,), rate=self.rate)
