@@ -11,6 +11,7 @@ from ppa.remote.url import is_url
 from ppa.shards.store import Store
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.strategy import CACHED_SHARE
+from ppa.spec.text import require_tables
 from ppa.units import parse_size
 
 
@@ -21,6 +22,7 @@ def opened(
         raise InputError(
             f"a pipeline is needed, not {pipeline!r:.80}. Get one from ppa.load or ppa.from_torch."
         )
+    require_tables(pipeline.stages)
     if store is None:
         supply = Supply.from_source(pipeline)
     else:

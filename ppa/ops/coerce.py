@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 from PIL import Image
 
 from ppa.errors import BadValueError
@@ -30,6 +31,16 @@ def coerce(value: Any, forms: Sequence[Form]) -> Any:
     raise BadValueError(f"it needs {needs}, but got {describe(value)}")
 
 
+def exactly(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """The array, if `dtype` can hold its integers. Floats may be rounded."""
+    if array.dtype.kind in "iu" and array.size:
+        is_float = np.dtype(dtype).kind == "f"
+        most = 2 ** (np.finfo(dtype).nmant + 1) if is_float else np.iinfo(dtype).max
+        if abs(worst := max(int(array.min()), int(array.max()), key=abs)) > most:
+            raise BadValueError(f"it has the number {worst}, which {dtype} can't hold exactly")
+    return array
+
+
 def _as_array(value: Any, form: Form) -> Any:
     wanted = FORMS[form]
     try:
@@ -42,5 +53,10 @@ def _as_array(value: Any, form: Form) -> Any:
     else:
         kinds = {"tokens": "iu", "signal": "iuf"}.get(form, "f")
         fits = array.ndim == wanted.rank > 0 and array.dtype.kind in kinds
+    if not fits:
+        return None
+    if form == "tensor" and array.shape[2] in (1, 3) and array.shape[0] > 4:
+        raise BadValueError(f"floats need their channels first, but it got {describe(value)}")
+    array = array if array.dtype == wanted.dtype else exactly(array, wanted.dtype)
     # Writeable too, or numba would compile each kernel a second time.
-    return np.require(array, wanted.dtype, ["C", "W"]) if fits else None
+    return np.require(array, wanted.dtype, ["C", "W"])

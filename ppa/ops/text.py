@@ -27,34 +27,44 @@ _BREAK = "\ufdd0"  # a noncharacter, which no text holds
 def _marked_encoding(data: bytes) -> str | None:
     if data.startswith(codecs.BOM_UTF8):
         return "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # which starts as UTF-16's does
+        return "utf-32"
     return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else None
+
+
+def _decoded(stage_name: str, data: bytes | memoryview, encoding: str) -> str:
+    try:
+        return str(data, _marked_encoding(bytes(data[:4])) or encoding)
+    except UnicodeError as error:
+        raise BadValueError(f"{error}; the option encoding names another") from None
+    except LookupError:
+        raise InputError(f'{stage_name}: "{encoding}" is no encoding. Try utf-8.') from None
 
 
 @implements(spec.DecodeText)
 def decode_text(stage: spec.DecodeText, data: bytes | memoryview | str, _: Draws) -> str:
     if isinstance(data, str):
         return data
-    try:
-        return str(data, _marked_encoding(bytes(data[:3])) or stage.encoding).replace("\r\n", "\n")
-    except UnicodeError as error:
-        raise BadValueError(f"{error}; the option encoding names another") from None
-    except LookupError:
-        raise InputError(f'{stage.name}: "{stage.encoding}" is no encoding. Try utf-8.') from None
+    return _decoded(stage.name, data, stage.encoding).replace("\r\n", "\n")
 
 
-def _page(data: bytes) -> str:
-    """By its byte-order mark, or as it declares, or UTF-8, or else as browsers do."""
+def _page(stage: spec.HtmlText, data: bytes) -> str:
+    """A page's text: by its byte-order mark, or as it declares, or UTF-8, or as browsers do."""
+    if stage.encoding or _marked_encoding(data):
+        return _decoded(stage.name, data, stage.encoding or "utf-8")
     declared = _DECLARED.search(data[:2048])
     named = declared[1].decode().lower().replace("iso-8859-1", "cp1252") if declared else None
-    for encoding in filter(None, (_marked_encoding(data), named, "utf-8")):
+    for encoding in filter(None, (named, "utf-8")):
         with contextlib.suppress(UnicodeError, LookupError):
             return data.decode(encoding)
-    return data.decode("cp1252", errors="replace")
+    if named:
+        raise BadValueError(f"it is not {named}, as it declares; the option encoding names another")
+    return _decoded(stage.name, data, "cp1252")
 
 
 @implements(spec.HtmlText)
-def html_text(_stage: spec.HtmlText, data: bytes | memoryview | str, _: Draws) -> str:
-    page = data if isinstance(data, str) else _page(bytes(data))
+def html_text(stage: spec.HtmlText, data: bytes | memoryview | str, _: Draws) -> str:
+    page = data if isinstance(data, str) else _page(stage, bytes(data))
     tree = extra("selectolax.lexbor", "text").LexborHTMLParser(_SELF_CLOSED.sub("", page))
     tree.strip_tags(_NOT_CONTENT)
     main = tree.css_first("main, [role=main]") or tree.body
@@ -92,6 +102,10 @@ def _encoder(name: str, max_length: int | None, _contents: str | None) -> Callab
 @implements(spec.Tokenize)
 def tokenize(stage: spec.Tokenize, text: str, _: Draws) -> NDArray[np.int32]:
     contents = file_digest(stage.tokenizer) if os.path.isabs(stage.tokenizer) else None
+    try:
+        text.encode()
+    except UnicodeError as error:  # half of a surrogate pair, as JSON may hold
+        raise BadValueError(f"it is not valid Unicode ({error})") from None
     return np.array(_encoder(stage.tokenizer, stage.max_length, contents)(text).ids, np.int32)
 
 
@@ -100,9 +114,11 @@ def _table(stage: spec.Embed, _contents: str | None) -> NDArray[Any]:
     if stage.table is None:
         return np.random.default_rng(0).random((stage.vocabulary, stage.width), np.float32)
     try:
-        table = np.asarray(np.load(stage.table, mmap_mode="r"))
-    except ValueError:
-        raise InputError(f"{stage.table} is not a .npy file of numbers. Use np.save.") from None
+        table = np.asarray(np.lib.format.open_memmap(stage.table, mode="r"))
+    except (ValueError, EOFError):
+        table = None
+    if table is None or table.dtype.kind not in "biuf":
+        raise InputError(f"{stage.table} is not a .npy file of real numbers. Use np.save.")
     if table.shape[1:] != (stage.width,):
         raise InputError(f"{stage.table} has shape {table.shape}. Give {stage.name} its width.")
     return table

@@ -41,6 +41,9 @@ class HtmlText(Stage):
     endings = (".html", ".htm", ".xhtml")
     holds_gil = True
 
+    encoding: Text | None = Field(None, description="an encoding's name, such as utf-8")
+    """It overrules what a page declares."""
+
     def output(self, value: FieldType) -> FieldType:
         return FieldType("text")
 
