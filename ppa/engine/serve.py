@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 from threadpoolctl import threadpool_limits
 
 from ppa import machine
+from ppa.engine import activity
 from ppa.engine.open_files import OpenFiles
 from ppa.errors import Error
 
@@ -70,26 +72,41 @@ def _keep_to_one_thread() -> None:
 
 def _receive(connection: Connection, tasks: "queue.SimpleQueue[bytes]") -> None:
     """On a thread, so that the parent never waits to send. It ends the process with its parent."""
-    parent = os.getppid()
+    parent, published = os.getppid(), 0.0
     with contextlib.suppress(EOFError, OSError):
         while os.getppid() == parent:  # some other fork may hold the connection open
             if connection.poll(_PARENT_CHECK_S):
                 tasks.put(connection.recv_bytes())
+            if time.monotonic() - published >= _PARENT_CHECK_S:
+                activity.publish()
+                published = time.monotonic()
     os._exit(0)
 
 
-def socket_of(connection: Connection) -> socket.socket:
+def _socket_of(connection: Connection) -> socket.socket:
     """For descriptors. `send_handle` may wait for a receipt, which `_receive` would take."""
     channel = socket.socket(fileno=os.dup(connection.fileno()))
     channel.setblocking(True)  # a default timeout would else unblock the connection too
     return channel
 
 
+def receive_descriptor(connection: Connection) -> int:
+    with _socket_of(connection) as channel:
+        if not (received := socket.recv_fds(channel, 1, 1)[1]):
+            raise EOFError
+    os.set_inheritable(received[0], False)
+    return received[0]
+
+
+def send_descriptor(connection: Connection, descriptor: int) -> None:
+    with _socket_of(connection) as channel:
+        socket.send_fds(channel, [b"f"], [descriptor])
+
+
 def _send(connection: Connection, message: bytes, descriptors: list[int]) -> None:
     connection.send_bytes(message)
     for descriptor in descriptors:
-        with socket_of(connection) as channel:
-            socket.send_fds(channel, [b"f"], [descriptor])
+        send_descriptor(connection, descriptor)
         os.close(descriptor)
 
 
@@ -116,6 +133,7 @@ def serve(connection: Connection, lifeline: Connection, forked: Forked | None = 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.dup2(2, 1)  # standard output is kept for results
     sys.stdout, current_process().daemon = sys.stderr, False
+    activity.report_to(activity.Board(receive_descriptor(connection)))
     _keep_to_one_thread()
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(connection, tasks), daemon=True).start()

@@ -4,12 +4,9 @@ They are anonymous memory files, so the size of /dev/shm is no limit, and the sy
 however the processes end.
 """
 
-import ctypes
-import functools
 import math
 import mmap
 import os
-import tempfile
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppa.engine.buffers import MAX_SPARE, lent
+from ppa.engine.memory_files import memory_file
 from ppa.errors import Error
 from ppa.shards.values import Bytes
 from ppa.units import format_size
 
-_CLOSE_ON_EXEC = 1
 _SMALL_BYTES = 32 * 1024
 """An array below this is quicker to send than to share."""
 
@@ -36,16 +33,8 @@ class Shared(NamedTuple):
     is_new: bool
 
 
-@functools.cache
-def _memfd_create() -> Callable[[bytes, int], int] | None:
-    """From libc, since conda's builds of Python lack `os.memfd_create`."""
-    return getattr(ctypes.CDLL(None), "memfd_create", None)
-
-
 def _memory_file(size: int) -> int:
-    if not (create := _memfd_create()) or (descriptor := create(b"ppa-batch", _CLOSE_ON_EXEC)) < 0:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+    descriptor = memory_file(b"ppa-batch")
     try:
         os.ftruncate(descriptor, size)
         if hasattr(os, "posix_fallocate"):  # a lack of room is then an error, not a bus error

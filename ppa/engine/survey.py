@@ -1,10 +1,10 @@
 """Each stage's CPU time and output, measured unfused and one sample at a time."""
 
+import contextlib
 import math
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppa import machine
+from ppa.engine.activity import Activity
 from ppa.engine.buffers import Scratch
 from ppa.engine.feeds import weight
 from ppa.engine.plan import Plan
 from ppa.engine.steps import Sample
 from ppa.engine.supply import Supply
+from ppa.engine.thread_pool import ThreadPool
 from ppa.engine.workers import apart
 from ppa.errors import InputError, SampleError
 from ppa.ops.coerce import describe
@@ -88,16 +90,18 @@ class Stepper:
 
     def steps(self, position: int) -> Iterator[tuple[int, list[Sample]]]:
         """CPU nanoseconds and the samples, after the source and after each stage."""
-        columns = self._feed.request(np.array([position])).read(slice(None), fresh)
+        with Activity(self._supply, [position]):
+            columns = self._feed.request(np.array([position])).read(slice(None), fresh)
         labelled = any(plan.takes_label for plan in self._plans)
         samples = [self._supply.sample(columns, 0, position, labelled)]
         ids = [int(self._supply.catalog.ids[position])]
         for plan in self._plans:
             spent, drawn = Counter[str](), plan.draw(0, 0, np.array(ids, np.uint64))
             try:
-                made = [
-                    out for n, it in enumerate(samples) for out in plan.run(it, drawn, n, spent)
-                ]
+                with Activity(self._supply, [position]):
+                    made = [
+                        out for n, it in enumerate(samples) for out in plan.run(it, drawn, n, spent)
+                    ]
             except SampleError as error:
                 raise self._supply.blame(error, position, "Fix or remove it.") from None
             ids, samples = [number for number, _ in made], [sample for _, sample in made]
@@ -148,8 +152,10 @@ def _survey(pipeline: Pipeline, listing: Listing, workers: int, seconds: float) 
         raise InputError(f"all {len(listing)} samples tried {fault}")
     examples = [_describe(made) for _, made in stepper.steps(first)]
     deadline, read_before = time.monotonic() + seconds, machine.bytes_asked_for()
-    with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(measure, np.random.default_rng(0).permutation(len(listing)).tolist()))
+    with contextlib.closing(ThreadPool(workers, runs_users_code=False)) as pool:
+        shuffled = np.random.default_rng(0).permutation(len(listing)).tolist()
+        for measured in [pool.submit(measure, position) for position in shuffled]:
+            pool.result(measured)
     read = (machine.bytes_asked_for() - read_before) / (len(figures) + len(failures))
 
     table = np.array([figures[position] for position in sorted(figures)], np.float64)

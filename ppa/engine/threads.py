@@ -8,13 +8,13 @@ import math
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Protocol
 
 from ppa.engine.assembly import Assembler, Batch, Chunk
 from ppa.engine.order import Job
+from ppa.engine.thread_pool import ThreadPool
 
-_THREAD_NAME = "ppa-worker"
 _READ_AHEAD_SAMPLES, _READ_AHEAD_BYTES = 128, 256 * 2**20
 
 
@@ -34,7 +34,7 @@ class Executor(Protocol):
 class _Pending:
     """A batch on its way. The worker that fills its last chunk finishes it."""
 
-    def __init__(self, assembler: Assembler, pool: ThreadPoolExecutor, job: Job) -> None:
+    def __init__(self, assembler: Assembler, pool: ThreadPool, job: Job) -> None:
         self._assembler, self._pool, self._batch = assembler, pool, Batch(job)
         self._requests = pool.submit(assembler.request, self._batch)
         self._lock = threading.Lock()
@@ -79,10 +79,11 @@ class ThreadExecutor:
         """Threads last for one pass."""
 
     def run(self, jobs: Iterable[Job]) -> Generator[Batch, None, None]:
-        pool = ThreadPoolExecutor(self._workers, _THREAD_NAME)
+        supply = self._assembler.supply
+        pool = ThreadPool(self._workers, self._assembler.pipeline.runs_users_code(supply.start))
         requested: deque[_Pending] = deque()
         started: deque[_Pending] = deque()
-        readers = self._assembler.supply.readers
+        readers = supply.readers
         try:
             with readers.in_use():
                 for job in jobs:
@@ -90,16 +91,14 @@ class ThreadExecutor:
                     if len(requested) > self.read_ahead:
                         started.append(requested.popleft().start())
                     if len(started) > self.depth:
-                        yield started.popleft().done.result()
+                        yield pool.result(started.popleft().done)
                 while requested or started:
                     if requested:
                         started.append(requested.popleft().start())
                     if len(started) > self.depth or not requested:
-                        yield started.popleft().done.result()
+                        yield pool.result(started.popleft().done)
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.cancel()
             readers.stop()  # which workers may be waiting for
-            # Garbage collection may close an abandoned pass on a worker, which can't join itself.
-            own = threading.current_thread().name.startswith(_THREAD_NAME)
-            pool.shutdown(wait=not own)
+            pool.close()
             readers.stop()  # and any that a last request has started

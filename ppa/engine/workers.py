@@ -8,7 +8,6 @@ import os
 import pickle
 import select
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -22,14 +21,14 @@ from typing import Any, TypeVar, cast
 import cloudpickle
 import psutil
 
-from ppa.engine import serve
+from ppa.engine import serve, watchdog
+from ppa.engine.activity import Board
 from ppa.engine.open_files import OpenFiles
 from ppa.engine.serve import Server, WithFiles
 from ppa.errors import Error, InputError
 
 R = TypeVar("R")
 
-_LIFE_CHECK_MS = 200
 START_METHODS = ("fork", "spawn", "forkserver")
 
 
@@ -89,6 +88,8 @@ class _Worker:
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         _lifelines.add(self._lifeline)
         self._process: Any
+        self.board = Board.new(watchdog.current_limit_s())
+        serve.send_descriptor(self.connection, self.board.file.fileno())
         with theirs, lifeline:
             if method == "spawn":
                 descriptors = [theirs.fileno(), lifeline.fileno()]
@@ -99,20 +100,15 @@ class _Worker:
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # so that Ctrl-C does not reach it as it starts
                 )
-                return
-            context: Any = multiprocessing.get_context(method)
-            forks = method == "fork"
-            forked = serve.Forked(make, OpenFiles(), self.connection) if forks else None
-            arguments = (theirs, lifeline, forked)
-            self._process = context.Process(target=serve.serve, args=arguments, daemon=True)
-            with _interrupts_held() if forks else _main_hidden():
-                self._process.start()
-
-    def descriptor(self) -> int:
-        with serve.socket_of(self.connection) as channel:
-            if not (received := socket.recv_fds(channel, 1, 1)[1]):
-                raise EOFError
-        return received[0]
+            else:
+                context: Any = multiprocessing.get_context(method)
+                forks = method == "fork"
+                forked = serve.Forked(make, OpenFiles(), self.connection) if forks else None
+                arguments = (theirs, lifeline, forked)
+                self._process = context.Process(target=serve.serve, args=arguments, daemon=True)
+                with _interrupts_held() if forks else _main_hidden():
+                    self._process.start()
+        self.watchdog = watchdog.Watchdog(self.board, self._process.pid, self.board.limit_s)
 
     def is_dead(self) -> bool:
         if isinstance(self._process, subprocess.Popen):
@@ -127,6 +123,7 @@ class _Worker:
         self._process.kill()
         self.connection.close()
         self._lifeline.close()
+        self.board.close()
         if isinstance(self._process, subprocess.Popen):
             return self._process.wait()
         self._process.join()
@@ -190,25 +187,36 @@ class Workers:
         except OSError:
             raise self._death(worker) from None
 
-    def _result(self, worker: _Worker, timeout_s: float | None) -> Any:
+    def _wait(self, worker: _Worker, timeout_s: float | None) -> None:
+        """Until it has answered. Meanwhile, any worker that dies or is stuck is reported."""
         poll = select.poll()
         deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         for each in self._workers:  # a hang-up is always reported, so any death ends the wait
             poll.register(each.connection, select.POLLIN if each is worker else 0)
-        while not (ready := {descriptor for descriptor, _ in poll.poll(_LIFE_CHECK_MS)}):
+        while not (ready := dict(poll.poll(1000 * watchdog.CHECK_EVERY_S))):
             for each in self._workers:
                 if each.is_dead():  # its children may hold its end open
                     raise self._death(each)
+                each.watchdog.check()
             if time.monotonic() > deadline:
-                self.close()
-                raise WorkerTimeoutError(f"a worker process gave no answer in {timeout_s:g} s.")
+                said = f"a worker process gave no answer in {timeout_s:g} s."
+                raise WorkerTimeoutError(f"{said}\n{worker.watchdog.slowest()}".rstrip())
         for other in self._workers:
             if other is not worker and other.connection.fileno() in ready:
                 raise self._death(other)
+
+    def _result(self, worker: _Worker, timeout_s: float | None) -> Any:
+        try:
+            self._wait(worker, timeout_s)
+        except (Error, KeyboardInterrupt) as error:
+            if isinstance(error, KeyboardInterrupt) and (stuck := worker.watchdog.slowest()):
+                error.add_note(stuck)
+            self.close()
+            raise
         try:
             message = worker.connection.recv_bytes()
             failed, result, count = pickle.loads(message)
-            descriptors = [worker.descriptor() for _ in range(count)]
+            descriptors = [serve.receive_descriptor(worker.connection) for _ in range(count)]
         except (EOFError, OSError):
             raise self._death(worker) from None
         if failed:
@@ -217,6 +225,7 @@ class Workers:
 
     def _death(self, worker: _Worker) -> Error:
         time.sleep(0.05)  # lets it finish dying, so that the status is its own
+        last = [watchdog.named(entry) for entry in worker.board.entries() if entry.stage]
         status = worker.stop()
         self._workers.remove(worker)
         self.close()
@@ -225,9 +234,10 @@ class Workers:
             if status < 0
             else f"exited with {status}"
         )
+        where = f" It was at {watchdog.printable(last[0])}." if last else ""
         return WorkerDiedError(
-            f"a worker process {how}. If memory ran out, use fewer workers or smaller batches; "
-            "otherwise a stage's native code has probably crashed."
+            f"a worker process {how}.{where} If memory ran out, use fewer workers or smaller "
+            "batches; otherwise a stage's native code has probably crashed."
         )
 
 
