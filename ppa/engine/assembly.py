@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppa.engine.activity import Activity
 from ppa.engine.buffers import BufferPool, Lend, Scratch
 from ppa.engine.collate import collate
 from ppa.engine.draws import Drawn, repeated_ids, uniform
@@ -191,12 +192,13 @@ class Assembler:
         slots, rows = chunk.slots, batch.rows[chunk.slots]
 
         def run(place: int, sample: Sample, steps: Any = None) -> list[Sample]:
+            activity.place = place
             try:
                 return [made for _, made in plan.run(sample, drawn, place, spent, steps)]
             except SampleError as error:
                 raise self.supply.blame(error, rows[place], SKIP_ONLINE) from None
 
-        with self.scratch() as scratch:
+        with self.scratch() as scratch, Activity(self.supply, rows) as activity:
             # Only what a tail has copied into the batch may outlive the scratch memory.
             brief = len(plan.tails) == self.supply.parts[chunk.part].fields == len(self._types)
             columns, ready = _take(plan, request, chunk.rows, scratch if brief else fresh)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppa.engine import watchdog
 from ppa.engine.exif import turned_photos
 from ppa.engine.inspection import inspect, remarks
 from ppa.engine.plan import Plan
@@ -45,6 +46,7 @@ class Check:
     failures: list[str]
 
 
+@watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
 def check(pipeline: Pipeline, samples: int) -> Check:
     listing = list_source(pipeline)
     pipeline = inspect(pipeline, Supply.from_source(pipeline, listing), reruns=True)

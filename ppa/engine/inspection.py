@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ppa.engine.activity import Activity
 from ppa.engine.collate import differing_axes, numbers_among
 from ppa.engine.plan import Plan
 from ppa.engine.steps import Call, Sample, Step
@@ -73,13 +74,16 @@ def _look(
     for number, places in supply.by_part(chosen):
         part, rows = supply.parts[number], chosen[places]
         plan = Plan(pipeline, part.offline_stages, seeds=True)
-        columns = part.feed.request(rows).read(slice(None), fresh)
+        with Activity(supply, rows):
+            columns = part.feed.request(rows).read(slice(None), fresh)
         samples = [supply.sample(columns, n, row, plan.takes_label) for n, row in enumerate(rows)]
         if not pipeline.runs_users_code(part.offline_stages, 0):
             traits[SOURCE] = Traits(unstorable=_unstorable(samples))
-        storable = reruns
+        storable, origins = reruns, rows.tolist()
         for step in plan.steps:
-            samples, found = _Trial(plan, step, samples).traits(reruns, storable)
+            trial = _Trial(plan, step, samples, supply, origins)
+            samples, found = trial.traits(reruns, storable)
+            origins = trial.origins_made
             before = traits.get(step.stage.name, found)
             traits[step.stage.name] = before if before.needs_process else found
             random = pipeline.inspected(traits, {}).is_random(step.stage)
@@ -105,8 +109,12 @@ def _unstorable(samples: list[Sample]) -> str | None:
 class _Trial:
     """One stage on the samples that reach it."""
 
-    def __init__(self, plan: Plan, step: Step, samples: list[Sample]) -> None:
-        self._plan, self._step = plan, step
+    def __init__(
+        self, plan: Plan, step: Step, samples: list[Sample], supply: Supply, origins: list[int]
+    ) -> None:
+        """`origins` has the row of `supply` that each sample came from."""
+        self._plan, self._step, self._supply, self._origins = plan, step, supply, origins
+        self.origins_made = origins
         self._samples = [
             {k: bytes(v) if isinstance(v, memoryview) else v for k, v in sample.items()}
             for sample in samples
@@ -116,7 +124,7 @@ class _Trial:
 
     def _run(self, row: int) -> list[Sample]:
         sample = copy.deepcopy(self._samples[row])  # a stage may write to it
-        with contextlib.suppress(SampleError):
+        with contextlib.suppress(SampleError), Activity(self._supply, [self._origins[row]]):
             return [
                 it for _, it in self._plan.run(sample, self._drawn, row, Counter(), [self._step])
             ]
@@ -134,6 +142,8 @@ class _Trial:
             call.on_draw = lambda _, generator: setattr(self, "_generator", generator)
         firsts = [self._run(row) for row in range(len(self._samples))]
         made = [sample for samples in firsts for sample in samples][:SAMPLES]
+        if made:
+            self.origins_made = [self._origins[row] for row, its in enumerate(firsts) for _ in its]
         if self._step.stage.action == "filter":
             made = made or self._samples  # so that the later stages get something
         traits = Traits(unstorable=_unstorable(made))

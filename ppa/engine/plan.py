@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ppa.engine.activity import current_activity
 from ppa.engine.draws import Drawn, Words, child_ids, repeated_ids, uniform
 from ppa.engine.steps import Call, OnDraw, Sample, SharedDrawsStep, Spent, Step
 from ppa.engine.tail import Tail
@@ -57,12 +58,14 @@ class Plan:
         A `SampleError` from here does not name its sample yet.
         """
         steps = self.steps if steps is None else steps
-        clock = time.thread_time_ns()
+        clock, activity = time.thread_time_ns(), current_activity()
         for done, step in enumerate(steps, start=1):
+            activity.enter(step.stage.name, isinstance(step, Call))
             try:
                 made = step(sample, drawn.tables[step.stage.name][row])
             except BadValueError as error:
                 raise SampleError("", step.stage.name, str(error), "", error.traceback) from None
+            activity.leave()
             started, clock = clock, time.thread_time_ns()
             spent[step.work] += clock - started
             if step.stage.action == "expand":

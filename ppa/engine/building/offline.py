@@ -4,15 +4,17 @@ import contextlib
 import functools
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
+from ppa.engine.activity import Activity
 from ppa.engine.feeds import Request
 from ppa.engine.plan import Plan
 from ppa.engine.supply import SKIP_OFFLINE, Supply
+from ppa.engine.thread_pool import ThreadPool
 from ppa.engine.workers import Workers
 from ppa.errors import BadValueError, InputError, SampleError
 from ppa.shards.store import fresh
@@ -60,14 +62,20 @@ class Encoder:
 
     def __call__(self, positions: Positions) -> Callable[[], Encoded]:
         request = self._supply.parts[0].feed.request(positions)
-        return lambda: self._encode(positions, request)
 
-    def _encode(self, positions: Positions, request: Request) -> Encoded:
+        def finish() -> Encoded:
+            with Activity(self._supply, positions) as activity:
+                return self._encode(positions, request, activity)
+
+        return finish
+
+    def _encode(self, positions: Positions, request: Request, activity: Activity) -> Encoded:
         plan, supply, done = self._plan, self._supply, Encoded(len(positions), request.bytes)
         columns = request.read(slice(None), fresh)
         drawn, spent = plan.draw(0, 0, supply.catalog.ids[positions]), Counter[str]()
         rows: list[tuple[int, dict[str, Flat]]] = []
         for place, position in enumerate(positions.tolist()):
+            activity.place = place
             sample = supply.sample(columns, place, position, plan.takes_label)
             try:
                 made = [
@@ -102,18 +110,19 @@ class Offline:
             with contextlib.closing(Workers(self.workers, make)) as workers:
                 yield from workers.map(chunks, ahead)
             return
-        encoder, pool, pending = make(), ThreadPoolExecutor(self.workers), deque[Future[Encoded]]()
+        encoder, pending = make(), deque[Future[Encoded]]()
+        pool = ThreadPool(self.workers, runs_users_code=False)
         try:
             for chunk in chunks:
                 pending.append(pool.submit(encoder(chunk)))
                 if len(pending) > ahead:
-                    yield pending.popleft().result()
+                    yield pool.result(pending.popleft())
             while pending:
-                yield pending.popleft().result()
+                yield pool.result(pending.popleft())
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.cancel()
             self.supply.readers.stop()  # which workers may be waiting for
-            pool.shutdown()
+            pool.close()
 
     def one_by_one(self, positions: Positions) -> list[Encoded]:
         own_code = self.pipeline.runs_users_code(stop=self.split.offline_stages)
