@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from ppa.engine.assembly import Assembler, Batch
 from ppa.engine.buffers import BufferPool
+from ppa.engine.inline import INLINE, InlineWorkers
 from ppa.engine.order import Job
 from ppa.engine.serve import Server, WithFiles
 from ppa.engine.shared import Borrower, Lender
-from ppa.engine.workers import Workers
+from ppa.engine.workers import Workers, start_workers
 from ppa.shards.values import Bytes
 
 WORKER_TIME = "worker"
@@ -41,6 +42,12 @@ def _server(parents: Assembler) -> Server:
     return begin
 
 
+def _inline_server(parents: Assembler) -> Server:
+    """For the caller's own process, where a batch needs no shared memory."""
+    assembler = replace(parents, seeds=True)
+    return lambda task: functools.partial(assembler.make, task[0])
+
+
 class ProcessExecutor:
     """The workers of a finished pass wait for the next. Any other end stops them."""
 
@@ -50,11 +57,11 @@ class ProcessExecutor:
         self, assembler: Assembler, workers: int, start_method: str | None = None,
         on_map: Callable[[Bytes], None] | None = None,
     ) -> None:  # fmt: skip
-        self._start = functools.partial(
-            Workers, workers, functools.partial(_server, assembler), start_method
-        )
+        method = start_method or assembler.pipeline.start_method
+        make = functools.partial(_inline_server if method == INLINE else _server, assembler)
+        self._start = functools.partial(start_workers, workers, make, method)
         self._count, self._on_map, self.depth = workers, on_map, 2 * workers
-        self._idle: list[tuple[Workers, list[Borrower]]] = []
+        self._idle: list[tuple[Workers | InlineWorkers, list[Borrower]]] = []
 
     def run(self, jobs: Iterable[Job]) -> Generator[Batch, None, None]:
         if not self._idle:

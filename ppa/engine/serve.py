@@ -33,6 +33,17 @@ Server = Callable[[Any], Callable[[], Any]]
 _PARENT_CHECK_S = 0.2
 
 
+class Place(NamedTuple):
+    """Which of the workers that were started together a process is."""
+
+    number: int
+    workers: int
+
+
+place: Place | None = None
+"""This process's own, from before `make` is called. None unless it is a worker."""
+
+
 class WithFiles(NamedTuple):
     """A result, with file descriptors that go along with it."""
 
@@ -123,6 +134,7 @@ def _failure(error: BaseException) -> bytes:
 
 def serve(connection: Connection, lifeline: Connection, forked: Forked | None = None) -> None:
     """A worker's whole life: it answers each task, until its parent kills it or dies."""
+    global place
     gc.freeze()  # what a fork inherited is not ours to finalise
     _die_with_parent(lifeline)
     if forked:
@@ -134,6 +146,7 @@ def serve(connection: Connection, lifeline: Connection, forked: Forked | None = 
     os.dup2(2, 1)  # standard output is kept for results
     sys.stdout, current_process().daemon = sys.stderr, False
     activity.report_to(activity.Board(receive_descriptor(connection)))
+    place = connection.recv()
     _keep_to_one_thread()
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(connection, tasks), daemon=True).start()

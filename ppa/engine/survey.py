@@ -119,7 +119,7 @@ def survey(
 ) -> Survey:
     """After `seconds`, the samples that are left go untried."""
     if pipeline.runs_users_code():
-        return apart(lambda: _survey(pipeline, listing, 1, seconds), pipeline.start_method)
+        return apart(lambda: _survey(pipeline, listing, workers, seconds), pipeline.start_method)
     return _survey(pipeline, listing, workers, seconds)
 
 
@@ -152,10 +152,14 @@ def _survey(pipeline: Pipeline, listing: Listing, workers: int, seconds: float) 
         raise InputError(f"all {len(listing)} samples tried {fault}")
     examples = [_describe(made) for _, made in stepper.steps(first)]
     deadline, read_before = time.monotonic() + seconds, machine.bytes_asked_for()
-    with contextlib.closing(ThreadPool(workers, runs_users_code=False)) as pool:
-        shuffled = np.random.default_rng(0).permutation(len(listing)).tolist()
-        for measured in [pool.submit(measure, position) for position in shuffled]:
-            pool.result(measured)
+    shuffled = np.random.default_rng(0).permutation(len(listing)).tolist()
+    if pipeline.runs_users_code():  # what it opens may serve only the thread that opened it
+        for position in shuffled:
+            measure(position)
+    else:
+        with contextlib.closing(ThreadPool(workers, runs_users_code=False)) as pool:
+            for measured in [pool.submit(measure, position) for position in shuffled]:
+                pool.result(measured)
     read = (machine.bytes_asked_for() - read_before) / (len(figures) + len(failures))
 
     table = np.array([figures[position] for position in sorted(figures)], np.float64)

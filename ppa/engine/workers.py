@@ -23,6 +23,7 @@ import psutil
 
 from ppa.engine import serve, watchdog
 from ppa.engine.activity import Board
+from ppa.engine.inline import INLINE, InlineWorkers
 from ppa.engine.open_files import OpenFiles
 from ppa.engine.serve import Server, WithFiles
 from ppa.errors import Error, InputError
@@ -83,13 +84,16 @@ def _interrupts_held() -> Iterator[None]:
 class _Worker:
     """The parent's handle on one worker process."""
 
-    def __init__(self, method: str, make: Callable[[], Server], first: Sequence[str]) -> None:
+    def __init__(
+        self, method: str, make: Callable[[], Server], first: Sequence[str], place: serve.Place
+    ) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         _lifelines.add(self._lifeline)
         self._process: Any
         self.board = Board.new(watchdog.current_limit_s())
         serve.send_descriptor(self.connection, self.board.file.fileno())
+        self.connection.send(place)
         with theirs, lifeline:
             if method == "spawn":
                 descriptors = [theirs.fileno(), lifeline.fileno()]
@@ -156,7 +160,8 @@ class Workers:
                 f"the pipeline can't be sent to a {method} worker: {error}. Open such things on "
                 'first use, or pass start_method="fork".'
             ) from None
-        self._workers.extend(_Worker(method, make, first_on_path) for _ in range(count))
+        for number in range(count):
+            self._workers.append(_Worker(method, make, first_on_path, serve.Place(number, count)))
         for worker in self._workers if sent else ():
             self._send(worker, sent or b"")
 
@@ -241,12 +246,20 @@ class Workers:
         )
 
 
+def start_workers(
+    count: int, make: Callable[[], Server], method: str | None = None
+) -> Workers | InlineWorkers:
+    """Worker processes, or with the method "inline", a stand-in that runs in this one."""
+    return InlineWorkers(count, make) if method == INLINE else Workers(count, make, method)
+
+
 def apart(
     function: Callable[[], R], method: str | None = None, timeout_s: float | None = None
 ) -> R:
     """Run a function in a process of its own, where it can alter nothing of the caller's.
 
+    With the method "inline" it runs in this one.
     Raises what the function raises, or `WorkerDiedError`, or `WorkerTimeoutError`.
     """
-    with contextlib.closing(Workers(1, lambda: lambda _: function, method)) as workers:
+    with contextlib.closing(start_workers(1, lambda: lambda _: function, method)) as workers:
         return cast(R, next(workers.map([None], 0, timeout_s)))

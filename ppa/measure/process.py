@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
+from ppa.engine.inline import INLINE
 from ppa.engine.serve import Server
 from ppa.engine.workers import Workers, apart
 from ppa.errors import Error
@@ -42,7 +43,9 @@ class Process:
 
     def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         inherits = (self._pipeline.origin or self._pipeline.runs_users_code()) and not self._first
-        method = None if inherits else "spawn"
+        method = self._pipeline.start_method if inherits else "spawn"
+        if method == INLINE:
+            return apart(functools.partial(function, *args, **kwargs), INLINE)
         self._workers = self._workers or Workers(
             1, functools.partial(_server, self._pipeline), method, self._first
         )
@@ -57,7 +60,8 @@ class Process:
         """As `call`, but the user's code runs in a fork, so that its state stays as it was."""
         if not self._pipeline.runs_users_code():
             return self.call(function, *args, **kwargs)
-        return self.call(apart, functools.partial(function, *args, **kwargs))
+        work = functools.partial(function, *args, **kwargs)
+        return self.call(apart, work, self._pipeline.start_method)
 
     def close(self) -> None:
         if self._workers:

@@ -15,7 +15,7 @@ from ppa.engine.feeds import Request
 from ppa.engine.plan import Plan
 from ppa.engine.supply import SKIP_OFFLINE, Supply
 from ppa.engine.thread_pool import ThreadPool
-from ppa.engine.workers import Workers
+from ppa.engine.workers import start_workers
 from ppa.errors import BadValueError, InputError, SampleError
 from ppa.shards.store import fresh
 from ppa.shards.values import Flat, flatten
@@ -107,7 +107,8 @@ class Offline:
         make = functools.partial(Encoder, self.pipeline, self.supply, self.split, self.codec)
         ahead = 8 + 2 * self.workers  # enough to ride out a write that stalls
         if processes:
-            with contextlib.closing(Workers(self.workers, make)) as workers:
+            method = self.pipeline.start_method
+            with contextlib.closing(start_workers(self.workers, make, method)) as workers:
                 yield from workers.map(chunks, ahead)
             return
         encoder, pending = make(), deque[Future[Encoded]]()
