@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal
 
+from ppa.results.text import storable
 from ppa.spec.strategy import Variant
 
 
@@ -11,13 +12,7 @@ class Record:
     table: ClassVar[str]
 
     def row(self) -> dict[str, Any]:
-        """File names need not be UTF-8, but DuckDB's text must be."""
-        return {
-            name: value.encode(errors="backslashreplace").decode()
-            if isinstance(value, str)
-            else value
-            for name, value in asdict(self).items()
-        }
+        return {name: storable(value) for name, value in asdict(self).items()}
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,13 @@ from ppa.results.records import (
 )
 from ppa.results.schema import Connection
 from ppa.results.spool import insert
+from ppa.results.text import original_json, storable
 from ppa.spec.strategy import Strategy
 from ppa.tabular import Row, Tabular
 
 
 def fetch(connection: Connection, query: str, *parameters: object) -> list[Row]:
-    cursor = connection.execute(query, parameters)
+    cursor = connection.execute(query, storable(list(parameters)))
     names = [column[0] for column in cursor.description]
     return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
@@ -66,6 +67,7 @@ class Run(Tabular):
                 f"run {run_id} is from `ppa {about['kind']}`, and this needs a profile. "
                 "`ppa runs` lists them."
             )
+        about |= {name: original_json(about[name]) for name in ("spec", "options")}
         picks = [json.loads(row["strategy"]) for row in rows("_advice", "1") if row["strategy"]]
         return cls(
             advised=Strategy.from_dict(picks[0]) if picks else None,
@@ -136,7 +138,7 @@ def find_run(
     wanted = {
         "timed": timed,
         "fingerprint": fingerprint,
-        "host": fingerprint and platform.node(),
+        "host": fingerprint and storable(platform.node()),
         "name": before and before.about.name,
         "before": before and before.about.started_at,
     }

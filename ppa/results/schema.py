@@ -15,9 +15,8 @@ def _script(name: str) -> str:
     return (resources.files("ppa.results") / "sql" / name).read_text(encoding="utf-8")
 
 
-MIGRATIONS: Sequence[str] = tuple(
-    map(_script, ("001_profiles.sql", "002_jobs.sql", "003_traces.sql", "004_forecasts.sql"))
-)
+_SCRIPTS = ("001_profiles", "002_jobs", "003_traces", "004_forecasts", "005_valid_json")
+MIGRATIONS: Sequence[str] = tuple(_script(f"{name}.sql") for name in _SCRIPTS)
 """A file's version is how many of these it has had. Only append, also when just a view changes."""
 
 
@@ -56,6 +55,7 @@ def transaction(connection: Connection) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        connection.rollback()
+        with contextlib.suppress(duckdb.Error):  # a failed write may have ended it already
+            connection.rollback()
         raise
     connection.commit()

@@ -10,9 +10,11 @@ from typing import Any
 
 from ppa.results.schema import Connection, transaction
 from ppa.results.streams import Streams
+from ppa.results.text import storable, storable_json
 
 Rows = list[tuple[str, Mapping[str, Any]]]
 """Each row with its table."""
+_JSON_COLUMNS = {("_runs", "options"), ("_runs", "spec")}
 
 
 def _identifier(name: str) -> str:
@@ -24,7 +26,11 @@ def put(connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]) -
     for table, row in rows:
         columns, marks = ", ".join(map(_identifier, row)), ", ".join("?" * len(row))
         statement = f"INSERT OR REPLACE INTO {_identifier(table)} ({columns}) VALUES ({marks})"
-        connection.execute(statement, list(row.values()))
+        values = [
+            storable_json(value) if value and (table, name) in _JSON_COLUMNS else value
+            for name, value in row.items()
+        ]
+        connection.execute(statement, storable(values))
 
 
 def insert(connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
@@ -34,6 +40,8 @@ def insert(connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]
 
 
 class Spool:
+    """The folder `FILE.spool`, with an entry for each save that could not wait for the file."""
+
     def __init__(self, database: Path) -> None:
         self.folder = database.with_name(database.name + ".spool")
         self._streams = Streams(self.folder)
@@ -43,11 +51,17 @@ class Spool:
 
     def add(self, rows: Rows) -> None:
         partial = self.folder / f"{time.time_ns():020d}-{os.getpid()}.partial"
-        while not partial.exists():
-            self.folder.mkdir(exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):  # a writer just removed the empty folder
-                partial.write_text(json.dumps(rows))
-        partial.rename(partial.with_suffix(".json"))
+        try:
+            while not partial.exists():
+                self.folder.mkdir(exist_ok=True)
+                # A writer may just have removed the empty folder.
+                with contextlib.suppress(FileNotFoundError), partial.open("w") as file:
+                    json.dump(rows, file)
+                    file.flush()
+                    os.fsync(file.fileno())  # NFS reports a full disk only now
+            partial.rename(partial.with_suffix(".json"))
+        finally:
+            partial.unlink(missing_ok=True)
 
     def is_ahead_of(self, connection: Connection) -> bool:
         return bool(self.waiting()) or self._streams.are_ahead_of(connection)

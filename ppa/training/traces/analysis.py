@@ -11,6 +11,7 @@ from ppa.errors import InputError, not_known
 from ppa.results import database
 from ppa.results.run import fetch
 from ppa.results.schema import Connection
+from ppa.results.text import storable
 from ppa.tabular import Row
 from ppa.training.traces.events import TraceFile
 from ppa.training.traces.graph import Event, Graph, Work
@@ -106,7 +107,7 @@ def _analysis(connection: Connection, file: TraceFile, what_ifs: Mapping[str, Wh
     recorded = (
         {"step_ms": 1000 * sum(it["wall_s"] for it in steps.rows) / count} if steps.rows else {}
     )
-    path = str(file.path).encode(errors="replace").decode()
+    path = storable(str(file.path))
     tables = {
         "_traces": [{"file": path, "steps": len(steps.rows), **recorded, **gpu}],
         "_steps": steps.rows,
