@@ -14,14 +14,16 @@ from pathlib import Path
 
 import duckdb
 
-from ppa.errors import Error, InputError
+from ppa.errors import Error, InputError, reason_for
 from ppa.results import schema
 from ppa.results.schema import Connection
 from ppa.results.spool import Spool
+from ppa.results.text import storable
 
 PATIENCE_S = 20.0
 _HELD = re.compile("file handle conflict|lock on file|different configuration")
 _NO_LOCKS = re.compile("locks are not supported|No locks available|Function not implemented")
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large")
 _SETTINGS = "SET autoinstall_known_extensions = false; SET python_enable_replacements = false"
 
 
@@ -46,14 +48,20 @@ def in_memory() -> Connection:
     return duckdb.connect().execute(_SETTINGS)
 
 
-def _open(path: Path, read_only: bool) -> Connection:
+def _open(path: Path, *, read_only: bool, draft: Path | None = None) -> Connection:
+    """A connection to the results file, or to the `draft` that will become it."""
+    if storable(str(path)) != str(path):
+        raise InputError(
+            f"{storable(str(path))} is a path that is not UTF-8, which DuckDB can't open. "
+            "Name another with --db or $PPA_DB."
+        )
     try:
         # Without the prefix, DuckDB would open a CSV or SQLite file as if it were a database.
-        return duckdb.connect(f"duckdb:{path}", read_only=read_only).execute(_SETTINGS)
+        return duckdb.connect(f"duckdb:{draft or path}", read_only=read_only).execute(_SETTINGS)
     except duckdb.Error as error:
         if _NO_LOCKS.search(str(error)):
             raise InputError(
-                f"{path} is on a file system without locks. Name a local one with --db."
+                f"{path} is on a file system without locks. Name a local one with --db or $PPA_DB."
             ) from None
         if _HELD.search(str(error)):
             raise BusyError(
@@ -61,6 +69,8 @@ def _open(path: Path, read_only: bool) -> Connection:
             ) from error
         if "not a valid DuckDB" in str(error):
             raise _foreign(path) from None
+        if _NO_ROOM.search(str(error)):
+            raise _unwritten(path, error) from None
         raise InputError(f"{path} can't be opened: {error}. Name another with --db.") from None
 
 
@@ -68,11 +78,35 @@ def _foreign(path: Path) -> InputError:
     return InputError(f"{path} is not a ppa results file. Name another with --db.")
 
 
+def _empty(path: Path) -> InputError:
+    return InputError(f"{path} holds no results yet. Run `ppa profile`, or name another with --db.")
+
+
+def _unwritten(path: Path, error: Exception) -> Error:
+    said = reason_for(error) if isinstance(error, OSError) else str(error).partition("\n")[0]
+    if full := _NO_ROOM.search(said):
+        return Error(f"{path} can't be written: {full[0]}. Make room, or name another with --db.")
+    return Error(f"{path} can't be written: {said.rstrip('.')}. Name another with --db.")
+
+
+@contextlib.contextmanager
+def write_errors(path: Path) -> Iterator[None]:
+    """Turn a failed write to the results file or its spool into an error that says what to do."""
+    try:
+        yield
+    except (OSError, duckdb.IOException, duckdb.FatalException) as error:
+        raise _unwritten(path, error) from None
+    except duckdb.Error as error:  # such as that of a commit
+        if not _NO_ROOM.search(str(error)):
+            raise
+        raise _unwritten(path, error) from None
+
+
 def _connect(path: Path, *, read_only: bool, patience_s: float) -> Connection:
     deadline, jitter = time.monotonic() + patience_s, random.Random()
     while True:
         try:
-            connection = _open(path, read_only)
+            connection = _open(path, read_only=read_only)
             break
         except BusyError:
             if time.monotonic() >= deadline:
@@ -81,9 +115,13 @@ def _connect(path: Path, *, read_only: bool, patience_s: float) -> Connection:
     version = schema.version_of(connection)
     if version is not None and version <= len(schema.MIGRATIONS):
         return connection
+    # A database with nothing in it is as good as a new file.
+    blank = version is None and not connection.execute("SHOW ALL TABLES").fetchall()
+    if blank and not read_only:
+        return connection
     connection.close()
     if version is None:
-        raise _foreign(path)
+        raise _empty(path) if blank else _foreign(path)
     raise InputError(
         f"{path} is from a newer release (format {version}; this one reads up to "
         f"{len(schema.MIGRATIONS)}). Upgrade ppa, or name another file with --db."
@@ -100,37 +138,38 @@ def _create(path: Path) -> None:
         raise InputError(
             f"{path.parent} is not a folder that can be written to. Name another --db."
         )
-    aside = path.with_name(f".ppa-{uuid.uuid4().hex}.duckdb")
+    draft = path.with_name(f".ppa-{uuid.uuid4().hex}.duckdb")
     try:
-        with _open(aside, read_only=False) as connection:
+        with _open(path, read_only=False, draft=draft) as connection:
             schema.migrate(connection)
+            connection.execute("CHECKPOINT")  # closing does too, but keeps quiet if that fails
         try:
-            os.link(aside, path)
+            os.link(draft, path)
         except OSError:  # it exists by now, or the file system has no hard links
             if _is_new(path):
-                aside.replace(path)
+                draft.replace(path)
     finally:
-        aside.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+        draft.with_name(f"{draft.name}.wal").unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def writing(path: Path, patience_s: float = PATIENCE_S) -> Iterator[Connection]:
     """The file, created or migrated if need be, with any waiting rows moved in."""
-    if _is_new(path):
-        _create(path)
-    with _connect(path, read_only=False, patience_s=patience_s) as connection:
-        schema.migrate(connection)
-        Spool(path).drain(connection)
-        yield connection
+    with write_errors(path):
+        if _is_new(path):
+            _create(path)
+        with _connect(path, read_only=False, patience_s=patience_s) as connection:
+            schema.migrate(connection)
+            Spool(path).drain(connection)
+            yield connection
 
 
 @contextlib.contextmanager
 def reading(path: Path, patience_s: float = PATIENCE_S) -> Iterator[Connection]:
     """All that was saved, in today's schema. The file is not changed."""
     if _is_new(path):
-        raise InputError(
-            f"{path} holds no results yet. Run `ppa profile`, or name another with --db."
-        )
+        raise _empty(path)
     with _connect(path, read_only=True, patience_s=patience_s) as connection:
         current = schema.version_of(connection) == len(schema.MIGRATIONS)
         if current and not Spool(path).is_ahead_of(connection):

@@ -26,7 +26,8 @@ def save(path: Path, rows: Rows, patience_s: float = _PATIENCE_S) -> None:
             insert(connection, rows)
     except database.BusyError:
         if rows:
-            Spool(path).add(rows)
+            with database.write_errors(path):
+                Spool(path).add(rows)
 
 
 class Entry:

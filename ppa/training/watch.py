@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -21,7 +21,7 @@ from typing import Self
 import cloudpickle
 
 from ppa import flags, machine
-from ppa.errors import InputError, reason_for
+from ppa.errors import Error, InputError, reason_for
 from ppa.flags import Quantity
 from ppa.results.recorder import rows_of, save
 from ppa.results.records import JobRecord
@@ -100,6 +100,9 @@ class Watch:
             os.makedirs(plan.folder)
             (plan.folder / NODE).write_text(about.row()["host"], "utf-8")
         except OSError as error:
+            shutil.rmtree(plan.folder, ignore_errors=True)
+            with contextlib.suppress(Error):
+                save(plan.db, rows_of(about.run_id, replace(about, status="failed")))
             raise InputError(
                 f"{plan.folder} can't be made: {reason_for(error)}. Name another --db."
             ) from None

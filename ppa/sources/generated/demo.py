@@ -42,10 +42,13 @@ _CLASSES = 4
 def _keep(path: Path, make: Callable[[], bytes]) -> None:
     """A file that is already there stays as it is."""
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}")
-        partial.write_bytes(make())
-        partial.replace(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(make())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _generate(data: Data, folder: Path, progress: Progress) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import pydantic
 import torch
 
-from ppa.errors import InputError, reason_for
+from ppa.errors import Error, InputError, reason_for
 from ppa.shards import durable
 
 Weights = dict[str, list[Any]]
@@ -74,5 +74,9 @@ class Saved(Frozen):
 
     def write(self, path: Path) -> None:
         data = {"format": f"ppa {self.WHAT}", "version": self.VERSION, **self.model_dump()}
-        with durable.aside(path) as partial:
-            partial.write_text(json.dumps(data, separators=(",", ":")) + "\n")
+        try:
+            with durable.aside(path) as partial:
+                partial.write_text(json.dumps(data, separators=(",", ":")) + "\n")
+        except OSError as error:
+            reason = reason_for(error)
+            raise Error(f"{path} can't be written: {reason}. Name another -o.") from None

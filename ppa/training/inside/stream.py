@@ -30,8 +30,12 @@ class Stream:
             self._segments, self._room = self._segments + 1, SEGMENT_BYTES
         line = f"{text}\n".encode(errors="replace")
         self._room -= len(line)
-        while line:
-            line = line[os.write(self._file, line) :]
+        try:
+            while line:
+                line = line[os.write(self._file, line) :]
+        except OSError:
+            self.close()  # or the next row would be joined to this torn one
+            raise
 
     def close(self) -> None:
         if self._file >= 0:

@@ -12,7 +12,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from ppa.errors import InputError
+from ppa.errors import Error, InputError, reason_for
+from ppa.results.text import storable
 from ppa.training.traces.parse import events_in
 
 SCHEMA = pa.schema(
@@ -69,7 +70,7 @@ class TraceFile:
     def _rows(self, about: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
         origin, batch_at, loads = None, math.inf, False
         for event in events_in(self.path, about):
-            name = str(event.get("name", "")).encode(errors="replace").decode()
+            name = storable(str(event.get("name", "")))
             if event.get("ph") != "X" or not (kind := kind_of(str(event.get("cat")), name)):
                 continue
             if (at := number_in(event.get("ts"))) is None:
@@ -87,25 +88,25 @@ class TraceFile:
                     f"{args.get('device', event.get('pid'))}/{args.get('stream', event.get('tid'))}"
                 )
             link = None if (link := args.get("correlation")) is None else str(link)
-            yield (
-                kind,
-                name,
-                thread,
-                stream,
-                at - origin,
-                max(number_in(event.get("dur")) or 0, 0),
-                link,
-            )
+            thread, stream, link = storable([thread, stream, link])
+            duration = max(number_in(event.get("dur")) or 0, 0)
+            yield kind, name, thread, stream, at - origin, duration, link
         self.batch_size = self.batch_size if loads else None
 
     @classmethod
     def read(cls, path: Path, table: Path) -> "TraceFile":
         read, about, count = cls(path, table), dict[str, Any](), 0
         rows = read._rows(about)
-        with pyarrow.parquet.ParquetWriter(table, SCHEMA) as writer:
-            while some := list(itertools.islice(rows, _BATCH)):
-                writer.write_table(pa.table(list(zip(*some, strict=True)), schema=SCHEMA))
-                count += len(some)
+        try:
+            with pyarrow.parquet.ParquetWriter(table, SCHEMA) as writer:
+                while some := list(itertools.islice(rows, _BATCH)):
+                    writer.write_table(pa.table(list(zip(*some, strict=True)), schema=SCHEMA))
+                    count += len(some)
+        except OSError as error:
+            raise Error(
+                f"{table} can't be written: {reason_for(error)}. "
+                "Make room, or name another temporary folder in $TMPDIR."
+            ) from None
         if not count:
             raise InputError(
                 f"{path} has none of the PyTorch profiler's events. Give a file from its "
