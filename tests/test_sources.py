@@ -96,6 +96,22 @@ def test_a_tar_that_is_compressed_cut_or_missing_is_named(rows, tmp_path):
             ppa.check(ppa.Pipeline(source=ppa.WebDataset(path=path), stages=FIXED))
 
 
+def masked_crc(data):
+    """A bit at a time, from the definition."""
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    crc ^= 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+
+
+def framed(record):
+    parts = struct.pack("<Q", len(record)), record
+    return b"".join(part + struct.pack("<I", masked_crc(part)) for part in parts)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["array_record", "tfrecord"])
 def test_a_dataset_that_tfds_prepared_is_read_without_decoding_it(
@@ -121,10 +137,8 @@ def test_a_dataset_that_tfds_prepared_is_read_without_decoding_it(
             return ((name, {"image": f"data/{name}", "label": label}) for label, name, _ in rows)
 
     def frame(_adapter, path, examples):
-        """The library leaves only this to TensorFlow. ppa does not read the CRCs."""
-        Path(path).write_bytes(
-            b"".join(struct.pack(f"<QI{len(it)}sI", len(it), 0, it, 0) for _, it in examples)
-        )
+        """The library leaves only this to TensorFlow."""
+        Path(path).write_bytes(b"".join(framed(it) for _, it in examples))
 
     monkeypatch.setattr(
         library.core.file_adapters.TfRecordFileAdapter, "write_examples", classmethod(frame)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 
 from ppa.errors import BadValueError
 from ppa.remote.readers import Readers
@@ -21,6 +22,7 @@ from ppa.shards.store import Allocate, Store, Unread, read_packed
 from ppa.shards.values import Bytes, flatten
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import Listing, Spans
+from ppa.sources.versions import CHECKED_BYTES, changed, signature
 
 Leads = Positions | None
 """Under block shuffling, a row of each block that is now to be fetched."""
@@ -72,6 +74,21 @@ def located(spans: Spans, positions: Positions, readers: Readers) -> tuple[Files
     return files, extents
 
 
+def _refuse_if_changed(spans: Spans, positions: Positions, values: Packed) -> None:
+    """At the offsets that were listed, a file that has been replaced holds other samples."""
+    if spans.checks is None:
+        return
+    paths, checks = spans.paths(positions), spans.checks[positions].tolist()
+    if spans.statuses is None:
+        signatures = {path: signature(path) for path in set(paths)}
+        found = [signatures[path] for path in paths]
+    else:
+        found = [xxhash.xxh3_64_intdigest(values[n][:CHECKED_BYTES]) for n in range(len(paths))]
+    for path, listed, now in zip(paths, checks, found, strict=True):
+        if now != listed:
+            raise changed(path)
+
+
 @dataclass(frozen=True)
 class SourceFeed:
     listing: Listing
@@ -99,9 +116,11 @@ class SourceFeed:
 
         def read(rows: slice, allocate: Allocate) -> Read:
             columns: Read = dict(records.read(listed[rows])) if records else {}
-            for field, (files, extents) in ranges.items():
+            for spans in self.listing.spans:
+                files, extents = ranges[spans.field]
                 layout = Layout.of_bytes(extents[rows, 2])
-                columns[field] = read_packed(files, extents[rows], layout, allocate)
+                columns[spans.field] = values = read_packed(files, extents[rows], layout, allocate)
+                _refuse_if_changed(spans, listed[rows], values)
             return columns
 
         size = sum(int(extents[:, 2].sum()) for _, extents in ranges.values())

@@ -39,7 +39,10 @@ def distinct(keys: Iterable[str]) -> Iterator[str]:
     seen: Counter[str] = Counter()
     for key in keys:
         seen[key] += 1
-        yield key if seen[key] == 1 else f"{key}#{seen[key]}"
+        while seen[key] > 1:  # again if another file is really called that
+            key = f"{key}#{seen[key]}"
+            seen[key] += 1
+        yield key
 
 
 @dataclass(frozen=True)

@@ -2,27 +2,27 @@
 
 import abc
 import functools
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import xxhash
-from numpy.typing import NDArray
 
 from ppa.errors import ReadError
-from ppa.remote.url import Status, Url, at, is_url
+from ppa.remote.url import Status, Url, is_url
 from ppa.sources.catalog import Catalog, Positions, each
+from ppa.sources.contents import FileUse, SourceFiles
+from ppa.sources.versions import Hashes, hash_of
+from ppa.sources.versions import file_version as file_version
+from ppa.sources.versions import refuse_if_changed as refuse_if_changed
 
-
-def file_version(path: str) -> str:
-    try:
-        status = at(path).stat()
-    except OSError as error:
-        raise ReadError(f"{path} can't be read: {error.strerror}. Restore the file.") from error
-    return f"{status.st_size} {status.st_mtime_ns}"
+_PIECE = 4096
+_SEPARATOR = "-"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Spans:
     """Each sample's offset and length. None means the whole file."""
     statuses: Positions | None = None
     """If they are objects, each sample's object's `Status`, so that no server is asked again."""
+    checks: Hashes | None = None
+    """For ranges, what shows that each still is what was listed: a local file's `signature`, or
+    at a URL, where asking would double the requests, a hash of the range's first bytes."""
 
     def listed(self, known: Mapping[str, Status] | None = None) -> Self:
         """With its statuses, if it is at a URL."""
@@ -47,10 +50,9 @@ class Spans:
         return replace(self, statuses=np.array([known[it] for it in each(self.names)], np.int64))
 
     def take(self, positions: Positions) -> Self:
-        ranges, statuses = (
-            it if it is None else it[positions] for it in (self.ranges, self.statuses)
-        )
-        return replace(self, names=self.names.take(positions), ranges=ranges, statuses=statuses)
+        columns = {"ranges": self.ranges, "statuses": self.statuses, "checks": self.checks}
+        taken: dict[str, Any] = {k: it[positions] for k, it in columns.items() if it is not None}
+        return replace(self, names=self.names.take(positions), **taken)
 
     def paths(self, positions: Positions) -> list[str]:
         names = map(os.fsdecode, self.names.take(positions).to_pylist())
@@ -85,6 +87,10 @@ class Records(abc.ABC):
         """Each sample's file, if reading it reads one that is known."""
         return []
 
+    def named_files(self) -> Iterable[tuple[int, str]]:
+        """The further files that records name, each with its sample's position."""
+        return ()
+
     def groups(self) -> tuple[Positions, int] | None:
         """If records are read in groups: each one's, and how many groups may be open at once."""
         return None
@@ -105,6 +111,8 @@ class Listing:
     """What was passed over, for the user to confirm."""
     taken: Positions | None = None
     """For a part of a source, its samples' positions in the whole."""
+    by_content: bool = False
+    """Whether stamps cover the contents of files. Those of a store of format 1 do not."""
 
     def __len__(self) -> int:
         return len(self.catalog)
@@ -131,17 +139,69 @@ class Listing:
         found = (path for holder in self._holders for path in holder.paths(positions))
         return list(dict.fromkeys(found))
 
-    @functools.cached_property
-    def stamps(self) -> NDArray[np.uint64]:
-        """For each sample, a hash of its key and of its files' sizes and times of change."""
-        samples = zip(each(self.catalog.keys), *(h.versions() for h in self._holders), strict=True)
-        hashes = (xxhash.xxh3_64_intdigest(os.fsencode("\0".join(parts))) for parts in samples)
-        return np.fromiter(hashes, np.uint64, len(self))
+    def stamped_for(self, digest: str | None) -> "Listing":
+        """With the kind of stamps that the store of this digest has. None is for a new store."""
+        by_content = digest is None or _SEPARATOR in digest
+        return self if by_content == self.by_content else replace(self, by_content=by_content)
 
-    def digest(self) -> str:
-        """It changes when a sample is added, removed, changed, moved or labelled otherwise."""
+    def _uses(self) -> Iterator[FileUse]:
+        for role, holder in enumerate(self._holders):
+            if len(first := holder.paths(np.arange(1))) == 0 or is_url(first[0]):
+                continue  # an object's tag, which is in its version, says enough
+            pieces = np.split(np.arange(len(self)), range(_PIECE, len(self), _PIECE))
+            paths, start = (path for piece in pieces for path in holder.paths(piece)), 0
+            for path, run in itertools.groupby(paths):
+                yield FileUse(path, start, start := start + sum(1 for _ in run), role)
+        roles = Counter[int]()
+        for position, path in self._named_files:
+            roles[position] += 1
+            yield FileUse(path, position, position + 1, len(self._holders) + roles[position])
+
+    @functools.cached_property
+    def _named_files(self) -> list[tuple[int, str]]:
+        return list(self.records.named_files()) if self.records else []
+
+    @functools.cached_property
+    def _files(self) -> SourceFiles:
+        return SourceFiles(self._uses, len(self))
+
+    @functools.cached_property
+    def _version_stamps(self) -> Hashes:
+        samples = zip(each(self.catalog.keys), *(h.versions() for h in self._holders), strict=True)
+        return np.fromiter((hash_of("\0".join(parts)) for parts in samples), np.uint64, len(self))
+
+    @functools.cached_property
+    def stamps(self) -> Hashes:
+        """For each sample, a hash of its key and of its files' sizes and times of change.
+
+        With `by_content`, also of what `SourceFiles` reads of them.
+        """
+        versions = self._version_stamps
+        return versions + self._files.hashes if self.by_content else versions
+
+    def _digest_of(self, stamps: Hashes) -> str:
         digest = xxhash.xxh3_64(ascii(self.catalog.classes).encode())
-        digest.update(self.stamps.data)
+        digest.update(stamps.data)
         if self.catalog.labels is not None:
             digest.update(self.catalog.labels.astype("<i8").data)
         return digest.hexdigest()
+
+    def digest(self) -> str:
+        """Text for `has_digest`, by which a store knows its source again."""
+        versions = self._digest_of(self._version_stamps)
+        if not self.by_content:
+            return versions
+        return _SEPARATOR.join((versions, self._files.inodes, self._digest_of(self.stamps)))
+
+    def has_digest(self, digest: str) -> bool:
+        """False once a sample is added, removed, changed, moved or labelled otherwise.
+
+        No file is read if all are the very ones that were there, and nothing has written to them.
+        """
+        versions, _, rest = digest.partition(_SEPARATOR)
+        inodes, _, contents = rest.partition(_SEPARATOR)
+        if versions != self._digest_of(self._version_stamps):
+            return False
+        if not rest or inodes == self._files.inodes:
+            return True
+        return contents == self._digest_of(self._version_stamps + self._files.hashes)

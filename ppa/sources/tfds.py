@@ -2,7 +2,6 @@
 
 import functools
 import os
-import struct
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -11,18 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ppa.errors import Error, InputError, ReadError, extra, not_known
 from ppa.remote.readers import SMALL_READS, in_order
-from ppa.remote.url import Url, at, is_url
+from ppa.remote.url import Url, is_url
 from ppa.sources.catalog import Catalog, Positions
-from ppa.sources.listing import Listing, Records, file_version
+from ppa.sources.listing import Listing, Records
+from ppa.sources.tfrecord import read_record, records_in
+from ppa.sources.versions import changed, file_version, signature
 from ppa.sources.walk import find, root_of
 from ppa.spec.sources import Tfds
+from ppa.units import count_of
 
 INFO = "dataset_info.json"
 _OPEN_READERS = 64
-_HEADER, _FOOTER = 12, 4  # round a TFRecord: its length and that length's CRC; its own CRC
 
 
 def library() -> Any:
@@ -59,24 +61,39 @@ def info_of(folder: str) -> Any:
         ) from None
 
 
-def _offsets(path: str, count: int) -> Iterator[tuple[int, int]]:
-    """Of a TFRecord file's records, with their lengths."""
-    offset = 0
-    with at(path).open("rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        for _ in range(count):
-            file.seek(offset)
-            length = struct.unpack("<Q", file.read(8).ljust(8))[0]
-            if offset + _HEADER + length + _FOOTER > size:
-                raise ReadError(f"{path} ends early, or is damaged. Prepare the dataset again.")
-            yield offset + _HEADER, length
-            offset += _HEADER + length + _FOOTER
+def _array_records(path: str) -> Any:
+    kind = extra("array_record.python.array_record_module", "tfds").ArrayRecordReader
+    return kind(path, "readahead_buffer_size:0,max_parallelism:0")
+
+
+def _rows(path: str, kind: str, count: int) -> NDArray[np.uint64]:
+    """For each of a file's records, the last three columns of `Examples.rows`."""
+    if kind == "tfrecord":
+        rows = np.fromiter(records_in(path), np.dtype((np.uint64, 3)))
+    else:
+        listed, reader = signature(path), _array_records(path)
+        if not reader.ok():
+            raise ReadError(f"{path} ends early, or is damaged. Prepare the dataset again.")
+        rows = np.zeros((reader.num_records(), 3), np.uint64)
+        rows[:, 0], rows[:, 2] = np.arange(len(rows)), listed
+        reader.close()
+    if len(rows) != count:
+        raise ReadError(
+            f"{path} holds {count_of(len(rows), 'record')}, and {INFO} says {count:,}. "
+            "Prepare the dataset again."
+        )
+    return rows
 
 
 @dataclass(frozen=True)
 class Examples(Records):
-    """`rows` has each sample's file, then its number or its offset, then a TFRecord's length."""
+    """The records of a prepared dataset.
 
+    `rows` has each sample's file, and then a TFRecord's offset, length and checksum, or an
+    ArrayRecord's number, 0 and its file's `signature`.
+    """
+
+    kind: str
     folder: str
     files: list[str]
     features: dict[str, str]
@@ -107,22 +124,20 @@ class Examples(Records):
     @functools.cached_property
     def _reader(self) -> Callable[[str, int, int], Any]:
         """One for each process and thread, since a reader has a place."""
-        kind = extra("array_record.python.array_record_module", "tfds").ArrayRecordReader
-        options = "readahead_buffer_size:0,max_parallelism:0"
-        return functools.lru_cache(_OPEN_READERS)(lambda path, *_: kind(path, options))
+        return functools.lru_cache(_OPEN_READERS)(lambda path, *_: _array_records(path))
 
-    def _record(self, path: str, place: int, length: int) -> bytes:
-        if length < 0:
-            reader = self._reader(path, os.getpid(), threading.get_ident())
-            reader.seek(place)
-            return bytes(reader.read())
-        if is_url(path):
-            return Url(path).read(place, length)
-        with open(path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), length, place)
+    def _record(self, path: str, place: int, length: int, check: int) -> bytes:
+        if self.kind == "tfrecord":
+            return read_record(path, place, length, check)
+        reader = self._reader(path, os.getpid(), threading.get_ident())
+        reader.seek(place)
+        record = bytes(reader.read())
+        if signature(path) != check:
+            raise changed(path)
+        return record
 
     def read(self, positions: Positions) -> dict[str, list[Any]]:
-        parse, rows = self._parse, self.rows[positions].tolist()
+        parse, rows = self._parse, self.rows[positions].view(np.uint64).tolist()
 
         def example_at(row: list[int]) -> dict[str, Any]:
             path = self.files[row[0]]
@@ -168,15 +183,15 @@ def list_tfds(source: Tfds) -> Listing:
             raise InputError(f"{folder}: {not_known('feature', name, info.features.keys())}")
 
     shards = info.splits[source.split].file_instructions
+    if not shards:
+        raise InputError(f'{folder} has no samples in "{source.split}". Name another split.')
     files = [os.path.join(folder, os.path.basename(shard.filename)) for shard in shards]
     rows = []
     for number, (path, shard) in enumerate(zip(files, shards, strict=True)):
-        file_version(path)
-        count = shard.examples_in_shard
-        places = _offsets(path, count) if kind == "tfrecord" else ((n, -1) for n in range(count))
-        rows.append(np.array([(number, *place) for place in places], np.int64).reshape(-1, 3))
+        records = _rows(path, kind, shard.examples_in_shard).view(np.int64)
+        rows.append(np.insert(records, 0, number, axis=1))
     names = map(os.path.basename, files)
     keys = (f"{name}#{n}" for name, part in zip(names, rows, strict=True) for n in range(len(part)))
     classes = getattr(info.features[source.labels], "names", ()) if source.labels else ()
-    examples = Examples(np.concatenate(rows), folder, files, features)
+    examples = Examples(np.concatenate(rows), kind, folder, files, features)
     return Listing(Catalog.of(keys, None, classes), folder, records=examples)

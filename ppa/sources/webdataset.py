@@ -1,99 +1,169 @@
 """The `webdataset` source. Its members are read in place, by their offsets in the tar files."""
 
+import array
 import contextlib
 import os
-import tarfile
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from ppa.errors import InputError
 from ppa.remote.readers import LARGE_READS, in_order
-from ppa.remote.url import at, is_url
-from ppa.sources.catalog import Catalog, distinct
+from ppa.remote.url import Url, is_url
+from ppa.sources.catalog import Catalog, distinct, each, texts
 from ppa.sources.files import dotted
 from ppa.sources.labels import numbered
 from ppa.sources.listing import Listing, Spans
+from ppa.sources.tar import Member, TarReader
+from ppa.sources.versions import CHECKED_BYTES, changed, signature
 from ppa.sources.walk import containers, is_litter, root_of
 from ppa.spec.sources import WebDataset
+from ppa.units import count_of
 
-ENDINGS = (".tar", ".tar.gz", ".tgz")
+_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
+ENDINGS = (".tar", *_COMPRESSED)
+"""Compressed files are among them so that they are refused, and not passed over."""
 
-Members = dict[str, tuple[int, int]]
-"""By ending, the offset and the length."""
+
+class Found(NamedTuple):
+    """A sample's member, with its first bytes if they were asked for."""
+
+    member: Member
+    start: bytes
+
+
+Members = dict[str, Found]
+"""By ending."""
 
 
 def samples_in(
-    path: str, label: str | None = None, texts: dict[int, bytes] | None = None
+    path: str,
+    is_read: Callable[[str], bool] = lambda ending: False,
+    passed_over: Callable[[str], object] = lambda name: None,
 ) -> Iterator[tuple[str, Members]]:
-    """The members that end in `label` are read in passing, and put in `texts` by their offsets."""
+    """Each sample's name and members. An ending that comes again starts another sample.
+
+    `is_read` picks the members whose first bytes are read, and `passed_over` is told of those
+    that have no ending.
+    """
     stem, members = "", Members()
-    try:
-        with at(path).open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
-            for member in tar:
-                folder, base = os.path.split(member.name)
-                litter = any(map(is_litter, set(member.name.split("/")) - {".", ".."}))
-                if not member.isfile() or litter or "." not in base:
-                    continue
-                name, _, ending = base.partition(".")
-                if members and os.path.join(folder, name) != stem:
-                    yield stem, members
-                    members = {}
-                stem = os.path.join(folder, name)
-                members[f".{ending.lower()}"] = member.offset_data, member.size
-                if label and texts is not None and base.lower().endswith(label):
-                    file.seek(member.offset_data)
-                    texts[member.offset_data] = file.read(member.size)
-            if file.seek(0, os.SEEK_END) < tar.offset + tarfile.BLOCKSIZE:
-                raise tarfile.ReadError("it ends early")
-    except (tarfile.TarError, OSError) as error:
-        raise InputError(
-            f"{path} is not a whole, uncompressed tar file ({error}). Unpack it with gunzip if it "
-            "is compressed, since ppa reads samples in any order, or else restore it."
-        ) from None
+    with TarReader(path) as tar:
+        for member in tar.members():
+            if any(map(is_litter, set(member.name.split("/")) - {".", ".."})):
+                continue
+            folder, base = os.path.split(member.name)
+            name, dot, ending = base.partition(".")
+            if not dot and member.fault.startswith("is a link"):  # perhaps to a folder of samples
+                raise InputError(f"{path}/{member.name} {member.fault}.")
+            if not dot:
+                passed_over(member.name)
+                continue
+            name, ending = os.path.join(folder, name), f".{ending.lower()}"
+            if members and (name != stem or ending in members):
+                yield stem, members
+                members = {}
+            start = tar.read(member, CHECKED_BYTES) if is_read(ending) and member.size else b""
+            stem, members[ending] = name, Found(member, start)
     if members:
         yield stem, members
 
 
-def _member(sample: str, members: Members, endings: Sequence[str]) -> tuple[int, int]:
+def _chosen(path: str, stem: str, members: Members, endings: tuple[str, ...]) -> Found:
     exact = [ending for ending in members if ending in endings]
-    found = exact or [e for e in members if not endings or e.endswith(tuple(endings))]
+    found = exact or [ending for ending in members if not endings or ending.endswith(endings)]
     if len(found) != 1:
         fault = "several members that fit" if found else f"no {' or '.join(endings)}"
         raise InputError(
-            f"{sample} has {fault}, among {', '.join(members)}. Name the member under endings, "
-            "and keep each sample's members together (tar --sort=name)."
+            f"{path}/{stem} has {fault}, among {', '.join(members)}. Name the member under "
+            "endings, and keep each sample's members together and each once (tar --sort=name)."
         )
+    if (member := members[found[0]].member).fault:
+        raise InputError(f"{path}/{member.name} {member.fault}.")
     return members[found[0]]
+
+
+def _label(path: str, found: Found) -> str:
+    with contextlib.suppress(UnicodeDecodeError):
+        if found.member.size <= CHECKED_BYTES and (text := found.start.decode("utf-8-sig").strip()):
+            return sys.intern(text)
+    raise InputError(
+        f"{path}/{found.member.name} holds no class's number or name, as UTF-8 text. "
+        "Correct it, or list that member under extras."
+    )
+
+
+@dataclass
+class _Scan:
+    """The samples of one tar file, held in arrays."""
+
+    path: str
+    fields: list[tuple[str, ...]]
+    """Each field's endings."""
+    label: tuple[str, ...]
+    rows: "array.array[int]" = field(default_factory=lambda: array.array("Q"))
+    """For each sample and field: the offset, the length and the check of `Spans`."""
+    labels: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+
+    def run(self, name: str) -> "_Scan":
+        before = self._version()
+        self.keys = texts(distinct(f"{name}/{stem}" for stem in self._stems(before)))
+        if self._version() != before:
+            raise changed(self.path)
+        self.version = before
+        return self
+
+    def _version(self) -> tuple[int, ...]:
+        if not is_url(self.path):
+            return (signature(self.path),)
+        if status := (url := Url(self.path)).parent.statuses([url.name]).get(url.name):
+            return status
+        raise changed(self.path)
+
+    def _stems(self, version: tuple[int, ...]) -> Iterator[str]:
+        path, remote = self.path, is_url(self.path)
+        for stem, members in samples_in(
+            path, lambda ending: remote or ending.endswith(self.label), self.passed_over.append
+        ):
+            for endings in self.fields:
+                member, start = _chosen(path, stem, members, endings)
+                check = xxhash.xxh3_64_intdigest(start) if remote else version[0]
+                self.rows.extend((member.offset, member.size, check))
+            if self.label:
+                self.labels.append(_label(path, _chosen(path, stem, members, self.label)))
+            yield stem
 
 
 def list_tars(source: WebDataset, decodable: Sequence[str]) -> Listing:
     root, names = str(root_of(source.path)), containers(source.path, ENDINGS)
     wanted = {source.field: dotted(source.endings or decodable)}
     wanted |= {extra: dotted([extra]) for extra in source.extras}
-    label = dotted([source.labels])[0] if source.labels else None
+    label = dotted([source.labels] if source.labels else [])
 
-    def scan(name: str) -> tuple[list[tuple[str, Members]], dict[int, bytes]]:
-        texts: dict[int, bytes] = {}
-        return list(samples_in(f"{root}/{name}", label, texts)), texts
+    def scan(name: str) -> _Scan:
+        return _Scan(f"{root}/{name}", list(wanted.values()), label).run(name)
 
-    keys, tars, ranges, labels = [], [], [], []
-    with contextlib.closing(in_order(scan, names, LARGE_READS if is_url(root) else 1)) as scans:
-        for number, (name, (samples, texts)) in enumerate(zip(names, scans, strict=True)):
-            for stem, members in samples:
-                sample = f"{root}/{name}/{stem}"
-                keys.append(f"{name}/{stem}")
-                tars.append(number)
-                ranges.append([_member(sample, members, endings) for endings in wanted.values()])
-                if label:
-                    labels.append(
-                        texts[_member(sample, members, [label])[0]].decode(errors="replace")
-                    )
-    if not keys:
+    # A thread would go on scanning a large local file after Ctrl-C.
+    scans = list(in_order(scan, names, LARGE_READS) if is_url(root) else map(scan, names))
+    if not any(counts := [len(it.keys) for it in scans]):
         raise InputError(f"{source.path} holds no samples. Pass --data with the files that do.")
+    labels = [label for it in scans for label in it.labels]
     classes = numbered(labels, f'the member "{source.labels}"', source.classes) if labels else ()
+    catalog = Catalog.of((key for it in scans for key in each(it.keys)), *classes)
+
+    tars = np.repeat(np.arange(len(names)), counts)
     files = pa.DictionaryArray.from_arrays(tars, pa.array(map(os.fsencode, names), pa.binary()))
-    table = np.array(ranges, np.int64)
-    spans = tuple(Spans(field, root, files, table[:, n]).listed() for n, field in enumerate(wanted))
-    return Listing(Catalog.of(distinct(keys), *classes), root, spans)
+    statuses = np.array([it.version for it in scans], np.int64)[tars] if is_url(root) else None
+    table = np.concatenate([np.asarray(it.rows) for it in scans]).reshape(len(tars), -1, 3)
+    spans = tuple(
+        Spans(field, root, files, table[:, n, :2].view(np.int64), statuses, table[:, n, 2])
+        for n, field in enumerate(wanted)
+    )
+    others = [f"{it.path}/{name}" for it in scans for name in it.passed_over]
+    note = f"Ignored {count_of(len(others), 'member')} with no ending, such as"
+    return Listing(catalog, root, spans, notes=tuple(f"{note} {name}." for name in others[:1]))

@@ -42,7 +42,7 @@ def file_digest(path: str) -> str:
     """Of a file that an op depends on."""
     try:
         status = os.stat(path)
-        return _digest(path, status.st_size, status.st_mtime_ns)
+        return _digest(path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}. Correct the spec.") from None
 

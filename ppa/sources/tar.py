@@ -1,0 +1,187 @@
+"""Where the members of an uncompressed tar file lie."""
+
+import bisect
+import contextlib
+import functools
+import os
+import posixpath
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from ppa.errors import InputError
+from ppa.remote.url import at
+
+_END_MARKER = 2 * tarfile.BLOCKSIZE
+_LARGEST_RECORD = 2**20
+_MOST_LINKS = 40
+
+
+class Member(NamedTuple):
+    """A member's name, and the byte range of its contents: for a link, those of its target."""
+
+    name: str
+    offset: int
+    size: int
+    fault: str = ""
+    """Why no range holds its contents, and the remedy."""
+
+
+class _Entry(NamedTuple):
+    """What is kept of a header, since a `TarInfo` takes several times the memory."""
+
+    offset: int
+    size: int
+    type: bytes
+    link: str
+
+    @classmethod
+    def of(cls, header: tarfile.TarInfo) -> "_Entry":
+        kind = tarfile.GNUTYPE_SPARSE if header.issparse() else header.type
+        return cls(header.offset_data, header.size, kind, header.linkname)
+
+
+_FOLDER = _Entry(0, 0, tarfile.DIRTYPE, "")
+
+
+def _plain(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")
+
+
+def _check_end(file: IO[bytes], end: int) -> None:
+    """`tarfile` takes any header that it can't read for the end, which only padding may follow."""
+    size = file.seek(0, os.SEEK_END)
+    if size < end + tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it ends early")
+    file.seek(end)
+    rest = file.read(_LARGEST_RECORD + _END_MARKER)
+    if any(rest[: tarfile.BLOCKSIZE]):
+        raise tarfile.ReadError(f"the header at byte {end:,} is damaged")
+    if rest.strip(b"\0"):  # members that were overwritten with zeros look just like a join
+        raise tarfile.ReadError(
+            f"it ends at byte {end:,} and then goes on, so it is damaged or was joined with cat, "
+            "where tar --concatenate was needed"
+        )
+    record = max(tarfile.RECORDSIZE, min(size & -size, _LARGEST_RECORD))
+    if size - end >= record + _END_MARKER:
+        raise tarfile.ReadError(f"it has zeros where members should be, from byte {end:,}")
+
+
+def _headers(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+    file.seek(0)
+    with tarfile.open(fileobj=file, mode="r:") as tar:
+        while header := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+            if header.size < 0:
+                raise tarfile.ReadError(f"the header at byte {header.offset:,} is damaged")
+            yield header
+        _check_end(file, tar.offset)
+
+
+class TarReader(contextlib.ExitStack):
+    """An open tar file. Within its `with` block, any failure to read it is an error naming it."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path, self._place = path, 0
+
+    def __enter__(self) -> "TarReader":
+        self.enter_context(self._named_errors())
+        return self
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"{self._path} can't be read: {error.strerror}. Restore it.") from None
+        except (tarfile.TarError, ValueError, LookupError, OverflowError, MemoryError) as error:
+            raise InputError(
+                f"{self._path} is not a whole, uncompressed tar file ({error}). Unpack it with "
+                "gunzip or the like if it is compressed, since ppa reads samples in any order, or "
+                "else restore it."
+            ) from None
+
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        return self.enter_context(at(self._path).open("rb"))
+
+    @functools.cached_property
+    def _seeker(self) -> IO[bytes]:
+        """For links' targets: at a URL, each jump in `_file` would fetch megabytes."""
+        return self.enter_context(at(self._path).open("rb", tarfile.BLOCKSIZE))
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, list[_Entry]]:
+        """By name, in the file's order. Only a tar file that has links pays for this."""
+        entries = defaultdict[str, list[_Entry]](list)
+        with at(self._path).open("rb") as file:
+            for header in _headers(file):
+                entries[name := _plain(header.name)].append(_Entry.of(header))
+                while (name := posixpath.dirname(name)) and name not in entries:
+                    entries[name].append(_FOLDER)
+        return {".": [_FOLDER], **entries}
+
+    def _through_folders(self, name: str) -> str:
+        """With the first of its folders that is a symbolic link replaced by the target."""
+        parts = name.split("/")
+        for depth in range(1, len(parts)):
+            entry = self._entries.get("/".join(parts[:depth]), [_FOLDER])[-1]
+            if entry.type == tarfile.SYMTYPE:
+                return posixpath.normpath(
+                    posixpath.join(*parts[: depth - 1], entry.link, *parts[depth:])
+                )
+        return name
+
+    def _target(self, name: str, entry: _Entry) -> _Entry | None:
+        """What a link would hold once the file is unpacked. None if that lies outside it."""
+        for _ in range(_MOST_LINKS):
+            if entry.type == tarfile.LNKTYPE:  # to whatever had that name when the link was added
+                earlier = self._entries.get(_plain(entry.link), [])
+                found = earlier[: bisect.bisect_left(earlier, (entry.offset,))]
+            elif entry.type == tarfile.SYMTYPE:
+                name = posixpath.normpath(posixpath.join(posixpath.dirname(name), entry.link))
+                for _ in range(_MOST_LINKS):
+                    name = name if name in self._entries else self._through_folders(name)
+                found = self._entries.get(name, [])
+            else:
+                return entry
+            if not found:
+                return None
+            entry = found[-1]
+        return None
+
+    def members(self) -> Iterator[Member]:
+        """All but folders and links to folders, in order."""
+        for header in _headers(self._file):
+            self._place, own = header.offset_data, _plain(header.name)
+            if header.islnk() and _plain(header.linkname) == own and self._is_repeat(own, header):
+                continue
+            if (entry := self._target(own, _Entry.of(header))) is None:
+                fault = (
+                    f"is a link to {header.linkname}, which is not in the tar file. Make the tar "
+                    "file again with --dereference"
+                )
+            elif entry.type == tarfile.DIRTYPE:
+                continue
+            elif entry.type == tarfile.GNUTYPE_SPARSE:
+                fault = "is stored with holes. Make the tar file again without --sparse"
+            elif entry.type not in tarfile.REGULAR_TYPES:
+                fault = "is not a regular file. Make the tar file again without it"
+            else:
+                yield Member(header.name, entry.offset, entry.size)
+                continue
+            yield Member(header.name, 0, 0, fault)
+
+    def _is_repeat(self, name: str, header: tarfile.TarInfo) -> bool:
+        """tar stores a file that it was given twice as a link to itself, the second time."""
+        return self._entries[name][0].offset < header.offset_data
+
+    def read(self, member: Member, most: int) -> bytes:
+        """The start of a member. It is quickest for the one that `members` has just given."""
+        file = self._file if member.offset == self._place else self._seeker
+        file.seek(member.offset)
+        if len(data := file.read(size := min(member.size, most))) < size:
+            raise tarfile.ReadError("it ends early")
+        return data
