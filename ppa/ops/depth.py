@@ -15,8 +15,10 @@ from ppa.errors import BadValueError, InputError
 from ppa.ops.decode import Pixels, to_rgb
 from ppa.spec.image import EIGHT_BITS, DecodeImage
 
-_first_seen: dict[int, float] = {}
-"""By a stage's `id`, the highest value of the first such image of integers that it decoded."""
+_BLOCK_PIXELS = 2**20
+"""Scaled at once, since that takes eight bytes for each."""
+_first_seen: dict[int, dict[bool, float]] = {}
+"""The highest value in a stage's first image of integers, by its `id` and `is_32_bits`."""
 
 
 def to_eight_bits(stage: DecodeImage, image: Image.Image) -> Pixels:
@@ -30,11 +32,13 @@ def to_eight_bits(stage: DecodeImage, image: Image.Image) -> Pixels:
         scale = 255 / (white - black)
     else:
         scale = 256 / (white - black + 1)  # so that 0 to 65,535 keeps the top 8 bits
-    levels = np.subtract(values, black, dtype=np.float64)
-    levels *= scale
-    grey = levels.clip(0, 255, out=levels).astype(np.uint8)
-    grey[values >= white] = 255
-    return np.repeat(grey[:, :, None], 3, axis=2)
+    pixels, rows = np.empty((*values.shape, 3), np.uint8), _BLOCK_PIXELS // image.width + 1
+    for top in range(0, image.height, rows):
+        block = values[top : top + rows]
+        grey = (np.subtract(block, black, dtype=np.float64) * scale).clip(0, 255).astype(np.uint8)
+        grey[block >= white] = 255
+        pixels[top : top + rows] = np.repeat(grey[:, :, None], 3, axis=2)
+    return pixels
 
 
 def _implied_range(
@@ -44,11 +48,18 @@ def _implied_range(
     if values.dtype.kind == "f":
         if low > -1 and high < 256 and not 0 < high <= 1:  # resampling overshoots a little
             return EIGHT_BITS
+    elif stage.field and stage.is_mask(stage.field) and low >= 0:
+        if high > 255 and not np.isin(values, (0, 2**16 - 1)).all():
+            raise BadValueError(
+                f"the mask has the value {high}, which 8 bits can't hold; decode it in a python "
+                "stage, or if it is a picture, give the option grey_range: [BLACK, WHITE]"
+            )
+        return EIGHT_BITS
     elif low >= 0 and high < 2**16:
         if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):
             return 0, 2**12 - 1
         if high:
-            _refuse_two_scales(stage, high)
+            _refuse_two_scales(stage, high, is_32_bits=values.itemsize == 4)
         return EIGHT_BITS if high < 256 else (0, 2**16 - 1)
     raise BadValueError(
         f"its values run from {low:g} to {high:g}, and it does not say which are black and white; "
@@ -56,11 +67,11 @@ def _implied_range(
     )
 
 
-def _refuse_two_scales(stage: DecodeImage, high: float) -> None:
+def _refuse_two_scales(stage: DecodeImage, high: float, is_32_bits: bool) -> None:
     """Among 16-bit pictures, one that stays under 256 is dark, and not an 8-bit picture."""
     if id(stage) not in _first_seen:
         weakref.finalize(stage, _first_seen.pop, id(stage), None)
-    first = _first_seen.setdefault(id(stage), high)
+    first = _first_seen.setdefault(id(stage), {}).setdefault(is_32_bits, high)
     if (first < 256) != (high < 256):
         raise InputError(
             f"{stage.name}: one grey image of 16 or 32 bits reaches only {min(first, high)} and "
