@@ -44,7 +44,10 @@ def _within_area(size: tuple[int, int]) -> tuple[int, int]:
 Side = Annotated[int, within(1, MAX_SIDE)]
 Positive = Annotated[float, within(0, closed=False)]
 Strength = Annotated[float, within(0), Field(description="a number of 0 or more")]
-_SIZE = f"a whole number from 1 to {MAX_SIDE}, or [height, width], of up to {MAX_PIXELS:,} pixels"
+_SIZE = (
+    f"a whole number or [height, width], with sides from 1 to {MAX_SIDE} "
+    f"and an area of at most {MAX_PIXELS:,} pixels"
+)
 Sides = Annotated[tuple[Side, Side], AfterValidator(_within_area)]
 Size = Annotated[Sides, BeforeValidator(_twice), Field(description=_SIZE)]
 Level = Annotated[float, Field(strict=True)]
