@@ -34,6 +34,7 @@ def build(
     max_rejects: Quantity | None = None,
     allow_frozen: bool = False,
     overwrite: bool = False,
+    allow_drop: bool = False,
     ray: str | None = None,
     db: Place | None = None,
     quiet: bool = False,
@@ -42,6 +43,7 @@ def build(
 
     Without `strategy` or `split`, it builds what the pipeline's latest profile recommends.
     What the folder already holds of this store is kept. `workers` is how many build.
+    `allow_drop` lets an update remove more than a tenth of the store's samples.
     `ray` is the address of a cluster to build on, or "local" to start one.
     """
     from ppa.measure.build import Wish, build
@@ -61,6 +63,7 @@ def build(
             max_rejects=max_rejects,
             allow_frozen=allow_frozen,
             overwrite=overwrite,
+            allow_drop=allow_drop,
             ray=ray,
         )
 

@@ -40,7 +40,10 @@ def command(
     ] = None,
     allow_frozen: AllowFrozen = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a different store in the folder.")
+        bool, typer.Option("--overwrite", help="Build every sample anew, over any store there.")
+    ] = False,
+    allow_drop: Annotated[
+        bool, typer.Option("--allow-drop", help="Let an update remove over a tenth of the store.")
     ] = False,
     ray: Annotated[
         str | None, option("ADDRESS", "Build on this Ray cluster; local starts one.")
@@ -55,7 +58,8 @@ def command(
     store = ppa.build(
         ppa.load(spec, data, swap=not no_swap), out, split=split, rewrites=rewrites, codec=codec,
         shard_size=shard_size, shuffle=shuffle, workers=workers, on_error=on_error,
-        max_rejects=max_rejects, allow_frozen=allow_frozen, overwrite=overwrite, ray=ray, db=db,
+        max_rejects=max_rejects, allow_frozen=allow_frozen, overwrite=overwrite,
+        allow_drop=allow_drop, ray=ray, db=db,
     )  # fmt: skip
     if as_json:
         print_json(build_data(store))

@@ -8,6 +8,7 @@ from typing import Any
 from ppa.errors import InputError, StoreError
 from ppa.shards.manifest import Manifest
 from ppa.spec.pipeline import Pipeline
+from ppa.spec.python import Calling
 from ppa.spec.rewrites import rewritten
 
 Entry = dict[str, dict[str, Any]]
@@ -48,6 +49,16 @@ def what_changed(pipeline: Pipeline, manifest: Manifest) -> str | None:
             if change := _change(*pair, same_python):
                 return change
     return None
+
+
+def retake_code(pipeline: Pipeline) -> None:
+    """Make the pipeline's fingerprint follow what its code and variables are now.
+
+    A notebook may have changed them since the pipeline was first used.
+    """
+    for part in (pipeline.source, *pipeline.stages):
+        if isinstance(part, Calling):
+            part.forget("code", "items", "fetch")
 
 
 def as_stored(pipeline: Pipeline, manifest: Manifest, folder: object) -> Pipeline:

@@ -11,6 +11,7 @@ from ppa.advice.advice import advise, search_for
 from ppa.advice.candidate import Candidate
 from ppa.advice.question import Question
 from ppa.engine.building.publish import Publication
+from ppa.engine.staleness import retake_code
 from ppa.errors import Error, InputError, StoreError
 from ppa.measure.outcome import BuiltStore, Outcome, loading_rate
 from ppa.progress import Progress
@@ -78,7 +79,8 @@ def _predicted(run: Run, question: Question, strategy: Strategy) -> Candidate | 
 def build(
     pipeline: Pipeline, folder: Location, wish: Wish, db: str | os.PathLike[str] | None,
     progress: Progress, *, workers: flags.Quantity | None, skip_bad: bool,
-    max_rejects: flags.Quantity | None, allow_frozen: bool, overwrite: bool, ray: str | None,
+    max_rejects: flags.Quantity | None, allow_frozen: bool, overwrite: bool, allow_drop: bool,
+    ray: str | None,
 ) -> BuiltStore:  # fmt: skip
     started, run = time.monotonic(), None
     if isinstance(folder, Url):
@@ -92,6 +94,7 @@ def build(
             raise InputError(f"no --split was given, and {error}") from None
 
     progress.begin("Listing the source")
+    retake_code(pipeline)
     listing = list_source(pipeline)
     for note in listing.notes:
         progress.note(note)
@@ -108,7 +111,7 @@ def build(
         pipeline, listing, folder, strategy,
         machine.usable_cpus() if workers is None else flags.count("--workers", workers), progress,
         flags.cap("--max-rejects", max_rejects, len(listing)) if skip_bad else None,
-        allow_frozen, overwrite, ray=ray,
+        allow_frozen, overwrite, allow_drop, ray=ray,
     ).publish()  # fmt: skip
     store = BuiltStore(folder)
     store.outcome = Outcome(built, time.monotonic() - started, predicted)

@@ -15,6 +15,7 @@ from ppa.shards import durable
 from ppa.shards.codecs import Codec
 from ppa.shards.rows import keep_rows
 from ppa.shards.values import Flat
+from ppa.spec.flow import name_clash
 
 KEY, ID, STAMP = "ppa.key", "ppa.id", "ppa.stamp"
 MAX_ROWS = 65_536
@@ -28,6 +29,8 @@ def encode(
     columns, compress = dict(identity), Codec(codec).compress
     for sample in samples:
         check_fields(samples[0], sample)
+    if clash := name_clash(samples[0]):
+        raise InputError(f"{clash}. Rename that field.")
     for field in sorted(samples[0]):
         flats, dtypes, shapes = zip(*(sample[field] for sample in samples), strict=True)
         stored = [compress(flat) for flat in flats]

@@ -57,10 +57,19 @@ class Calling(Definition):
 
     @functools.cached_property
     def code(self) -> dict[str, str]:
-        """Digests of all that it depends on, taken once, before ppa has run it."""
+        """`current_code` as it first was, since running the function may change its state."""
+        return self.current_code()
+
+    def current_code(self) -> dict[str, str]:
+        """Digests of all that the function depends on, by name."""
         from ppa.spec.reach import Reach
 
         return Reach((self.function, sorted(self.arguments.items()))).digests
+
+    def forget(self, *names: str) -> None:
+        """Have these cached properties worked out again at their next use."""
+        for name in names:
+            vars(self).pop(name, None)
 
     def options(self, *without: str) -> dict[str, Any]:
         call = self.call if isinstance(self.call, str) else imports.name_of(self.call)

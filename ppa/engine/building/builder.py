@@ -10,7 +10,7 @@ import numpy as np
 
 from ppa import machine
 from ppa.engine.building.offline import Encoded
-from ppa.engine.building.reuse import Stamps, reusable
+from ppa.engine.building.reuse import Stamps, marks_of, reusable
 from ppa.engine.building.sharding import PILOT_SAMPLES, Sharder, Tally, divide
 from ppa.engine.building.tasks import Tasks
 from ppa.engine.draws import scrambled
@@ -59,8 +59,8 @@ class Builder:
     progress: Progress = field(default_factory=Progress)
     tasks: Tasks | None = None
     """None builds on this machine."""
-    confirm: Callable[[], None] = lambda: None
-    """Raises if the folder is no longer the caller's."""
+    confirm: Callable[[Manifest], None] = lambda manifest: None
+    """Is shown the manifest before that is written, and raises if it must not be."""
 
     def build(self) -> Manifest:
         self.pipeline = rewritten(self.pipeline, self.strategy)
@@ -95,13 +95,12 @@ class Builder:
                 for position, error in sorted(self.tally.rejects.items())
             ],
         )
-        self.confirm()
+        self.confirm(manifest)
         manifest.write(self.folder)
         return manifest
 
     def _part(self, split: Split, positions: Positions) -> Part:
-        fingerprint = self.pipeline.fingerprint(split.offline_stages)
-        paths = [] if split.name == NONE else sorted(self._shards(split, positions, fingerprint))
+        paths = [] if split.name == NONE else sorted(self._shards(split, positions))
         rows, fields = 0, list[str]()
         for table in for_each(outline, paths):
             check_fields(fields or fields_of(table.schema), fields_of(table.schema))
@@ -110,14 +109,14 @@ class Builder:
             split=split.name,
             codec=self.strategy.codec if paths else "none",
             samples=len(positions) if split.name == NONE else rows,
-            fingerprint=fingerprint,
+            fingerprint=self.pipeline.fingerprint(split.offline_stages),
             recipe=self.pipeline.recipe(split.offline_stages),
             fields=fields,
             shards=list(for_each(_file, paths)),
         )
 
-    def _shards(self, split: Split, positions: Positions, fingerprint: str) -> list[Location]:
-        about = {"codec": self.strategy.codec, "fingerprint": fingerprint}
+    def _shards(self, split: Split, positions: Positions) -> list[Location]:
+        about = marks_of(self.pipeline, split, self.strategy.codec)
         wanted = np.zeros(len(self.listing), np.bool_)
         wanted[positions] = True
         if kept := list(reusable(self.finished, about, self._stamps, wanted)):

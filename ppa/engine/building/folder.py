@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from ppa.errors import InputError
@@ -73,9 +73,18 @@ def half_written(folder: Location) -> list[Location]:
     return _named(folder, durable.UNFINISHED)
 
 
+def all_but(folder: Location, names: Iterable[str]) -> list[Location]:
+    """The folder's other whole files, in an order in which it is safe to remove them.
+
+    Tables of inputs come last, since without them an outdated shard would pass for a good one.
+    """
+    kept = {Path(name).stem for name in names}
+    whole = _named(folder, durable.WHOLE) + _named(folder, ROWS)
+    others = (path for path in whole if Path(path.name).stem not in kept)
+    return sorted(others, key=lambda path: path.name.startswith("inputs"))
+
+
 def unlisted(folder: Location) -> list[Location]:
     """Whole files of builds that were replaced, or that have not finished."""
-    finished = (folder / manifest.NAME).exists()
-    listed = {Path(file.name).stem for file in Manifest.read(folder).files} if finished else set()
-    whole = _named(folder, durable.WHOLE) + _named(folder, ROWS)
-    return [path for path in whole if Path(path.name).stem not in listed]
+    listed = Manifest.read(folder).files if (folder / manifest.NAME).exists() else []
+    return all_but(folder, (file.name for file in listed))

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from ppa.engine.draws import Words, scrambled
 from ppa.engine.supply import find_ids
-from ppa.remote.url import Location
+from ppa.remote.url import Location, Url
 from ppa.shards import durable
 from ppa.shards.rows import for_each, keep_rows, mapped, outline
 from ppa.shards.writer import STAMP, write_file
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import Listing
 from ppa.spec.pipeline import Pipeline
+from ppa.spec.splits import Split
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,31 @@ class Stamps:
         return find_ids(np.asarray(column), self.words, self._order)
 
 
+def marks_of(pipeline: Pipeline, split: Split, codec: str) -> dict[str, str]:
+    """A shard's metadata, which says what made it. Only a shard with the same is used again."""
+    return {"codec": codec, "fingerprint": pipeline.fingerprint(split.offline_stages)}
+
+
 def _outline(path: Location) -> pa.Table | None:
     with contextlib.suppress(OSError, pa.ArrowException):
         return outline(path)
     return None
+
+
+def _has_marks(table: pa.Table, about: Mapping[str, str]) -> bool:
+    marks = table.schema.metadata or {}
+    return all(marks.get(key.encode()) == value.encode() for key, value in about.items())
+
+
+def resumable(paths: Sequence[Location], parts: Sequence[Mapping[str, str]]) -> list[Location]:
+    """Those shards of an unfinished build that are undamaged, and marked as one of `parts` is."""
+    return [
+        path
+        for path, table in zip(paths, for_each(_outline, paths), strict=True)
+        if table is not None
+        and any(_has_marks(table, about) for about in parts)
+        and (isinstance(path, Url) or durable.is_intact(path))
+    ]
 
 
 def reusable(
@@ -56,10 +78,7 @@ def reusable(
     One that also has other rows is copied without them, so nothing stale or removed stays stored.
     """
     for path, table in zip(paths, for_each(_outline, paths), strict=True):
-        if table is None:
-            continue
-        marks = table.schema.metadata or {}
-        if any(marks.get(key.encode()) != value.encode() for key, value in about.items()):
+        if table is None or not _has_marks(table, about):
             continue
         positions = stamps.positions(table[STAMP])
         good = (positions >= 0) & wanted[positions]

@@ -17,6 +17,7 @@ from ppa.engine.building import shipping
 from ppa.engine.building.sharding import Lot, Sharder, Tally
 from ppa.engine.draws import Words
 from ppa.errors import Error, InputError
+from ppa.ops.pillow import WithPillowSettings
 from ppa.progress import Progress
 from ppa.remote.url import Location, Url, at
 from ppa.shards import durable
@@ -115,13 +116,14 @@ class Tasks:
         self._check_nodes(token, next(iter(sharder.listing.paths(lots[0].positions[:1])), None))
         sent = self._ray.put(self._packed(sharder))
         task = self._ray.remote(num_cpus=1, max_retries=RETRIES)(_attempt)
+        build = WithPillowSettings(_build)
         waiting, shards = iter(lots), list[Location]()
         with self._watched(token) as running:
             while True:
                 cpus = max(int(self._ray.cluster_resources().get("CPU", 0)), 1)
                 for lot in itertools.islice(waiting, max(_TASKS_PER_CPU * cpus - len(running), 0)):
                     share = _Share.of(sharder, lot)
-                    running[task.remote(_build, token, sent, share, tally.max_rejects)] = lot
+                    running[task.remote(build, token, sent, share, tally.max_rejects)] = lot
                 if not running:
                     return shards
                 for done in self._ray.wait(list(running), timeout=_POLL_S)[0]:

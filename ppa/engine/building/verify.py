@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ppa import machine
+from ppa.engine.building.losses import Loss, stored_keys
 from ppa.engine.building.offline import Offline
 from ppa.engine.building.publish import Publication
 from ppa.engine.building.reuse import Stamps
@@ -105,12 +106,12 @@ def _refuse_losses(folder: Location, manifest: Manifest, listing: Listing, index
     """The store may be the only copy of a sample that the source has lost."""
     lost = len(listing) < manifest.source_samples
     if indexed and not lost:
-        keys = mapped(folder / manifest.index.name)[0][KEY].cast("large_binary")
-        lost = not pc.all(pc.is_in(keys, listing.catalog.keys.cast("large_binary"))).as_py()
+        lost = Loss.between(stored_keys(folder, manifest), listing.catalog.keys).count > 0
     if lost:
         raise InputError(
             f"the source lacks samples that {folder} holds, and a repair would drop them. Restore "
-            "them, or if they are meant to go, delete the damaged shards and run `ppa build`."
+            "them, or if they are meant to go, delete the damaged shards and run `ppa build "
+            "--allow-drop`."
         )
 
 
