@@ -3,10 +3,13 @@ import fcntl
 import os
 import signal
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
 import ppa
+from ppa.remote.cache import BlockCache
+from ppa.remote.client import AbandonedError
 from ppa.remote.locks import locked
 
 
@@ -55,3 +58,33 @@ def test_a_killed_holder_frees_it_although_its_worker_lives_on(file_system, tmp_
 def test_a_store_is_built_with_or_without_flock(file_system, pipeline):
     assert len(ppa.build(pipeline, "store", split="packed", quiet=True)) == 24
     assert ppa.clean() == []
+
+
+def test_a_cached_block_is_fetched_once_with_or_without_flock(file_system, tmp_path):
+    cache, fetched = BlockCache(tmp_path, 1e6), []
+
+    def get(number):
+        def fetch():
+            fetched.append(number)
+            time.sleep(0.05)
+            return bytes([number]) * 100
+
+        return bytes(cache.get(str(number), 100, fetch, Future()))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(get, [1, 2] * 6)) == [b"\1" * 100, b"\2" * 100] * 6
+    assert sorted(fetched) == [1, 2]
+    left = sorted(path.suffix for path in (tmp_path / "ppa-cache").iterdir())
+    assert left == ["", ".block", ".block"]
+
+
+def test_the_wait_for_anothers_block_can_be_given_up(file_system, tmp_path):
+    cache, stopped = BlockCache(tmp_path, 1e6), Future()
+    stopped.set_result(None)
+
+    def fetch_while_another_waits():
+        with ThreadPoolExecutor(1) as pool, pytest.raises(AbandonedError):
+            pool.submit(cache.get, "key", 1, lambda: b"b", stopped).result()
+        return b"a"
+
+    assert cache.get("key", 1, fetch_while_another_waits, Future()) == b"a"

@@ -15,12 +15,15 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import IO, Self
 
+import filelock
 import xxhash
 
 from ppa.errors import InputError, reason_for
 from ppa.remote.client import AbandonedError
+from ppa.remote.locks import has_flock, lease_for
 
 SEAL_BYTES = 8
+_POLL_S = 0.005
 _OURS = re.compile(r"[0-9a-f]{32}\.(block|part)")
 _SLACK = 0.05
 """Of the limit, what an eviction frees beyond the need, so that few of them list the folder."""
@@ -36,17 +39,28 @@ def is_sealed(data: bytes | memoryview) -> bool:
 
 
 @contextlib.contextmanager
-def _locked(file: IO[bytes], stop: Future[None] | None = None) -> Iterator[None]:
+def _flocked(file: IO[bytes], stop: Future[None] | None) -> Iterator[None]:
     while True:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if stop else 0))
             break
-        if stop and wait([stop], 0.005).done:
+        if stop and wait([stop], _POLL_S).done:
             raise AbandonedError("the read was given up.")
     try:
         yield
     finally:
         fcntl.flock(file, fcntl.LOCK_UN)  # a fork may still have the file open
+
+
+@contextlib.contextmanager
+def _leased(path: Path, stop: Future[None] | None) -> Iterator[None]:
+    lease, is_given_up = lease_for(path), stop.done if stop else None
+    try:
+        held = lease.acquire(poll_interval=_POLL_S, cancel_check=is_given_up)
+    except filelock.Timeout:
+        raise AbandonedError("the read was given up.") from None
+    with held:
+        yield
 
 
 def _remove(folder: str, owner: int) -> None:
@@ -62,6 +76,7 @@ class BlockCache:
         self._folder, self._checked = Path(parent, "ppa-cache").absolute(), set[str]()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
+            self._has_flock = has_flock(self._folder / "bytes")
             with self._ledger() as ledger:
                 held = self._recount(ledger, limit, 0)
         except OSError as error:
@@ -83,7 +98,8 @@ class BlockCache:
         part, data = path.with_suffix(".part"), None
         try:
             while (found := self._mapped(path)) is None:
-                with self._reserved(part, size + SEAL_BYTES) as file, _locked(file, stop):
+                file = self._reserved(part, size + SEAL_BYTES)
+                with file, self._locked(file, part, stop):
                     if _is_at(file, part) and path.exists():
                         part.unlink()
                     elif _is_at(file, part):  # else its last holder finished, or it was evicted
@@ -112,11 +128,18 @@ class BlockCache:
         self._checked.add(path.name)
         return data[:-SEAL_BYTES]
 
+    def _locked(
+        self, file: IO[bytes], path: Path, stop: Future[None] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """An exclusive lock on an open file. Finishing `stop` gives the wait up."""
+        return _flocked(file, stop) if self._has_flock else _leased(path, stop)
+
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[IO[bytes]]:
         """It has the bytes held, or more. Only its holder adds a file."""
         path = self._folder / "bytes"
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as file, _locked(file):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        with open(descriptor, "r+b", 0) as file, self._locked(file, path):
             yield file
 
     def _reserved(self, part: Path, size: int) -> IO[bytes]:

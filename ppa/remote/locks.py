@@ -26,18 +26,21 @@ def has_flock(path: Path) -> bool:
     return True
 
 
+def lease_for(path: Path) -> filelock.SoftFileLease:
+    """A lock that needs no `flock`: a file beside `path`, which its holder keeps renewing.
+
+    It is taken over at once from a dead process here, and after 30 s from another host.
+    """
+    return filelock.SoftFileLease(f"{path}{LEASE_SUFFIX}")
+
+
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool) -> Iterator[bool]:
     """Hold the lock, and give whether it was had. Forked workers don't inherit it.
 
-    It is free again however its holder ends. Without `flock` it is a lease in a file beside
-    `path`, which is taken over at once from a dead process here, and after 30 s from another host.
+    It is free again however its holder ends. Without `flock` it is a lease.
     """
-    lock: filelock.BaseFileLock
-    if has_flock(path):
-        lock = filelock.FileLock(path, preserve_lock_file=True)
-    else:
-        lock = filelock.SoftFileLease(f"{path}{LEASE_SUFFIX}")
+    lock = filelock.FileLock(path, preserve_lock_file=True) if has_flock(path) else lease_for(path)
     try:
         lock.acquire(blocking=wait)
     except filelock.Timeout:
