@@ -15,6 +15,7 @@ from aiohttp import web
 from yarl import URL
 
 PLAIN = {"fail": 0, "cut": 0, "delay_s": 0, "bytes_per_s": 0, "only": "", "faults": None}
+PLAIN |= {"allowed": None}
 FAILURES = ("500", "503", "429", "reset", "lost reply")
 HOP_BY_HOP = {"connection", "transfer-encoding", "expect", "keep-alive"}
 SLICE, BURST_S = 128 * 1024, 0.01
@@ -40,8 +41,15 @@ class Proxy:
             self.free_at = max(self.free_at, time.monotonic() - BURST_S) + size / rate
             await asyncio.sleep(self.free_at - time.monotonic())
 
+    def is_allowed(self, request):
+        """As under an S3 policy for the keys and listings that start with one of `allowed`."""
+        key = request.path.lstrip("/").partition("/")[2] or request.query.get("prefix", "")
+        return self.rules["allowed"] is None or key.startswith(tuple(self.rules["allowed"]))
+
     def fault(self, request):
         rules, draw = self.rules, self.random.random()
+        if not self.is_allowed(request):
+            return "403"
         if rules["only"] not in f"{request.method} {request.path}":
             return None
         if draw < rules["fail"]:
@@ -70,6 +78,8 @@ class Proxy:
             allow_redirects=False, skip_auto_headers=["Content-Type"],
         ) as reply:  # fmt: skip
             data = await reply.read()
+        if reply.status == 404 and self.rules["allowed"]:  # only who may list it all is told that
+            return web.Response(status=403, text="<Error><Code>AccessDenied</Code></Error>")
         if fault == "lost reply":
             return self.hang_up(request)
         return await self.answer(request, reply, memoryview(data), fault)

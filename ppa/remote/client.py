@@ -28,11 +28,18 @@ _IN_PARTS = ("find", "ls", "put_file")
 _CHOICE_OF_SERVER = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")
 _SECRET_NAME = re.compile("SECRET|TOKEN|PASSWORD|_KEY")
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
-_SLOW_SENDER = ("RequestTimeout", "IncompleteBody")
+_PASSING_CODES = re.compile("RequestTimeout|IncompleteBody|Throttling.*|IDPCommunicationError")
+"""With status 400: a slow sender, or a token service that is busy or can't reach its provider."""
+_NO_ACCESS = re.compile("Credential|Profile|SSO|Token|Login")
+"""In the names of botocore's errors for credentials that only the user can mend."""
+_NO_CREDENTIALS = "NoCredentialsError"
+_LEAST_TRIES = 3
 
 _clients: dict[tuple[object, ...], Any] = {}
 _locks: dict[int, threading.Lock] = {}
 _warned_at = [0.0]
+_answered: set[tuple[object, ...]] = set()
+"""The servers, with their choice of credentials, that have answered this process or its parent."""
 
 
 class CutShortError(Exception):
@@ -41,6 +48,10 @@ class CutShortError(Exception):
 
 class AbandonedError(ReadError):
     """Nobody waits for the reply any more."""
+
+
+class RefusedError(InputError):
+    """The server refused access, or there are no credentials to offer it."""
 
 
 def patience_s() -> float:
@@ -76,11 +87,18 @@ def _moment(text: Any) -> Any:
     return extra("botocore.utils", "s3").parse_timestamp(text)
 
 
+def _server(url: str) -> tuple[object, ...]:
+    scheme, _, host = url.split("/", 3)[:3]
+    return scheme, host, *map(os.environ.get, _CHOICE_OF_SERVER)
+
+
+def _client_key(url: str, in_parts: bool) -> tuple[object, ...]:
+    return os.getpid(), in_parts, *_server(url)
+
+
 def _client(url: str, in_parts: bool) -> Any:
     """Each process makes its own. A fork keeps its parent's unused: closing them would hang."""
-    scheme, _, host = url.split("/", 3)[:3]
-    scheme, process = scheme.rstrip(":"), os.getpid()
-    key = (process, scheme, host, in_parts, *map(os.environ.get, _CHOICE_OF_SERVER))
+    scheme, process, key = url.partition(":")[0], os.getpid(), _client_key(url, in_parts)
     with _locks.setdefault(process, threading.Lock()):
         if key not in _clients:
             options = _options(scheme, in_parts)
@@ -98,6 +116,11 @@ def _client(url: str, in_parts: bool) -> Any:
                 parsers.set_parser_defaults(timestamp_parser=_moment)
             _clients[key] = made
         return _clients[key]
+
+
+def _forget_client(url: str, in_parts: bool) -> None:
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        _clients.pop(_client_key(url, in_parts), None)
 
 
 def _send(url: str, method: str, arguments: Any, options: Any, stop: Future[None]) -> Any:
@@ -131,15 +154,17 @@ def _fault(error: BaseException) -> str:
         status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
         status = status or getattr(cause, "status", None)
         if isinstance(status, int) and status >= 300:
-            slow = reply.get("Error", {}).get("Code") in _SLOW_SENDER
-            if slow or status in (408, 429) or status >= 500:
+            passes = _PASSING_CODES.fullmatch(reply.get("Error", {}).get("Code") or "")
+            if passes or status in (408, 429) or status >= 500:
                 return "passing"
             return {401: "denied", 403: "denied", 404: "missing"}.get(status, "lasting")
     if isinstance(first, FileNotFoundError):
         return "missing"
-    if isinstance(first, PermissionError) or re.search("Credential|Profile", type(first).__name__):
-        return "denied"
     kind = type(first).__name__
+    if kind == "CredentialRetrievalError":  # from the program or the service that issues them
+        return "passing"
+    if isinstance(first, PermissionError) or _NO_ACCESS.search(kind):
+        return "denied"
     mistaken = isinstance(first, ValueError | TypeError | NotImplementedError) or "Param" in kind
     return "lasting" if mistaken else "passing"
 
@@ -160,7 +185,9 @@ def _failure(url: str, error: BaseException, tries: int) -> Exception:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
     if fault == "denied":
         where = "~/.netrc" if url.startswith(HTTP) else "the environment, such as AWS_PROFILE"
-        return InputError(f"{url}: access was refused ({said}). Check the credentials in {where}.")
+        return RefusedError(
+            f"{url}: access was refused ({said}). Check the credentials in {where}."
+        )
     if fault == "lasting":
         return ReadError(f"{url}: the request was rejected ({said}). Check the URL and its server.")
     return ReadError(
@@ -184,10 +211,21 @@ def request(
         if ended.done():
             raise AbandonedError(f"the request for {url} was given up.")
         before()
-        check(reply := _send(url, method, arguments, options, ended))
+        try:
+            reply = _send(url, method, arguments, options, ended)
+        except Exception as error:
+            if type(error).__name__ == _NO_CREDENTIALS:  # a client looks for them only once
+                _forget_client(url, method in _IN_PARTS)
+            raise
+        _answered.add(_server(url))
+        check(reply)
         return reply
 
     def may_pass(error: BaseException) -> bool:
+        if type(error).__name__ == _NO_CREDENTIALS:
+            # A busy metadata service looks the same as having none, which is told without delay.
+            tries = retrying.statistics["attempt_number"]
+            return _server(url) in _answered or tries < _LEAST_TRIES
         ours = isinstance(error, InputError | ReadError) or not isinstance(error, Exception)
         return not ours and _fault(error) == "passing"
 
@@ -199,7 +237,7 @@ def request(
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(may_pass),
         wait=tenacity.wait_random_exponential(multiplier=0.1, max=10),
-        stop=tenacity.stop_after_delay(patience_s()) & tenacity.stop_after_attempt(3),
+        stop=tenacity.stop_after_delay(patience_s()) & tenacity.stop_after_attempt(_LEAST_TRIES),
         sleep=lambda seconds: concurrent.futures.wait([ended], seconds),
         before_sleep=warn,
         reraise=True,

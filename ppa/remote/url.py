@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ppa.errors import InputError, ReadError
-from ppa.remote.client import HTTP, S3, CutShortError, request
+from ppa.remote.client import HTTP, S3, CutShortError, RefusedError, request
 from ppa.remote.readers import LARGE_READS, SMALL_READS, in_order
 
 PIECE = 4 * 2**20
@@ -80,7 +80,28 @@ class Url:
         return self.server + urllib.parse.quote(self.text[len(self.server) :], "/:@+,=")
 
     def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
-        return request(self.text, method, self._sent, *arguments, **options)
+        try:
+            return request(self.text, method, self._sent, *arguments, **options)
+        except RefusedError:
+            if self.scheme not in S3 or not self._is_listed_as_absent(method):
+                raise
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.text)
+
+    def _is_listed_as_absent(self, method: str) -> bool:
+        """Whether a listing shows that what a refused read asked for does not exist.
+
+        Under a policy that is limited to `photos/*`, S3 answers 403 and not 404 for `photos`
+        itself, and for missing objects below it.
+        """
+        bucket, _, key = self.text.partition("://")[2].partition("/")
+        prefixes = {"info": (key, f"{key}/"), "cat_file": (key, f"{key}/"), "find": (f"{key}/",)}
+        for prefix in prefixes.get(method, ()) if key else ():
+            with contextlib.suppress(RefusedError):
+                query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1}
+                reply = request(self.text, "call_s3", "list_objects_v2", **query)
+                first = [it["Key"] for it in reply.get("Contents", ())]
+                return not first if method == "find" else first != [key]
+        return False
 
     def absolute(self) -> "Url":
         return self
