@@ -2,9 +2,11 @@
 
 import csv
 import decimal
+import io
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
@@ -52,9 +54,13 @@ def write_csv(file: TextIO, result: pa.Table) -> None:
             f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
         )
 
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(cell, result.column_names))
-    writer.writerows(map(cell, row.values()) for row in _distinct(result).to_pylist())
+    def line(values: Iterable[Any]) -> str:
+        """`csv` quotes a carriage return only if its own line ending has one."""
+        csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(map(cell, values))
+        return text.getvalue().removesuffix("\r\n") + "\n"
+
+    file.write(line(result.column_names))
+    file.writelines(line(row.values()) for row in _distinct(result).to_pylist())
 
 
 def write_parquet(file: BinaryIO, result: pa.Table) -> None:

@@ -1,16 +1,25 @@
 """What kind of source a folder or file is, and what its samples are."""
 
 import ast
+import contextlib
 import os
+import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppa.errors import InputError
-from ppa.sources import sheet, tfds, webdataset
-from ppa.sources.cells import value_of
-from ppa.sources.table import tables_in
-from ppa.sources.walk import are_purposes, containers, find, purposes, root_of
+from ppa.remote.url import at
+from ppa.sources import tfds, webdataset
+from ppa.sources.heldout import purpose_of, purposes, training_part
+from ppa.sources.labels import is_blank
+from ppa.sources.table import as_path
+from ppa.sources.tables.finding import JSON_ENDINGS, SURE_ENDINGS, is_metadata
+from ppa.sources.tables.layout import FILE_ENDINGS, kind_of
+from ppa.sources.tables.preview import files_root, preview
+from ppa.sources.training_files import path_for, training_files, training_folder
+from ppa.sources.walk import containers, find, pattern_of, root_of
 from ppa.spec.audio import DecodeAudio
 from ppa.spec.image import DecodeImage
 from ppa.spec.signal import DecodeHdf5
@@ -30,12 +39,19 @@ _SIGNATURES = {
     "html": (b"<",),
 }
 _LABELS = ("label", "labels", "class", "cls", "category", "target", "fine_label")
+_PARTS = ("split", "set", "subset", "partition", "usage")
+_FILE_ENDING = re.compile(rf"({'|'.join(map(re.escape, FILE_ENDINGS))})\b".encode(), re.I)
+_MOST_MANIFESTS, _MANIFEST_BYTES = 16, 4096
 
 
 class Found(NamedTuple):
     source: dict[str, Any]
     medium: str | None
     """A key of `_ENDINGS`, or None if no stage of ours decodes it."""
+    notes: tuple[str, ...] = ()
+    """What was guessed, for the user to confirm."""
+    lists_files: bool = False
+    """Whether it is a table whose cells name the samples' files."""
 
 
 def _named_medium(name: str) -> str | None:
@@ -51,40 +67,136 @@ def _medium(value: object) -> str | None:
     return next((kind for kind, marks in _SIGNATURES.items() if start.startswith(marks)), None)
 
 
-def _columns(first: dict[str, Any]) -> Found:
-    """Media come before text, and a longer text before a shorter."""
-    label = next((name for name in first if name.casefold() in _LABELS), None)
-    others = [name for name in first if name != label] or list(first)
+def _are_classes(values: Sequence[Any]) -> bool:
+    """Scores and lists of classes are not."""
+    return not any(
+        re.fullmatch(r"[-+]?\d*[.,]\d*[1-9]\d*", str(value).strip())
+        or (hasattr(value, "__len__") and not isinstance(value, str | bytes))
+        for value in values
+    )
+
+
+def _columns(columns: dict[str, list[Any]]) -> Found:
+    """From each column's first values. Media come before text, and longer text before shorter."""
+    label = next((name for name in columns if name.casefold() in _LABELS), None)
+    others = [name for name in columns if name != label] or list(columns)
+    first = {name: next((it for it in columns[name] if not is_blank(it)), None) for name in others}
     media = {name: _medium(first[name]) for name in others}
 
-    def merit(name: str) -> tuple[bool, bool, int]:
-        return media[name] is not None, media[name] != "text", len(str(first[name]))
+    def merit(name: str) -> tuple[bool, bool, bool, int]:
+        is_file = isinstance(first[name], str) and kind_of(first[name]) == "file"
+        return media[name] is not None, media[name] != "text", is_file, len(str(first[name]))
 
     main = max(others, key=merit)
-    return Found({"column": main} | ({"labels": label} if label else {}), media[main])
+    source: dict[str, Any] = {"column": main}
+    if label:
+        source |= {"labels": label} if _are_classes(columns[label]) else {"extras": [label]}
+    return Found(source, media[main])
 
 
-def _training_part(path: str, names: list[str]) -> str:
-    """Where files for training and for testing lie side by side, the former."""
-    if len(purposes(names)) < 2:
+def _table(path: str) -> Found:
+    """A table source, with the options that its first rows call for."""
+    table = preview(path, whole=_PARTS)
+    found = _columns(table.columns)
+    source, notes = {"type": "table", "path": path, **found.source}, []
+    if table.header:
+        source["header"] = table.header
+        notes.append(f"{table.path} seems to have no header row, so the spec names its columns.")
+    cells = [it for it in table.columns[source["column"]] if isinstance(it, str) and it.strip()]
+    lists_files = bool(cells) and all(kind_of(cell) == "file" for cell in cells)
+    if lists_files and (root := files_root(table.path, cells)):
+        source["root"] = root
+    for name, values in table.columns.items():
+        if name.casefold() in _PARTS and len(parts := purposes(map(str, set(values)))) > 1:
+            notes.append(
+                f'The column "{name}" has rows for {" and ".join(sorted(parts))}, and the spec '
+                "reads them all. Save the rows to train on as a table of their own."
+            )
+    return Found(source, found.medium, tuple(notes), lists_files)
+
+
+def _to_train_on(path: str, names: Sequence[str]) -> str:
+    """The path of those of these files that are not held out. A glob is taken as it is."""
+    if pattern_of(path):
         return path
-    if any(name.startswith("train/") for name in names):
-        return os.path.join(path, "train")
-    return os.path.join(path, "**", f"*train*{os.path.splitext(names[0])[1]}")
+    return training_folder(path, names) or path_for(path, training_files(names), names)
 
 
-def _table(path: str, names: list[str]) -> Found:
-    path = _training_part(path, names)
-    first = sheet.Sheet(f"{root_of(path)}/{tables_in(path)[0]}")
-    if not len(first):
-        raise InputError(f"{first.path} has no rows. Name the folder or file that has the data.")
-    folder = os.path.dirname(first.path)
-    found = _columns({n: value_of(first.first(n), folder) for n in first.schema.names if n})
-    return Found({"type": "table", "path": path, **found.source}, found.medium)
+def _may_list_files(path: str) -> bool:
+    """Whether most of a text file's first lines have a file's name in them."""
+    with contextlib.suppress(OSError), at(path).open("rb") as file:
+        start = file.read(_MANIFEST_BYTES).replace(b"\0", b"")  # UTF-16 has one in each letter
+        lines = [line for line in start.splitlines() if line.strip()]
+        return 2 * sum(bool(_FILE_ENDING.search(line)) for line in lines) >= max(len(lines), 1)
+    return False
+
+
+def _manifests(path: str, names: list[str], tables: list[str]) -> Iterator[str]:
+    """The paths of tables and text files that may list the samples, the likeliest first."""
+    root = str(root_of(path))
+    texts = [name for name in names if name.lower().endswith(".txt") or len(names) == 1]
+    if len(texts) > _MOST_MANIFESTS:
+        texts = [name for name in texts if purpose_of(os.path.basename(name))][:_MOST_MANIFESTS]
+    for found in (tables, [name for name in texts if _may_list_files(f"{root}/{name}")]):
+        if pattern_of(path):
+            yield from [path] if found == names else []
+            continue
+        chosen = training_files(found)
+        if "train" in purposes(names):
+            chosen = [name for name in chosen if purpose_of(name) in ("train", None)]
+        if len(chosen) > 1 and len(purposes(found)) > 1:
+            with contextlib.suppress(InputError):
+                yield path_for(path, chosen, found)
+        if plainest := chosen[0] if len(chosen) == 1 else training_part(chosen):
+            yield os.path.join(path, plainest)
+
+
+def _lists_held_out_files(found: Found, folder: str, samples: list[str]) -> bool:
+    """Whether a manifest that is not named for training has files outside the training folder."""
+    manifest, column = found.source["path"], found.source["column"]
+    if purpose_of(manifest[len(folder) :]) == "train":
+        return False
+    if not (training := training_folder(folder, samples)):
+        return False
+    above, table = root_of(training), preview(manifest, whole=[column.casefold()])
+    allowed = {os.path.normpath(f"{above}/{name}") for name in find(training)}
+    root = found.source.get("root", os.path.dirname(table.path))
+    listed = (as_path(cell).removeprefix(root) for cell in table.columns[column])
+    return not allowed.issuperset(os.path.normpath(f"{root}/{name}") for name in listed)
+
+
+def _manifest(
+    path: str, names: list[str], tables: list[str], medium: str | None
+) -> tuple[Found | None, tuple[str, ...]]:
+    """A table that lists the files beside it, and notes on those that could not be read."""
+    samples, notes = [name for name in names if _named_medium(name) == medium], []
+    for manifest in _manifests(path, names, tables):
+        try:
+            found = _table(manifest)
+        except InputError as error:
+            if names == [os.path.basename(path)]:
+                raise
+            notes.append(f"Ignored a table: {error}")
+            continue
+        fits = found.lists_files and medium in (None, "text", found.medium)
+        if fits and not _lists_held_out_files(found, path, samples):
+            return found, ()
+    return None, tuple(notes)
+
+
+def _files(path: str, names: list[str], medium: str) -> Found:
+    """A source of the files `names`, without those that are held out."""
+    if not pattern_of(path):
+        if folder := training_folder(path, names):
+            return recognise(folder)
+        if not any("/" in name for name in names) and all(map(purpose_of, names)):
+            path = path_for(path, training_files(names), names)
+    filed = medium in ("image", "audio", "text") and any("/" in name for name in names)
+    return Found({"type": "files", "path": path, "labels": "folders" if filed else "none"}, medium)
 
 
 def _tars(path: str, names: list[str]) -> Found:
-    path = _training_part(path, names)
+    path = _to_train_on(path, names)
     tar = f"{root_of(path)}/{containers(path, webdataset.ENDINGS)[0]}"
     members = next(webdataset.samples_in(tar), ("", {".": (0, 0)}))[1]
     main = min(members, key=lambda ending: [*_ENDINGS, None].index(_named_medium(ending)))
@@ -134,26 +246,19 @@ def recognise(path: str) -> Found:
     if tars and media.total() - media["text"] <= len(tars):  # or they are what was unpacked here
         return _tars(path, tars)
     medium = max(media, key=lambda kind: media[kind], default=None)
-    if tables := [name for name in names if name.lower().endswith(sheet.ENDINGS)]:
-        if medium in (None, "text") or media[medium] <= len(tables):
-            return _table(path, tables)
-        if len(tables) == 1 or len(purposes(tables)) > 1:  # a table that lists the files beside it
-            try:
-                if (found := _table(path, tables)).medium == medium:
-                    return found
-            except InputError:
-                pass  # then it is only somebody's notes
+    tables = [name for name in names if name.lower().endswith(SURE_ENDINGS)]
+    if tables and (medium in (None, "text") or media[medium] <= len(tables)):
+        return _table(_to_train_on(path, tables))
+    as_json = [it for it in names if it.lower().endswith(JSON_ENDINGS) and not is_metadata(it)]
+    found, notes = _manifest(path, names, tables or as_json, medium)
+    if found:
+        return found
+    if as_json and (medium is None or (medium == "text" and media[medium] < len(as_json))):
+        return _table(_to_train_on(path, as_json))
     if medium is None:
         raise InputError(
             f"{path} holds no images, audio, text, HDF5, tables, tar files or prepared TFDS "
             "dataset. Name the folder that does, or see the python source in docs/sources.md."
         )
-    tops = {
-        name.partition("/")[0] for name in names if "/" in name and _named_medium(name) == medium
-    }
-    if are_purposes(tops):
-        return recognise(os.path.join(path, min(tops, key=lambda top: "train" not in top.lower())))
-    filed = medium in ("image", "audio", "text") and any(
-        "/" in name for name in names if _named_medium(name) == medium
-    )
-    return Found({"type": "files", "path": path, "labels": "folders" if filed else "none"}, medium)
+    found = _files(path, [name for name in names if _named_medium(name) == medium], medium)
+    return found._replace(notes=(*found.notes, *notes))

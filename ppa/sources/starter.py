@@ -1,8 +1,10 @@
 """A first spec for what is in a folder."""
 
+import contextlib
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,8 @@ def _spelt(value: Any) -> str:
     """JSON's values are YAML's too, once bytes that are not UTF-8 are escaped."""
     if isinstance(value, str) and _WORD.fullmatch(value):
         return value
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spelt, value))}]"
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
@@ -55,7 +59,8 @@ def _listed(found: Found) -> Listing | None:
     if found.source["type"] == "python":
         return None
     stages = [_DECODERS[found.medium]] if found.medium else []
-    return list_source(Pipeline(source=found.source, stages=stages))
+    listing = list_source(Pipeline(source=found.source, stages=stages))
+    return replace(listing, notes=(*found.notes, *listing.notes))
 
 
 def write_starter(place: str | os.PathLike[str], spec: Path) -> Listing | None:
@@ -64,9 +69,9 @@ def write_starter(place: str | os.PathLike[str], spec: Path) -> Listing | None:
     listing, beside = _listed(found), spec.absolute().parent
     field = {"html": "text", None: "value"}.get(found.medium, found.medium)
     source: dict[str, Any] = found.source | {"field": field}
-    key = "call" if "call" in source else "path"
-    if not is_url(path) and os.path.commonpath([source[key], beside]) != beside.anchor:
-        source[key] = os.path.relpath(source[key], beside)
+    for key in source.keys() & {"call", "path", "root"}:
+        if not is_url(path) and os.path.commonpath([source[key], beside]) != beside.anchor:
+            source[key] = os.path.relpath(source[key], beside)
     options = ", ".join(f"{key}: {_spelt(value)}" for key, value in source.items())
     name = _spelt(Path(path).stem or "pipeline")
     text = f"name: {name}\nsource: {{{options}}}\n{_stages(found.medium, listing)}"
@@ -74,6 +79,9 @@ def write_starter(place: str | os.PathLike[str], spec: Path) -> Listing | None:
         with spec.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
+        if not isinstance(error, FileExistsError):
+            with contextlib.suppress(OSError):
+                spec.unlink()  # half a spec would block the next try
         raise InputError(
             f"{spec} can't be written: {error.strerror}. Name a new file with --out."
         ) from None

@@ -1,7 +1,9 @@
 """The `table` source: a sample in each row."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,77 +11,128 @@ import pyarrow as pa
 from ppa.errors import InputError
 from ppa.remote.url import Url, is_url
 from ppa.sources.catalog import Catalog, distinct, texts
-from ppa.sources.cells import HeldCells, StoredCells
-from ppa.sources.labels import numbered
+from ppa.sources.labels import is_blank, numbered
 from ppa.sources.listing import Listing, Records, Spans
-from ppa.sources.sheet import ENDINGS, TEXTUAL, Sheet, as_path
-from ppa.sources.walk import containers, root_of
+from ppa.sources.tables.cells import HeldCells, StoredCells
+from ppa.sources.tables.finding import tables_in
+from ppa.sources.tables.jsonrows import typed_json
+from ppa.sources.tables.layout import Dialect
+from ppa.sources.tables.numbers import typed
+from ppa.sources.tables.sheet import BinarySheet, DelimitedSheet, Sheet, open_sheet
+from ppa.sources.tables.text import Parser
+from ppa.sources.walk import root_of
 from ppa.spec.sources import Table
 
-_LONGEST_NAME = 1024
+_LONGEST_NAME, _LOOKED_AT = 1024, 9
 
 
-def tables_in(path: str) -> list[str]:
-    names = containers(path, ENDINGS)
-    # Hugging Face's `map` leaves its results beside the dataset.
-    names = [name for name in names if not os.path.basename(name).startswith("cache-")] or names
-    if len(kinds := {os.path.splitext(name)[1].lower() for name in names}) > 1:
-        raise InputError(
-            f"{path} holds tables of several kinds ({', '.join(sorted(kinds))}). "
-            "Name one file, or a glob."
-        )
-    return names
+def as_path(cell: object) -> str:
+    return re.sub(r"^(\./)+", "", str(cell).strip().replace("\\", "/"))
 
 
-def list_table(source: Table, decodable: Sequence[str]) -> Listing:
-    root, main = str(root_of(source.path)), source.column or source.field
-    opened = (Sheet(f"{root}/{name}", main, source.encoding) for name in tables_in(source.path))
-    if not (sheets := [sheet for sheet in opened if len(sheet)]):
-        raise InputError(f"{source.path} has no rows. Pass --data with the table that does.")
-    columns = {source.field: main} | {extra: extra for extra in source.extras}
-    if source.paths is None:
-        paths = [main] if _names_a_file(sheets[0], main, source.root, decodable) else []
-    else:
-        paths = list(source.paths)
-    paths = [sheets[0].name_of(column) for column in paths]
-    files = {
-        field: _files(sheets, column, source.root, root)
-        for field, column in columns.items()
-        if sheets[0].name_of(column) in paths
-    }
-    rows = (f"{os.path.relpath(s.path, root)}#{n + 1}" for s in sheets for n in range(len(s)))
-    keys = distinct(files[source.field]) if source.field in files else rows
-    catalog = Catalog.of(
-        keys, *(_labels(sheets, source.labels, source.classes) if source.labels else ())
-    )
-    base = source.root or root
-    spans = tuple(Spans(field, base, texts(names)).listed() for field, names in files.items())
-    cells = {field: column for field, column in columns.items() if field not in files}
-    records = _cells(sheets, cells, source.field, base) if cells else None
-    return Listing(catalog, base if source.field in files else root, spans, records)
-
-
-def _is_file(path: str) -> bool:
+def is_file(path: str) -> bool:
     return Url(path).is_file() if is_url(path) else os.path.isfile(path)
 
 
-def _names_a_file(sheet: Sheet, column: str, root: str | None, endings: Sequence[str]) -> bool:
-    cell = sheet.first(column).as_py()
-    if not isinstance(cell, str) or "\n" in cell:
+def _columns_by_field(source: Table) -> dict[str, str]:
+    main = source.column or source.field
+    columns = {source.field: main} | {extra: extra for extra in source.extras}
+    if columns[source.field] != main:
+        raise InputError(
+            f'the column "{main}" and the extra "{source.field}" would both be the field '
+            f'"{source.field}". Give the source another field.'
+        )
+    if source.labels and "label" in columns:
+        raise InputError(
+            f'the classes in "{source.labels}" and the column "{columns["label"]}" would both be '
+            'the field "label". Leave one of them out.'
+        )
+    return columns
+
+
+def list_table(source: Table, decodable: Sequence[str]) -> Listing:
+    root, columns = str(root_of(source.path)), _columns_by_field(source)
+    tables, main, base = tables_in(source.path), columns[source.field], source.root or root
+    dialect = Dialect(source.encoding, source.header, source.separator, source.quoted)
+    with Parser() as parser:
+        opened = (open_sheet(f"{root}/{name}", parser, main, dialect) for name in tables.names)
+        if not (sheets := [sheet for sheet in opened if len(sheet)]):
+            raise InputError(f"{source.path} has no rows. Pass --data with the table that does.")
+        if (paths := source.paths) is None:
+            paths = (main,) if _names_files(sheets[0], main, source.root, decodable) else ()
+        spelt = [sheets[0].name_of(column) for column in paths]
+        files = {
+            field: _files(sheets, column, source.root, root)
+            for field, column in columns.items()
+            if sheets[0].name_of(column) in spelt
+        }
+        labels = _labels(sheets, source.labels, source.classes) if source.labels else ()
+        cells = {field: column for field, column in columns.items() if field not in files}
+        records = _cells(sheets, cells, source, base, parser) if cells else None
+    keys = distinct(files[source.field]) if source.field in files else _row_keys(sheets, root)
+    catalog = Catalog.of(keys, *labels)
+    spans = tuple(Spans(field, base, texts(names)).listed() for field, names in files.items())
+    notes = (*tables.notes, *next((sheet.notes for sheet in sheets if sheet.notes), ()))
+    return Listing(catalog, base if source.field in files else root, spans, records, notes)
+
+
+def _row_keys(sheets: list[Sheet], root: str) -> Iterator[str]:
+    for sheet in sheets:
+        name = os.path.relpath(sheet.path, root)
+        yield from (f"{name}#{row}" for row in range(1, len(sheet) + 1))
+
+
+def _names_files(sheet: Sheet, column: str, root: str | None, endings: Sequence[str]) -> bool:
+    """Whether most of the first cells name a file that exists, or that a stage would decode."""
+
+    def names_a_file(cell: str) -> bool:
+        if "\n" in cell.strip() or len(cell) >= _LONGEST_NAME:
+            return False
+        folder, name = root or os.path.dirname(sheet.path), as_path(cell)
+        if name.lower().endswith(tuple(endings)) or is_file(os.path.join(folder, name)):
+            return True
+        return name.startswith("/") and is_file(folder + name)
+
+    if not isinstance(sheet.values(column, 1)[0], str | None):
         return False
-    path = os.path.join(root or os.path.dirname(sheet.path), as_path(cell))
-    return path.lower().endswith(tuple(endings)) or (len(cell) < _LONGEST_NAME and _is_file(path))
+    cells = [it for it in sheet.values(column, _LOOKED_AT) if isinstance(it, str) and it.strip()]
+    return 2 * sum(map(names_a_file, cells)) >= max(len(cells), 1)
+
+
+def _filled(sheet: Sheet, column: str) -> list[Any]:
+    values = sheet.values(column)
+    for row, value in enumerate(values, 1):
+        if is_blank(value):
+            raise InputError(f'{sheet.path}: row {row} has no "{column}". Fill or remove the row.')
+        if isinstance(value, list | dict | np.ndarray):
+            raise InputError(
+                f'{sheet.path}: the column "{column}" holds several values in a cell. '
+                "List it under extras."
+            )
+    return values
 
 
 def _files(sheets: list[Sheet], column: str, given_root: str | None, root: str) -> list[str]:
-    names = []
+    base, names = given_root or root, list[str]()
     for sheet in sheets:
         beside = "" if given_root else os.path.dirname(os.path.relpath(sheet.path, root))
-        names += [os.path.join(beside, as_path(c)) for c in sheet.full_column(column).to_pylist()]
-    if not _is_file(first := os.path.join(given_root or root, names[0])):
+        cells = list(map(as_path, _filled(sheet, column)))
+        # Some manifests write /images/a.png for a file below their root.
+        slashed = next((cell for cell in cells if cell.startswith("/")), None)
+        if (
+            slashed
+            and not is_file(slashed)
+            and is_file(os.path.join(base, beside, slashed.lstrip("/")))
+        ):
+            cells = [cell.lstrip("/") for cell in cells]
+        names += [os.path.join(beside, cell) for cell in cells]
+    if not is_file(first := os.path.join(base, names[0])):
+        remedy = (
+            "Restore it, or correct the source's root" if given_root else "Give the source a root"
+        )
         raise InputError(
             f'{sheets[0].path}: the first file that "{column}" names, {first}, does not exist. '
-            "Give the source a root: the folder that the names are relative to."
+            f"{remedy}: the folder that the names are relative to."
         )
     return names
 
@@ -88,27 +141,42 @@ def _labels(
     sheets: list[Sheet], column: str, given: Sequence[str] | None
 ) -> tuple[np.ndarray, Sequence[str]]:
     where = f'{sheets[0].path}: the column "{column}"'
-    if pa.types.is_nested(sheets[0].first(column).type):
-        raise InputError(f"{where} holds several values in a cell. List it under extras.")
-    values = [value for sheet in sheets for value in sheet.full_column(column).to_pylist()]
-    labels, classes = numbered(values, where, given)
-    return labels, given or sheets[0].class_names(column) or classes
+    recorded, values = sheets[0].class_names(column), list[Any]()
+    for sheet in sheets:
+        if (own := sheet.class_names(column)) and (recorded := recorded or own) != own:
+            raise InputError(
+                f'{sheet.path} numbers the classes in "{column}" otherwise than the tables before '
+                "it. Save them with one list of classes."
+            )
+        values += _filled(sheet, column)
+    labels, classes = numbered(values, where, given if not recorded else None)
+    if given and recorded and not set(given).isdisjoint(recorded):
+        known = np.flatnonzero((labels >= 0) & (labels < len(recorded)))  # -1 is "no label"
+        labels[known] = numbered([recorded[n] for n in labels[known]], where, given)[0]
+    return labels, given or recorded or classes
 
 
-def _cells(sheets: list[Sheet], columns: dict[str, str], main: str, folder: str) -> Records:
-    if not sheets[0].path.lower().endswith(TEXTUAL):
-        groups, counts = zip(*(pair for s in sheets for pair in s.groups(columns)), strict=True)
+def _cells(
+    sheets: list[Sheet], columns: dict[str, str], source: Table, folder: str, parser: Parser
+) -> Records:
+    if binary := [sheet for sheet in sheets if isinstance(sheet, BinarySheet)]:
+        groups, counts = zip(*(pair for s in binary for pair in s.groups(columns)), strict=True)
         within = np.concatenate([np.arange(count) for count in counts])
         rows = np.stack([np.repeat(np.arange(len(groups)), counts), within], axis=1)
         return StoredCells(rows, list(groups))
-    tables = [
-        pa.table({f: s.column(c) if f == main else s.typed_column(c) for f, c in columns.items()})
-        for s in sheets
-    ]
-    try:
-        table = pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise InputError(
-            f"the tables' columns differ in type ({error}). Make them agree."
-        ) from None
+    separators = {s.separator for s in sheets if isinstance(s, DelimitedSheet)}
+    fields, arrays = [], []
+    for name, column in columns.items():
+        # All files together decide a column's type, so that it is the same in each.
+        cells = pa.chunked_array([chunk for s in sheets for chunk in s.column(column).chunks])
+        if not separators:
+            field, cells = typed_json(name, cells, parser)
+        else:
+            if name != source.field:
+                where = f'{source.path}: the column "{column}"'
+                cells = typed(cells, where, ";" in separators, source.decimal)
+            field = pa.field(name, cells.type)
+        fields.append(field)
+        arrays.append(cells)
+    table = pa.table(arrays, pa.schema(fields))
     return HeldCells(np.arange(len(table)), table, folder)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ppa.errors import InputError, not_known
-from ppa.sources.delimited import folded
-from ppa.sources.sheet import Sheet
+from ppa.sources.tables.layout import folded
+from ppa.sources.tables.sheet import Sheet, open_sheet
+from ppa.sources.tables.text import Parser
 from ppa.training.forecasting.kernels.model import Timing
 from ppa.training.forecasting.operators import work_of
 from ppa.training.forecasting.work import Tensor, Work
@@ -75,11 +76,16 @@ def _timing(operator: str, cell: Callable[[str], Any]) -> Timing:
 
 def read_table(path: Path) -> dict[str | None, list[Timing]]:
     """By device, which is None without such a column."""
-    sheet, columns = Sheet(str(path), _TIME), dict[str, list[Any]]()
+    with Parser() as parser:
+        return _timings(open_sheet(str(path), parser, _TIME), path)
+
+
+def _timings(sheet: Sheet, path: Path) -> dict[str | None, list[Timing]]:
+    columns: dict[str, list[Any]] = {}
     labels = {
-        name: [" ".join(str(it or "").split()) for it in sheet.column(name).to_pylist()]
+        name: [" ".join(str(it or "").split()) for it in sheet.values(name)]
         for name in ("operator", "device")
-        if name in map(folded, sheet.schema.names)
+        if name in map(folded, sheet.names)
     }
     if not len(sheet):
         raise InputError(f"{path} has no rows. Give a table of kernel timings.")
@@ -91,7 +97,7 @@ def read_table(path: Path) -> dict[str | None, list[Timing]]:
 
         def cell(name: str, row: int = row) -> Any:
             if name not in columns:
-                columns[name] = sheet.typed_column(name).to_pylist()
+                columns[name] = sheet.typed_values(name)
             return columns[name][row]
 
         try:

@@ -1,0 +1,1 @@
+"""Reading the files of a `table` source: CSV, TSV, JSON, Parquet and Arrow."""

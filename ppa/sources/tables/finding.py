@@ -1,0 +1,79 @@
+"""Which files a `table` source's path stands for."""
+
+import os
+from typing import NamedTuple
+
+from ppa.errors import InputError
+from ppa.sources.tables.sheet import ending_of
+from ppa.sources.tables.text import COMPRESSIONS, uncompressed_name
+from ppa.sources.walk import containers, find, pattern_of
+from ppa.units import count_of
+
+_FORMATS = {
+    ".csv": "CSV",
+    ".tsv": "TSV",
+    ".jsonl": "JSON",
+    ".ndjson": "JSON",
+    ".json": "JSON",
+    ".txt": "text",
+    ".parquet": "Parquet",
+    ".arrow": "Arrow",
+    ".feather": "Arrow",
+}
+_METADATA = (
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+    "state.json",
+    "metadata.json",
+    "manifest.json",
+    "config.json",
+)
+
+
+class Tables(NamedTuple):
+    """The names of a source's files, and notes on those that were passed over."""
+
+    names: list[str]
+    notes: tuple[str, ...] = ()
+
+
+def _spellings(*endings: str) -> tuple[str, ...]:
+    return tuple(ending + packed for ending in endings for packed in ("", *COMPRESSIONS))
+
+
+SURE_ENDINGS = (*_spellings(".csv", ".tsv", ".jsonl", ".ndjson"), ".parquet", ".arrow", ".feather")
+JSON_ENDINGS, TEXT_ENDINGS = _spellings(".json"), _spellings(".txt")
+"""Files with these endings are often no tables, so beside others they are not taken for any."""
+
+
+def is_metadata(name: str) -> bool:
+    """Whether it is what Hugging Face and others leave beside a dataset."""
+    base = os.path.basename(name).lower()
+    return base in _METADATA or (base.startswith("cache-") and base.endswith(".arrow"))
+
+
+def tables_in(path: str) -> Tables:
+    every = list(find(path))
+    every = [name for name in every if not is_metadata(name)] or every
+    sure = [name for name in every if name.lower().endswith(SURE_ENDINGS)]
+    maybe = [name for name in every if name.lower().endswith(JSON_ENDINGS)]
+    if not sure and len(every) == 1 and pattern_of(path) and not maybe:
+        return Tables(every)  # a file that is named is a table, whatever its ending
+    endings = SURE_ENDINGS if sure else JSON_ENDINGS if maybe else SURE_ENDINGS + TEXT_ENDINGS
+    if maybe and all(_FORMATS[ending_of(name)] == "JSON" for name in sure):
+        endings = SURE_ENDINGS + JSON_ENDINGS
+    listed = set(every)
+    names = [name for name in containers(path, endings) if name in listed]
+    if len(kinds := {_FORMATS[ending_of(name)] for name in names}) > 1:
+        raise InputError(
+            f"{path} holds tables of several kinds ({', '.join(sorted(kinds))}). "
+            "Name one file, or a glob."
+        )
+    # An archive beside the file that was unpacked from it would give every row twice.
+    taken = [
+        it for it in names if uncompressed_name(it) == it or uncompressed_name(it) not in listed
+    ]
+    if left := sorted({*sure, *maybe} - set(taken)):
+        return Tables(taken, (f"Ignored {count_of(len(left), 'file')}, such as {left[0]}.",))
+    return Tables(taken)

@@ -1,0 +1,75 @@
+"""For `ppa init`: the first values of a table's columns, and where the files that it lists are."""
+
+import contextlib
+import os
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from ppa.errors import InputError
+from ppa.remote.url import is_url
+from ppa.sources.heldout import purpose_of
+from ppa.sources.table import as_path, is_file
+from ppa.sources.tables.finding import tables_in
+from ppa.sources.tables.headers import missing_header
+from ppa.sources.tables.layout import Dialect, find_layout
+from ppa.sources.tables.sheet import ending_of, is_delimited, open_sheet, reading_table
+from ppa.sources.tables.text import Parser, read_text
+from ppa.sources.tables.values import is_media
+from ppa.sources.walk import find, root_of
+
+_ROWS, _MOST_COLUMNS = 9, 256
+
+
+class Preview(NamedTuple):
+    """The top of a source's first table."""
+
+    path: str
+    header: list[str] | None
+    """Names for its columns, if it has none."""
+    columns: dict[str, list[Any]]
+
+
+def _media_or_value(value: Any) -> Any:
+    return (value["bytes"] or value["path"]) if is_media(value) else value
+
+
+def preview(path: str, whole: Collection[str] = ()) -> Preview:
+    """Columns whose names, in lower case, are in `whole` are read to their ends."""
+    for name in tables_in(path).names:
+        file, header, columns = f"{root_of(path)}/{name}", None, {}
+        if is_delimited(file):
+            with reading_table(file):
+                layout = find_layout(read_text(file, None), None, Dialect(), ending_of(file))
+            header = missing_header(layout)
+        with Parser() as parser:
+            sheet = open_sheet(file, parser, dialect=Dialect(header=header))
+            for column in filter(None, sheet.names[:_MOST_COLUMNS] if len(sheet) else ()):
+                with contextlib.suppress(InputError):  # a column that can't be read is not chosen
+                    values = sheet.values(column, None if column.casefold() in whole else _ROWS)
+                    columns[column] = list(map(_media_or_value, values))
+        if columns:
+            return Preview(file, header, columns)
+    raise InputError(f"{path} has no rows. Name the folder or file that has the data.")
+
+
+def files_root(table: str, cells: Sequence[str]) -> str | None:
+    """The folder that has the files `cells`, if that is not the table's own and is beyond doubt.
+
+    It is looked for above the table, and below it.
+    """
+    folder, names = os.path.dirname(table), [as_path(cell).lstrip("/") for cell in cells]
+
+    def has_them(root: str) -> bool:
+        return all(is_file(f"{root}/{name}") for name in names)
+
+    is_absolute = cells[0].startswith("/") and is_file(as_path(cells[0]))
+    if is_url(table) or is_absolute or has_them(folder):
+        return None
+    if has_them(above := os.path.dirname(folder)):
+        return above
+    ending = f"/{names[0]}"
+    below = [name.removesuffix(ending) for name in find(folder) if name.endswith(ending)]
+    if len(below := [it for it in below if has_them(f"{folder}/{it}")]) > 1:
+        purpose = purpose_of(os.path.basename(table)) or "train"
+        below = [it for it in below if purpose_of(it) == purpose]
+    return f"{folder}/{below[0]}" if len(below) == 1 else None
