@@ -75,16 +75,23 @@ def located(spans: Spans, positions: Positions, readers: Readers) -> tuple[Files
 
 
 def _refuse_if_changed(spans: Spans, positions: Positions, values: Packed) -> None:
-    """At the offsets that were listed, a file that has been replaced holds other samples."""
+    """Raises if the values that have just been read may not be those samples' own.
+
+    A tar file that has been replaced holds other samples at the offsets that were listed, and a
+    whole file that has grown since it was measured has been read only in part.
+    """
+    if spans.checks is None and spans.statuses is not None:
+        return  # a whole object's size is checked as it comes
+    paths = spans.paths(positions)
+    expected = values.layout.lengths if spans.checks is None else spans.checks[positions]
     if spans.checks is None:
-        return
-    paths, checks = spans.paths(positions), spans.checks[positions].tolist()
-    if spans.statuses is None:
+        found = LocalFiles(paths, keep_open=0).sizes().tolist()
+    elif spans.statuses is None:
         signatures = {path: signature(path) for path in set(paths)}
         found = [signatures[path] for path in paths]
     else:
         found = [xxhash.xxh3_64_intdigest(values[n][:CHECKED_BYTES]) for n in range(len(paths))]
-    for path, listed, now in zip(paths, checks, found, strict=True):
+    for path, listed, now in zip(paths, expected.tolist(), found, strict=True):
         if now != listed:
             raise changed(path)
 

@@ -35,7 +35,7 @@ def library() -> Any:
 
 def prepared_in(path: str) -> str:
     """The folder of the one dataset at or below `path`."""
-    found = [name for name in find(path) if os.path.basename(name) == INFO]
+    found = find(path, lambda name: os.path.basename(name) == INFO)
     folders = [os.path.dirname(f"{root_of(path)}/{name}") for name in found]
     if len(folders) != 1:
         holds = f"several datasets ({', '.join(folders[:5])})" if folders else f"no {INFO}"

@@ -1,20 +1,25 @@
 """Finding the files that a path stands for."""
 
-import fnmatch
-import glob
+import functools
+import itertools
 import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ppa.errors import InputError
 from ppa.remote.url import Location, Status, Url, is_url
+from ppa.sources import heldout
+from ppa.sources.folders import STORE_MARKER as STORE_MARKER
+from ppa.sources.folders import Walk, is_litter, is_store
 from ppa.sources.heldout import are_purposes as are_purposes
 from ppa.sources.heldout import purposes as purposes
+from ppa.sources.patterns import Progress, Selection, escape, is_pattern
 
-_LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__"})
-STORE_MARKER = ".ppa-store"
-_NUMBERS = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+MOST_OBJECTS_BY_NAME = 1_000_000
+_FIRST_ASKED = 16
+
+IsWanted = Callable[[str], bool]
 
 
 def root_of(path: str, ask: bool = True) -> Location:
@@ -24,139 +29,171 @@ def root_of(path: str, ask: bool = True) -> Location:
     """
     if is_url(path):
         url = Url(path)
-        while url != url.parent and (
-            glob.has_magic(url.text[len(url.server) :]) or _NUMBERS.search(url.text)
-        ):
+        while url != url.parent and _is_open(url.text.split("/", 3)[3], path):
             url = url.parent
         return url.parent if ask and url.text == path and url.is_file() else url
     root = Path(path)
-    while not os.path.isdir(root) and (
-        glob.has_magic(str(root)) or _NUMBERS.search(str(root)) or os.path.isfile(root)
-    ):
+    while not os.path.isdir(root) and (_is_open(str(root), path) or os.path.isfile(root)):
         root = root.parent
     return root
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
-
-
-def is_store(folder: str | Path) -> bool:
-    """One that is built inside its source must not become a class, or a table, of that source."""
-    return os.path.exists(f"{folder}/{STORE_MARKER}")
-
-
-def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The files below `folder`, relative and sorted. Links are followed, except round a loop."""
-    real = os.path.realpath(folder)
-    if real in above or (prefix and is_store(folder)):
-        return
-    names, folders = [], set()
-    try:
-        with os.scandir(folder) as scan:
-            for entry in scan:
-                linked = entry.is_symlink()  # os.path's tests survive a link to itself
-                if os.path.isdir(entry) if linked else entry.is_dir():
-                    folders.add(entry.name)
-                elif not (os.path.isfile(entry) if linked else entry.is_file()):
-                    continue
-                if not is_litter(entry.name):
-                    names.append(entry.name)
-    except OSError as error:
-        raise InputError(
-            f"{folder} can't be listed: {error.strerror}. Check its permissions."
-        ) from None
-    names.sort()
-    for name in names:
-        if name in folders:
-            yield from walk(f"{folder}/{name}", f"{prefix}{name}/", above | {real})
-        else:
-            yield prefix + name
-
-
-def _numbered(pattern: str) -> Iterator[str]:
-    """Spell out `shard-{00..15}.tar`."""
-    if not (found := _NUMBERS.search(pattern)):
-        yield pattern
-        return
-    for number in range(int(found[1]), int(found[2]) + 1):
-        yield from _numbered(pattern.replace(found[0], str(number).zfill(len(found[1])), 1))
-
-
-def _required(root: Location, pattern: str, exists: bool) -> str:
-    """Unlike a wildcard's, each of a range's files must exist."""
-    if not (exists or glob.has_magic(pattern)):
-        raise InputError(f"{root / pattern} does not exist. Restore it, or correct the range.")
-    return pattern
-
-
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    if not (parts and pattern):
-        return not (parts or pattern)
-    if pattern[0] == "**":
-        rest = pattern[1:]
-        return not rest or _matches(parts, rest) or _matches(parts[1:], pattern)
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _in_order(keys: Iterable[str]) -> list[str]:
-    wanted = (key for key in keys if not any(map(is_litter, key.split("/"))))
-    return sorted(wanted, key=lambda key: key.split("/"))
-
-
-def find_objects(path: str) -> dict[str, Status]:
-    """As `find`, for a URL: the same keys in the same order as for a folder of the same files."""
-    root = Url(str(root_of(path)))
-    patterns = list(_numbered(path[len(root.text) + 1 :]))
-    if patterns[0] and not glob.has_magic(patterns[0]):  # which a server need not be able to list
-        found = root.statuses(patterns)
-        return {
-            key: found[key] for key in _in_order(_required(root, p, p in found) for p in patterns)
-        }
-    if not (found := root.find()):
-        raise InputError(f"{root} does not exist. Correct the source's path, or pass --data PATH.")
-    stores = tuple(k.removesuffix(STORE_MARKER) for k in found if k.endswith(f"/{STORE_MARKER}"))
-    globs = [(pattern or "**").split("/") for pattern in patterns]
-    keys = (key for key in found if any(_matches(key.split("/"), it) for it in globs))
-    return {key: found[key] for key in _in_order(keys) if not key.startswith(stores)}
+def _is_open(start: str, path: str) -> bool:
+    """Whether the start of a path is a pattern, or ends within a list such as `{a/b,c}`."""
+    return is_pattern(start) or (start.count("{") > start.count("}") and is_pattern(path))
 
 
 def pattern_of(path: str) -> str:
+    """The part of `path` below `root_of(path)`. It is empty for a folder."""
     if isinstance(root := root_of(path), Url):
         return path[len(root.text) + 1 :]
     pattern = "" if root == Path(path) else str(Path(path).relative_to(root))
-    return glob.escape(pattern) if os.path.isfile(path) else pattern
+    return escape(pattern) if os.path.isfile(path) else pattern
 
 
-def find(path: str) -> Iterator[str]:
-    """The files of a folder, a glob or a single path, relative to `root_of(path)`."""
-    if is_url(path):
-        return iter(find_objects(path))
-    root, pattern = Path(str(root_of(path))), pattern_of(path)
-    if not os.path.isdir(root):
-        raise InputError(f"{root} does not exist. Correct the source's path, or pass --data PATH.")
-    if not pattern:
-        return walk(str(root))
-    keys = (
-        key
-        for spelt in (_required(root, it, os.path.exists(root / it)) for it in _numbered(pattern))
-        for key in glob.iglob(spelt, root_dir=root, recursive=True)
-        if os.path.isfile(root / key)
+class Search:
+    """The wanted files of a folder, a glob or a single path, relative to its root and sorted.
+
+    A URL gives the same keys in the same order as a folder of the same files.
+    """
+
+    def __init__(self, path: str, is_wanted: IsWanted | None = None) -> None:
+        self.path, self.root, self.pattern = path, root_of(path), pattern_of(path)
+        self.selection = Selection(self.pattern)
+        self._is_wanted = is_wanted or (lambda key: True)
+        self._has_unwanted = False
+        self.statuses: dict[str, Status] = {}
+        """At a URL, those of the objects that have been found."""
+        self.stores: list[str] = []
+        """The stores that were passed over, each with a slash at its end."""
+        self.passed_over: list[str] = []
+        """Names that stand for no data, such as pipes."""
+
+    def __iter__(self) -> Iterator[str]:
+        found = False
+        for key in self._objects(self.root) if isinstance(self.root, Url) else self._files():
+            found = True
+            yield key
+        first, *others = self.selection.patterns
+        is_plain_glob = not (others or first.ranges)
+        if not found and (self._has_unwanted or is_plain_glob):
+            return  # the caller says what it was looking for
+        if missing := self.selection.missing():
+            raise self._lacks(missing)
+
+    def _lacks(self, name: str) -> InputError:
+        return InputError(
+            f"{self.root / name} does not exist, or has no samples. Restore it, or correct the "
+            "range or list in the source's path."
+        )
+
+    def _absent(self) -> InputError:
+        return InputError(
+            f"{self.root} does not exist. Correct the source's path, or pass --data PATH."
+        )
+
+    def _takes(self, key: str) -> bool:
+        self._has_unwanted |= not (wanted := self._is_wanted(key))
+        return wanted
+
+    def _files(self) -> Iterator[str]:
+        if not os.path.isdir(root := str(self.root)):
+            raise self._absent()
+        if os.path.isfile(self.path):  # whose folder need not be listed
+            self.selection.count([(0, ())])
+            return filter(self._takes, [os.path.basename(self.path)])
+        walk = Walk(root, self.selection, self._takes)
+        self.stores, self.passed_over = walk.stores, walk.passed_over
+        return iter(walk)
+
+    def _objects(self, root: Url) -> Iterator[str]:
+        listed = self._objects_by_name(root) or root.find()
+        if not listed:
+            raise self._absent()
+        names_in = defaultdict[str, list[str]](list)
+        for key in listed:
+            names_in[key[: key.rfind("/") + 1]].append(key.rpartition("/")[2])
+        self.stores = [prefix for prefix, names in names_in.items() if prefix and is_store(names)]
+        stores = tuple(self.stores)
+
+        @functools.lru_cache(1)
+        def progress_in(folder: str) -> Progress:
+            progress = self.selection.start
+            for name in folder.split("/") if folder else ():
+                progress = self.selection.inside(progress, name, is_litter(name))
+            return progress
+
+        for key in sorted(listed, key=lambda key: key.split("/")):
+            folder, _, name = key.rpartition("/")
+            found = self.selection.matches(progress_in(folder), name, is_litter(name))
+            if found and not key.startswith(stores) and self._takes(key):
+                self.selection.count(found)
+                self.statuses[key] = listed[key]
+                yield key
+
+    def _objects_by_name(self, root: Url) -> dict[str, Status]:
+        """Those that a path without wildcards names, which a server need not be able to list.
+
+        It is empty if the path has wildcards, or names folders.
+        """
+        patterns = self.selection.patterns
+        if any(it.is_wild for it in patterns):
+            return {}
+        if sum(it.count for it in patterns) > MOST_OBJECTS_BY_NAME:
+            raise InputError(
+                f"{self.path} names over {MOST_OBJECTS_BY_NAME:,} objects. Correct the range, or "
+                "use a wildcard."
+            )
+        names, found = (name for it in patterns for name in it.spellings()), dict[str, Status]()
+        # In growing lots, so that a range which is far too long is soon found out.
+        while lot := list(itertools.islice(names, _FIRST_ASKED + 8 * len(found))):
+            found |= root.statuses(lot)
+            if gone := next((name for name in lot if name not in found), None):
+                if _has_objects(root / gone):
+                    return {}
+                raise self._lacks(gone)
+        return found
+
+
+def _has_objects(folder: Url) -> bool:
+    try:
+        return bool(folder.find())
+    except InputError:  # one may be allowed to read, but not to list
+        return False
+
+
+def find(path: str, is_wanted: IsWanted | None = None) -> Iterator[str]:
+    """The files of a folder, a glob or a single path, relative to `root_of(path)`.
+
+    A broken link is an error if its name is wanted, or if it may have led to a folder.
+    """
+    return iter(Search(path, is_wanted))
+
+
+def mixed_parts(root: Location, names: list[str], remedy: str) -> InputError:
+    """The error for a source that holds both training and held-out data."""
+    beside = " beside other samples" if len(names) == 1 else ""
+    return InputError(
+        f"{root} holds {' and '.join(names[:6])}{beside}, so training and held-out data would be "
+        f"mixed. {remedy}"
     )
-    return iter(_in_order(keys))
 
 
-def containers(path: str, endings: tuple[str, ...]) -> list[str]:
-    """The files that each hold many samples."""
-    names = [name for name in find(path) if name.lower().endswith(endings)]
-    if not names:
+def containers(path: str, endings: tuple[str, ...], is_wanted: IsWanted | None = None) -> list[str]:
+    """The files that each hold many samples, such as tables."""
+    search = Search(
+        path, lambda name: name.lower().endswith(endings) and (not is_wanted or is_wanted(name))
+    )
+    if not (names := list(search)):
         raise InputError(
             f"{path} holds no file that ends in {', '.join(endings)}. "
             "Correct the source's path, or pass --data PATH."
         )
-    if not pattern_of(path) and len(found := purposes(names)) > 1:
-        raise InputError(
-            f"{path} holds files for {' and '.join(sorted(found))}, which would be mixed. "
-            "Name one's folder, or a glob such as **/train*."
+    if mixed := heldout.mixed_containers(names, heldout.purposes_named(search.pattern)):
+        raise mixed_parts(
+            search.root,
+            mixed,
+            "Name one part's file or folder, or a glob such as **/train*. To take several, name "
+            "each, as in {train,val}*.",
         )
     return names

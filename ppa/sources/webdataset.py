@@ -3,6 +3,7 @@
 import array
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,17 +18,19 @@ from ppa.remote.readers import LARGE_READS, in_order
 from ppa.remote.url import Url, is_url
 from ppa.sources.catalog import Catalog, distinct, each, texts
 from ppa.sources.files import dotted
+from ppa.sources.folders import is_litter
 from ppa.sources.labels import numbered
 from ppa.sources.listing import Listing, Spans
 from ppa.sources.tar import Member, TarReader
 from ppa.sources.versions import CHECKED_BYTES, changed, signature
-from ppa.sources.walk import containers, is_litter, root_of
+from ppa.sources.walk import containers, root_of
 from ppa.spec.sources import WebDataset
 from ppa.units import count_of
 
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
 ENDINGS = (".tar", *_COMPRESSED)
 """Compressed files are among them so that they are refused, and not passed over."""
+_PACKED = re.compile(f"({'|'.join(map(re.escape, _COMPRESSED))})$", re.I)
 
 
 class Found(NamedTuple):
@@ -139,8 +142,14 @@ class _Scan:
             yield stem
 
 
+def _without_packed_twins(names: list[str]) -> list[str]:
+    """Without the compressed files that lie beside what was unpacked from them."""
+    listed = set(names)
+    return [it for it in names if not (_PACKED.search(it) and _PACKED.sub(".tar", it) in listed)]
+
+
 def list_tars(source: WebDataset, decodable: Sequence[str]) -> Listing:
-    root, names = str(root_of(source.path)), containers(source.path, ENDINGS)
+    root, names = str(root_of(source.path)), _without_packed_twins(containers(source.path, ENDINGS))
     wanted = {source.field: dotted(source.endings or decodable)}
     wanted |= {extra: dotted([extra]) for extra in source.extras}
     label = dotted([source.labels] if source.labels else [])
