@@ -90,9 +90,10 @@ def _overlapped(batches: Iterable[Any], device: torch.device) -> Generator[Any, 
                 copying.append((stream.record_event(), there))
             # Letting go of a host buffer lets a worker overwrite it, so its copy must be over.
             sources.append((copying[-1][0], on_host))
-            while len(sources) > 2 or (sources and sources[0][0].query()):
-                sources[0][0].synchronize()
-                sources.popleft()
+            with torch.cuda.device(device):
+                while len(sources) > 2 or (sources and sources[0][0].query()):
+                    sources[0][0].synchronize()
+                    sources.popleft()
             if len(copying) > 1:
                 yield hand_over()
         if copying:

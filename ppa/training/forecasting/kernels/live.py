@@ -117,6 +117,7 @@ def measure(device: torch.device, seconds: float) -> tuple[list[Timing], Overhea
     longest_s = min(_LONGEST_S, seconds / 400) / (20 if device.type == "cuda" else 1)
     with (
         tempfile.TemporaryDirectory(prefix="ppa-") as scratch,
+        torch.cuda.device(device if device.type == "cuda" else -1),  # -1 selects none
         torch.random.fork_rng([device] * (device.type == "cuda")),
         torch.enable_grad(),
     ):
