@@ -13,6 +13,10 @@ class DeviceClock:
         self._cuda = cuda
         self._device: int | None = None
         self._last: tuple[Any, float] | None = None
+        self._compute_stream: Any = None
+        """The stream on which the latest phase began."""
+        self._comm_streams: set[Any] = set()
+        """Other streams on which collectives have been issued, as FSDP's all-gathers are."""
 
     def _in_use(self) -> list[int]:
         """The devices on which this process holds tensors."""
@@ -30,8 +34,30 @@ class DeviceClock:
                 return None
             self._device = current if (current := cuda.current_device()) in used else used[0]
         event = cuda.Event(enable_timing=True)
-        event.record(cuda.current_stream(self._device))
+        self._compute_stream = cuda.current_stream(self._device)
+        event.record(self._compute_stream)
         return event
+
+    def note_collective(self) -> bool:
+        """Take note of a collective's stream, and return whether it overlaps the computation."""
+        if self._compute_stream is None:
+            return False
+        stream = self._cuda.current_stream(self._device)
+        overlaps = stream not in (self._compute_stream, self._cuda.default_stream(self._device))
+        if overlaps:
+            self._comm_streams.add(stream)
+        return overlaps
+
+    def note_event(self, stream: Any, event: Any) -> None:
+        """Mark an event that the job has recorded, if it comes after an overlapped collective."""
+        if isinstance(event, self._cuda.Event):
+            event._ppa_follows_comm = stream in self._comm_streams
+
+    def waits_for_comm(self, stream: Any, event: Any) -> bool:
+        """Whether `stream.wait_event(event)` holds the computation until a collective is over."""
+        if not getattr(event, "_ppa_follows_comm", False):
+            return False
+        return bool(stream == self._compute_stream == self._cuda.current_stream(self._device))
 
     def has_passed(self, step: Step) -> bool:
         if step.marks[-1][2] is None:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import loaders
+from .device import DeviceClock
 from .imports import OnImport
 from .log import Log
 from .tracer import Step, Tracer
@@ -54,6 +55,10 @@ class Hooks:
     def _event(self) -> Any:
         return self._safely(self._log.clock.event) if self._log and self._has_cuda() else None
 
+    def _clock(self) -> DeviceClock:
+        assert self._log  # which is there before any wrapper is
+        return self._log.clock
+
     def _finish(self, step: Step) -> None:
         if self._log:
             self._safely(self._log.add, step)
@@ -81,7 +86,7 @@ class Hooks:
         start_afresh()
         self._has_cuda = torch.cuda.is_initialized
         os.register_at_fork(after_in_child=start_afresh)
-        self._wrappers = wrap = Wrappers(torch, self._tracer, self._safely)
+        self._wrappers = wrap = Wrappers(torch, self._tracer, self._clock, self._safely)
         data, updates = torch.utils.data.dataloader, sys.modules["torch.optim.optimizer"]
         self._replace(data.DataLoader, "__iter__", wrap.begin_pass(loaders.of_torch))
         self._replace(data._BaseDataLoaderIter, "__next__", wrap.fetch)
@@ -90,6 +95,8 @@ class Hooks:
         for name in _COLLECTIVES.split():
             self._replace(torch.distributed, name, wrap.collective)
         self._replace(getattr(torch.distributed, "Work", None), "wait", wrap.collective)
+        self._replace(torch.cuda.Stream, "record_event", wrap.record_event)
+        self._replace(torch.cuda.Stream, "wait_event", wrap.wait_event)  # `wait_stream` calls both
         self._undo.callback(updates.register_optimizer_step_pre_hook(wrap.before_update).remove)
         self._undo.callback(updates.register_optimizer_step_post_hook(wrap.after_update).remove)
         gc.callbacks.append(self._tracer.collecting)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .device import DeviceClock
 from .loaders import About, samples_in
 from .tracer import BACKWARD, COMM, DATA, FORWARD, OPTIMIZER, OTHER, Tracer
 
@@ -16,8 +17,10 @@ Function = Callable[..., Any]
 
 
 class Wrappers:
-    def __init__(self, torch: Any, tracer: Tracer, safely: Function) -> None:
-        self._torch, self._tracer, self._safely = torch, tracer, safely
+    def __init__(
+        self, torch: Any, tracer: Tracer, clock: Callable[[], DeviceClock], safely: Function
+    ) -> None:
+        self._torch, self._tracer, self._clock, self._safely = torch, tracer, clock, safely
         self._compiling = torch.compiler.is_dynamo_compiling
 
     def forward(self, original: Function) -> Function:
@@ -76,11 +79,40 @@ class Wrappers:
         tracer, compiling = self._tracer, self._compiling
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or tracer.phase == DATA or tracer.thread != threading.get_ident():
+            if compiling() or self._safely(self._clock().note_collective):
+                return original(*args, **kwargs)
+            if tracer.phase == DATA or tracer.thread != threading.get_ident():
                 return original(*args, **kwargs)
             outer = tracer.switch(COMM)
             try:
                 return original(*args, **kwargs)
+            finally:
+                tracer.switch(outer)
+
+        return call
+
+    def record_event(self, original: Function) -> Function:
+        def call(stream: Any, *args: Any, **kwargs: Any) -> Any:
+            event = original(stream, *args, **kwargs)
+            if not self._compiling():
+                self._safely(self._clock().note_event, stream, event)
+            return event
+
+        return call
+
+    def wait_event(self, original: Function) -> Function:
+        """Of a collective on a side stream, only the time that computation waits for it counts."""
+        tracer = self._tracer
+
+        def call(stream: Any, event: Any) -> Any:
+            if self._compiling() or not self._safely(self._clock().waits_for_comm, stream, event):
+                return original(stream, event)
+            # On a GPU, autograd's own thread runs the backward pass while the job's waits for it.
+            if tracer.phase != BACKWARD and tracer.thread != threading.get_ident():
+                return original(stream, event)
+            outer = tracer.switch(COMM)
+            try:
+                return original(stream, event)
             finally:
                 tracer.switch(outer)
 
