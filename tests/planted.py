@@ -24,13 +24,18 @@ DISK = (
 _BLANK_TRIAL = dict.fromkeys((field.name for field in dataclasses.fields(TrialRecord)), 0)
 
 
+def _executor(split):
+    return "dataloader" if split == "original" else "threads"
+
+
 def plant(
     db, splits=SPLITS, *, noise=0.01, rounds=5, efficiency=1.0, gil_us=1.0, more=(), seed=0, size=8,
-    store=DISK, **about,
+    store=DISK, untimed=(), own_workers=None, **about,
 ):  # fmt: skip
     stages = ["decode_image", {"resize": {"size": size}}]
     pipeline = ppa.Pipeline(source={"path": "."}, stages=stages)
     options = Options.of(pipeline, workers="1,2", codecs="none")
+    options = dataclasses.replace(options, own_workers=own_workers)
     journal, jitter = Journal(db, "profile", pipeline, options), random.Random(seed)
     records = [
         StageRecord(0, "source", "storage", False, 10, 100_000, "bytes"),
@@ -43,17 +48,17 @@ def plant(
         ProbeRecord("memory", "copy", 2, 4e10, 1, True),
     ]
     for ordinal, (split, (done, stored, _, build_us)) in enumerate(splits.items()):
-        records.append(
-            SplitRecord(
-                split, "none", ordinal, done, True, None, stored, stored, 0, 0, 0, build_us, 1
-            )
+        record = SplitRecord(
+            split, "none", ordinal, done, True, None, stored, stored, 0, 0, 0, build_us, 1
         )
-    cells = itertools.product(range(rounds), splits, [(1, "warm"), (2, "warm"), (2, "cold")])
+        records.append(dataclasses.replace(record, executors=_executor(split)))
+    timed = [split for split in splits if split not in untimed]
+    cells = itertools.product(range(rounds), timed, [(1, "warm"), (2, "warm"), (2, "cold")])
     for number, (round_, split, (workers, cache)) in enumerate(cells):
         _, stored, core_us, _ = splits[split]
         core_us *= jitter.lognormvariate(0, noise) / (efficiency if workers == 2 else 1)
         rate = min(workers * 1e6 / core_us, 2e9 / stored if cache == "cold" else 1e9)
-        strategy = ppa.Strategy.at(split, workers=workers, executor="threads")
+        strategy = ppa.Strategy.at(split, workers=workers, executor=_executor(split))
         parts = {key: value for key, value in strategy.to_dict().items() if key != "shares"}
         figures = {
             "trial": number, "round": round_, "strategy_id": strategy.strategy_id, "split": split,

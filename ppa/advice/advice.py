@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ppa.advice.candidate import Candidate, one_a_split
+from ppa.advice.candidate import NOT_TIMED, Candidate, one_a_split
 from ppa.advice.choice import Choice, Verdict, choose, objective_for, reaching, scorer
 from ppa.advice.costs import costs_of
 from ppa.advice.flips import Band, bands, shortfall
@@ -16,6 +16,7 @@ from ppa.advice.setting import Setting
 from ppa.errors import InputError
 from ppa.results.records import Finding
 from ppa.results.run import Run
+from ppa.spec.strategy import ORIGINAL
 from ppa.stats import Estimate
 from ppa.tabular import Row, Tabular
 from ppa.units import count_of, format_number
@@ -41,7 +42,7 @@ class Advice(Tabular):
     best: Candidate
     candidates: list[Candidate] = field(repr=False)
     rivals: list[Candidate] = field(repr=False)
-    """Those that can't be told from the best."""
+    """Those that can't be told from the best, since they are close to it or were not timed."""
     objective: str = field(repr=False)
     mix: Candidate | None = field(repr=False)
     """The fastest mix, if it beats every single split."""
@@ -107,6 +108,11 @@ def search_for(run: Run, question: Question) -> Search:
 
 def advise(run: Run, question: Question) -> Advice:
     search = search_for(run, question)
+    if not any(cost.is_timed and cost.split != ORIGINAL for cost in search.costs):
+        raise InputError(
+            f"run {run.run_id} holds no trial of ppa's loader, so there is no advice to give. "
+            f"{_why_untimed(run)}"
+        )
     setting, candidates = search.model.setting, search.singles()
     fastest = max((c.samples_per_s for c in candidates if c.eligible), default=0)
     mixed = mixes(search)
@@ -134,20 +140,46 @@ def advise(run: Run, question: Question) -> Advice:
         for c in candidates
     ]
     choice = choose([c for c in candidates if c.eligible], question, setting)
+    untimed = _untimed_rivals(run, candidates, choice.best)
+    findings = [*run.findings, *_findings(search, choice, eligible)]
+    if untimed:
+        names = ", ".join(rival.strategy_id for rival in untimed)
+        message = f"The best may be among those that no trial timed: {names}."
+        findings.append(Finding("untimed", "fired", message, _why_untimed(run)))
     return Advice(
         run=run,
-        verdict=choice.verdict,
+        verdict="undecided" if untimed else choice.verdict,
         best=choice.best,
         candidates=candidates,
-        rivals=choice.rivals,
+        rivals=[*choice.rivals, *untimed],
         objective=objective,
         mix=mix,
-        flips=bands(search),
+        flips=[] if untimed else bands(search),
         assumptions=setting.assumptions(run) + _objective_assumptions(objective, question, setting),
-        findings=[*run.findings, *_findings(search, choice, eligible)],
+        findings=findings,
         question=question,
         setting=setting,
     )
+
+
+def _lack_of_shared_memory(run: Run) -> Finding | None:
+    return next((finding for finding in run.findings if finding.rule == "shared_memory"), None)
+
+
+def _why_untimed(run: Run) -> str:
+    if lack := _lack_of_shared_memory(run):
+        return f"{lack.message} {lack.remedy}"
+    return "Profile again, to the end, with a larger --budget and room in --scratch."
+
+
+def _untimed_rivals(run: Run, candidates: list[Candidate], best: Candidate) -> list[Candidate]:
+    """The splits that only the lack of a trial keeps from being picked."""
+    if best.bottleneck == "target" and best is baseline(candidates):  # nothing is cheaper
+        return []
+    untimed = [candidate for candidate in candidates if candidate.reason == NOT_TIMED]
+    if _lack_of_shared_memory(run):  # torch's DataLoader can't run here
+        untimed = [candidate for candidate in untimed if candidate.executor != "dataloader"]
+    return one_a_split(untimed)
 
 
 def _preferred(mixed: list[Candidate]) -> Candidate | None:

@@ -9,6 +9,9 @@ from ppa.advice.model import Blend, Doubts, Model, Prediction
 from ppa.spec.strategy import Strategy
 from ppa.stats import Estimate, summarise
 
+NOT_TIMED = "no trial timed it"
+"""The `reason` of a candidate that would otherwise be eligible."""
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -33,7 +36,8 @@ class Candidate:
     samples_per_s: float
     low: float
     high: float
-    basis: Literal["measured", "predicted"]
+    basis: Literal["measured", "predicted", "untimed"]
+    """If untimed, the rate and its interval are NaN, and it is not eligible."""
     beyond_cores: int | None
     """The most cores timed, if this is a prediction for more."""
     bottleneck: str
@@ -71,7 +75,22 @@ class Candidate:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+        row = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+        unknown = ("samples_per_s", "low", "high") if self.basis == "untimed" else ()
+        return row | dict.fromkeys(unknown)
+
+    def without_rate(self) -> "Candidate":
+        """This candidate with only its size and build time, which need no trial."""
+        return replace(
+            self,
+            samples_per_s=math.nan,
+            low=math.nan,
+            high=math.nan,
+            basis="untimed",
+            bottleneck="unknown",
+            eligible=False,
+            reason=self.reason or NOT_TIMED,
+        )
 
     def capped(self, target: float) -> "Candidate":
         """As a consumer that takes `target` samples a second would see it."""

@@ -68,6 +68,11 @@ class Cost:
         return self.split, self.rewrites, self.codec
 
     @property
+    def is_timed(self) -> bool:
+        """Whether a trial ran its online stages. If not, its times are guesses to plan with."""
+        return self.timed_cores is not None
+
+    @property
     def in_source(self) -> bool:
         return self.split in (NONE, ORIGINAL)
 

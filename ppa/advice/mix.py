@@ -74,7 +74,7 @@ def mixes(search: Search) -> list[Candidate]:
     eligible = [
         cost
         for cost in search.preferred
-        if cost.eligible and not cost.rewrites and cost.executor != "dataloader"
+        if cost.eligible and cost.is_timed and not cost.rewrites and cost.executor != "dataloader"
     ]
     for codec in dict.fromkeys(cost.codec for cost in eligible if not cost.in_source):
         costs = [cost for cost in eligible if cost.in_source or cost.codec == codec]

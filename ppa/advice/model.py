@@ -244,7 +244,8 @@ class Model:
         source, source_bytes = setting.source, self.run.stages[0].bytes_out
         client_us = source.request_cpu_us / setting.outputs_per_sample
         client_us += source_bytes * source.byte_cpu_us
-        cpu_s = (_mean(blend, lambda c: c.build_cpu_us) + built * client_us) / 1e6 / setting.cpus
+        cores = 1 if self.run.options.get("inline") else setting.cpus
+        cpu_s = (_mean(blend, lambda c: c.build_cpu_us) + built * client_us) / 1e6 / cores
         reading_s = built * max(
             source_bytes / source.bytes_per_s, 1 / setting.outputs_per_sample / source.iops
         )

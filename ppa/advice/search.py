@@ -22,6 +22,8 @@ class Search:
     model: Model
     question: Question
     costs: list[Cost]
+    guesses: bool = False
+    """Whether untimed splits get a rate from their stages' CPU times, to plan trials with."""
 
     @functools.cached_property
     def preferred(self) -> list[Cost]:
@@ -52,7 +54,7 @@ class Search:
         return found
 
     def best_of(self, blend: Blend, in_memory: bool = False, quick: bool = False) -> Candidate:
-        options, setting = self.model.run.options, self.model.setting
+        options = self.model.run.options
         shares = tuple((cost.split, share) for cost, share in blend)
         stored = [cost for cost, _ in blend if not cost.in_source]
         if stored:
@@ -60,11 +62,6 @@ class Search:
             variants = list(itertools.product([stored[0].codec], options["shard_sizes"], shuffles))
         else:
             variants = [()]
-        timed = sorted(options["workers"], reverse=True)
-        if setting.cpus != self.model.run.about.cpus:
-            timed = [setting.cpus, *(count for count in timed if count < setting.cpus)]
-        if shares[0][0] == ORIGINAL and options["own_workers"] is not None:
-            timed = [max(options["own_workers"], 1)]
         executor = min(cost.executor for cost, _ in blend)  # processes can run what threads can
         strategies = [
             replace(Strategy(shares, *variant), executor=executor, rewrites=blend[0][0].rewrites)
@@ -73,8 +70,10 @@ class Search:
         best, *others = (
             assess(self.model, blend, replace(strategy, workers=count), in_memory)
             for strategy in strategies
-            for count in timed[: 1 if quick else None]
+            for count in self.worker_counts(strategy)[: 1 if quick else None]
         )
+        if not (self.guesses or all(cost.is_timed for cost, _ in blend)):
+            return self.within_limits(best).without_rate()
         for other in others:
             ratio = other.ratio_to(best)
             # Fewer reads can only help where reads are the limit, however unsure the next limit is.
@@ -84,6 +83,19 @@ class Search:
         if self.question.target:
             best = self._fewest_workers(best, self.question.target)
         return self.within_limits(best)
+
+    def worker_counts(self, strategy: Strategy) -> list[int]:
+        """The counts to try, the usual one first. The user's DataLoader gets all that ppa gets."""
+        options, cpus = self.model.run.options, self.model.setting.cpus
+        if options.get("inline") and strategy.executor != "threads":
+            return [1]
+        counts = sorted(options["workers"], reverse=True)
+        if cpus != self.model.run.about.cpus:
+            counts = [cpus, *(count for count in counts if count < cpus)]
+        # More workers than cores can pay, where a dataset waits for its reads.
+        if strategy.split == ORIGINAL and (options["own_workers"] or 0) > counts[0]:
+            counts.append(options["own_workers"])
+        return counts
 
     def _saves_requests(self, other: Candidate, best: Candidate) -> bool:
         """Whether it is the cheaper for making fewer, if money is what counts."""
@@ -125,4 +137,4 @@ class Search:
 def baseline(candidates: list[Candidate]) -> Candidate | None:
     """What the user has today: their own DataLoader, or else reading the source every epoch."""
     today = (c for c in candidates if c.split in (ORIGINAL, NONE) and not c.rewrites)
-    return next((c for c in today if c.cache != "memory"), None)
+    return next((c for c in today if c.cache != "memory" and c.basis != "untimed"), None)

@@ -71,7 +71,7 @@ def _predicted(run: Run, question: Question, strategy: Strategy) -> Candidate | 
         for cost in search.preferred
         if cost.rewrites == strategy.rewrites and (cost.in_source or cost.codec == strategy.codec)
     }
-    if any(split not in costs for split, _ in strategy.shares):
+    if not all(split in costs and costs[split].is_timed for split, _ in strategy.shares):
         return None
     return search.best_of([(costs[split], share) for split, share in strategy.shares])
 

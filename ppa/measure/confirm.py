@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ppa import machine
 from ppa.advice.advice import Advice, Confirmation
+from ppa.engine import watchdog
 from ppa.engine.inspection import inspect
 from ppa.engine.supply import Supply
 from ppa.engine.survey import survey
@@ -46,6 +47,7 @@ def _obstacle(advice: Advice) -> str | None:
     return None
 
 
+@watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
 def confirm(
     advice: Advice,
     given: Pipeline | None,

@@ -1,13 +1,18 @@
 """torch's DataLoader as an executor that a trial can time."""
 
+import pickle
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from torch.utils.data import DataLoader, Subset
 
+from ppa.engine import watchdog
 from ppa.engine.assembly import Batch
+from ppa.engine.inline import INLINE
+from ppa.engine.open_files import OpenFiles
 from ppa.engine.order import Job
 from ppa.engine.supply import Supply
 from ppa.errors import InputError
@@ -17,6 +22,8 @@ from ppa.spec.pipeline import Origin, Pipeline
 
 PREFETCH = 2
 """DataLoader's default, in batches for each worker."""
+_STAGES_IN_A_TIMEOUT = 3
+"""A batch may take this many of a stage's time limits. A slow trial's batches hold two samples."""
 
 
 class _Rows:
@@ -29,23 +36,48 @@ class _Rows:
         return self._items.make(0, np.array(rows))
 
 
+class _Pickled:
+    """Arrives in a spawned worker as its value, even if that is of a class of the user's script."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (cloudpickle.dumps(self._value),)
+
+
 class TorchExecutor:
     read_ahead = 0
 
-    def __init__(self, dataset: Any, workers: int, collate: Any) -> None:
+    def __init__(self, dataset: Any, workers: int, collate: Any, spawns: bool = False) -> None:
         self._dataset, self._workers, self._collate = dataset, workers, collate
+        self._spawns = spawns
         self.depth = PREFETCH * max(workers, 1)
 
     @classmethod
     def of_original(cls, origin: Origin, sample: Listing, workers: int) -> "TorchExecutor":
         assert sample.taken is not None
-        count = workers if origin.workers is None else origin.workers
-        return cls(Subset(origin.dataset, sample.taken.tolist()), count, origin.collate)
+        dataset = Subset(origin.dataset, sample.taken.tolist())
+        count = 0 if origin.start_method == INLINE else workers
+        return cls(dataset, count, origin.collate, spawns=origin.start_method == "spawn")
 
     @classmethod
     def of_supply(cls, pipeline: Pipeline, supply: Supply, workers: int) -> "TorchExecutor":
         rows = _Rows(Items(pipeline, supply, seed=0, skip_bad=False))
         return cls(rows, workers, pipeline.origin and pipeline.origin.collate)
+
+    def _options(self) -> dict[str, Any]:
+        options = {"dataset": self._dataset, "collate_fn": self._collate}
+        if not self._workers:
+            return options
+        if self._spawns:
+            options = {name: _Pickled(it) for name, it in options.items() if it is not None}
+            options["multiprocessing_context"] = "spawn"
+        else:
+            open_files = OpenFiles()
+            options["worker_init_fn"] = lambda _: open_files.unshare()
+        timeout_s = _STAGES_IN_A_TIMEOUT * (watchdog.current_limit_s() or 0)
+        return options | {"num_workers": self._workers, "timeout": timeout_s}
 
     def run(self, jobs: Iterable[Job]) -> Generator[Batch, None, None]:
         begun: deque[Job] = deque()
@@ -55,8 +87,7 @@ class TorchExecutor:
                 begun.append(job)
                 yield job.positions.tolist()
 
-        options = {"num_workers": self._workers, "collate_fn": self._collate}
-        batches: Any = iter(DataLoader(self._dataset, batch_sampler=indices(), **options))
+        batches: Any = iter(DataLoader(batch_sampler=indices(), **self._options()))
         try:
             for _ in batches:
                 yield Batch(begun.popleft())

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 
 from ppa import flags, machine
+from ppa.engine.inline import INLINE
 from ppa.errors import InputError, whole_number
 from ppa.flags import Listed, Quantity
 from ppa.spec.pipeline import Pipeline
@@ -52,6 +53,8 @@ class Options:
     swap: bool
     own_workers: int | None
     """Of the user's own DataLoader, if that was given."""
+    inline: bool
+    """Whether the user's code works only in the process that made it, and so on one core."""
 
     @classmethod
     def of(
@@ -97,6 +100,7 @@ class Options:
             else flags.choices("--executors", executors, EXECUTORS),
             swap=origin is None or origin.swap,
             own_workers=origin.workers if origin else None,
+            inline=pipeline.start_method == INLINE,
             shard_sizes=(SHARD_BYTES,)
             if shard_sizes is None
             else flags.listed("--shard-sizes", shard_sizes, _shard_size),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ppa import machine
 from ppa.advice.candidate import Candidate
+from ppa.engine import watchdog
 from ppa.engine.inspection import inspect
 from ppa.engine.supply import Supply
 from ppa.errors import SampleError
@@ -39,10 +40,11 @@ def _rate(trial: Trial) -> float:
     return time_supply(replace(trial, pipeline=pipeline), supply).rate
 
 
+@watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
 def loading_rate(
     pipeline: Pipeline, store: Store, predicted: Candidate, batch_size: int
 ) -> float | None:
-    """None if an online stage fails on some sample, which is no fault of the build's.
+    """None if an online stage fails or is stuck on some sample, which is no fault of the build's.
 
     None too for blocks from a URL, which take longer than this to settle.
     """
@@ -51,6 +53,7 @@ def loading_rate(
     workers = min(predicted.workers, machine.usable_cpus())
     cell = Cell(replace(store.strategy, workers=workers, executor=predicted.executor), "warm")
     size = max(2, min(batch_size, int(predicted.samples_per_s * _BATCH_S)))
-    with contextlib.closing(Process(pipeline)) as process, contextlib.suppress(SampleError):
+    online_faults = SampleError, watchdog.StuckError
+    with contextlib.closing(Process(pipeline)) as process, contextlib.suppress(*online_faults):
         return process.call(_rate, Trial(pipeline, None, store.path, cell, size, _TIMED_S, 0, 0))
     return None

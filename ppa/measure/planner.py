@@ -34,7 +34,7 @@ class Planner:
     def __init__(self, options: Options, run: Run, cold_source: bool) -> None:
         """`cold_source` is whether the source's reads can be made cold, and paced."""
         self._options, self._cold_source = options, cold_source
-        self._search = search_for(run, Question())
+        self._search = replace(search_for(run, Question()), guesses=True)
         self._costs = {cost.variant: cost for cost in self._search.preferred}
         self._executors = {it.variant: it.executors.split(",") for it in run.splits}
         self._remote_source = bool(run.disks and run.disks[0]["source_latency_s"])
@@ -94,22 +94,17 @@ class Planner:
             ):
                 continue
             layouts = itertools.product(options.shard_sizes, options.shuffles or ["full"])
-            workers = max(options.workers)
-            if cost.split == ORIGINAL and options.own_workers is not None:
-                workers = max(options.own_workers, 1)
             for size, shuffle in [(SHARD_BYTES, "full")] if cost.in_source else layouts:
                 for executor in self._executors[key]:
                     shares = ((cost.split, 1.0),)
-                    yield Strategy(
-                        shares, cost.codec, size, shuffle, workers, executor, cost.rewrites
-                    )
+                    plain = Strategy(shares, cost.codec, size, shuffle, 1, executor, cost.rewrites)
+                    yield replace(plain, workers=self._search.worker_counts(plain)[0])
 
     def _screening(self, deciding: str) -> Iterator[Cell]:
         options, strategies = self._options, list(self._strategies())
         yield from (self._cell(strategy, deciding) for strategy in strategies)
         if "executors" not in options.given:  # the other cells go to the one that leads
             strategies = [s for s in strategies if s.executor == self._costs[s.variant].executor]
-        strategies = [strategy for strategy in strategies if strategy.split != ORIGINAL]
         if not {"cache", "workers"} & set(options.given):  # a rewrite gets more as a contender
             strategies = [strategy for strategy in strategies if not strategy.rewrites]
         for cache in options.cache:
@@ -122,10 +117,13 @@ class Planner:
                 work = self._costs[strategy.variant].offline_stages
                 first.setdefault((work, strategy.rewrites, strategy.executor), strategy)
             strategies = list(first.values())
-        for workers, cache, strategy in itertools.product(
-            sorted(options.workers), caches, strategies
-        ):
-            yield self._cell(replace(strategy, workers=workers), cache)
+        counted = [
+            replace(strategy, workers=workers)
+            for strategy in strategies
+            for workers in self._search.worker_counts(strategy)
+        ]
+        cells = (self._cell(strategy, cache) for cache in caches for strategy in counted)
+        yield from sorted(cells, key=lambda cell: cell.workers)
 
     def _side_axes(self, best: Strategy) -> Iterator[Cell]:
         """What else can be learnt from the best's store without building another."""

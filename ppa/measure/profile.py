@@ -5,6 +5,7 @@ import random
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from ppa.engine import watchdog
 from ppa.engine.exif import turned_photos
 from ppa.engine.inspection import inspect, remarks
 from ppa.engine.supply import Supply
@@ -22,11 +23,12 @@ from ppa.spec.pipeline import Pipeline
 from ppa.spec.strategy import NONE, ORIGINAL
 
 GRACE_S = 8.0
-"""How far the first round may run past the budget, so that a small one still covers every split."""
+"""How far the first round may run past the budget, for trials beyond each split's first."""
 
 _ROUND_S, _TRIAL_OVERHEAD_S, _USUAL_BATCHES = 1.0, 0.12, 9
 
 
+@watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
 def profile(pipeline: Pipeline, options: Options, db: Path, progress: Progress) -> Run:
     progress.begin("Listing the source")
     listing = list_source(pipeline)
@@ -87,6 +89,8 @@ class _Rounds:
         self._splits = {record.variant: record for record in ground.splits}
         self._write_bytes_per_s = write_rate(ground.probes, options)
         self._screening: list[Cell] = []
+        self._needed: dict[str, Cell] = {}
+        """Each split's first cell. No answer can do without them, so no budget holds them back."""
         self._took_s: dict[Cell, float] = {}
         self._gil_timed: set[tuple[int, str]] = set()
 
@@ -106,10 +110,12 @@ class _Rounds:
             if number:
                 self._bench.new_round()
             shuffler.shuffle(chosen)  # so that drift favours no strategy
+            needed = [] if number else list(self._needed.values())
             if not number:  # should time run out, it is the cells that decide nothing that go
                 chosen.sort(key=lambda plan: plan.cell.cache != planned[0].cell.cache)
+                chosen.sort(key=lambda plan: plan.cell not in needed)
             for plan in chosen:
-                if self._took_s and self._left_s(number) <= 0:
+                if plan.cell not in needed and self._left_s(number) <= 0:
                     return
                 self._time(plan.cell, number)
 
@@ -132,15 +138,17 @@ class _Rounds:
             fits = rounds_due * (_ROUND_S + booked_s + trial_s) + building_s <= self._left_s(number)
             # One slow cell must not use up the time of all the others.
             modest = trial_s <= max(self._options.budget_s / 8, 2)
-            if not ((fits and modest) or not (number or chosen)) or bytes_due > free_bytes(
-                self._folder
-            ):
+            strategy = plan.cell.strategy
+            needed = not (number or strategy.rewrites or strategy.split in self._needed)
+            if not (needed or (fits and modest)) or bytes_due > free_bytes(self._folder):
                 continue
             self._progress.describe(f"Preparing {plan.cell}")
             self._build(plan.cell)
             if self._bench.prepare(plan.cell, plan.rate):
                 chosen.append(plan)
                 booked_s += trial_s
+                if needed:
+                    self._needed[strategy.split] = plan.cell
         return chosen
 
     def _batch_size(self, plan: Planned) -> int:

@@ -36,6 +36,8 @@ def _variation(values: NDArray[np.float64]) -> float:
 def _executors(pipeline: Pipeline, split: Split, options: Options) -> str:
     """Those worth timing at this split, with the plainest first."""
     start = split.offline_stages
+    if options.inline:  # the executor of processes then starts none
+        return "processes" if pipeline.runs_users_code(start) else "threads"
     possible = ["threads"] * (not pipeline.barring_threads(start)) + ["processes"]
     kinds = pipeline.fields().values()
     ragged = any((pipeline.ragged or {}).values()) or any(

@@ -73,12 +73,24 @@ def distance(candidate: Candidate) -> str:
     return f"PSNR {candidate.psnr_db:.0f} dB, and at worst {float(worst):g}% of the values' range"
 
 
+def _other_workers(advice: Advice) -> bool:
+    """Whether the figure for the user's DataLoader is for other workers than it has."""
+    plain, options = advice.baseline, advice.run.options
+    if not plain or plain.split != ORIGINAL or options.get("inline"):
+        return False
+    return options["own_workers"] not in (None, plain.workers)
+
+
 def _headline(advice: Advice) -> str:
     best, plain = advice.best, advice.baseline
     rate = f"{format_number(best.samples_per_s)} samples/s"
     today = "your DataLoader" if plain and plain.split == ORIGINAL else "reading the source"
+    if best is plain and _other_workers(advice):
+        return f"Keep your DataLoader, with num_workers={best.workers}: {rate}."
     if best is plain:
         return f"Change nothing: {today} gives {rate}."
+    if plain and _other_workers(advice):
+        today += f" with {count_of(plain.workers, 'worker')}"
     gain = f", {best.samples_per_s / plain.samples_per_s:.1f}× as fast as {today}" if plain else ""
     what = "Store the source" if best.split == PACKED else "Store the output of"
     choice = f"{'Store the mix' if len(best.shares) > 1 else what} {label(best)}"
@@ -94,6 +106,13 @@ def _details(advice: Advice) -> list[str]:
         f"That is {best.basis}{spread}, {cache_state(best)}, with "
         f"{count_of(best.workers, 'worker')}. The limit is {LIMITS[best.bottleneck]}."
     ]
+    if advice.run.options.get("inline"):
+        lines.append("Your dataset works in no worker, so reading it can use only one core.")
+    elif _other_workers(advice):
+        own = advice.run.options["own_workers"]
+        lines.append(
+            f"Your DataLoader has num_workers={own}. Here it gets the cores that ppa gets."
+        )
     if best.bytes_total:
         size, took = format_size(best.bytes_total), format_time(best.build_s)
         line = f"It takes {size}, and about {took} to build"
@@ -153,11 +172,12 @@ def _exclusions(rows: list[Candidate]) -> list[str]:
 
 def _asides(advice: Advice) -> list[str]:
     lines, best = [], advice.best
+    all_timed = all(rival.basis != "untimed" for rival in advice.rivals)
     if advice.mix and len(best.shares) == 1 and advice.mix.samples_per_s > best.samples_per_s:
         gain = advice.mix.samples_per_s / best.samples_per_s
         hint = "" if advice.question.mix else "; --mix considers it"
         lines.append(f"The mix {label(advice.mix)} would be {gain:.2f}× as fast{hint}.")
-    elif len(best.shares) == 1 and best.bottleneck != "target":
+    elif len(best.shares) == 1 and best.bottleneck != "target" and all_timed:
         lines.append("No mix of splits would be faster.")
     bands = []
     for band in advice.flips:
@@ -183,6 +203,11 @@ def _short(path: str) -> str:
 
 def _next_steps(advice: Advice) -> list[str]:
     best, about = advice.best, advice.run.about
+    if best.split == ORIGINAL and _other_workers(advice):
+        step = f"Give your DataLoader num_workers={best.workers}."
+        if advice.run.options["own_workers"]:
+            return [step]
+        return [step, "If your dataset keeps a file open, let each worker open its own."]
     if best.split == ORIGINAL:
         return ["Keep your DataLoader."]
     spec, swap = _short(about.spec_path or "."), advice.run.options["swap"]

@@ -172,7 +172,7 @@ WITH curve AS (
             least(1e6 / nullif(gil_us, 0), memory_bound, 'inf'::DOUBLE), timed_cores * 1e6 / if(cold, cold_us, warm_us)
         ), NULL) AS serial_bound
     FROM costs LEFT JOIN curve USING (offline_stages, rewrites, executor), memory
-    WHERE run_id = run
+    WHERE run_id = run AND timed_cores IS NOT NULL
 )
 SELECT
     split, rewrites, codec, executor, eligible,
