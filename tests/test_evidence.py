@@ -25,10 +25,12 @@ WITH_DATALOADER = {"original": (-2, 100_000, 2000, 0), **SPLITS}
 
 def test_a_run_that_timed_only_the_dataloader_gives_no_advice():
     plant(DB, WITH_DATALOADER, untimed=SPLITS)
-    for command in ("recommend", "report"):
-        done = run_ppa(command)
-        assert (done.returncode, done.stdout) == (2, "")
-        assert "holds no trial of ppa's loader" in " ".join(done.stderr.split())
+    done = run_ppa("recommend")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "holds no trial of ppa's loader" in done.stderr
+    report = ppa.report()
+    assert report.advice is None
+    assert "<h1>This run gives no advice.</h1>" in report.path.read_text()
 
 
 def test_an_untimed_split_has_no_rate_and_keeps_the_verdict_open():

@@ -197,7 +197,7 @@ def test_an_interrupted_run_gives_a_report_of_what_it_has(tmp_path, visit, kept)
     cut = f"DELETE FROM _trials WHERE trial >= {kept}; UPDATE _runs SET status = 'interrupted'"
     ppa.sql(cut, write=True)
     assert "interrupted" in ok("report")
-    page = visit(tmp_path / "report.html")
+    page = visit(tmp_path / "report.html", drawn="#map .heatmap-label" if kept else "#pipeline")
     assert "interrupted" in page.inner_text("header .warning")
     assert page.locator("#caches .bars .point").count() == min(kept, 3)
     assert page.locator("#pipeline .stage").count() == 3

@@ -106,13 +106,17 @@ def search_for(run: Run, question: Question) -> Search:
     return Search(Model(run, Setting.of(run, question)), question, costs_of(run))
 
 
+def lack_of_trials(run: Run) -> str | None:
+    """Why the run can give no advice at all, and what to do, or None if it can."""
+    if any(trial.split != ORIGINAL for trial in run.trials):
+        return None
+    return f"it holds no trial of ppa's loader. {_why_untimed(run)}"
+
+
 def advise(run: Run, question: Question) -> Advice:
     search = search_for(run, question)
-    if not any(cost.is_timed and cost.split != ORIGINAL for cost in search.costs):
-        raise InputError(
-            f"run {run.run_id} holds no trial of ppa's loader, so there is no advice to give. "
-            f"{_why_untimed(run)}"
-        )
+    if lack := lack_of_trials(run):
+        raise InputError(f"run {run.run_id} gives no advice: {lack}")
     setting, candidates = search.model.setting, search.singles()
     fastest = max((c.samples_per_s for c in candidates if c.eligible), default=0)
     mixed = mixes(search)

@@ -48,7 +48,7 @@ def report(
     **question: Any,
 ) -> Report:
     """Write one HTML page: of a watched job, of advice, or of `recommend(run, **question)`."""
-    from ppa.advice.advice import advise
+    from ppa.advice.advice import advise, lack_of_trials
     from ppa.advice.question import Question
     from ppa.reporting.page.page import write_report
     from ppa.results.database import database_path
@@ -61,7 +61,8 @@ def report(
             return write_report(diagnose(run, db=path), Path(out))
         run = find_run(path, run, timed=False)
     if isinstance(run, Run):
-        return write_report(advise(run, Question.of(**question)), Path(out))
+        asked, only_measured = Question.of(**question), run.costs and lack_of_trials(run)
+        return write_report(run if only_measured else advise(run, asked), Path(out))
     if question:
         raise InputError("advice has its own limits and goal. To change them, give its run.")
     return write_report(run, Path(out))

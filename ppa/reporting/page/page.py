@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from ppa.advice.advice import Advice
+from ppa.advice.advice import Advice, lack_of_trials
 from ppa.advice.differences import facts
 from ppa.errors import Error, InputError, reason_for
 from ppa.reporting.comparison import spelt
@@ -24,6 +24,7 @@ from ppa.reporting.page.winners import winners_of, winners_sql
 from ppa.reporting.summary import summarise
 from ppa.results import database
 from ppa.results.records import JobRecord
+from ppa.results.run import Run
 from ppa.shards.durable import aside
 from ppa.training.diagnosis import Diagnosis
 
@@ -37,7 +38,7 @@ class Report:
     path: Path
     about: JobRecord
     advice: Advice | None
-    """None for a watched job."""
+    """None for a watched job, and for a profile with no trial of ppa's loader."""
 
 
 def _page(
@@ -70,14 +71,37 @@ def _of_advice(advice: Advice) -> str:
         [choices.splits(summary.rows), *timings, choices.front(), choices.epochs()],
         ["winners.js"],
         advice=advice,
-        about=run.about,
         summary=summary,
-        cards=cards_of(advice),
-        strip_sql=strip_sql(advice),
+        findings=advice.findings,
+        cards=cards_of(run, advice.best),
         winners=winners_of(advice, looks),
         winners_sql=winners_sql(advice),
-        facts=facts(run),
+        **_measured(run),
     )
+
+
+def _without_advice(run: Run) -> str:
+    with database.reading(run.db) as connection:
+        timings = Timings(run, Looks(run), connection).charts()
+    return _page(
+        "profile.html",
+        timings,
+        advice=None,
+        lack=lack_of_trials(run),
+        findings=run.findings,
+        cards=cards_of(run, None),
+        **_measured(run),
+    )
+
+
+def _measured(run: Run) -> dict[str, Any]:
+    return {"run": run, "about": run.about, "strip_sql": strip_sql(run), "facts": facts(run)}
+
+
+def _of(subject: Advice | Run | Diagnosis) -> str:
+    if isinstance(subject, Advice):
+        return _of_advice(subject)
+    return _without_advice(subject) if isinstance(subject, Run) else _of_job(subject)
 
 
 def _of_job(job: Diagnosis) -> str:
@@ -94,13 +118,13 @@ def _is_replaceable(path: Path) -> bool:
     return not start or _SIGNATURE in start
 
 
-def write_report(subject: Advice | Diagnosis, out: Path) -> Report:
+def write_report(subject: Advice | Run | Diagnosis, out: Path) -> Report:
     path = out.expanduser().resolve()
     try:
         if not _is_replaceable(path):
             raise InputError(f"{out} is not a ppa report, so it stays. Name another with --out.")
         with aside(path) as partial:
-            page = _of_advice(subject) if isinstance(subject, Advice) else _of_job(subject)
+            page = _of(subject)
             partial.write_text(page, "utf-8", "backslashreplace")
     except OSError as error:
         raise Error(f"{out} can't be written: {reason_for(error)}. Name another --out.") from None

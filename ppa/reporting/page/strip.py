@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from ppa.advice.advice import Advice
+from ppa.advice.candidate import Candidate
 from ppa.reporting.page.chart import KINDS, literal
 from ppa.results.records import StageRecord
+from ppa.results.run import Run
 from ppa.spec.strategy import PACKED, SOURCE
 from ppa.units import format_number, format_size
 
@@ -23,21 +24,21 @@ class Card:
     """What to say after this stage, if its output is stored."""
 
 
-def strip_sql(advice: Advice) -> str:
+def strip_sql(run: Run) -> str:
     return (
         "SELECT stage, kind, random, cpu_us, bytes_out, output\n"
-        f"FROM stages WHERE run_id = {literal(advice.run.run_id)} ORDER BY ordinal"
+        f"FROM stages WHERE run_id = {literal(run.run_id)} ORDER BY ordinal"
     )
 
 
-def cards_of(advice: Advice) -> list[Card]:
-    stages, best = advice.run.stages, advice.best
-    shares = {SOURCE if split == PACKED else split: share for split, share in best.shares.items()}
+def cards_of(run: Run, best: Candidate | None) -> list[Card]:
+    stages, stored = run.stages, best.shares if best else {}
+    shares = {SOURCE if split == PACKED else split: share for split, share in stored.items()}
     last = max((it.ordinal for it in stages if it.stage in shares), default=-1)
     slowest, largest = max(it.cpu_us for it in stages), max(it.bytes_out for it in stages)
 
     def mark(share: float | None) -> str | None:
-        how = f" as {best.rewrites}" if best.rewrites else ""
+        how = f" as {best.rewrites}" if best and best.rewrites else ""
         return f"store {'this' if share == 1 else f'{share:.0%}'}{how}" if share else None
 
     return [
