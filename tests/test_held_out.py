@@ -7,6 +7,7 @@ import pytest
 import ppa
 from ppa.sources.walk import containers
 from test_globs import keys, listing_of, touch
+from test_tar import values, write_tar
 
 
 @pytest.mark.parametrize("labels", ["folders", "none"])
@@ -99,3 +100,11 @@ def test_containers_of_one_part_or_of_named_parts_are_taken():
     assert len(containers("set/*-1.tar", (".tar",))) == 1
     assert len(containers("set/{train,val}*", (".tar",))) == 3
     assert len(containers("by", (".tar",))) == 2
+
+
+def test_parts_inside_a_tar_file_are_refused_unless_its_name_says_which_it_is():
+    for name in ("all.tar", "train.tar"):
+        write_tar(name, {"data/train/1.bin": b"1", "data/val/2.bin": b"2"})
+    with pytest.raises(ppa.InputError, match=r"all\.tar holds data/train and data/val"):
+        values("all.tar")
+    assert values("train.tar") == [b"1", b"2"]

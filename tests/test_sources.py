@@ -1,4 +1,5 @@
 import io
+import os
 import struct
 import tarfile
 from pathlib import Path
@@ -157,6 +158,17 @@ def test_a_dataset_that_tfds_prepared_is_read_without_decoding_it(
     else:
         with pytest.raises(ppa.InputError, match="ArrayRecord, whose library reads only files"):
             assert_reads_the_same_from_s3(s3, source)
+    assert_damage_is_named(source, max(Path("prepared").rglob(f"*.{kind}-*"), key=os.path.getsize))
+
+
+def assert_damage_is_named(source, shard):
+    whole, pipeline = shard.read_bytes(), ppa.Pipeline(source=source, stages=[])
+    flipped = bytearray(whole)
+    flipped[1000] ^= 1
+    for damaged in (flipped, whole[: len(whole) // 2], b""):
+        shard.write_bytes(damaged)
+        with pytest.raises(ppa.ReadError, match=shard.name):
+            only_batch(pipeline)
 
 
 def test_a_python_source_in_a_spec_gets_its_options_and_init_runs_nothing(tmp_path):

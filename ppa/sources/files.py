@@ -92,7 +92,7 @@ def _refuse_mixed_parts(search: Search, catalog: Catalog, labelled: bool) -> Non
             f"in {_all_of(mixed)}."
         )
         raise mixed_parts(root, mixed, remedy)
-    if not heldout.purpose_of(root.name):  # files keep their names when a dataset is split anew
+    if not heldout.is_one_part(root.name):  # files keep their names when a dataset is split anew
         loose = (key for key in each(catalog.keys) if "/" not in key)
         if mixed := heldout.mixed_files(loose, meant):
             remedy = "Use a glob such as *train*. To take several, name each, as in *{train,val}*."

@@ -50,6 +50,11 @@ def is_only_purpose(name: str) -> bool:
     return purpose is not None and not others
 
 
+def is_one_part(name: str) -> bool:
+    """Whether a folder is plainly one part: true of `val` and `pets_train`, not of `test_run`."""
+    return purpose_of(name) == "train" or is_only_purpose(name)
+
+
 def parts_among(siblings: Collection[str]) -> list[str]:
     """Those names in one folder that divide a dataset for training and testing, sorted.
 

@@ -55,7 +55,7 @@ def _check_end(file: IO[bytes], end: int) -> None:
     if size < end + tarfile.BLOCKSIZE:
         raise tarfile.ReadError("it ends early")
     file.seek(end)
-    rest = file.read(_LARGEST_RECORD + _END_MARKER)
+    rest = file.read(2 * _LARGEST_RECORD + _END_MARKER)
     if any(rest[: tarfile.BLOCKSIZE]):
         raise tarfile.ReadError(f"the header at byte {end:,} is damaged")
     if rest.strip(b"\0"):  # members that were overwritten with zeros look just like a join
@@ -64,7 +64,7 @@ def _check_end(file: IO[bytes], end: int) -> None:
             "where tar --concatenate was needed"
         )
     record = max(tarfile.RECORDSIZE, min(size & -size, _LARGEST_RECORD))
-    if size - end >= record + _END_MARKER:
+    if size - end >= 2 * record + _END_MARKER:  # tar --concatenate pads twice
         raise tarfile.ReadError(f"it has zeros where members should be, from byte {end:,}")
 
 

@@ -15,7 +15,8 @@ import xxhash
 
 from ppa.errors import InputError
 from ppa.remote.readers import LARGE_READS, in_order
-from ppa.remote.url import Url, is_url
+from ppa.remote.url import Location, Url, at, is_url
+from ppa.sources import heldout
 from ppa.sources.catalog import Catalog, distinct, each, texts
 from ppa.sources.files import dotted
 from ppa.sources.folders import is_litter
@@ -23,7 +24,7 @@ from ppa.sources.labels import numbered
 from ppa.sources.listing import Listing, Spans
 from ppa.sources.tar import Member, TarReader
 from ppa.sources.versions import CHECKED_BYTES, changed, signature
-from ppa.sources.walk import containers, root_of
+from ppa.sources.walk import containers, mixed_parts, root_of
 from ppa.spec.sources import WebDataset
 from ppa.units import count_of
 
@@ -148,6 +149,20 @@ def _without_packed_twins(names: list[str]) -> list[str]:
     return [it for it in names if not (_PACKED.search(it) and _PACKED.sub(".tar", it) in listed)]
 
 
+def _refuse_mixed_parts(root: Location, names: list[str], scans: list[_Scan]) -> None:
+    """A tar file's name overrules its members' folders, which stay when data is split anew."""
+    if heldout.is_one_part(root.name):
+        return
+    unnamed = (pair for pair in zip(names, scans, strict=True) if not heldout.purpose_of(pair[0]))
+    stems = (key[len(name) + 1 :] for name, scan in unnamed for key in each(scan.keys))
+    if mixed := heldout.mixed_folders(stems):
+        remedy = (
+            "Make tar files of each part. If all their members are for one purpose, put it in "
+            "their names, as in train-000.tar."
+        )
+        raise mixed_parts(root / names[0] if len(names) == 1 else root, mixed, remedy)
+
+
 def list_tars(source: WebDataset, decodable: Sequence[str]) -> Listing:
     root, names = str(root_of(source.path)), _without_packed_twins(containers(source.path, ENDINGS))
     wanted = {source.field: dotted(source.endings or decodable)}
@@ -161,6 +176,7 @@ def list_tars(source: WebDataset, decodable: Sequence[str]) -> Listing:
     scans = list(in_order(scan, names, LARGE_READS) if is_url(root) else map(scan, names))
     if not any(counts := [len(it.keys) for it in scans]):
         raise InputError(f"{source.path} holds no samples. Pass --data with the files that do.")
+    _refuse_mixed_parts(at(root), names, scans)
     labels = [label for it in scans for label in it.labels]
     classes = numbered(labels, f'the member "{source.labels}"', source.classes) if labels else ()
     catalog = Catalog.of((key for it in scans for key in each(it.keys)), *classes)
