@@ -1,13 +1,17 @@
 import errno
 import fcntl
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
 import ppa
+from conftest import run_ppa
 from ppa.remote.cache import BlockCache
 from ppa.remote.client import AbandonedError
 from ppa.remote.locks import locked
@@ -88,3 +92,25 @@ def test_the_wait_for_anothers_block_can_be_given_up(file_system, tmp_path):
         return b"a"
 
     assert cache.get("key", 1, fetch_while_another_waits, Future()) == b"a"
+
+
+_NO_RECORD_LOCKS = """
+#include <dlfcn.h>
+#include <errno.h>
+#define WITHOUT_LOCKS(name) int name(int file, int command, void *argument) { \\
+    if (command == GET || command == SET) { errno = ERROR; return -1; } \\
+    return ((int (*)(int, int, void *)) dlsym(RTLD_NEXT, #name))(file, command, argument); }
+WITHOUT_LOCKS(fcntl) WITHOUT_LOCKS(fcntl64)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+@pytest.mark.parametrize("error", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL])
+def test_a_results_file_that_cannot_be_locked_is_refused_before_the_job_starts(tmp_path, error):
+    defined = [f"-DGET={fcntl.F_GETLK}", f"-DSET={fcntl.F_SETLK}", f"-DERROR={error}"]
+    command = ["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", *defined, "-xc", "-", "-o", "shim.so"]
+    subprocess.run([*command, "-ldl"], input=_NO_RECORD_LOCKS, text=True, check=True)
+    environment = os.environ | {"LD_PRELOAD": str(tmp_path / "shim.so")}
+    done = run_ppa("watch", "--", "touch", "started", env=environment)
+    assert "without locks. Name a local one with --db" in " ".join(done.stderr.split())
+    assert (done.returncode, os.listdir()) == (2, ["shim.so"])

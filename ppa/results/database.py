@@ -22,7 +22,9 @@ from ppa.results.text import storable
 
 PATIENCE_S = 20.0
 _HELD = re.compile("file handle conflict|lock on file|different configuration")
-_NO_LOCKS = re.compile("locks are not supported|No locks available|Function not implemented")
+_NO_LOCKS = re.compile(
+    "locks are not supported|No locks available|Function not implemented|lock on.*Invalid argument"
+)
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large")
 _SETTINGS = "SET autoinstall_known_extensions = false; SET python_enable_replacements = false"
 
