@@ -40,6 +40,7 @@ def _items(value: Any) -> Iterable[tuple[Any, Any]]:
         return value.items()
     if isinstance(value, dict):
         return OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value)
+    base: Any
     for base in (list, tuple, deque, set, frozenset):
         if isinstance(value, base):
             return enumerate(base.__iter__(value))

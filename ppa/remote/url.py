@@ -97,7 +97,7 @@ class Url:
         prefixes = {"info": (key, f"{key}/"), "cat_file": (key, f"{key}/"), "find": (f"{key}/",)}
         for prefix in prefixes.get(method, ()) if key else ():
             with contextlib.suppress(RefusedError):
-                query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1}
+                query: dict[str, Any] = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1}
                 reply = request(self.text, "call_s3", "list_objects_v2", **query)
                 first = [it["Key"] for it in reply.get("Contents", ())]
                 return not first if method == "find" else first != [key]
