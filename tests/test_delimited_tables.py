@@ -75,6 +75,8 @@ def test_a_long_cell_and_the_line_breaks_in_one_are_kept():
         (["1234567890123456789", "1"], [1234567890123456789, 1]),
         (["18446744073709551615", "1"], [2**64 - 1, 1]),
         (["1.5", "2", "1e3"], [1.5, 2.0, 1000.0]),
+        (["3", "1.125"], [3.0, 1.125]),
+        (["3.000", "1.500"], [3.0, 1.5]),
         (["1234567890123456789", ""], None),
         (["1234567890123456789", "0.5"], None),
         (["123456789012345678901234", "1"], None),
@@ -112,6 +114,15 @@ def test_a_point_that_may_set_off_thousands_needs_the_decimal_mark():
         read(path, extras=["n"])
     assert read(path, extras=["n"], decimal=",")["n"] == [3, 1500]
     assert read(path, extras=["n"], decimal=".")["n"] == [3.0, 1.5]
+
+
+@pytest.mark.parametrize(("cell", "extras"), [("1.500", ["n"]), ("1.234", ["n", "kg"])])
+def test_a_point_is_in_doubt_between_tabs_too(cell, extras):
+    path = write("t.tsv", f"text\tn\tkg\na\t3\t18,5\nb\t{cell}\t9,75\n")
+    with pytest.raises(ppa.InputError, match="which may mean"):
+        read(path, extras=extras)
+    got = read(path, extras=["n", "kg"], decimal=",")
+    assert (got["n"], got["kg"]) == ([3, int(cell.replace(".", ""))], [18.5, 9.75])
 
 
 def with_stray_marks(separator):

@@ -17,7 +17,7 @@ from ppa.sources.tables.cells import HeldCells, StoredCells
 from ppa.sources.tables.finding import tables_in
 from ppa.sources.tables.jsonrows import typed_json
 from ppa.sources.tables.layout import Dialect
-from ppa.sources.tables.numbers import typed
+from ppa.sources.tables.numbers import has_decimal_commas, typed
 from ppa.sources.tables.sheet import BinarySheet, DelimitedSheet, Sheet, open_sheet
 from ppa.sources.tables.text import Parser
 from ppa.sources.walk import root_of
@@ -27,6 +27,7 @@ _LONGEST_NAME, _LOOKED_AT = 1024, 9
 
 
 def as_path(cell: object) -> str:
+    """A cell's file name with forward slashes, and without a leading `./`."""
     return re.sub(r"^(\./)+", "", str(cell).strip().replace("\\", "/"))
 
 
@@ -100,6 +101,7 @@ def _names_files(sheet: Sheet, column: str, root: str | None, endings: Sequence[
 
 
 def _filled(sheet: Sheet, column: str) -> list[Any]:
+    """The values of a column that must have exactly one in each row."""
     values = sheet.values(column)
     for row, value in enumerate(values, 1):
         if is_blank(value):
@@ -113,6 +115,7 @@ def _filled(sheet: Sheet, column: str) -> list[Any]:
 
 
 def _files(sheets: list[Sheet], column: str, given_root: str | None, root: str) -> list[str]:
+    """The files that a column names, relative to `given_root` or else to `root`."""
     base, names = given_root or root, list[str]()
     for sheet in sheets:
         beside = "" if given_root else os.path.dirname(os.path.relpath(sheet.path, root))
@@ -159,22 +162,28 @@ def _labels(
 def _cells(
     sheets: list[Sheet], columns: dict[str, str], source: Table, folder: str, parser: Parser
 ) -> Records:
+    """The reader of these columns, by field."""
     if binary := [sheet for sheet in sheets if isinstance(sheet, BinarySheet)]:
         groups, counts = zip(*(pair for s in binary for pair in s.groups(columns)), strict=True)
         within = np.concatenate([np.arange(count) for count in counts])
         rows = np.stack([np.repeat(np.arange(len(groups)), counts), within], axis=1)
         return StoredCells(rows, list(groups))
     separators = {s.separator for s in sheets if isinstance(s, DelimitedSheet)}
+    # All files together decide a column's type, so that it is the same in each.
+    spelt = {
+        name: pa.chunked_array([chunk for sheet in sheets for chunk in sheet.column(column).chunks])
+        for name, column in columns.items()
+    }
+    extras = [cells for name, cells in spelt.items() if separators and name != source.field]
+    among_commas = any(map(has_decimal_commas, extras))
     fields, arrays = [], []
-    for name, column in columns.items():
-        # All files together decide a column's type, so that it is the same in each.
-        cells = pa.chunked_array([chunk for s in sheets for chunk in s.column(column).chunks])
+    for name, cells in spelt.items():
         if not separators:
             field, cells = typed_json(name, cells, parser)
         else:
             if name != source.field:
-                where = f'{source.path}: the column "{column}"'
-                cells = typed(cells, where, ";" in separators, source.decimal)
+                where = f'{source.path}: the column "{columns[name]}"'
+                cells = typed(cells, where, ";" in separators, source.decimal, among_commas)
             field = pa.field(name, cells.type)
         fields.append(field)
         arrays.append(cells)

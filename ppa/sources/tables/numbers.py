@@ -44,12 +44,37 @@ def _grouped(mark: str) -> str:
     return rf"^[-+]?[1-9]\d{{0,2}}({re.escape(mark)}\d{{3}})+([^{mark}\d]\d*)?$"
 
 
+def has_decimal_commas(column: pa.ChunkedArray) -> bool:
+    """Whether its cells are numbers such as `18,5`, whose commas can't set off thousands."""
+    cells = pc.utf8_trim_whitespace(column)
+    with_commas = _matching(cells, ",")
+    return len(with_commas) > len(_matching(with_commas, _grouped(","))) and _all_match(
+        cells, r"^[-+]?[\d.]*(,\d+)?$"
+    )
+
+
+def _may_be_thousands(cells: pa.ChunkedArray, among_commas: bool) -> str | None:
+    """A cell such as `1.500`, if the column does not show that its point is a decimal one."""
+    points = _matching(cells, r"\.")
+    grouped = _matching(points, _grouped("."))
+    if len(grouped) < len(points) and not len(_matching(cells, ",")):
+        return None
+    if not among_commas:  # no program writes 1.5 as 1.500 in a column where it writes 3 as 3
+        grouped = _matching(grouped, "0$") if len(_matching(cells, _WHOLE)) else ()
+    return str(grouped[0].as_py()) if len(grouped) else None
+
+
 def typed(
-    column: pa.ChunkedArray, where: str, semicolons: bool, decimal: str | None = None
+    column: pa.ChunkedArray,
+    where: str,
+    semicolons: bool,
+    decimal: str | None = None,
+    among_commas: bool = False,
 ) -> pa.ChunkedArray:
     """The column as integers, or floats with NaN for blanks, if all cells spell one. Else as it is.
 
-    `semicolons` says that they separate the cells, as they do where the decimal mark is a comma.
+    `semicolons` says that they separate the cells, as they do where the decimal mark is a comma,
+    and `among_commas` that another column has decimal commas.
     """
     cells = pc.utf8_trim_whitespace(column)
     if decimal:
@@ -60,10 +85,7 @@ def typed(
     numbers = _numbers(pc.replace_substring(cells, ",", ".") if semicolons or decimal else cells)
     if numbers is None:
         return column
-    points = _matching(cells, r"\.") if semicolons and not decimal else ()
-    doubtful = _matching(points, _grouped(".")) if len(points) else ()
-    if len(doubtful) and (len(doubtful) == len(points) or len(_matching(cells, ","))):
-        cell = doubtful[0].as_py()
+    if not decimal and (cell := _may_be_thousands(cells, semicolons or among_commas)):
         raise InputError(
             f"{where} has {cell} in row {pc.index(cells, cell).as_py() + 1}, which may mean "
             f'{cell.replace(".", "")}. Give the source its decimal mark: decimal: "," or ".".'
