@@ -64,7 +64,7 @@ def test_buffers_for_a_gpu_are_pinned():
 @cuda
 def test_buffers_that_processes_share_are_pinned(pipeline, store):
     loader = ppa.Loader(pipeline, store, batch_size=8, device="cuda", executor="processes")
-    _, (delivery,) = next(loader._engine.run(loader._order.jobs(0, 8)))
+    _, (delivery,) = next(loader._batching.engine.run(loader._batching.epochs.order().jobs(0, 8)))
     assert torch.from_numpy(delivery.fields["image"]).is_pinned()
 
 

@@ -32,8 +32,8 @@ def kinds(pipeline):
 
 def assert_agrees(dataset, pipeline, tolerance=LEVEL):
     ours, expected = only_batch(pipeline), theirs(dataset)
-    assert isinstance(ours, tuple)
-    torch.testing.assert_close(list(ours), expected, rtol=0, atol=tolerance)
+    assert type(ours) is type(expected)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -277,14 +277,12 @@ def test_transforms_of_a_whole_dict_are_split():
     assert same(only_batch(pipeline, ppa.build(pipeline, "store", split="halve")), theirs(dataset))
 
 
-def test_a_sampler_is_taken_over_or_named(photos):
+def test_a_subset_sampler_makes_a_subset(photos):
     dataset = ImageFolder(photos, USUAL)
     subset = ppa.from_torch(
         DataLoader(dataset, sampler=torch.utils.data.SubsetRandomSampler([0, 23]))
     )
     assert only_batch(subset)[1].tolist() == [0, 2]
-    weighted = ppa.from_torch(DataLoader(dataset, sampler=WeightedRandomSampler([1] * 24, 5)))
-    assert "WeightedRandomSampler is not taken over" in weighted.origin.summary
 
 
 def test_randomness_inside_a_dataset_rules_out_every_store():
@@ -334,9 +332,8 @@ def test_a_dataset_gives_torchs_dataloader_the_loaders_epochs(pipeline, store, w
     assert same([theirs(dataset, num_workers=workers) for _ in range(2)], epochs)
     dataset.set_epoch(0)
     sampler = WeightedRandomSampler([0] * 23 + [1], 2)
-    assert same(
-        theirs(dataset, num_workers=workers, sampler=sampler)["image"], epochs[0]["image"][[23, 23]]
-    )
+    first, repeat = theirs(dataset, num_workers=workers, sampler=sampler)["image"]
+    assert (same(first, epochs[0]["image"][23]), same(first, repeat)) == (True, False)
 
 
 SCRIPT = """

@@ -218,7 +218,8 @@ def test_a_subset_needs_no_rebuild(pipeline, store):
     whole, indices = only_batch(pipeline), [7, 2, 2, 20]
     part = only_batch(pipeline, store, indices=indices, with_index=True)
     assert part["index"].tolist() == indices
-    assert same(part["image"], whole["image"][indices])
+    as_in_whole = list(map(same, part["image"], whole["image"][indices]))
+    assert as_in_whole == [True, True, False, True]  # a repeat has draws of its own
     loaders = [ppa.Loader(pipeline, s, indices=range(9), with_index=True) for s in (None, store)]
     assert same(*map(list, loaders))
 
@@ -232,7 +233,7 @@ def test_weights_decide_how_often_a_sample_comes(pipeline, store, shuffle):
 
 
 def test_workers_default_to_this_ranks_share_of_the_cpus(pipeline, monkeypatch):
-    monkeypatch.setattr(ppa.machine, "usable_cpus", lambda: 16)
+    monkeypatch.setattr(ppa.machine, "cpus_for_rank", lambda ranks: 16 // ranks)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert ppa.Loader(pipeline).workers == 4
 
@@ -263,7 +264,7 @@ def test_a_sample_that_fails_online_is_named_with_its_stage(photos):
     "option",
     [
         {"batch_size": 0},
-        {"workers": 0},
+        {"workers": -1},
         {"seed": 1.5},
         {"shuffle": "yes"},
         {"cache": "disk"},

@@ -57,7 +57,9 @@ def from_torch(
 ) -> Pipeline:
     """A pipeline that gives a map-style dataset's items, with each transform as a stage.
 
-    Given a DataLoader, it also takes its collate function, and `profile` times its workers.
+    A few items are run through it and compared with the dataset's own. Where they differ, the
+    dataset runs whole. A DataLoader's batch size, order, samplers, collate function and
+    `worker_init_fn` become the defaults of `Loader`, and `profile` times its workers.
     With `swap`, a torchvision transform becomes an op of ppa's where the two match. With
     `whole`, the dataset is one source, with its transforms inside it.
     """
@@ -75,7 +77,13 @@ def as_pipeline(given: Pipeline | Place) -> Pipeline:
 
     if not isinstance(given, Pipeline | str | os.PathLike):
         raise InputError(f"a pipeline is needed, not {given!r:.80}. See ppa.load and from_torch.")
-    return given if isinstance(given, Pipeline) else load(given)
+    if not isinstance(given, Pipeline):
+        return load(given)
+    if given.origin is None:
+        return given
+    from ppa.loading.adopt.from_torch import up_to_date
+
+    return up_to_date(given)
 
 
 def init(folder: Place, out: Place = "pipeline.yaml") -> Listing | None:

@@ -231,7 +231,8 @@ class Assembler:
                 return
             if not self.counted:
                 return
-            others = self.supply.source_order() if self.substitutes is None else self.substitutes
+            pools = (batch.job.substitutes, self.substitutes, self.supply.source_order())
+            others = next(pool for pool in pools if pool is not None)
             batch.rows[slot] = others[int(draw * len(others))]
             repeats = bad  # it comes in its own turn too, with other draws
         remedy = f"So did the {SUBSTITUTES - 1} samples tried before it. Fix the cause."

@@ -11,6 +11,8 @@ import numpy as np
 
 from ppa.spec.reach import Reach
 
+_HELD = "a generator that it holds"
+
 
 def _state(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
@@ -53,12 +55,20 @@ class Generators:
         if torch := sys.modules.get("torch"):
             self._named.append(("torch's global generator", torch.default_generator))
         seedable = (it for it in held if not isinstance(it, random.SystemRandom))
-        self._named += [("a generator that it holds", generator) for generator in seedable]
+        self._named += [(_HELD, generator) for generator in seedable]
 
     def seed(self, seed: int) -> None:
         # Each gets another seed, since three of them are one algorithm and would draw alike.
         for number, (_, generator) in enumerate(self._named):
             _seed(generator, seed + number * 0x9E3779B9)
+
+    def states(self, held_only: bool = False) -> list[Any]:
+        return [_state(it) for name, it in self._named if name == _HELD or not held_only]
+
+    def restore(self, states: list[Any]) -> None:
+        """Set the states that `states()` gave, of all generators or of the held ones."""
+        for (_, generator), state in zip(reversed(self._named), reversed(states), strict=False):
+            _set_state(generator, state)
 
     def snapshot(self) -> list[bytes]:
         return [pickle.dumps(_state(generator)) for _, generator in self._named]
@@ -70,9 +80,8 @@ class Generators:
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Leave them as they were found."""
-        states = [_state(generator) for _, generator in self._named]
+        states = self.states()
         try:
             yield
         finally:
-            for (_, generator), state in zip(self._named, states, strict=True):
-                _set_state(generator, state)
+            self.restore(states)

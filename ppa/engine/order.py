@@ -26,6 +26,8 @@ class Job:
     """How many of this rank's rows come before them."""
     repeats: Words | None = None
     """For each, how often it has come before in the epoch, which gives it other draws."""
+    substitutes: Positions | None = None
+    """The rows that may stand in for a bad one, where a sampler has chosen them."""
 
 
 def repeat_numbers(rows: Positions) -> Words | None:

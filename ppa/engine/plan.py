@@ -22,6 +22,8 @@ class Plan:
         self, pipeline: Pipeline, start: int, stop: int | None = None, *,
         fuse: bool = False, seeds: bool = False, on_draw: OnDraw | None = None,
     ) -> None:  # fmt: skip
+        if seeds and pipeline.origin and pipeline.origin.worker_init:
+            pipeline.origin.worker_init()
         pipeline, _ = reordered(pipeline, start, stop)
         self._stages = pipeline.between(start, stop)
         self.steps: list[Step] = []

@@ -2,25 +2,34 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import os
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
+import xxhash
 
 from ppa.engine.assembly import Assembler
+from ppa.engine.draws import Words
 from ppa.engine.generators import Generators
 from ppa.engine.order import Job
 from ppa.engine.supply import Supply
 from ppa.errors import whole_number
 from ppa.flags import Place, Quantity
+from ppa.loading.changes import Changes, current
 from ppa.loading.opening import fetching, need_count, opened, skips
-from ppa.loading.placement import place
+from ppa.loading.placement import Ranks, place
 from ppa.loading.structure import item_of
+from ppa.ops.pillow import PillowSettings
 from ppa.sources.catalog import Positions
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.python import Python
+
+_QUICK_CHECK_S, _CHECKING_SHARE = 0.02, 0.05
+"""Looking for changes in a large dataset is spaced out, to take at most that share of the time."""
 
 
 class Items:
@@ -31,7 +40,7 @@ class Items:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With cloudpickle, so that a DataLoader can spawn workers for lambdas too."""
-        return _unpickled, (cloudpickle.dumps(self._given),)
+        return _unpickled, (cloudpickle.dumps((PillowSettings(), self._given)),)
 
     @functools.cached_property
     def _assembler(self) -> Assembler:
@@ -44,21 +53,23 @@ class Items:
         calls = [stage for stage in pipeline.between(supply.start) if isinstance(stage, Python)]
         return Generators([(call.function, call.arguments) for call in calls]) if calls else None
 
-    def make(self, epoch: int, rows: Positions) -> list[Any]:
+    def make(self, epoch: int, rows: Positions, repeats: Words | None = None) -> list[Any]:
         with self._generators.borrowed() if self._generators else contextlib.nullcontext():
-            batch = self._assembler.make(Job(epoch, rows))
+            batch = self._assembler.make(Job(epoch, rows, repeats=repeats))
         return [item_of(sample, self._given[0].origin) for (sample,) in batch.outputs]
 
 
 def _unpickled(data: bytes) -> Items:
-    return Items(*cloudpickle.loads(data))
+    settings, given = cloudpickle.loads(data)
+    settings.apply()
+    return Items(*given)
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
     """A map-style dataset, in the source's order, with the samples that `Loader` gives.
 
     A sample gets the next epoch's augmentation each time that it is read, in whichever worker.
-    After `set_epoch`, it gets that epoch's.
+    After `set_epoch`, its first read gets that epoch's, and each further one draws anew.
 
     Args:
         pipeline: From `ppa.load` or `ppa.from_torch`.
@@ -71,42 +82,101 @@ class Dataset(torch.utils.data.Dataset[Any]):
     """
 
     def __init__(
-        self, pipeline: Pipeline, store: Place | None = None, *, seed: int = 0,
-        on_error: str = "fail", verify: bool = True, cache_dir: Place | None = None,
+        self,
+        pipeline: Pipeline,
+        store: Place | None = None,
+        *,
+        seed: int = 0,
+        on_error: str = "fail",
+        verify: bool = True,
+        cache_dir: Place | None = None,
         cache_size: Quantity | None = None,
-    ) -> None:  # fmt: skip
-        pipeline, supply = opened(pipeline, store, verify)
+    ) -> None:
+        self._seed, self._skips = whole_number("seed", seed, least=0), skips(on_error)
+        self._store, self._verify, self._cache = store, verify, (cache_dir, cache_size)
+        self._epoch, self._reads = _shared([-1]), _shared([])
+        """In shared memory, since a DataLoader's workers have copies of all else."""
+        self._ranks: Ranks | None = None
+        """Those of the process that sent it to a worker, which has joined no process group."""
+        self._open(current(pipeline))
+
+    def _open(self, given: Pipeline) -> None:
+        pipeline, supply = opened(given, self._store, self._verify)
         need_count(pipeline, supply, "ppa.Dataset")
-        supply = fetching(supply, cache_dir, cache_size)
+        supply = fetching(supply, *self._cache)
         self.classes = list(supply.catalog.classes)
-        self._items = Items(pipeline, supply, whole_number("seed", seed, least=0), skips(on_error))
-        self._rows, self._rank = supply.source_order(), place()
-        # In shared memory, since a DataLoader's workers have copies of all else.
-        self._visits = torch.zeros(len(supply), dtype=torch.int32).share_memory_()  # type: ignore[no-untyped-call]
-        self._epoch = torch.tensor(-1).share_memory_()  # type: ignore[no-untyped-call]
+        self._items = Items(pipeline, supply, self._seed, self._skips)
+        self._rows, self._changes = supply.source_order(), Changes(given, supply.start)
+        self._checked_in, self._check_due = os.getpid(), 0.0
+        self._may_have_changed = False
+        if len(self._reads) != len(supply):  # past every count so far, so that no draw repeats
+            self._reads = _shared(np.full(len(supply), self._reads.numpy().max(initial=0)))
+
+    def _refresh(self) -> None:
+        """Open the pipeline anew if its dataset or code has changed."""
+        started = time.monotonic()
+        updated = self._changes and self._changes.updated()
+        took = time.monotonic() - started
+        self._checked_in, self._may_have_changed = os.getpid(), False
+        self._check_due = started + took / _CHECKING_SHARE if took > _QUICK_CHECK_S else 0.0
+        if updated:
+            self._open(updated)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refresh()
+        return vars(self) | {"_changes": None, "_ranks": self._ranks or place()}
 
     def __len__(self) -> int:
+        self._may_have_changed = True  # a sampler asks at the start of each epoch
+        if self._changes and self._changes.in_length():
+            self._refresh()
         return len(self._rows)
 
     def set_epoch(self, epoch: int) -> None:
+        self._refresh()
         self._epoch.fill_(whole_number("epoch", epoch, least=0))
+        self._reads.zero_()
+
+    def state_dict(self) -> dict[str, int]:
+        """How far the draws have got, so that a resumed run does not repeat them."""
+        return {"epoch": int(self._epoch), "reads": int(self._reads.max())}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        epoch = whole_number("epoch", state.get("epoch"), least=-1)
+        self._epoch.fill_(epoch)
+        self._reads.fill_(whole_number("reads", state.get("reads"), least=0) if epoch < 0 else 0)
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        places = [range(len(self))[index] for index in indices]
-        rows, epochs = self._rows[places], np.array([self._epoch_of(place) for place in places])
+        due = self._may_have_changed and time.monotonic() >= self._check_due
+        if due or self._checked_in != os.getpid():
+            self._refresh()
+        places = np.array([range(len(self._rows))[index] for index in indices], np.int64)
+        rows, (epochs, repeats) = self._rows[places], self._draws_for(places)
         items: list[Any] = [None] * len(places)
         for epoch in np.unique(epochs).tolist():
             slots = np.flatnonzero(epochs == epoch)
-            for slot, item in zip(slots, self._items.make(epoch, rows[slots]), strict=True):
+            made = self._items.make(epoch, rows[slots], repeats[slots])
+            for slot, item in zip(slots, made, strict=True):
                 items[slot] = item
         return items
 
-    def _epoch_of(self, place: int) -> int:
+    def _draws_for(self, places: Positions) -> tuple[Positions, Words]:
+        """The epoch and the repeat number that seed each of these reads."""
+        counts, earlier = self._reads.numpy(), np.empty_like(places)
+        for slot, position in enumerate(places.tolist()):
+            earlier[slot] = counts[position]
+            counts[position] += 1
+        rank, world_size = self._ranks or place()
+        turns = earlier * world_size + rank  # ranks count apart, and must not repeat each other
         if (epoch := int(self._epoch)) >= 0:
-            return epoch
-        visits, (rank, world_size) = self._visits.numpy(), self._rank
-        visits[place] += 1
-        return int(visits[place] - 1) * world_size + rank  # ranks count apart, and must not repeat
+            return np.full_like(places, epoch), np.where(earlier, turns, 0).astype(np.uint64)
+        # After a resume the counts start again, but a DistributedSampler's batches are new.
+        salt = xxhash.xxh3_64_intdigest(places.tobytes()) if world_size > 1 else 0
+        return turns, np.full(len(places), salt, np.uint64)
+
+
+def _shared(numbers: Any) -> torch.Tensor:
+    return torch.tensor(numbers, dtype=torch.int32, device="cpu").share_memory_()  # type: ignore[no-untyped-call, no-any-return]

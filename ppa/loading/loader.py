@@ -1,46 +1,46 @@
 """`Loader`: batches of torch tensors from a pipeline and its store."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
 
 from ppa import flags
-from ppa.engine.assembly import Assembler
-from ppa.engine.buffers import BufferPool
-from ppa.engine.order import Order
-from ppa.engine.stream import Cursor, Delivery, Engine
-from ppa.engine.supply import Supply
-from ppa.engine.workers import START_METHODS
-from ppa.errors import InputError, SampleError, whole_number
+from ppa.engine.draws import key_for
+from ppa.engine.order import Job, Order
+from ppa.errors import SampleError, whole_number
 from ppa.flags import Place
-from ppa.loading import opening, placement, selection, structure, transfer
+from ppa.loading import changes, opening, resuming, transfer
+from ppa.loading.batching import Batching
 from ppa.loading.images import Images
+from ppa.loading.options import OrderOptions, ReadOptions
+from ppa.loading.placement import UnknownRankError
+from ppa.loading.resuming import Position
 from ppa.spec.pipeline import Pipeline
-from ppa.spec.strategy import CACHES, NONE, Strategy
-
-Mark = tuple[int, int, Cursor]
-"""An epoch, its batches done, and where they end."""
 
 
 class Loader:
     """Iterates over batches of tensors. Each pass is the next epoch.
 
     A batch belongs to whoever holds it: its memory is reused only once no tensor or view
-    refers to it.
+    refers to it. For a pipeline that was made from a DataLoader, that one's batch size, order,
+    `drop_last` and samplers are the defaults.
 
     Args:
         pipeline: From `ppa.load` or `ppa.from_torch`, or a `ppa.Pipeline`.
         store: A folder or URL from `ppa.build`. With None, every stage runs online.
-        batch_size: Samples in a batch.
+        batch_size: Samples in a batch; by default 64.
         shuffle: True or "full" for a permutation, "block" for large reads through a buffer, False
             for the source's order. By default it shuffles, in the store's mode.
         seed: With the epoch, it decides the order and every random draw.
-        workers: By default the store's strategy's, within this rank's share of the CPUs.
+        workers: By default the store's strategy's, within this rank's share of the CPUs. With 0,
+            all runs in this process.
         executor: "threads" or "processes". By default the store's strategy's, or else
             processes if your own code runs online.
         start_method: "fork" (the default on Linux), "spawn" or "forkserver".
@@ -60,10 +60,12 @@ class Loader:
         dtype: Of normalised images: float32, float16 or bfloat16. With uint8 they are not
             normalised.
         channels_last: Lay images out as `torch.channels_last` does. Their shape stays the same.
+        image_fields: The tensors that `dtype` and `channels_last` apply to, by key, position or
+            dotted path. By default they are told from their types, classes and names.
         normalize_on: "cpu", or "device", to which only bytes are then copied. The bits are the
             same. By default it is the device if that is a CUDA GPU and the pipeline allows it.
-        rank: This process's number; by default `torch.distributed`'s.
-        world_size: How many processes share the samples; by default `torch.distributed`'s.
+        rank: This process's number; by default `torch.distributed`'s, or the launcher's.
+        world_size: How many processes share the samples, found in the same way.
         even: Give all ranks the same number of steps, by repeating samples, or with
             `drop_last` by dropping them. False gives each sample exactly once.
     """
@@ -73,13 +75,13 @@ class Loader:
         pipeline: Pipeline,
         store: Place | None = None,
         *,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         shuffle: bool | Literal["full", "block"] | None = None,
         seed: int = 0,
         workers: int | None = None,
         executor: str | None = None,
         start_method: str | None = None,
-        drop_last: bool = False,
+        drop_last: bool | None = None,
         with_index: bool = False,
         indices: Sequence[int] | None = None,
         weights: Sequence[float] | None = None,
@@ -92,146 +94,219 @@ class Loader:
         device: str | int | torch.device = "cpu",
         dtype: str | torch.dtype = torch.float32,
         channels_last: bool = False,
+        image_fields: str | int | Sequence[str | int] | None = None,
         normalize_on: Literal["cpu", "device"] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         even: bool = True,
     ) -> None:
-        if shuffle not in (True, False, "full", "block", None):
-            raise InputError(f'shuffle must be True, False, "full" or "block", not {shuffle!r}.')
-        cache = cache and flags.choice("cache", cache, (*CACHES, "partial"))
-        if weights is not None and shuffle is False:
-            raise InputError("weights draw at random, so they can't go with shuffle=False.")
-        start_method = start_method and flags.choice("start_method", start_method, START_METHODS)
-        self.batch_size = whole_number("batch_size", batch_size)
         self.seed = whole_number("seed", seed, least=0)
         self.device = transfer.usable_device(device)
-        self._images = Images(dtype, channels_last, normalize_on, self.device)
-        self.rank, self.world_size = placement.place(rank, world_size)
-
-        pipeline, supply = opening.opened(pipeline, store, verify, start_method)
-        if even and self.world_size > 1:
-            opening.need_count(pipeline, supply, "an even split", ", or pass even=False")
-        strategy = Strategy.at(NONE) if supply.store is None else supply.store.strategy
-        cpus = placement.share_of_cpus()
-        default_workers = min(strategy.workers or cpus, cpus)
-        self.workers = whole_number("workers", default_workers if workers is None else workers)
-        self.executor = _executor(pipeline, supply, executor, strategy.executor)
-        mode = strategy.shuffle if shuffle is None else shuffle
-        self.shuffle = True if mode == "full" else mode
-        self.classes = list(supply.catalog.classes)
-        """The name of each label."""
         self.skipped = 0
         """How often a bad sample has been skipped."""
         self.rejects: dict[str, str] = {}
         """Why, for each such sample."""
-
-        chosen = None if indices is None else selection.rows_at(supply, indices)
-        if chosen is None and (weights is not None or not self.shuffle):
-            chosen = supply.source_order()
-        chances = None if weights is None else selection.chances(supply, chosen, weights)
-        self._order = Order(
-            supply.catalog.ids, self.seed, bool(self.shuffle),
-            supply.blocks() if self.shuffle == "block" else None,
-            self.rank, self.world_size, even, drop_last, chosen,
-            chances, supply.blocks_ahead,
-        )  # fmt: skip
-        self._max_rejects = flags.cap("max_rejects", max_rejects, self._order.samples)
-        self._pipeline, self._supply, self._with_index = pipeline, supply, with_index
-        self._collate = pipeline.origin and pipeline.origin.collate
-        in_blocks = self.shuffle == "block"
-        shares_blocks = in_blocks and self.executor == "processes" and self.workers > 1
-        supply = opening.fetching(supply, cache_dir, cache_size, shares_blocks)
-        assembler = Assembler(
-            pipeline,
-            opening.cached_as(supply, cache, in_blocks, self.workers),
+        order = OrderOptions(
+            None if batch_size is None else whole_number("batch_size", batch_size),
+            shuffle,
             self.seed,
-            collates=not self._collate,
-            skip_bad=opening.skips(on_error),
-            substitutes=chosen if chosen is None or chances is None else chosen[chances > 0],
-            lend=BufferPool(transfer.allocator(self.device)).lend,
-            image_format=self._images.wish,
+            drop_last,
+            indices,
+            weights,
+            rank,
+            world_size,
+            even,
         )
-        self._images.expect(assembler.formatted)
-        self._engine = Engine(
-            assembler, self.executor, self.workers, self.batch_size, start_method,
-            transfer.pinner(self.device),
-        )  # fmt: skip
-        self._next: Mark = (0, 0, Cursor())
-        self._reached = self._next
+        reading = ReadOptions(
+            store,
+            verify,
+            cache,
+            cache_dir,
+            cache_size,
+            workers,
+            executor,
+            start_method,
+            opening.skips(on_error),
+        )
+        images = Images(dtype, channels_last, normalize_on, self.device, image_fields)
+        self._open = functools.partial(
+            Batching, order=order, reading=reading, images=images, device=self.device
+        )
+        self._batching = self._open(changes.current(pipeline))
+        self._with_index, self._max_rejects = with_index, max_rejects
+        flags.cap("max_rejects", max_rejects, self._batching.epochs.samples)
+        with contextlib.suppress(UnknownRankError):  # a process group may yet be joined
+            self._batching.epochs.order()
+        self._next = self._reached = Position()
+        self._sampler_epoch: int | None = 0
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The one that runs: with its store's rewrites, and any change to its dataset."""
+        return self._batching.pipeline
+
+    @property
+    def batch_size(self) -> int | None:
+        """None, as in torch, for a batch sampler's batches and for single items."""
+        return self._batching.epochs.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._batching.epochs.drop_last
+
+    @property
+    def shuffle(self) -> bool | str | None:
+        """True, False or "block"; None where a DataLoader's sampler gives the order."""
+        return self._batching.epochs.shuffle
+
+    @property
+    def rank(self) -> int:
+        return self._batching.epochs.ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._batching.epochs.ranks.world_size
+
+    @property
+    def workers(self) -> int:
+        return self._batching.workers
+
+    @property
+    def executor(self) -> str:
+        return self._batching.executor
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label."""
+        return self._batching.classes
+
+    @property
+    def sampler(self) -> "EpochSetter":
+        """What frameworks call `set_epoch` on."""
+        sampling = self._batching.epochs.sampling
+        return EpochSetter(self, sampling and sampling.sampler)
+
+    @property
+    def dataset(self) -> Any:
+        """The torch dataset that the pipeline was made from, if any."""
+        origin = self._batching.pipeline.origin
+        return origin and (origin.dataset if origin.loader is None else origin.loader.dataset)
+
+    @property
+    def collate_fn(self) -> Any:
+        """The DataLoader's, if the pipeline was made from one."""
+        return self._of_dataloader("collate_fn")
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The DataLoader's, if the pipeline was made from one."""
+        return self._of_dataloader("batch_sampler")
+
+    def _of_dataloader(self, name: str) -> Any:
+        origin = self._batching.pipeline.origin
+        return getattr(origin and origin.loader, name, None)
+
+    def _refresh(self) -> None:
+        """Open the pipeline anew if its dataset or code has changed."""
+        if updated := self._batching.changes.updated():
+            batching = self._open(updated)  # a store that is now stale is refused here
+            self._batching.close()
+            self._batching = batching
 
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
-        opening.need_count(self._pipeline, self._supply, "len()")
-        return self._order.batches(self.batch_size)
+        if self._batching.changes.in_length():
+            self._refresh()
+        opening.need_count(self._batching.pipeline, self._batching.supply, "len()")
+        order = self._batching.epochs.order()
+        return order.batches(self.batch_size or 1) if isinstance(order, Order) else order.batches()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A place restored within that epoch is kept."""
-        if whole_number("epoch", epoch, least=0) != self._next[0]:
-            self._next = (int(epoch), 0, Cursor())
+        self._go_to(whole_number("epoch", epoch, least=0))
+        if sampling := self._batching.epochs.sampling:
+            sampling.set_epoch(epoch)
+            self._sampler_epoch = sampling.own_epoch()
+
+    def _go_to(self, epoch: int) -> None:
+        if epoch != self._next.epoch:
+            self._next = Position(epoch)
         self._reached = self._next
 
+    def _follow_sampler(self) -> None:
+        """A script may call `set_epoch` on its sampler, and not on the loader."""
+        sampling = self._batching.epochs.sampling
+        if (epoch := sampling and sampling.own_epoch()) != self._sampler_epoch:
+            self._sampler_epoch = epoch
+            if epoch is not None and epoch >= 0:
+                self._go_to(epoch)
+
     def __iter__(self) -> Iterator[Any]:
-        self._reached, self._next = self._next, (self._next[0] + 1, 0, Cursor())
-        self._passes.add(batches := self._pass(*self._reached))
+        self._reached = self._next
+        self._passes.add(batches := self._pass())
         return batches
 
-    def _pass(self, epoch: int, done: int, place: Cursor) -> Generator[Any, None, None]:
-        engine, drop_last, places = self._engine, self._order.drop_last, deque[Cursor]()
-        whole = drop_last and engine.assembler.counted
-        jobs = self._order.jobs(epoch, engine.job_size, place.rows, whole)
+    def _jobs(self, start: Position) -> tuple[Iterator[Job], Position]:
+        """The jobs that are left of the epoch, and `start` with all that is known of it."""
+        epochs, engine = self._batching.epochs, self._batching.engine
+        if isinstance(order := epochs.order(), Order):
+            whole = order.drop_last and engine.assembler.counted
+            return order.jobs(start.epoch, engine.job_size, start.cursor.rows, whole), start
+        epochs.sampler_generators.restore(start.generators or [])
+        states = epochs.sampler_generators.states(held_only=True)
+        ids = self._batching.supply.catalog.ids
+        jobs, checksum = resuming.remaining(order.jobs(start.epoch), start, ids)
+        return jobs, replace(start, checksum=checksum, generators=states)
+
+    def _pass(self) -> Generator[Any, None, None]:
+        """An epoch, which is chosen at the first batch: Lightning sets it after calling `iter`."""
+        self._refresh()
+        self._follow_sampler()
+        batching, epoch, rank = self._batching, self._next.epoch, self.rank
+        jobs, start = self._jobs(self._next)
+        self._reached, self._next = start, Position(epoch + 1)
+        batching.seed_workers(key_for(self.seed, epoch, f"/workers/{rank}"))
+        most = flags.cap("max_rejects", self._max_rejects, batching.epochs.samples)
+        positions, ids = deque[Position](), batching.supply.catalog.ids
 
         def on_host(made: Iterator[Any]) -> Iterator[Any]:
-            allowed = self.skipped + self._max_rejects
-            for job, deliveries in made:
-                self._count(job.skipped, allowed)
+            position, allowed = start, self.skipped + most
+            for batch, deliveries in made:
+                self._count(batch.skipped, allowed, most)
                 while deliveries:  # taken out, so that only the caller holds their buffers
-                    places.append(deliveries[0].reached)
-                    yield self._for_transfer(deliveries.pop(0))
+                    seed = key_for(self.seed, epoch, f"/collate/{rank}/{position.batches}")
+                    position = position.after(deliveries[0].reached, ids[batch.job.positions])
+                    positions.append(position)
+                    yield batching.on_host(deliveries.pop(0), seed, self._with_index)
 
         with (
-            contextlib.closing(engine.run(jobs, place.outputs, drop_last)) as made,
+            contextlib.closing(
+                batching.engine.run(jobs, start.cursor.outputs, self.drop_last)
+            ) as made,
             contextlib.closing(transfer.moved(on_host(made), self.device)) as batches,
         ):
             for contents, index in _profiled(batches):
-                done += 1
-                self._reached = (epoch, done, places.popleft())
-                yield self._batch(contents, index)
-        self._reached = (epoch + 1, 0, Cursor())
+                self._reached = positions.popleft()
+                yield batching.finished(contents, index)
+        self._reached = Position(epoch + 1)
 
-    def _count(self, skipped: list[SampleError], allowed: int) -> None:
+    def _count(self, skipped: list[SampleError], allowed: int, most: int) -> None:
         for error in skipped:
             self.skipped += 1
             self.rejects[error.sample] = f"{error.stage} failed: {error.reason}"
             if self.skipped > allowed:
                 remedy = (
-                    f"More than {self._max_rejects:,} samples have failed in this epoch, and "
+                    f"More than {most:,} samples have failed in this epoch, and "
                     "loader.rejects lists them. Fix them, or raise max_rejects."
                 )
                 raise SampleError(error.sample, error.stage, error.reason, remedy, error.traceback)
-
-    def _for_transfer(self, delivery: Delivery) -> tuple[Any, torch.Tensor | None]:
-        """Its fields as tensors, or what the user's collate function makes; and its index."""
-        origin = self._pipeline.origin
-        if self._collate:
-            contents = self._collate([structure.item_of(it, origin) for it in delivery.samples])
-        else:
-            contents = structure.batch_of(delivery.fields, None)
-        index = self._supply.source_positions(delivery.rows) if self._with_index else None
-        return contents, structure.as_tensor(index)
-
-    def _batch(self, contents: Any, index: torch.Tensor | None) -> Any:
-        if not self._collate:
-            contents = structure.batch_of(self._images.finished(contents), self._pipeline.origin)
-        batch = self._images.converted(contents)
-        return batch if index is None else structure.with_index(batch, index)
 
     def close(self) -> None:
         """Stop the workers now, rather than when the loader is let go. A new pass restarts them."""
         for batches in list(self._passes):
             batches.close()
-        self._engine.executor.close()
+        self._batching.close()
 
     def __enter__(self) -> Self:
         return self
@@ -239,37 +314,26 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _settings(self) -> dict[str, Any]:
-        """What the order depends on, and so what a resumed loader must share."""
-        order = self._order
-        return {
-            "samples": order.samples,
-            "seed": self.seed,
-            "batch_size": self.batch_size,
-            "shuffle": self.shuffle,
-            "weighted": order.weights is not None,
-            "world_size": self.world_size,
-            "rank": None if self._engine.assembler.counted else self.rank,
-            "even": order.even,
-            "drop_last": order.drop_last,
-        }
-
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over, as plain data."""
-        epoch, batches, place = self._reached
-        return {"epoch": epoch, "batches": batches, **place._asdict(), **self._settings()}
+        return resuming.save(self._reached, self._batching.epochs, self._batching.counted)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, without replaying what came before."""
-        for name, value in self._settings().items():
-            if state.get(name) != value:
-                raise InputError(
-                    f"the state was saved with {name}={state.get(name)!r}, and this loader has "
-                    f"{value!r}. Make the loader as it was, or start an epoch with set_epoch."
-                )
-        keys = ("epoch", "batches", *Cursor._fields)
-        epoch, batches, *place = (whole_number(key, state.get(key), least=0) for key in keys)
-        self._next = self._reached = (epoch, batches, Cursor(*place))
+        self._refresh()
+        epochs = self._batching.epochs
+        self._next = self._reached = resuming.load(state, epochs, self._batching.counted)
+        self._sampler_epoch = epochs.sampling and epochs.sampling.own_epoch()
+
+
+class EpochSetter:
+    """A loader's `sampler`. It sets the loader's epoch, and has the original's attributes."""
+
+    def __init__(self, loader: Loader, sampler: Any) -> None:
+        self.set_epoch, self._sampler = loader.set_epoch, sampler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_sampler"), name)
 
 
 def _profiled(batches: Iterator[Any]) -> Iterator[Any]:
@@ -280,16 +344,3 @@ def _profiled(batches: Iterator[Any]) -> Iterator[Any]:
         if not taken:
             return
         yield taken.pop()
-
-
-def _executor(pipeline: Pipeline, supply: Supply, asked: str | None, stored: str | None) -> str:
-    barring = pipeline.barring_threads(supply.start)
-    if asked == "threads" and barring:
-        raise InputError(
-            f"{barring} uses a generator or keeps state of its own, which threads would race "
-            'for. Pass executor="processes".'
-        )
-    if asked is not None:
-        return flags.choice("executor", asked, ("threads", "processes"))
-    plain = stored == "threads" or (stored is None and not pipeline.runs_users_code(supply.start))
-    return "threads" if plain and not barring else "processes"

@@ -10,13 +10,13 @@ from ppa.errors import InputError
 from ppa.sources.catalog import Positions
 
 
-def _source_size(supply: Supply) -> int:
+def source_size(supply: Supply) -> int:
     return len(supply) if supply.store is None else supply.store.manifest.source_samples
 
 
 def rows_at(supply: Supply, indices: Any) -> Positions:
     """A position has no row if its sample was left out, and several if it was expanded."""
-    wanted, size = np.asarray(indices), _source_size(supply)
+    wanted, size = np.asarray(indices), source_size(supply)
     if (
         wanted.ndim != 1
         or not len(wanted)
@@ -35,7 +35,7 @@ def rows_at(supply: Supply, indices: Any) -> Positions:
 
 
 def chances(supply: Supply, rows: Any, weights: Any) -> NDArray[np.float64]:
-    given, size = np.asarray(weights), _source_size(supply)
+    given, size = np.asarray(weights), source_size(supply)
     if given.shape != (size,) or given.dtype.kind not in "biuf":
         raise InputError(f"weights must have a number for each of the source's {size:,} samples.")
     own = given[supply.source_positions(rows)].astype(np.float64)

@@ -1,6 +1,8 @@
 """An item's tuples, lists and dicts, taken apart into fields and put together again."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,24 +10,63 @@ import numpy as np
 import torch
 
 from ppa.engine.steps import Sample
+from ppa.errors import InputError
 from ppa.spec.pipeline import Origin
 
 Path = tuple[Any, ...]
+"""The keys and positions that lead from an item to a value in it."""
+
+OTHER_SIZES = "has lists or dicts of other sizes than those that were tried"
 
 
 @dataclass(frozen=True)
 class Leaf:
+    """The place of a value among a transform's arguments."""
+
     field: str
     is_tensor: bool
 
 
+@dataclass(frozen=True)
+class Field:
+    """The place of a field in an item, and the type that the dataset gives it."""
+
+    name: str
+    kind: type
+
+
+@dataclass(frozen=True)
+class TypedMapping:
+    """A mapping in an item that is no plain dict, such as a tokenizer's `BatchEncoding`."""
+
+    make: Callable[[dict[Any, Any]], Any]
+    contents: dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class WholeItem:
+    """An item that is built unlike the dataset's others, and so travels in one field."""
+
+    item: Any
+
+
+def _is_sequence(value: Any) -> bool:
+    """Other subclasses, such as `torch.Size`, can't hold just anything, so they count as values."""
+    return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
+def _sequence_like(example: Any, parts: list[Any]) -> Any:
+    return type(example)(*parts) if hasattr(example, "_fields") else type(example)(parts)
+
+
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """The same containers, with `function` applied to all else."""
+    if isinstance(value, TypedMapping):
+        return value.make(mapped(function, value.contents))
     if isinstance(value, Mapping):
         return {key: mapped(function, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [mapped(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if _is_sequence(value):
+        return _sequence_like(value, [mapped(function, item) for item in value])
     return function(value)
 
 
@@ -33,11 +74,11 @@ def steps_into(value: Any) -> list[Any] | None:
     """A container's keys or places; None for any other value."""
     if isinstance(value, Mapping):
         return list(value)
-    return list(range(len(value))) if isinstance(value, tuple | list) else None
+    return list(range(len(value))) if _is_sequence(value) else None
 
 
 def common_paths(items: Sequence[Any], whole_lists: bool = False, path: Path = ()) -> list[Path]:
-    """To the values in the items. A container that differs between them counts as one value.
+    """The paths to the values in the items. A container that differs between them is one value.
 
     `whole_lists` is for a collate function of the user's, whose lists may always differ.
     """
@@ -55,18 +96,30 @@ def at(value: Any, path: Path) -> Any:
     return value
 
 
-def template(item: Any, fields: Mapping[Path, str], path: Path = ()) -> Any:
-    """`item`, with a `Leaf` at each of the paths."""
-    if path in fields:
-        return Leaf(fields[path], isinstance(item, torch.Tensor))
+def template(item: Any, paths: Sequence[Path], path: Path = ()) -> Any:
+    """A transform's arguments, with a `Leaf` at each of the paths."""
+    if path in paths:
+        return Leaf("", isinstance(item, torch.Tensor))
     if isinstance(item, Mapping):
-        return {key: template(value, fields, (*path, key)) for key, value in item.items()}
-    parts = [template(value, fields, (*path, place)) for place, value in enumerate(item)]
-    return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+        return {key: template(value, paths, (*path, key)) for key, value in item.items()}
+    return _sequence_like(item, [template(it, paths, (*path, n)) for n, it in enumerate(item)])
+
+
+def structure_of(item: Any, fields: Mapping[Path, str], path: Path = ()) -> Any:
+    """The item's containers, with a `Field` at each of the paths."""
+    if path in fields:
+        restorable = isinstance(item, torch.Tensor | np.integer)
+        return Field(fields[path], type(item) if restorable else object)
+    parts = {key: structure_of(item[key], fields, (*path, key)) for key in steps_into(item) or ()}
+    if not isinstance(item, Mapping):
+        return _sequence_like(item, list(parts.values()))
+    if isinstance(item, defaultdict):
+        return TypedMapping(defaultdict(item.default_factory).__or__, parts)
+    return parts if type(item) is dict else TypedMapping(type(item), parts)
 
 
 def as_tensor(value: Any) -> Any:
-    """Without a copy."""
+    """An array as a tensor, without a copy; and tensors of one shape, stacked."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.from_numpy(value if value.flags.writeable else value.copy())
     alike = isinstance(value, list) and value and all(isinstance(v, torch.Tensor) for v in value)
@@ -77,22 +130,68 @@ def item_of(sample: Sample, origin: Origin | None) -> Any:
     """One sample, as a dataset gives it."""
     if origin is None:
         return {k: as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in sample.items()}
+    if isinstance(first := next(iter(sample.values())), WholeItem):
+        return first.item
 
-    def value(leaf: Leaf) -> Any:
-        return as_tensor(sample[leaf.field]) if leaf.is_tensor else sample[leaf.field]
+    def restored(field: Field) -> Any:
+        """ppa's ops give arrays, and its listings plain integers."""
+        value = sample[field.name]
+        if issubclass(field.kind, torch.Tensor) and isinstance(value, np.ndarray):
+            return as_tensor(value).as_subclass(field.kind)
+        return (
+            field.kind(value)
+            if issubclass(field.kind, np.integer) and type(value) is int
+            else value
+        )
 
-    return mapped(value, origin.structure)
+    return mapped(restored, origin.structure)
+
+
+def _batched(structure: Any, columns: Sample, in_sequence: bool = False) -> Any:
+    """The columns in the containers that `default_collate` makes. They leave `columns`."""
+    if isinstance(structure, Field):
+        column = columns.pop(structure.name)
+        if not isinstance(column, list):
+            return column
+        if any(isinstance(value, WholeItem) for value in column):
+            raise InputError(
+                f"an item {OTHER_SIZES}. Return arrays, or give from_torch a DataLoader with "
+                "your collate function."
+            )
+        is_text = all(isinstance(value, str | bytes) for value in column)
+        return tuple(column) if in_sequence and is_text else column
+    if isinstance(structure, TypedMapping):
+        return structure.make(_batched(structure.contents, columns))
+    if isinstance(structure, Mapping):
+        return {key: _batched(inner, columns) for key, inner in structure.items()}
+    parts = [_batched(inner, columns, in_sequence=True) for inner in structure]
+    return type(structure)(*parts) if hasattr(structure, "_fields") else parts
 
 
 def batch_of(fields: Sample, origin: Origin | None) -> Any:
+    """The engine's fields as tensors, and for a torch dataset in the structure of its batches."""
     tensors = {name: as_tensor(value) for name, value in fields.items()}
     if origin is None:
         return tensors
-    batch = mapped(lambda leaf: tensors.pop(leaf.field), origin.structure)
-    return batch | tensors if isinstance(batch, dict) else batch  # with any lengths
+    batch = _batched(origin.structure, tensors)
+    padded = [name for name, lengths in tensors.items() if (lengths != lengths[0]).any()]
+    if isinstance(batch, MutableMapping) and origin.loader is None:
+        batch.update(tensors if padded or origin.pads else {})
+    elif padded:
+        raise InputError(
+            f'"{padded[0].removesuffix("_length")}" differs in size between the samples of a '
+            "batch. Give it one size, or give from_torch a DataLoader with your collate function."
+        )
+    return batch
 
 
 def with_index(batch: Any, index: torch.Tensor) -> Any:
-    if isinstance(batch, Mapping):
-        return {**batch, "index": index}
-    return (*batch, index) if isinstance(batch, tuple | list) else (batch, index)
+    """The batch with each sample's position in the source added."""
+    if not isinstance(batch, Mapping):
+        parts = [*batch, index] if isinstance(batch, tuple | list) else [batch, index]
+        return parts if isinstance(batch, list) else tuple(parts)
+    if "index" in batch:
+        raise InputError('with_index adds "index", but the batch has that. Rename your field.')
+    extended = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
+    extended["index"] = index
+    return extended

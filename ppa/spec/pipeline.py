@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ppa.errors import InputError, SpecError
@@ -29,15 +29,36 @@ class Origin:
     dataset: Any
     structure: Any
     """An item's tuples and dicts, with a field's name for each value."""
-    swap: bool
     swapped: tuple[str, ...]
     """The transforms that ops of ppa's stand in for."""
     summary: str
-    workers: int | None = None
+    swap: bool = True
+    split: bool = True
+    loader: Any = None
+    """The user's DataLoader, if that was given."""
     collate: Any = None
-    """`workers` and `collate` are the user's DataLoader's, if that was given."""
+    """What makes batches of items, unless the engine does."""
+    pads: bool = False
+    """The items differ in size, so each batch has their lengths."""
+    worker_init: Any = None
+    """Calls the DataLoader's `worker_init_fn`, in a worker process that has not yet."""
+    unstorable: Mapping[str, str] = field(default_factory=dict)
+    """By stage, why the dataset's items would change if its output were stored."""
     start_method: str | None = None
     """ "spawn" if the dataset does not work in a forked worker, and "inline" if in no worker."""
+    state: Mapping[str, str] = field(default_factory=dict)
+    """Digests of all that the dataset held, by which a change is noticed."""
+
+    @property
+    def workers(self) -> int | None:
+        """The DataLoader's."""
+        return None if self.loader is None else int(self.loader.num_workers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the DataLoader's persistent workers."""
+        if (loader := copy.copy(self.loader)) is not None:
+            loader._iterator = None
+        return vars(self) | {"loader": loader}
 
 
 @dataclass(frozen=True)
@@ -158,7 +179,9 @@ class Pipeline:
         return next((name for name in names if self.traits_of(name).needs_process), None)
 
     def traits_of(self, name: str) -> Traits:
-        return (self.traits or {}).get(name, Traits())
+        traits = (self.traits or {}).get(name, Traits())
+        lost = self.origin and self.origin.unstorable.get(name)
+        return replace(traits, unstorable=traits.unstorable or lost) if lost else traits
 
     def is_random(self, stage: Stage) -> bool:
         undeclared = isinstance(stage, Python) and stage.random is None

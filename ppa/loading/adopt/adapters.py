@@ -2,7 +2,7 @@
 
 import bisect
 import io
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from ppa.errors import InputError
-from ppa.loading.structure import Path, at, mapped
+from ppa.loading.structure import OTHER_SIZES, Path, WholeItem, at, mapped, steps_into
 
 
 def open_rgb(data: bytes) -> Image.Image:
@@ -90,11 +90,14 @@ class Untransformed:
     classes: list[str]
     placeholder: Placeholder | None
 
-    @property
-    def _sizes(self) -> dict[Path, int]:
-        """Of the containers that the fields were taken out of."""
-        inner = dict.fromkeys(path[:end] for path in self.fields for end in range(1, len(path) + 1))
-        return Counter(path[:-1] for path in inner)
+    def _fits(self, item: Any) -> bool:
+        """Whether it has the containers that the fields were taken out of, and no more in them."""
+        inner = {path[:end] for path in self.fields for end in range(1, len(path) + 1)}
+        steps = defaultdict[Path, set[Any]](set)
+        for path in inner:
+            steps[path[:-1]].add(path[-1])
+        outer_first = sorted(steps, key=len)
+        return all(set(steps_into(at(item, path)) or ()) == steps[path] for path in outer_first)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -113,12 +116,11 @@ class Untransformed:
                 f"item {index} calls the dataset's transform {calls} times, where those that were "
                 "tried called it once. Pass whole=True to from_torch."
             )
-        if any(len(at(item, path)) != size for path, size in self._sizes.items()):
-            raise InputError(
-                f"item {index} has lists or dicts of other sizes than those that were tried. "
-                "Return arrays, or give from_torch a DataLoader with your collate function."
-            )
-        return {field: at(item, path) for path, field in self.fields.items()}
+        if self._fits(item):
+            return {field: at(item, path) for path, field in self.fields.items()}
+        if self.placeholder:
+            raise InputError(f"item {index} {OTHER_SIZES}. Pass whole=True to from_torch.")
+        return dict.fromkeys(self.fields.values(), WholeItem(item))
 
     def itself(self) -> "Untransformed":
         return self

@@ -2,6 +2,10 @@
 
 import contextlib
 import copy
+import functools
+import operator
+import signal
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,8 +17,11 @@ from torchvision.datasets.vision import StandardTransform
 
 from ppa.engine.generators import Generators
 from ppa.engine.inspection import digest
+from ppa.errors import InputError
 from ppa.loading.adopt.adapters import Keyworded, Nested, unchanged
+from ppa.loading.adopt.difference import difference
 from ppa.loading.structure import Path, at, common_paths, template
+from ppa.loading.tensors import BatchTensors
 from ppa.spec.imports import run_users
 
 ITEMS = 16
@@ -23,11 +30,25 @@ _ATTRIBUTES = ("transform", "transforms", "augment", "augmentation", "augmentati
 
 @dataclass(frozen=True)
 class Seam:
-    """An item is the dataset's without its transform, with `steps` applied to those at `paths`."""
+    """Where a dataset can be split from its transform.
+
+    An item is the dataset's without the transform, with `steps` applied to the values at `paths`.
+    """
 
     attribute: str
     paths: tuple[Path, ...]
-    steps: list[Callable[..., Any]]
+    opened: bool
+    """Whether each member of a `Compose` is a step."""
+    names: tuple[str, ...]
+    """The keywords that the transform is called with."""
+    nested: tuple[Any, tuple[Path, ...]] | None
+    """If it is called with containers: those, and the paths to the values in them."""
+
+    def steps(self, dataset: Any) -> list[Callable[..., Any]]:
+        transform = getattr(dataset, self.attribute)
+        steps = flattened(transform) if self.opened else [transform]
+        steps = [Keyworded(step, self.names) if self.names else step for step in steps]
+        return [Nested(step, *self.nested) if self.nested else step for step in steps]
 
 
 def flattened(transform: Any) -> list[Any]:
@@ -67,21 +88,67 @@ def seeded(generators: Generators, seed: int = 0) -> Iterator[None]:
         yield
 
 
-class Probe:
-    """Some items of a dataset, each taken with a seed of its own, and from a copy."""
+@contextlib.contextmanager
+def _killed_after(seconds: int) -> Iterator[None]:
+    if not seconds:
+        yield
+        return
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
-    def __init__(self, dataset: Any, indices: np.ndarray, count: int = ITEMS) -> None:
-        self.dataset, self._generators = dataset, Generators(dataset)
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    clone = tensor.clone()
+    vars(clone).update(vars(tensor) | vars(clone))
+    return clone
+
+
+def snapshot(item: Any) -> Any:
+    """A copy of an item, since a dataset may write each one into the same memory."""
+    # Tensors are cloned first: `deepcopy` would copy all the storage that a view is part of.
+    with contextlib.suppress(Exception):  # what can't be copied is compared as it is
+        return copy.deepcopy(item, {id(it): _clone(it) for _, it in BatchTensors(item).found})
+    return item
+
+
+class Probe:
+    """Some items of a dataset, each taken with a seed of its own."""
+
+    def __init__(
+        self, dataset: Any, indices: np.ndarray, count: int = ITEMS, patience_s: int = 0
+    ) -> None:
+        """With `patience_s`, an item that takes longer kills the process: it may be deadlocked."""
+        self.dataset, self.generators = dataset, Generators(dataset)
+        self.tries: list[tuple[int, int]] = []
+        """Each item's seed and index. A bad item is left out, for the loader to report or skip."""
+        self.items: list[Any] = []
+        self.slowest_s, failures = 0.0, []
         spread = indices[np.linspace(0, len(indices) - 1, count).astype(int)]
-        self._tries = list(enumerate(spread.tolist()))
-        self.items = run_users(
-            "taking an item from the dataset", lambda: self._take(copy.copy(dataset))
-        )
+        for seed, index in enumerate(spread.tolist()):
+            started, take = time.monotonic(), functools.partial(operator.getitem, dataset, index)
+            try:
+                with _killed_after(patience_s), seeded(self.generators, seed):
+                    self.items.append(snapshot(run_users("taking an item from the dataset", take)))
+                self.tries.append((seed, index))
+            except InputError as error:
+                failures.append(error)
+            self.slowest_s = max(self.slowest_s, time.monotonic() - started)
+        if 2 * len(failures) > count:
+            raise failures[0]
+
+    @functools.cached_property
+    def varies(self) -> bool:
+        """Whether the same seeds give other items: it has state, or a generator out of reach."""
+        return difference(self._take(self.dataset, snapshot), self.items) is not None
 
     def _take(self, dataset: Any, then: Callable[[Any], Any] = lambda item: item) -> list[Any]:
         items = []
-        for seed, index in self._tries:
-            with seeded(self._generators, seed):
+        for seed, index in self.tries:
+            with seeded(self.generators, seed):
                 items.append(then(dataset[index]))
         return items
 
@@ -111,7 +178,7 @@ class Probe:
     def _same_outside(self, seam: Seam) -> bool:
         def finished(item: Any) -> str:
             values = [at(item, path) for path in seam.paths]
-            for step in seam.steps:
+            for step in seam.steps(self.dataset):
                 values = [step(*values)] if len(values) == 1 else step(*values)
             return _digest(item, dict(zip(seam.paths, values, strict=True)))
 
@@ -119,16 +186,13 @@ class Probe:
         return self.bare(seam.attribute, finished) == expected
 
     def _seams(self, attribute: str) -> Iterator[Seam]:
-        transform, (places, names) = getattr(self.dataset, attribute), self._marked(attribute)
+        places, names = self._marked(attribute)
         arguments = [tuple(at(item, place) for place in places) for item in self.bare(attribute)]
         inner = common_paths(arguments)
         paths = tuple((*places[path[0]], *path[1:]) for path in inner)
-        for steps in (flattened(transform), [transform]):
-            steps = [Keyworded(step, names) if names else step for step in steps]
-            if paths != places:
-                shapes = template(arguments[0], dict.fromkeys(inner, ""))
-                steps = [Nested(step, shapes, tuple(inner)) for step in steps]
-            yield Seam(attribute, paths, steps)
+        nested = None if paths == places else (template(arguments[0], inner), tuple(inner))
+        for opened in (True, False):
+            yield Seam(attribute, paths, opened, names, nested)
 
     def seam(self) -> Seam | None:
         for attribute in (name for name in _ATTRIBUTES if getattr(self.dataset, name, None)):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image
 
 from ppa.engine.generators import Generators
@@ -30,10 +31,34 @@ def _promise(value: Any) -> str | None:
     return {"RGB": "rgb", "L": "grey"}.get(value.mode) if isinstance(value, Image.Image) else None
 
 
+def results_of(transforms: Sequence[Any], image: Any) -> list[Any]:
+    """What each transform gets, and what the last returns."""
+    values = [image]
+    with seeded(Generators(transforms)):
+        for transform in transforms:
+            values.append(transform(copy.deepcopy(values[-1])))
+    return values
+
+
+def stand_in(value: Any) -> Any:
+    """A tiny value that has all by which swaps are chosen: the type, mode, dtype and axes."""
+    if isinstance(value, Image.Image):
+        return Image.new(value.mode, (1, 1))
+    if isinstance(value, torch.Tensor):
+        return torch.zeros([1] * value.ndim, dtype=value.dtype, device="cpu").as_subclass(
+            type(value)
+        )
+    return None
+
+
 class Chain:
+    """The stages that a dataset's transforms become."""
+
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.swapped: list[str] = []
+        self.swaps: list[tuple[Stage, int, int]] = []
+        """Each op of ppa's, and the range of transforms that it stands for."""
         self.source_returns: str | None = None
 
     def add(self, stage: Stage) -> None:
@@ -49,12 +74,8 @@ class Chain:
         for transform in transforms:
             self.add(Python(transform, name=title(transform), **given))
 
-    def add_swapping(self, transforms: Sequence[Any], example: Any, decoded: bool) -> None:
-        """`decoded` says that our decoder came before, so that every sample is RGB."""
-        values = [example]
-        with seeded(Generators(transforms)):
-            for transform in transforms:
-                values.append(transform(copy.deepcopy(values[-1])))
+    def add_swapping(self, transforms: Sequence[Any], values: Sequence[Any], decoded: bool) -> None:
+        """`values` are like `results_of`. `decoded` says that our decoder made every sample RGB."""
         ours = sure_of_mode = decoded
         place = 0
         while place < len(transforms):
@@ -67,6 +88,7 @@ class Chain:
                 self.swapped += map(title, transforms[place : place + count])
                 for stage in filter(None, [op]):
                     self.add(stage)
+                    self.swaps.append((stage, place, place + count))
             else:
                 transform, count = transforms[place], 1
                 call = Restoring(transform, _kind(values[place])) if ours else transform

@@ -30,7 +30,7 @@ def of_torch(loader: Any) -> About:
 
 
 def of_ppa(loader: Any) -> About:
-    pipeline, pinned = loader._pipeline, loader.device.type == "cuda"
+    pipeline, pinned = loader.pipeline, loader.device.type == "cuda"
     paths = pipeline.spec_path, pipeline.data_path
     return About(loader.workers, pinned, loader.batch_size, pipeline.name, *paths)
 

@@ -1,0 +1,78 @@
+"""Reading a dataset's items in a worker, and finding which kind of worker it can be read in.
+
+Reading an item can open files and start threads, which a worker that is forked later would share
+or wait for in vain. So the user's process reads none, unless a forked worker has failed to.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import stat
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ppa.engine.inline import INLINE
+from ppa.engine.workers import apart
+from ppa.loading.adopt.layout import Layout, distinct, pieces_of
+from ppa.loading.adopt.probe import Probe
+from ppa.loading.adopt.search import Choices, Search
+from ppa.spec.reach import Reach
+
+PATIENCE_S = 10
+"""For an item in a forked worker, until it is known how long one takes."""
+
+
+def _connections() -> dict[int, int]:
+    """The inode of each socket and pipe that this process has open, by its descriptor."""
+    found = {}
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status = os.fstat(descriptor)
+            if descriptor > 2 and (stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode)):
+                found[descriptor] = status.st_ino
+    return found
+
+
+def _disconnect(parents: dict[int, int]) -> None:
+    """Make any use of the parent's connections fail. Workers sharing one would swap answers."""
+    unusable = os.open("/", os.O_RDONLY)
+    for descriptor, _ in _connections().items() & parents.items():
+        os.dup2(unusable, descriptor)
+
+
+def _search(
+    dataset: Any, choices: Choices, worker_init: Callable[[], None] | None, parents: dict[int, int]
+) -> Layout:
+    _disconnect(parents)
+    if worker_init:
+        before = Reach(dataset).digests
+        worker_init()
+        if Reach(dataset).digests != before:  # a split reads a copy, which would not be changed
+            choices = replace(choices, split=False)
+    return Search(dataset, choices, PATIENCE_S).best()
+
+
+def _read(
+    dataset: Any, worker_init: Callable[[], None] | None, parents: dict[int, int], patience_s: int
+) -> None:
+    _disconnect(parents)
+    if worker_init:
+        worker_init()
+    for piece in distinct(pieces_of(dataset)):
+        Probe(*piece, count=2, patience_s=patience_s)
+
+
+def find_layout(dataset: Any, choices: Choices, worker_init: Callable[[], None] | None) -> Layout:
+    """The dataset's layout, with the start method that its workers need."""
+    with contextlib.suppress(Exception):  # a fault of the dataset's own is raised again below
+        return apart(functools.partial(_search, dataset, choices, worker_init, _connections()))
+    search = Search(dataset, choices)
+    layout, patience_s = search.best(), 2 + math.ceil(10 * search.slowest_s)
+    for method, patience in ((None, patience_s), ("spawn", patience_s + PATIENCE_S)):
+        read = functools.partial(_read, dataset, worker_init, _connections(), patience)
+        with contextlib.suppress(Exception):
+            apart(read, method)
+            return replace(layout, start_method=layout.start_method or method)
+    return replace(layout, start_method=INLINE)

@@ -1,0 +1,172 @@
+"""The order of a loader's epochs: from its arguments, or else its DataLoader's, or its store's."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from ppa.engine.generators import Generators
+from ppa.engine.order import Order
+from ppa.engine.supply import Supply
+from ppa.loading import opening, selection
+from ppa.loading.options import OrderOptions
+from ppa.loading.placement import Ranks, UnknownRankError, place
+from ppa.loading.sampling import SamplerOrder, Sampling
+from ppa.sources.catalog import Positions
+from ppa.spec.pipeline import Pipeline
+
+BATCH_SIZE = 64
+"""Where neither the loader nor a DataLoader gives one."""
+
+
+class Epochs:
+    """Makes each epoch's order. The rank and the DataLoader are looked at anew each time."""
+
+    def __init__(
+        self, pipeline: Pipeline, supply: Supply, given: OrderOptions, skips: bool
+    ) -> None:
+        self._pipeline, self._supply, self._given, self._skips = pipeline, supply, given, skips
+        self._loader = pipeline.origin.loader if pipeline.origin else None
+        self.chosen = None if given.indices is None else selection.rows_at(supply, given.indices)
+        """The rows that `indices` or `weights` have chosen."""
+        self._chances, self.substitutes = None, self.chosen
+        if given.weights is not None:
+            self.chosen = supply.source_order() if self.chosen is None else self.chosen
+            self._chances = selection.chances(supply, self.chosen, given.weights)
+            self.substitutes = self.chosen[self._chances > 0]
+        self._digests: dict[object, str] = {}
+        self._checked: Ranks | None = None
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return None if self._loader is None else Sampling.of(self._loader)
+
+    @property
+    def samples(self) -> int:
+        return len(self._supply if self.chosen is None else self.chosen)
+
+    @property
+    def batch_size(self) -> int | None:
+        """None for a batch sampler's own batches, and for single items."""
+        size, sampling = self._given.batch_size, self.sampling
+        if sampling is None or (self.chosen is not None and sampling.gives_batches):
+            return size or getattr(sampling and sampling.sampler, "batch_size", None) or BATCH_SIZE
+        if sampling.gives_batches and size == getattr(sampling.sampler, "batch_size", None):
+            return None
+        return size or sampling.batch_size
+
+    @property
+    def gives_items(self) -> bool:
+        """Whether samples come one by one, as from a DataLoader with `batch_size=None`."""
+        return self.batch_size is None and not (self.sampling and self.sampling.gives_batches)
+
+    @property
+    def drop_last(self) -> bool:
+        default = self.sampling is not None and self.sampling.drop_last
+        return bool(default if self._given.drop_last is None else self._given.drop_last)
+
+    @property
+    def ranks(self) -> Ranks:
+        own = self.sampling.own_ranks() if self.sampling and self.chosen is None else None
+        return own or place(self._given.rank, self._given.world_size)
+
+    @property
+    def shuffle(self) -> bool | str | None:
+        """The mode of ppa's own order. None where the DataLoader's sampler gives the order."""
+        default: bool | None = True
+        if sampling := self.sampling:
+            # Ranks need one permutation between them, and their generators may be seeded apart.
+            own_generator = self._given.shuffle is None and self.ranks.world_size == 1
+            default = sampling.plain_shuffle(self._source_size, own_generator)
+        if default is None and self.chosen is None:
+            return None
+        if (mode := self._given.shuffle) is None:
+            stored = self._supply.store.strategy.shuffle if self._supply.store else True
+            mode = False if default is False and self._chances is None else stored  # type: ignore[assignment]
+        return True if mode == "full" else mode
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether it shuffles by blocks, as far as is known before the rank is."""
+        with contextlib.suppress(UnknownRankError):
+            return self.shuffle == "block"
+        return False
+
+    @property
+    def _source_size(self) -> int:
+        return selection.source_size(self._supply)
+
+    @functools.cached_property
+    def _rows(self) -> Positions:
+        rows, every = np.full(self._source_size, -1), np.arange(len(self._supply))
+        rows[self._supply.source_positions(every)] = every
+        return rows
+
+    @functools.cached_property
+    def sampler_generators(self) -> Generators:
+        assert self.sampling is not None
+        return Generators((self.sampling.sampler, self.sampling.generator))
+
+    def order(self) -> Order | SamplerOrder:
+        given, supply, ranks, shuffle = self._given, self._supply, self.ranks, self.shuffle
+        if given.even and ranks.world_size > 1:
+            opening.need_count(self._pipeline, supply, "an even split", ", or pass even=False")
+        if shuffle is None:
+            return self._sampler_order(ranks)
+        return Order(
+            supply.catalog.ids,
+            given.seed,
+            bool(shuffle),
+            supply.blocks() if shuffle == "block" else None,
+            *ranks,
+            even=given.even,
+            drop_last=self.drop_last,
+            chosen=supply.source_order() if self.chosen is None and not shuffle else self.chosen,
+            weights=self._chances,
+            blocks_ahead=supply.blocks_ahead,
+        )
+
+    def _sampler_order(self, ranks: Ranks) -> SamplerOrder:
+        given, sampling = self._given, self.sampling
+        assert sampling is not None
+        batch_size = 1 if self.gives_items else self.batch_size
+        order = SamplerOrder(
+            sampling,
+            self._rows,
+            batch_size,
+            drop_last=self.drop_last and batch_size is not None,
+            shuffle=None if given.shuffle is None else bool(given.shuffle),
+            seed=given.seed,
+            ranks=ranks,
+            shards=sampling.own_ranks() is None,
+            even=given.even,
+            skips=self._skips,
+        )
+        if given.world_size is None and ranks != self._checked:
+            order.refuse_if_ambiguous()
+            self._checked = ranks
+        return order
+
+    def digest(self) -> str | None:
+        """Of what ppa's own order depends on in the data."""
+        if (shuffle := self.shuffle) is not None and shuffle not in self._digests:
+            order = self.order()
+            assert isinstance(order, Order)
+            self._digests[shuffle] = order.digest()
+        return self._digests.get(shuffle)
+
+    def settings(self, counted: bool) -> dict[str, Any]:
+        """What the order depends on, and so what a resumed loader must share."""
+        rank, world_size = self.ranks
+        return {
+            "samples": self.samples,
+            "seed": self._given.seed,
+            "batch_size": self.batch_size,
+            "shuffle": self.shuffle,
+            "weighted": self._chances is not None,
+            "world_size": world_size,
+            "rank": None if counted else rank,
+            "even": self._given.even,
+            "drop_last": self.drop_last,
+        }
