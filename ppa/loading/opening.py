@@ -1,6 +1,7 @@
 """What `Loader` and `Dataset` both start with."""
 
 from ppa import flags, machine
+from ppa.engine.building.source_check import check_against_source
 from ppa.engine.inspection import inspect
 from ppa.engine.staleness import as_stored
 from ppa.engine.supply import Supply
@@ -28,6 +29,7 @@ def opened(
     else:
         built = Store(store, verify)
         pipeline = as_stored(pipeline, built.manifest, built.path)
+        check_against_source(pipeline, built, verify, start_method)
         supply = Supply.from_store(pipeline, built)
     return inspect(pipeline, supply, reruns=False, start_method=start_method), supply
 

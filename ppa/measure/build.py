@@ -95,7 +95,7 @@ def build(
 
     progress.begin("Listing the source")
     retake_code(pipeline)
-    listing = list_source(pipeline)
+    listing = list_source(pipeline).stamped_for(None)
     for note in listing.notes:
         progress.note(note)
     question = Question(dataset_size=len(listing))

@@ -1,7 +1,7 @@
 """Writing shards."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -69,7 +69,7 @@ def write_file(
 
 def write_shards(
     folder: Location, runs: Iterable[Iterable[pa.RecordBatch]], most_bytes: int,
-    about: Mapping[str, str],
+    about: Mapping[str, str], before_commit: Callable[[], None] = lambda: None,
 ) -> list[Location]:  # fmt: skip
     """A shard for each run of batches, or several if it outgrows `most_bytes`.
 
@@ -89,6 +89,7 @@ def write_shards(
             for first in remaining:
                 schema = first.schema.with_metadata(about)
                 sink = write_file(folder, "shard", one_shard(first), schema)
+                before_commit()
                 if commits:
                     commits[-1].result()  # so that a slow or failing disk is felt at once
                 commits.append(syncer.submit(sink.commit, keep_rows))

@@ -31,6 +31,18 @@ class Traits:
     """How often it ran, if it was too slow to run often enough to rule out rare randomness."""
 
 
+@dataclass(frozen=True)
+class Dependencies:
+    """What a user's function depends on, as far as that shows without running it."""
+
+    code: dict[str, str]
+    """Digests of its code and of all that this reaches, by name."""
+    libraries: frozenset[str]
+    """The names of installed modules."""
+    files: frozenset[str]
+    """Those that it holds open."""
+
+
 def returned(promise: str | None) -> FieldType:
     if promise is None:
         return ANY
@@ -56,15 +68,19 @@ class Calling(Definition):
         return imports.resolve(self.call)
 
     @functools.cached_property
-    def code(self) -> dict[str, str]:
-        """`current_code` as it first was, since running the function may change its state."""
-        return self.current_code()
+    def dependencies(self) -> Dependencies:
+        """Taken at their first use, since running the function may change its state."""
+        return self.current_dependencies()
 
-    def current_code(self) -> dict[str, str]:
-        """Digests of all that the function depends on, by name."""
+    def current_dependencies(self) -> Dependencies:
         from ppa.spec.reach import Reach
 
-        return Reach((self.function, sorted(self.arguments.items()))).digests
+        reach = Reach((self.function, sorted(self.arguments.items())))
+        return Dependencies(reach.digests, frozenset(reach.libraries), frozenset(reach.files))
+
+    @property
+    def code(self) -> dict[str, str]:
+        return self.dependencies.code
 
     def forget(self, *names: str) -> None:
         """Have these cached properties worked out again at their next use."""

@@ -1,7 +1,7 @@
 """All that a callable depends on: its code, its helpers, its parameters and its generators.
 
 The user's code counts by its bytecode, which is what runs, and which comments, docstrings and
-line numbers leave alone. An installed library's counts by its name.
+line numbers leave alone. An installed library's counts by its name, and its version is kept apart.
 """
 
 import contextlib
@@ -60,6 +60,26 @@ def is_generator(value: object) -> bool:
     return isinstance(value, kinds) or (torch is not None and isinstance(value, torch.Generator))
 
 
+def _held_open(handle: Any) -> list[str]:
+    """The file that an object reads from: a plain one, or one of HDF5, LMDB or SQLite."""
+    ways = (
+        lambda: handle.name if handle.readable() else None,
+        lambda: handle.file.filename,  # h5py's files, groups and datasets
+        lambda: os.path.join(handle.path(), "data.mdb"),
+        lambda: handle.path(),
+        lambda: handle.filename,
+        lambda: handle.name if handle.mode == "r" else None,
+    )
+    paths: list[object] = []
+    for way in ways:
+        with contextlib.suppress(Exception):  # any object may be asked, and may raise anything
+            paths.append(way())
+    if (sqlite := sys.modules.get("sqlite3")) and isinstance(handle, sqlite.Connection):
+        with contextlib.suppress(sqlite.Error):
+            paths += [row[2] for row in handle.execute("PRAGMA database_list")]
+    return [os.fspath(it) for it in paths if isinstance(it, str | Path) and os.path.isfile(it)]
+
+
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     for instruction in dis.get_instructions(code):
         if instruction.opname == "KW_NAMES":  # which Python 3.11 does not look up
@@ -77,6 +97,10 @@ class Reach:
         self.digests: dict[str, str] = {}
         """By the name of each function, class, variable and attribute that was reached."""
         self.generators: list[Any] = []
+        self.libraries: set[str] = set()
+        """The installed modules that were reached."""
+        self.files: set[str] = set()
+        """Those that it holds open."""
         self._seen: dict[int, tuple[object, str]] = {}
         self._classes: set[tuple[type, bool]] = set()
         self._depth = 0
@@ -109,6 +133,8 @@ class Reach:
             plain = (*_SCALARS, list, tuple, dict)
             settings = {k: v for k, v in vars(value).items() if k[0] != "_" and type(v) in plain}
             return self._describe(settings)
+        if isinstance(value, types.ModuleType):
+            self.libraries.add(value.__name__)
         if isinstance(value, types.ModuleType | types.CodeType | logging.Logger):
             return getattr(value, "__name__", type(value).__name__)
         if isinstance(value, property):
@@ -161,8 +187,10 @@ class Reach:
         try:  # what pickle would keep, which leaves out open files and the like
             kept = value.__reduce_ex__(4)
         except Exception:
+            self.files.update(_held_open(value))
             return self._describe((type(value), attributes))
         if isinstance(kept, str):
+            self.libraries.add(str(getattr(value, "__module__", None) or type(value).__module__))
             return kept
         parts = [list(part) if isinstance(part, Iterator) else part for part in kept]
         if parts[1][:1] and parts[1][0] is type(value):
@@ -172,6 +200,7 @@ class Reach:
     def _class(self, cls: type, made: bool = False) -> str:
         """For an object that is already `made`, its state stands for `__init__`."""
         if not _is_users_class(cls):
+            self.libraries.add(cls.__module__)
             return f"{cls.__module__.partition('.')[0]}.{cls.__qualname__}"
         if (cls, made) not in self._classes:
             self._classes.add((cls, made))
@@ -186,6 +215,8 @@ class Reach:
     def _variable(self, name: str, value: object) -> str:
         """A function has an entry of its own, so only data needs one under its variable's name."""
         if isinstance(value, types.ModuleType):  # the members that are used have their own
+            if not is_users_module(value):
+                self.libraries.add(value.__name__)
             return value.__name__
         description = self._describe(value)
         if not isinstance(value, types.FunctionType | type):
@@ -199,6 +230,7 @@ class Reach:
             with contextlib.suppress(ValueError):  # a cell may be empty
                 closed += [(name, cell.cell_contents)] * (name != "__class__")
         if not _is_users(code.co_filename):  # a library's decorator may wrap the user's function
+            self.libraries.add(str(function.__module__))
             wrapped = self._describe(getattr(function, "__wrapped__", None))
             return f"{str(function.__module__).partition('.')[0]}.{function.__qualname__}{wrapped}"
 
@@ -215,6 +247,8 @@ class Reach:
                     "." * level.argval + step.argval if type(level.argval) is int else step.argval
                 )
                 used.append((name, _imported(name, function.__globals__.get("__package__"))))
+                if used[-1][1] is None:
+                    self.libraries.add(name)
         found = dict(used)
         for module in (queue := list(found.values())):
             if is_users_module(module):

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ppa import machine
+from ppa.engine.building.inputs import merged, write_inputs
 from ppa.engine.building.offline import Encoded
-from ppa.engine.building.reuse import Stamps, marks_of, reusable
+from ppa.engine.building.reuse import Stamps, libraries_of, marks_of, reusable
 from ppa.engine.building.sharding import PILOT_SAMPLES, Sharder, Tally, divide
 from ppa.engine.building.tasks import Tasks
 from ppa.engine.draws import scrambled
@@ -45,6 +47,12 @@ def _file(path: Location) -> File:
     return File(name=path.name, bytes=path.stat().st_size)
 
 
+def inputs_file(folder: Location, tables: Sequence[pa.Table]) -> File | None:
+    """Write a store's table of inputs, unless it is empty."""
+    table = merged(tables) if any(map(len, tables)) else None
+    return None if table is None else _file(write_inputs(folder, table, finished=True))
+
+
 @dataclass
 class Builder:
     pipeline: Pipeline
@@ -56,6 +64,10 @@ class Builder:
     """None stops at the first bad sample."""
     finished: Sequence[Location] = ()
     """Shards that may be used again."""
+    outdated: Positions = field(default_factory=lambda: np.arange(0))
+    """The samples whose rows in those shards may not."""
+    inputs: list[pa.Table] | None = None
+    """What the store's table of inputs starts from. None writes none, and notes no files."""
     progress: Progress = field(default_factory=Progress)
     tasks: Tasks | None = None
     """None builds on this machine."""
@@ -90,6 +102,7 @@ class Builder:
             classes=list(catalog.classes),
             index=_file(write_index(self.folder, schema, self._index(made))),
             parts=parts,
+            inputs=inputs_file(self.folder, [*(self.inputs or ()), *self.tally.inputs]),
             rejects=[
                 Reject(key=catalog.key(position), stage=error.stage, reason=error.reason)
                 for position, error in sorted(self.tally.rejects.items())
@@ -112,6 +125,7 @@ class Builder:
             fingerprint=self.pipeline.fingerprint(split.offline_stages),
             recipe=self.pipeline.recipe(split.offline_stages),
             fields=fields,
+            libraries=libraries_of(self.pipeline, split),
             shards=list(for_each(_file, paths)),
         )
 
@@ -119,14 +133,16 @@ class Builder:
         about = marks_of(self.pipeline, split, self.strategy.codec)
         wanted = np.zeros(len(self.listing), np.bool_)
         wanted[positions] = True
+        wanted[self.outdated] = False
         if kept := list(reusable(self.finished, about, self._stamps, wanted)):
+            wanted[self.outdated] = True
             positions = positions[wanted[positions]]
         if not len(positions):
             return kept
         self.progress.begin(f"Building {split.name}", len(positions))
         sharder = Sharder(
             self.pipeline, self.listing, self._stamps.words, split, self.strategy, about,
-            self.folder.absolute(),
+            self.folder.absolute(), self.inputs is not None,
         )  # fmt: skip
         offline = sharder.offline(self.workers)
         pilot = offline.one_by_one(positions[:PILOT_SAMPLES])

@@ -69,6 +69,10 @@ def shards_in(folder: Location) -> list[Location]:
     return [path for path in _named(folder, durable.WHOLE) if path.name.startswith("shard")]
 
 
+def inputs_in(folder: Location) -> list[Location]:
+    return [path for path in _named(folder, durable.WHOLE) if path.name.startswith("inputs")]
+
+
 def half_written(folder: Location) -> list[Location]:
     return _named(folder, durable.UNFINISHED)
 

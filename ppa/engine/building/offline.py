@@ -11,7 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from ppa.engine.activity import Activity
+from ppa.engine.building.inputs import Input
+from ppa.engine.building.syscalls import load_listener
+from ppa.engine.building.watcher import InputWatcher
 from ppa.engine.feeds import Request
+from ppa.engine.inline import INLINE
 from ppa.engine.plan import Plan
 from ppa.engine.supply import SKIP_OFFLINE, Supply
 from ppa.engine.thread_pool import ThreadPool
@@ -39,6 +43,8 @@ class Encoded:
     positions: list[int] = field(default_factory=list)
     """The source sample of each of the batch's rows."""
     failures: dict[int, SampleError] = field(default_factory=dict)
+    inputs: list[Input] = field(default_factory=list)
+    """The files that users' code opened."""
 
     @property
     def bytes_stored(self) -> int:
@@ -46,11 +52,22 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, pipeline: Pipeline, supply: Supply, split: Split, codec: str) -> None:
+    """Runs the offline stages on source samples, and makes a shard's rows of what they give."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        supply: Supply,
+        split: Split,
+        codec: str,
+        *,
+        refuses_draws: bool = True,
+        notes_inputs: bool = False,
+    ) -> None:
         self._pipeline, self._supply, self._split, self._codec = pipeline, supply, split, codec
-        self._plan = Plan(
-            pipeline, pipeline.start, split.offline_stages, seeds=True, on_draw=self._drew
-        )
+        stop, on_draw = split.offline_stages, self._drew if refuses_draws else None
+        self._plan = Plan(pipeline, pipeline.start, stop, seeds=True, on_draw=on_draw)
+        self._watcher = InputWatcher(pipeline.start_method != INLINE) if notes_inputs else None
 
     def _drew(self, stage: Python, generator: str) -> None:
         """A few samples were inspected, and a stage may draw only on others."""
@@ -69,6 +86,11 @@ class Encoder:
 
         return finish
 
+    def _watching(self, position: int, done: Encoded) -> contextlib.AbstractContextManager[None]:
+        if self._watcher is None:
+            return contextlib.nullcontext()
+        return self._watcher.watching(int(self._supply.catalog.ids[position]), done.inputs)
+
     def _encode(self, positions: Positions, request: Request, activity: Activity) -> Encoded:
         plan, supply, done = self._plan, self._supply, Encoded(len(positions), request.bytes)
         columns = request.read(slice(None), fresh)
@@ -78,10 +100,11 @@ class Encoder:
             activity.place = place
             sample = supply.sample(columns, place, position, plan.takes_label)
             try:
-                made = [
-                    (number, {name: flatten(value) for name, value in output.items()})
-                    for number, output in plan.run(sample, drawn, place, spent)
-                ]
+                with self._watching(position, done):
+                    made = [
+                        (number, {name: flatten(value) for name, value in output.items()})
+                        for number, output in plan.run(sample, drawn, place, spent)
+                    ]
             except SampleError as error:
                 done.failures[position] = supply.blame(error, position, SKIP_OFFLINE)
             except BadValueError as error:
@@ -102,9 +125,17 @@ class Offline:
     split: Split
     codec: str
     workers: int
+    notes_inputs: bool = False
+    """Whether to note the files that users' code opens."""
 
-    def map(self, chunks: Iterable[Positions], processes: bool) -> Generator[Encoded, None, None]:
+    def map(
+        self, chunks: Iterable[Positions], processes: bool, refuses_draws: bool = True
+    ) -> Generator[Encoded, None, None]:
+        notes = self.notes_inputs and self.pipeline.runs_users_code(stop=self.split.offline_stages)
+        if notes:
+            load_listener()
         make = functools.partial(Encoder, self.pipeline, self.supply, self.split, self.codec)
+        make = functools.partial(make, refuses_draws=refuses_draws, notes_inputs=notes)
         ahead = 8 + 2 * self.workers  # enough to ride out a write that stalls
         if processes:
             method = self.pipeline.start_method

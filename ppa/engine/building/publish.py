@@ -3,15 +3,18 @@
 import contextlib
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from ppa.engine.building import folder as folders
-from ppa.engine.building.builder import Builder
+from ppa.engine.building.builder import Builder, inputs_file
 from ppa.engine.building.cluster import connected
+from ppa.engine.building.file_states import state_of
+from ppa.engine.building.inputs import Input, landmarks_of, merged, table_of, write_inputs
 from ppa.engine.building.losses import Loss, stored_keys
-from ppa.engine.building.reuse import marks_of, resumable
+from ppa.engine.building.previous import Previous, Usable
+from ppa.engine.building.reuse import dependencies_of, marks_of, resumable
 from ppa.engine.building.tasks import Tasks
 from ppa.engine.inspection import inspect, remarks
 from ppa.engine.staleness import what_changed
@@ -26,7 +29,7 @@ from ppa.shards.store import plain_faults
 from ppa.sources.listing import Listing
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.rewrites import rewritten
-from ppa.spec.splits import find_split, splits_of
+from ppa.spec.splits import Split, find_split, splits_of
 from ppa.spec.strategy import Strategy
 
 
@@ -88,47 +91,92 @@ class Publication:
         return None
 
     def _build(self, confirm: Callable[[], None], rebuilt_meanwhile: bool) -> int:
-        folder, old, spoilt = self.folder, self._old_store(), set(self.damaged)
+        old = self._old_store()
         other = old and self._otherness(old)
         if other and not self.overwrite:
             raise StoreError(
-                f"{folder} holds a store {other}. Name a new folder, or pass --overwrite."
+                f"{self.folder} holds a store {other}. Name a new folder, or pass --overwrite."
             )
-        anew = self.overwrite and bool(other or not rebuilt_meanwhile)  # or each rank would
-        listed, old_keys = {file.name for file in old.files} if old else set(), None
-        if old and not anew:
-            spoilt |= set(plain_faults(folder, old.files))
-            if old.index.name not in spoilt and not durable.is_intact(folder / old.index.name):
-                spoilt.add(old.index.name)
-            tolerated = len(old.rejects) <= (self.max_rejects or 0)
-            if not spoilt and tolerated and old.listing == self.listing.digest():
-                if old.strategy != self.strategy.to_dict():
-                    old.model_copy(update={"strategy": self.strategy.to_dict()}).write(folder)
-                self.progress.note(f"{folder} is up to date.")
-                return 0
-            if old.index.name in spoilt:
-                loss = Loss(old.source_samples - len(self.listing), old.source_samples)
-            else:
-                old_keys = stored_keys(folder, old)
-                loss = Loss.between(old_keys, self.listing.catalog.keys)
-            if not self.allow_drop:
-                loss.refuse_if_large(folder, "the source no longer has them")
+        listed = {file.name for file in old.files} if old else set()
+        if self.overwrite and (other or not rebuilt_meanwhile):  # or each rank would
+            return self._write(Usable(), listed, lambda _: confirm(), resumes=False)
+        if old is None:
+            return self._write(Usable(), listed, lambda _: confirm())
+        return replace(self, listing=self.listing.stamped_for(old.listing))._update(old, confirm)
 
-        pipeline = self._inspected()
-        finished = [] if anew else [p for p in folders.shards_in(folder) if p.name not in spoilt]
-        unfinished = [path for path in finished if path.name not in listed]
-        kept = listed | {path.name for path in resumable(unfinished, self._marks(pipeline))}
-        for path in folders.all_but(folder, kept):  # they may be what fills the disk
-            path.unlink()
+    def _update(self, old: Manifest, confirm: Callable[[], None]) -> int:
+        """Bring a store of this pipeline and strategy up to date."""
+        spoilt = {*self.damaged, *plain_faults(self.folder, old.files)}
+        for file in filter(None, (old.index, old.inputs)):
+            if file.name not in spoilt and not durable.is_intact(self.folder / file.name):
+                spoilt.add(file.name)
+        same_source = self.listing.has_digest(old.listing)
+        old_keys = None if old.index.name in spoilt else stored_keys(self.folder, old)
+        if not (same_source or self.allow_drop):
+            loss = Loss(old.source_samples - len(self.listing), old.source_samples)
+            loss = loss if old_keys is None else Loss.between(old_keys, self.listing.catalog.keys)
+            loss.refuse_if_large(self.folder, "the source no longer has them")
+
+        self.progress.begin("Checking the store")
+        usable = self._previous().of_store(old, spoilt, self.allow_drop)
+        tolerated = len(old.rejects) <= (self.max_rejects or 0)
+        if same_source and tolerated and not (spoilt or usable.change):
+            self._refresh(old, usable)
+            self.progress.note(f"{self.folder} is up to date.")
+            return 0
+        if usable.change:
+            self.progress.note(f"{self.folder} is out of date: {usable.change}.")
 
         def before_manifest(new: Manifest) -> None:
             confirm()
             if old_keys is not None:
                 self._account_for(old_keys, new)
 
-        finished = [path for path in finished if path.name in kept]
-        built = self._run_builder(pipeline, finished, before_manifest)
-        for path in folders.unlisted(folder):
+        listed = {file.name for file in old.files}
+        return self._write(usable, listed, before_manifest, resumes=not usable.unexplained)
+
+    def _previous(self) -> Previous:
+        pipeline = rewritten(self.pipeline, self.strategy)
+        return Previous(pipeline, self.listing, self.folder, self._splits(pipeline)[-1])
+
+    def _refresh(self, old: Manifest, usable: Usable) -> None:
+        """Record what has changed around a store that is right, so that opening it stays quick."""
+        changes: dict[str, object] = {"strategy": self.strategy.to_dict()}
+        if old.version > 1:
+            source = self.pipeline.to_dict()["source"]
+            tables = [*usable.inputs, landmarks_of(self.pipeline, self.listing)]
+            changes["pipeline"] = old.pipeline | {"source": source}
+            changes["inputs"] = inputs_file(self.folder, tables)
+        if (new := old.model_copy(update=changes)) != old:
+            new.write(self.folder)
+        if old.inputs and old.inputs != new.inputs:
+            (self.folder / old.inputs.name).unlink()
+
+    def _write(
+        self,
+        usable: Usable,
+        listed: Collection[str],
+        before_manifest: Callable[[Manifest], None],
+        resumes: bool = True,
+    ) -> int:
+        """Build what `usable` lacks, beside the `listed` files of any store that is there."""
+        self.listing.digest()  # as the source is before it is read
+        landmarks, pipeline = landmarks_of(self.pipeline, self.listing), self._inspected()
+        unfinished = [it for it in folders.shards_in(self.folder) if it.name not in listed]
+        unfinished = resumable(unfinished, self._marks(pipeline)) if resumes else []
+        resumed = self._previous().of_unfinished(unfinished, listed)
+        needed = resumed.shards and resumed.shards + folders.inputs_in(self.folder)
+        for path in folders.all_but(self.folder, [*listed, *(it.name for it in needed)]):
+            path.unlink()  # it may be what fills the disk
+        if any(map(len, usable.inputs)):  # for the copies that are made of the old store's shards
+            write_inputs(self.folder, merged(usable.inputs), finished=False)
+        usable += resumed
+        held_open = (Input(state_of(path)) for path in self._held_open(pipeline))
+        usable.inputs += [landmarks, table_of(held_open)]
+        if len(usable.inputs[-1]):
+            write_inputs(self.folder, usable.inputs[-1], finished=False)
+        built = self._run_builder(pipeline, usable, before_manifest)
+        for path in folders.unlisted(self.folder):
             path.unlink()
         return built
 
@@ -141,18 +189,27 @@ class Publication:
             self.progress.note(" ".join(unproven))
         return pipeline
 
+    def _splits(self, pipeline: Pipeline) -> list[Split]:
+        """Those in use, of a pipeline that has the strategy's rewrites."""
+        return [split for split in splits_of(pipeline) if split.name in dict(self.strategy.shares)]
+
     def _marks(self, pipeline: Pipeline) -> list[dict[str, str]]:
-        pipeline, shares = rewritten(pipeline, self.strategy), dict(self.strategy.shares)
-        splits = [split for split in splits_of(pipeline) if split.name in shares]
-        return [marks_of(pipeline, split, self.strategy.codec) for split in splits]
+        pipeline = rewritten(pipeline, self.strategy)
+        return [marks_of(pipeline, it, self.strategy.codec) for it in self._splits(pipeline)]
+
+    def _held_open(self, pipeline: Pipeline) -> set[str]:
+        pipeline = rewritten(pipeline, self.strategy)
+        dependencies = dependencies_of(pipeline, self._splits(pipeline)[-1])
+        return {path for it in dependencies for path in it.files}
 
     def _run_builder(
-        self, pipeline: Pipeline, finished: list[Location], confirm: Callable[[Manifest], None]
+        self, pipeline: Pipeline, usable: Usable, confirm: Callable[[Manifest], None]
     ) -> int:
         with contextlib.ExitStack() as stack:
             builder = Builder(pipeline, self.listing, self.strategy, self.folder, self.workers)
             builder.max_rejects, builder.progress = self.max_rejects, self.progress
-            builder.finished, builder.confirm = finished, confirm
+            builder.finished, builder.outdated = usable.shards, usable.outdated
+            builder.inputs, builder.confirm = usable.inputs, confirm
             if self.ray is not None:
                 self.progress.begin("Connecting to Ray")
                 ray = stack.enter_context(connected(self.ray, self.workers))
@@ -175,7 +232,7 @@ class Publication:
         path = old.pipeline["source"].get("path", "")
         if built.stored_as != new.stored_as:
             other = f"of another strategy ({built.strategy_id})"
-        elif path != self.pipeline.source.path and old.listing != self.listing.digest():
+        elif path != self.pipeline.source.path and not self.listing.has_digest(old.listing):
             other = f"of another source ({path})"
         elif change := what_changed(rewritten(self.pipeline, new), old):
             other = f"that is stale: {change}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,8 +18,11 @@ from ppa.shards.rows import for_each, keep_rows, mapped, outline
 from ppa.shards.writer import STAMP, write_file
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import Listing
+from ppa.spec.libraries import versions_of
 from ppa.spec.pipeline import Pipeline
+from ppa.spec.python import Calling, Dependencies
 from ppa.spec.splits import Split
+from ppa.spec.strategy import NONE
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,24 @@ class Stamps:
         return find_ids(np.asarray(column), self.words, self._order)
 
 
+def dependencies_of(pipeline: Pipeline, split: Split) -> list[Dependencies]:
+    """Those of the user's code that runs offline."""
+    if split.name == NONE:
+        return []
+    parts = (pipeline.source, *pipeline.between(pipeline.start, split.offline_stages))
+    return [part.dependencies for part in parts if isinstance(part, Calling)]
+
+
+def libraries_of(pipeline: Pipeline, split: Split) -> dict[str, str]:
+    return versions_of(name for it in dependencies_of(pipeline, split) for name in it.libraries)
+
+
 def marks_of(pipeline: Pipeline, split: Split, codec: str) -> dict[str, str]:
     """A shard's metadata, which says what made it. Only a shard with the same is used again."""
-    return {"codec": codec, "fingerprint": pipeline.fingerprint(split.offline_stages)}
+    marks = {"codec": codec, "fingerprint": pipeline.fingerprint(split.offline_stages)}
+    if dependencies_of(pipeline, split):
+        marks["libraries"] = json.dumps(libraries_of(pipeline, split))
+    return marks
 
 
 def _outline(path: Location) -> pa.Table | None:

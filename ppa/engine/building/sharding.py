@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from ppa.engine.building.inputs import table_of, write_inputs
 from ppa.engine.building.offline import Encoded, Offline
 from ppa.engine.draws import Words
 from ppa.engine.supply import Supply
@@ -37,6 +38,8 @@ class Tally:
     built: int = 0
     """How many source samples went through the stages."""
     rejects: dict[int, SampleError] = field(default_factory=dict)
+    inputs: list[pa.Table] = field(default_factory=list)
+    """The files that users' code opened."""
 
     def add(self, samples: int, failures: Mapping[int, SampleError]) -> None:
         for position, error in failures.items():
@@ -92,10 +95,12 @@ class Sharder:
     strategy: Strategy
     about: Mapping[str, str]
     folder: Location
+    notes_inputs: bool
 
     def offline(self, workers: int) -> Offline:
         supply = Supply.from_source(self.pipeline, self.listing)
-        return Offline(self.pipeline, supply, self.split, self.strategy.codec, workers)
+        codec = self.strategy.codec
+        return Offline(self.pipeline, supply, self.split, codec, workers, self.notes_inputs)
 
     def write(
         self, lots: Sequence[Lot], pilot: Sequence[Encoded], tally: Tally, workers: int,
@@ -104,15 +109,27 @@ class Sharder:
         """`pilot` is what the first chunks gave, if they have been run already."""
         chunks = itertools.chain.from_iterable(lot.chunks() for lot in lots)
         rest = self.offline(workers).map(itertools.islice(chunks, len(pilot), None), in_processes)
+        recorded = len(tally.inputs)
+
+        def record_inputs() -> None:
+            """Ahead of each shard, so that a build which resumes can tell whether it is right."""
+            nonlocal recorded
+            if fresh := tally.inputs[recorded:]:
+                tally.inputs[recorded:] = [table := pa.concat_tables(fresh).combine_chunks()]
+                write_inputs(self.folder, table, finished=False)
+                recorded += 1
+
         with contextlib.closing(rest):
             made = itertools.chain(pilot, rest)
             runs = (self._batches(itertools.islice(made, len(it.cuts) + 1), tally) for it in lots)
             most_bytes = _OVERGROWN * self.strategy.shard_bytes
-            return write_shards(self.folder, runs, most_bytes, self.about)
+            return write_shards(self.folder, runs, most_bytes, self.about, record_inputs)
 
     def _batches(self, chunks: Iterator[Encoded], tally: Tally) -> Iterator[pa.RecordBatch]:
         for done in chunks:
             tally.add(done.samples, done.failures)
+            if done.inputs:
+                tally.inputs.append(table_of(done.inputs))
             if done.batch is not None:
                 keys = self.listing.catalog.keys.take(done.positions)
                 stamps = pa.array(self.stamps[done.positions])

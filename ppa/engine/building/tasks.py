@@ -130,6 +130,7 @@ class Tasks:
                     made, theirs = self._result(done)
                     positions = running.pop(done).positions
                     tally.add(theirs.built, {positions[n]: e for n, e in theirs.rejects.items()})
+                    tally.inputs += theirs.inputs
                     shards += made
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Checking a store against its checksums, its source and its stages, and mending it."""
 
 import contextlib
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -9,13 +10,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ppa import machine
+from ppa.engine.building.inputs import InputChanges, recorded_inputs
 from ppa.engine.building.losses import Loss, stored_keys
-from ppa.engine.building.offline import Offline
 from ppa.engine.building.publish import Publication
+from ppa.engine.building.recompute import Recomputer, offline_stages, safely
 from ppa.engine.building.reuse import Stamps
-from ppa.engine.inspection import inspect
-from ppa.engine.staleness import as_stored, refuse_if_stale
-from ppa.engine.supply import Supply
+from ppa.engine.staleness import as_stored, doubts_about_code, library_changes
 from ppa.errors import InputError, ReadError, SpecError
 from ppa.progress import Progress
 from ppa.remote.url import Location, Url, is_url
@@ -26,8 +26,10 @@ from ppa.shards.writer import KEY, STAMP
 from ppa.sources.kinds import list_source
 from ppa.sources.listing import Listing
 from ppa.spec.pipeline import Pipeline
-from ppa.spec.splits import splits_of
+from ppa.spec.sources import PythonSource
 from ppa.units import count_of
+
+_AT_ONCE = 64
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Verification:
     damaged: dict[str, str]
     """Each damaged file's fault."""
     source: str | None = None
-    """How the source has changed since the build."""
+    """How the source has changed since the build, or a file or library that a stage uses."""
     source_checked: bool = False
     recomputed: int = 0
     differing: list[str] = field(default_factory=list)
@@ -68,7 +70,9 @@ def verify(
     pipeline, listing = given or _recorded(manifest, folder), None
     pipeline = pipeline and as_stored(pipeline, manifest, folder)
     if given and pipeline:
-        refuse_if_stale(pipeline, manifest, folder)
+        doubts_about_code(pipeline, manifest, folder)
+        if isinstance(pipeline.source, PythonSource):  # what it is made from may have changed
+            pipeline.source.forget("items", "fetch")
     elif repair and not pipeline:
         raise InputError(
             f"{folder} was built with your own code, or from another server. Pass --spec to "
@@ -81,14 +85,21 @@ def verify(
             listing = list_source(pipeline)
 
     found = Verification(str(folder), len(manifest.files), _damaged(folder, manifest, progress))
+    changes = [library_changes(manifest)]
+    if manifest.inputs and manifest.inputs.name not in found.damaged:
+        progress.begin("Checking the files that your code opens")
+        opened = InputChanges.of(recorded_inputs(folder, manifest, given))
+        if given or len(opened.missing) < opened.files:  # a store may be used without them
+            changes.append(str(opened))
+    if pipeline and listing:
+        found.source_checked, listing = True, listing.stamped_for(manifest.listing)
+        if not listing.has_digest(manifest.listing):
+            indexed = manifest.index.name not in found.damaged
+            said = _changes(folder, manifest, pipeline, listing) if indexed else "it has changed"
+            changes.insert(0, said)
+    found.source = "; ".join(filter(None, changes)) or None
     if not (pipeline and listing):
         return found
-    found.source_checked = True
-    if listing.digest() != manifest.listing:
-        indexed = manifest.index.name not in found.damaged
-        found.source = (
-            _changes(folder, manifest, pipeline, listing) if indexed else "it has changed"
-        )
     if repair and (found.damaged or found.source):
         _refuse_losses(folder, manifest, listing, manifest.index.name not in found.damaged)
         found.rebuilt = Publication(
@@ -98,7 +109,8 @@ def verify(
         manifest = Manifest.read(folder)
     if given and found.ok:
         progress.begin("Recomputing some samples")
-        _recompute(folder, manifest, pipeline, listing, samples, found)
+        recompute = functools.partial(_recompute, folder, manifest, pipeline, listing, samples)
+        found.recomputed, found.differing = safely(recompute, pipeline, manifest)
     return found
 
 
@@ -130,7 +142,7 @@ def _damaged(folder: Location, manifest: Manifest, progress: Progress) -> dict[s
 
 def _changes(folder: Location, manifest: Manifest, pipeline: Pipeline, listing: Listing) -> str:
     index, _ = mapped(folder / manifest.index.name)
-    stamps = Stamps.of(pipeline, listing, max(len(part.recipe) - 1 for part in manifest.parts))
+    stamps = Stamps.of(pipeline, listing, offline_stages(manifest))
     stale = pc.unique(index[KEY].filter(stamps.positions(index[STAMP]) < 0))
     listed = np.asarray(
         pc.is_in(stale.cast("large_binary"), listing.catalog.keys.cast("large_binary"))
@@ -146,25 +158,13 @@ def _changes(folder: Location, manifest: Manifest, pipeline: Pipeline, listing: 
 
 
 def _recompute(
-    folder: Location, manifest: Manifest, pipeline: Pipeline, listing: Listing, samples: int,
-    found: Verification,
-) -> None:  # fmt: skip
-    supply, index = Supply.from_source(pipeline, listing), mapped(folder / manifest.index.name)[0]
-    pipeline = inspect(pipeline, supply, reruns=False)
-    for number, part in enumerate(manifest.parts):
-        if not part.shards:
-            continue
-        rows = index.filter(pc.equal(index["part"], number))
-        stored = np.unique(rows["position"])
-        chosen = np.random.default_rng(0).choice(stored, min(samples, len(stored)), replace=False)
-        split = splits_of(pipeline)[len(part.recipe)]  # by place, since a stage may be renamed
-        offline = Offline(pipeline, supply, split, part.codec, workers=1)
-        for position, done in zip(chosen, offline.one_by_one(chosen), strict=True):
-            own = rows.filter(pc.equal(rows["position"], position))
-            names = [
-                f"{name}.{it}" for name in part.fields for it in ("checksum", "dtype", "shape")
-            ]
-            made = done.batch.to_pydict() if done.batch is not None else {}
-            found.recomputed += 1
-            if any(made.get(name) != own[name].to_pylist() for name in names):
-                found.differing.append(listing.catalog.key(position))
+    folder: Location, manifest: Manifest, pipeline: Pipeline, listing: Listing, samples: int
+) -> tuple[int, list[str]]:
+    """How many samples were recomputed, and the keys of those that differ."""
+    index = mapped(folder / manifest.index.name)[0]
+    places = np.asarray(index["position"])
+    recomputer = Recomputer(pipeline, listing, folder, manifest, index, places)
+    chosen = recomputer.chosen(samples)
+    pieces = np.split(chosen, range(_AT_ONCE, len(chosen), _AT_ONCE))
+    differing = (place for piece in pieces for place in recomputer.differing(piece))
+    return len(chosen), list(map(listing.catalog.key, differing))
