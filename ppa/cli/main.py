@@ -1,8 +1,13 @@
 """The `ppa` command. Only here does an error become text and an exit status."""
 
+import atexit
+import contextlib
 import os
 import signal
 import sys
+import threading
+import time
+import traceback
 from typing import Annotated
 
 import typer
@@ -33,10 +38,12 @@ from ppa.cli import (
     watch,
 )
 from ppa.cli.shared import example
-from ppa.errors import Error
+from ppa.errors import Error, reason_for
 from ppa.reporting.console import console, say
 
 INTERRUPTED = 130
+TRACEBACK_VARIABLE = "PPA_TRACEBACK"
+_EXIT_PATIENCE_S = 3.0
 
 app = typer.Typer(
     help="Find which part of an input pipeline to run once, offline, and feed PyTorch from it.",
@@ -80,17 +87,70 @@ def _options(
     """Typer takes the options that come before a command from this signature."""
 
 
+def _in_words(error: BaseException) -> str:
+    """The cause and a remedy, also for an error that ppa did not raise on purpose."""
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, MemoryError):
+        cause = f"memory ran out: {error}".rstrip(".: ")
+        return f"{cause}. Use fewer workers, or smaller batches or samples."
+    if isinstance(error, OSError) and error.errno:
+        return f"{error.filename or 'reading or writing failed'}: {reason_for(error)}."
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    cause = f"unexpected {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
+    return f"{cause.rstrip('.: ')}. {TRACEBACK_VARIABLE}=1 shows how it came about."
+
+
+def _complain(text: str) -> None:
+    with contextlib.suppress(OSError):  # standard error may be what failed
+        say(console(stderr=True), text, "red")
+
+
+def _run() -> int:
+    """Run the command, and return its exit status."""
+    try:
+        app(prog_name="ppa")
+    except SystemExit as ending:
+        cause: BaseException | None = ending
+        while cause := cause.__context__ if cause else None:
+            if isinstance(cause, KeyboardInterrupt):  # which Typer turns into an exit
+                raise cause from None
+        if not isinstance(ending.code, int | None):  # the user's code called sys.exit("why")
+            raise Error(str(ending.code)) from None
+        return ending.code or 0
+    return 0
+
+
+def _leave_stuck_threads(status: int) -> None:
+    """Python's exit waits for every thread, even for a read that will never end."""
+    time.sleep(_EXIT_PATIENCE_S)
+    if any(not it.daemon for it in threading.enumerate() if it is not threading.main_thread()):
+        atexit._run_exitfuncs()
+        os._exit(status)
+
+
 def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):  # clean up as for Ctrl-C, unless under nohup
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
     try:
-        app(prog_name="ppa")
-    except Error as error:
-        say(console(stderr=True), error, "red")
-        sys.exit(error.exit_status)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        status = _run()
+        sys.stdout.flush()
+    except KeyboardInterrupt as interrupt:
+        status = INTERRUPTED
+        for stuck_stage in getattr(interrupt, "__notes__", ()):
+            _complain(stuck_stage)
     except BrokenPipeError:
+        status = 1
+    except Exception as error:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            traceback.print_exc()
+        status = error.exit_status if isinstance(error, Error) else 1
+        _complain(_in_words(error))
+    try:
+        sys.stdout.flush()
+    except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or closing it fails again
-        sys.exit(1)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # from here on, Ctrl-C would give a traceback
+    threading.Thread(target=_leave_stuck_threads, args=[status], daemon=True).start()
+    sys.exit(status)

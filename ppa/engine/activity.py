@@ -43,6 +43,7 @@ class Entry(NamedTuple):
     thread: int
     stage: str
     sample: str
+    """Empty for work that is on no sample."""
     stack: str
     """Empty until the work has lasted a while, and for as long as the GIL is held."""
 
@@ -135,6 +136,13 @@ def publish() -> None:
             activity.refresh()
 
 
+def _is_compiling(thread: int) -> bool:
+    """Whether it is in Numba's compiler, which on a busy machine may take minutes, once."""
+    frame = sys._current_frames().get(thread)
+    frames = (it for it, _ in traceback.walk_stack(frame)) if frame else ()
+    return any(it.f_globals.get("__name__") == "numba.core.dispatcher" for it in frames)
+
+
 def stack_of(thread: int) -> str:
     """From the user's outermost frame, if there is one."""
     frame = sys._current_frames().get(thread)
@@ -177,9 +185,9 @@ class Activity:
                 _COUNT.pack_into(self._memory, self._offset, 0)
         if isinstance(error, SystemExit) and self._stage:  # it would end training in silence
             where = "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
+            what = ": ".join(filter(None, [os.fsdecode(self._sample()), self._stage]))
             raise Error(
-                f"{os.fsdecode(self._sample())}: {self._stage} called sys.exit({error.code!r}). "
-                f"Raise an error there instead.\n{where}"
+                f"{what} called sys.exit({error.code!r}). Raise an error there instead.\n{where}"
             ) from None
 
     def enter(self, stage: str, is_users: bool) -> None:
@@ -199,6 +207,8 @@ class Activity:
         """On another thread. It adds the stack of work that has gone on since the last call."""
         serial, self._seen = self._seen, self._serial
         if serial == self._seen and self._memory:
+            if _is_compiling(self._thread):
+                self._serial += 1  # which restarts the watchdog's clock
             self._write()
             stack = os.fsencode(stack_of(self._thread))[_COUNT.size - _STACK.size :]
             _STACK.pack_into(self._memory, self._offset + _WHAT.size, serial, stack)
@@ -210,11 +220,13 @@ class Activity:
         return self._name(place or 0)
 
     def _name(self, place: int) -> bytes:
+        if self._supply is None or place >= len(self._rows):
+            return b""
         named = self._named
-        if named[0] != place and self._supply is not None and place < len(self._rows):
+        if named[0] != place:
             name = os.path.join(self._supply.root, self._supply.catalog.key(self._rows[place]))
             named = self._named = place, os.fsencode(name)
-        return named[1] if named[0] == place else b"a sample"
+        return named[1]
 
     def _write(self) -> None:
         if self._memory:

@@ -9,6 +9,7 @@ import pickle
 import queue
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -29,6 +30,9 @@ from ppa.errors import Error
 
 Server = Callable[[Any], Callable[[], Any]]
 """Takes a task as soon as it arrives and starts its reads. What it returns finishes the task."""
+
+LENGTH = struct.Struct("Q")
+"""What precedes a worker's answer: its size in bytes."""
 
 _PARENT_CHECK_S = 0.2
 
@@ -115,7 +119,10 @@ def send_descriptor(connection: Connection, descriptor: int) -> None:
 
 
 def _send(connection: Connection, message: bytes, descriptors: list[int]) -> None:
-    connection.send_bytes(message)
+    length = LENGTH.pack(len(message))
+    sent = os.writev(connection.fileno(), [length, message]) - len(length)
+    while sent < len(message):
+        sent += os.write(connection.fileno(), memoryview(message)[sent:])
     for descriptor in descriptors:
         send_descriptor(connection, descriptor)
         os.close(descriptor)
@@ -129,7 +136,9 @@ def _failure(error: BaseException) -> bytes:
     with contextlib.suppress(Exception):
         pickle.loads(message := pickle.dumps((True, error, 0)))
         return message
-    return pickle.dumps((True, RuntimeError(error.__notes__[-1]), 0))
+    stand_in = RuntimeError(f"{type(error).__name__}: {error}")
+    stand_in.add_note(error.__notes__[-1])
+    return pickle.dumps((True, stand_in, 0))
 
 
 def serve(connection: Connection, lifeline: Connection, forked: Forked | None = None) -> None:
@@ -153,6 +162,11 @@ def serve(connection: Connection, lifeline: Connection, forked: Forked | None = 
     begun: deque[Callable[[], Any]] = deque()
     server, sender = None, ThreadPoolExecutor(1)
 
+    def start() -> Server:
+        with activity.Activity(None, ()) as starting:
+            starting.enter("the start of a worker", is_users=True)
+            return (forked.make if forked else pickle.loads(tasks.get()))()
+
     def begin(task: bytes) -> Callable[[], Any]:
         """A failure waits for its task's turn."""
         try:
@@ -163,7 +177,7 @@ def serve(connection: Connection, lifeline: Connection, forked: Forked | None = 
 
     while True:
         try:
-            server = server or (forked.make if forked else pickle.loads(tasks.get()))()
+            server = server or start()
             while not (begun and tasks.empty()):
                 begun.append(begin(tasks.get()))
             done = begun.popleft()()

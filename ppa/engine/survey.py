@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppa import machine
+from ppa.engine import watchdog
 from ppa.engine.activity import Activity
 from ppa.engine.buffers import Scratch
 from ppa.engine.feeds import weight
@@ -120,7 +121,8 @@ def survey(
     """After `seconds`, the samples that are left go untried."""
     if pipeline.runs_users_code():
         return apart(lambda: _survey(pipeline, listing, workers, seconds), pipeline.start_method)
-    return _survey(pipeline, listing, workers, seconds)
+    with watchdog.watching():
+        return _survey(pipeline, listing, workers, seconds)
 
 
 def _survey(pipeline: Pipeline, listing: Listing, workers: int, seconds: float) -> Survey:

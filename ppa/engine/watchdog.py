@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ppa.engine import activity
 from ppa.engine.activity import STACK_SIGNAL, Board, Entry
@@ -60,8 +60,11 @@ def current_limit_s() -> float | None:
 class Watchdog:
     """Watches the board of one process, each time that `check` is called."""
 
-    def __init__(self, board: Board, pid: int, limit_s: float | None) -> None:
+    def __init__(
+        self, board: Board, pid: int, limit_s: float | None, only_thread: int | None = None
+    ) -> None:
         self._board, self._pid, self._limit_s = board, pid, limit_s or math.inf
+        self._only_thread = only_thread
         self._checked = time.monotonic()
         self._ages_s: dict[tuple[int, int], float] = {}
 
@@ -72,9 +75,11 @@ class Watchdog:
         passed_s, self._checked = min(now - self._checked, 1.0), now
         before, self._ages_s = self._ages_s, {}
         for entry in self._board.entries():
+            if self._only_thread not in (None, entry.thread):
+                continue
             was_s = before.get(entry[:2])
             age_s = self._ages_s[entry[:2]] = 0 if was_s is None else was_s + passed_s
-            if age_s >= self._limit_s:
+            if age_s >= self._limit_s and entry.sample:  # starting may well take longer
                 remedy = f"If it is only slow, set {TIMEOUT_VARIABLE} to more seconds."
                 raise StuckError(self._describe(entry, f"did not end in {age_s:.0f} s. {remedy}"))
             if (
@@ -107,7 +112,44 @@ class Watchdog:
         return "\n".join(reversed(frames[: next(ours, None) or activity.FRAMES]))
 
 
+def start_watching() -> Callable[[], None]:
+    """Warn of a stage that is stuck on the calling thread, until the returned function is called.
+
+    No limit can end a stage there.
+    """
+    if activity.parents_board():  # a worker process is watched by its parent
+        return lambda: None
+    ended = threading.Event()
+    watchdog = Watchdog(activity.own_board(), os.getpid(), None, threading.get_native_id())
+
+    def watch() -> None:
+        while not ended.wait(CHECK_EVERY_S):
+            activity.publish()
+            watchdog.check()
+
+    def stop() -> None:
+        ended.set()
+        if thread is not threading.current_thread():  # as when it collects an abandoned pass
+            thread.join()
+
+    (thread := threading.Thread(target=watch, name="ppa-watchdog", daemon=True)).start()
+    return stop
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """`start_watching`, for the length of a block."""
+    stop = start_watching()
+    try:
+        yield
+    finally:
+        stop()
+
+
 def named(entry: Entry) -> str:
+    """The sample and the stage."""
+    if not entry.sample:
+        return entry.stage
     return f"{entry.sample}: {entry.stage or 'reading or decoding'}"
 
 
@@ -173,6 +215,13 @@ guard = _Guard()
 os.register_at_fork(after_in_child=guard.forget)
 
 
+def _is_computing(pid: int) -> bool:
+    """Whether its main thread is. Then that may hold the GIL, and will see Ctrl-C in the end."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/stat", "rb") as status:
+        return status.read().rpartition(b")")[2].split()[0] == b"R"
+    return False
+
+
 def _guard_parent(board: Board, parent: int) -> None:
     """The guard's whole life. Anything on standard input means that its parent got Ctrl-C."""
     beat, frozen_s, interrupted = -1, 0.0, False
@@ -188,7 +237,8 @@ def _guard_parent(board: Board, parent: int) -> None:
         frozen_s += CHECK_EVERY_S / 2
         try:
             watchdog.check()
-            stuck = watchdog.slowest() if interrupted and frozen_s > _FROZEN_S else ""
+            unheard = interrupted and frozen_s > _FROZEN_S and not _is_computing(parent)
+            stuck = watchdog.slowest() if unheard else ""
         except StuckError as error:
             stuck = str(error)
         if stuck:

@@ -27,6 +27,7 @@ from ppa.engine.inline import INLINE, InlineWorkers
 from ppa.engine.open_files import OpenFiles
 from ppa.engine.serve import Server, WithFiles
 from ppa.errors import Error, InputError
+from ppa.ops.pillow import WithPillowSettings
 
 R = TypeVar("R")
 
@@ -154,7 +155,7 @@ class Workers:
         weakref.finalize(self, _stop_all, self._workers, os.getpid())
         self._owner = os.getpid()
         try:
-            sent = None if method == "fork" else cloudpickle.dumps(make)
+            sent = None if method == "fork" else cloudpickle.dumps(WithPillowSettings(make))
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(
                 f"the pipeline can't be sent to a {method} worker: {error}. Open such things on "
@@ -193,7 +194,7 @@ class Workers:
             raise self._death(worker) from None
 
     def _wait(self, worker: _Worker, timeout_s: float | None) -> None:
-        """Until it has answered. Meanwhile, any worker that dies or is stuck is reported."""
+        """Until more of its answer has come. Any worker that dies or is stuck is reported."""
         poll = select.poll()
         deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         for each in self._workers:  # a hang-up is always reported, so any death ends the wait
@@ -210,20 +211,31 @@ class Workers:
             if other is not worker and other.connection.fileno() in ready:
                 raise self._death(other)
 
+    def _read(self, worker: _Worker, size: int, timeout_s: float | None) -> bytearray:
+        """A piece at a time, since a stage that keeps the GIL can stop an answer halfway."""
+        unfilled = memoryview(data := bytearray(size))
+        while unfilled:
+            self._wait(worker, timeout_s)
+            if not (count := os.readv(worker.connection.fileno(), [unfilled])):
+                raise EOFError
+            unfilled = unfilled[count:]
+        return data
+
     def _result(self, worker: _Worker, timeout_s: float | None) -> Any:
         try:
-            self._wait(worker, timeout_s)
+            (size,) = serve.LENGTH.unpack(self._read(worker, serve.LENGTH.size, timeout_s))
+            failed, result, count = pickle.loads(self._read(worker, size, timeout_s))
+            descriptors = []
+            for _ in range(count):
+                self._wait(worker, timeout_s)
+                descriptors.append(serve.receive_descriptor(worker.connection))
+        except (EOFError, OSError):
+            raise self._death(worker) from None
         except (Error, KeyboardInterrupt) as error:
             if isinstance(error, KeyboardInterrupt) and (stuck := worker.watchdog.slowest()):
                 error.add_note(stuck)
             self.close()
             raise
-        try:
-            message = worker.connection.recv_bytes()
-            failed, result, count = pickle.loads(message)
-            descriptors = [serve.receive_descriptor(worker.connection) for _ in range(count)]
-        except (EOFError, OSError):
-            raise self._death(worker) from None
         if failed:
             raise result
         return WithFiles(result, descriptors) if descriptors else result
