@@ -96,7 +96,7 @@ def doubts_about_code(pipeline: Pipeline, manifest: Manifest, folder: object) ->
     doubts = [
         f"your code has changed in: {', '.join(names)}"
         for part in used_before
-        if (names := _differing(part.code, part.current_dependencies().code))
+        if (names := _differing(part.code, part.current_code()))
     ]
     if users and not _is_same_python(manifest):
         doubts.append("it was built with another version of Python, whose bytecode differs")

@@ -42,6 +42,6 @@ class Changes:
         """The pipeline to open anew, or None if nothing has changed."""
         changed = [stage for stage, code in self._calls if stage.current_code() != code]
         for stage in changed:
-            stage.forget("code")
+            stage.forget("dependencies")
         pipeline = current(self._pipeline)
         return pipeline if changed or pipeline is not self._pipeline else None

@@ -78,6 +78,9 @@ class Calling(Definition):
         reach = Reach((self.function, sorted(self.arguments.items())))
         return Dependencies(reach.digests, frozenset(reach.libraries), frozenset(reach.files))
 
+    def current_code(self) -> dict[str, str]:
+        return self.current_dependencies().code
+
     @property
     def code(self) -> dict[str, str]:
         return self.dependencies.code

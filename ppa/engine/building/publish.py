@@ -26,6 +26,7 @@ from ppa.shards import durable
 from ppa.shards import manifest as manifests
 from ppa.shards.manifest import DamagedManifestError, Manifest
 from ppa.shards.store import plain_faults
+from ppa.sources.files import refuse_store_in_empty_class
 from ppa.sources.listing import Listing
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.rewrites import rewritten
@@ -56,6 +57,7 @@ class Publication:
         An older store stays whole until the new one is.
         """
         self._check_splits(self.pipeline)
+        refuse_store_in_empty_class(self.listing, self.folder)
         self.pipeline.fingerprint()
         self.listing.digest()  # a source that can't be read is then no failure to write
         try:
