@@ -190,6 +190,13 @@ def test_pillows_flag_for_truncated_files_holds_and_travels_with_a_function(kind
     assert np.array_equal(cloudpickle.loads(sent)(cut), expected)
 
 
+def test_pillows_flag_for_truncated_files_holds_in_spawned_workers(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    pipeline = on_files([cut := JPEGS[0][:-700]], "decode_image")
+    batch = only_batch(pipeline, executor="processes", start_method="spawn", workers=1)
+    assert np.array_equal(batch["image"][0], pillows(cut))
+
+
 def test_postscript_is_not_run():
     with pytest.raises(BadValueError, match="Ghostscript"):
         decode(encoded(PICTURE, "EPS"))
