@@ -136,6 +136,29 @@ def test_the_dataloader_is_timed_with_the_workers_that_ppa_gets(monkeypatch):
     assert [name for name in os.listdir() if name.startswith("workers-")] == ["workers-2"]
 
 
+class Opened(Witness):
+    """In a worker, it works only once the DataLoader's `worker_init_fn` has opened it."""
+
+    opened = False
+
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info():
+            assert self.opened
+        return super().__getitem__(index)
+
+
+def open_dataset(_):
+    torch.utils.data.get_worker_info().dataset.opened = True
+
+
+def test_the_dataloader_is_timed_with_its_worker_init_fn(monkeypatch):
+    monkeypatch.setattr(Journal, "elapsed_s", 1000.0)
+    loader = torch.utils.data.DataLoader(Opened(), num_workers=1, worker_init_fn=open_dataset)
+    run = ppa.profile(ppa.from_torch(loader, quiet=True), budget="1s", workers=1, quiet=True)
+    executors = {trial.split: trial.executor for trial in run.trials}
+    assert executors == {"original": "dataloader", "none": "processes", "packed": "processes"}
+
+
 @pytest.mark.parametrize("method", ["inline", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_dataset_that_works_in_no_fork_is_profiled(method, monkeypatch):
     monkeypatch.setattr(Journal, "elapsed_s", 1000.0)

@@ -1,5 +1,6 @@
 """torch's DataLoader as an executor that a trial can time."""
 
+import functools
 import pickle
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -7,9 +8,9 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, get_worker_info
 
-from ppa.engine import watchdog
+from ppa.engine import serve, watchdog
 from ppa.engine.assembly import Batch
 from ppa.engine.inline import INLINE
 from ppa.engine.open_files import OpenFiles
@@ -36,6 +37,24 @@ class _Rows:
         return self._items.make(0, np.array(rows))
 
 
+class _Original(Subset[Any]):
+    """The profiled samples of the user's dataset, with what its DataLoader starts workers with."""
+
+    def __init__(self, origin: Origin, indices: list[int]) -> None:
+        super().__init__(origin.dataset, indices)
+        self.worker_init = origin.worker_init
+
+
+def _start_worker(open_files: OpenFiles | None, number: int) -> None:
+    """The trial's `worker_init_fn`. It does for torch's workers what ppa does for its own."""
+    info: Any = get_worker_info()
+    serve.place = serve.Place(number, info.num_workers)
+    if open_files:
+        open_files.unshare()
+    if isinstance(info.dataset, _Original) and info.dataset.worker_init:
+        info.dataset.worker_init()
+
+
 class _Pickled:
     """Arrives in a spawned worker as its value, even if that is of a class of the user's script."""
 
@@ -57,7 +76,7 @@ class TorchExecutor:
     @classmethod
     def of_original(cls, origin: Origin, sample: Listing, workers: int) -> "TorchExecutor":
         assert sample.taken is not None
-        dataset = Subset(origin.dataset, sample.taken.tolist())
+        dataset = _Original(origin, sample.taken.tolist())
         count = 0 if origin.start_method == INLINE else workers
         return cls(dataset, count, origin.collate, spawns=origin.start_method == "spawn")
 
@@ -73,9 +92,8 @@ class TorchExecutor:
         if self._spawns:
             options = {name: _Pickled(it) for name, it in options.items() if it is not None}
             options["multiprocessing_context"] = "spawn"
-        else:
-            open_files = OpenFiles()
-            options["worker_init_fn"] = lambda _: open_files.unshare()
+        open_files = None if self._spawns else OpenFiles()
+        options["worker_init_fn"] = functools.partial(_start_worker, open_files)
         timeout_s = _STAGES_IN_A_TIMEOUT * (watchdog.current_limit_s() or 0)
         return options | {"num_workers": self._workers, "timeout": timeout_s}
 

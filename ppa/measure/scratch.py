@@ -17,9 +17,9 @@ import pyarrow as pa
 from ppa import machine
 from ppa.engine.building.builder import Builder
 from ppa.engine.building.clean import SCRATCH_MARKER, SCRATCH_PREFIX
-from ppa.engine.building.folder import locked
 from ppa.errors import Error, InputError, reason_for
 from ppa.remote.lease import Lease
+from ppa.remote.locks import locked
 from ppa.remote.url import Location, Url
 from ppa.shards import durable
 from ppa.shards.index import IN_SOURCE, read_pieces, write_index

@@ -35,10 +35,11 @@ def _variation(values: NDArray[np.float64]) -> float:
 
 def _executors(pipeline: Pipeline, split: Split, options: Options) -> str:
     """Those worth timing at this split, with the plainest first."""
-    start = split.offline_stages
+    start, starts_workers = split.offline_stages, pipeline.origin and pipeline.origin.worker_init
     if options.inline:  # the executor of processes then starts none
-        return "processes" if pipeline.runs_users_code(start) else "threads"
-    possible = ["threads"] * (not pipeline.barring_threads(start)) + ["processes"]
+        return "processes" if starts_workers or pipeline.runs_users_code(start) else "threads"
+    in_processes = starts_workers or pipeline.barring_threads(start)
+    possible = ["processes"] if in_processes else ["threads", "processes"]
     kinds = pipeline.fields().values()
     ragged = any((pipeline.ragged or {}).values()) or any(
         k.ragged_axes for k in kinds if not k.guessed
