@@ -205,6 +205,38 @@ def test_a_file_that_a_dataset_holds_open_is_an_input(kind):
     assert noticed_and_mended(pipeline(), "data") == 200
 
 
+class Lazy:
+    def __init__(self):
+        self.file = None
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        self.file = self.file or h5py.File("data", "r", locking=False)
+        return self.file["rows"][index : index + 1]
+
+
+def test_opening_a_file_on_first_use_is_no_change():
+    write_rows("hdf5", [*range(200)])
+    build(first := ppa.from_torch(Lazy()))
+    (dataset := Lazy())[0]
+    assert (second := ppa.from_torch(dataset)).fingerprint() == first.fingerprint()
+    assert (len(ppa.Dataset(second, "store")), build(second)) == (200, 0)
+
+
+def test_holding_another_file_open_is_a_change():
+    write_rows("plain", [*range(200)])
+    build(ppa.from_torch(dataset := Rows("plain")))
+    Path("other").write_bytes(bytes([*range(199), 7]))
+    with open("other", "rb") as dataset.handle:
+        pipeline = ppa.from_torch(dataset)
+        assert ppa.verify("store", pipeline).source == "your code now holds other open"
+        with pytest.raises(ppa.StoreError, match="item 199 now comes out otherwise"):
+            ppa.Loader(pipeline, "store")
+        assert build(pipeline) == 200
+
+
 def test_logs_and_temporary_files_are_no_inputs(photos):
     def busy(image):
         with open("log", "a") as log, tempfile.NamedTemporaryFile(suffix=".npy") as file:

@@ -158,6 +158,18 @@ def test_recomputing_finds_what_no_record_shows(any_size, photos, monkeypatch):
     assert same(only_batch(pipeline, "store"), only_batch(pipeline))
 
 
+def needs_a_licence(image):
+    return image // int(os.environ["LICENCE"])
+
+
+def test_a_stage_that_cannot_run_on_this_machine_leaves_its_store_usable(photos, monkeypatch):
+    monkeypatch.setenv("LICENCE", "1")
+    pipeline = built(pipeline_on(photos, [*SMALL, needs_a_licence]), "needs_a_licence")
+    monkeypatch.delenv("LICENCE")
+    with pytest.warns(UserWarning, match="needs_a_licence fails here: KeyError"):
+        assert len(ppa.Dataset(pipeline, "store")) == 24
+
+
 def test_a_large_source_is_not_listed_while_its_landmarks_stand(large, monkeypatch):
     pipeline = built(pipeline_on(write_photos(Path("photos"))))
     listed, list_source = [], source_check.list_source
@@ -207,6 +219,35 @@ def test_a_variable_that_changes_after_the_build_is_noticed_by_the_same_pipeline
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(SETTINGS, "calls", 1)  # which no value depends on
         assert same(only_batch(pipeline, "store"), only_batch(pipeline))
+
+
+class Counting:
+    def __init__(self):
+        self.reads, self.labels = 0, [0] * 40
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return np.array([index]), self.labels[index]
+
+
+def test_a_datasets_changed_attribute_passes_only_if_every_sample_is_the_same(monkeypatch):
+    built(ppa.from_torch(dataset := Counting()), "packed")
+    dataset[0]
+    pipeline = ppa.from_torch(dataset)
+    assert len(ppa.Dataset(pipeline, "store")) == 40
+    assert ppa.verify("store", pipeline).ok
+    dataset.labels[33] = 1
+    with pytest.raises(ppa.StoreError, match=r"item 33 now comes out otherwise.*its parameters"):
+        ppa.Loader(pipeline, "store", verify=False)
+    with pytest.raises(ppa.StoreError, match=r"stale.*--overwrite"):
+        built(pipeline, "packed")
+    monkeypatch.setattr(source_check, "_ROUTINE_S", 0)
+    monkeypatch.setattr(source_check, "_DOUBT_S", 0)
+    with pytest.raises(ppa.StoreError, match="is stale: the source has changed"):
+        ppa.Loader(pipeline, "store")
 
 
 def lines_of(path):

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 from ppa.errors import InputError, StoreError
@@ -9,6 +10,7 @@ from ppa.shards.manifest import Manifest
 from ppa.spec.libraries import changed_libraries
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.python import Calling
+from ppa.spec.reach import PARAMETERS
 from ppa.spec.rewrites import rewritten
 
 Entry = dict[str, dict[str, Any]]
@@ -28,28 +30,40 @@ def _is_same_python(manifest: Manifest) -> bool:
     return manifest.versions["python"].split(".")[:2] == platform.python_version().split(".")[:2]
 
 
-def _change(was: Entry, now: Entry, same_python: bool) -> str | None:
-    if _without_code(was) != _without_code(now):
-        has = json.dumps(_without_code(now)) if now else "no stage"
-        return (
-            f"it was built with {json.dumps(_without_code(was))}, where the pipeline now has {has}"
-        )
-    (options,), (new_options,) = was.values(), now.values()
-    old, new = options.get("code", {}), new_options.get("code", {})
-    if same_python and (changed := _differing(old, new)):
-        owner = options.get("call", "the source")
-        return f"{owner} has changed since it was built, in: {', '.join(changed)}"
-    return None
+def _changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[str, bool]]:
+    """Each difference among the offline stages, and whether it proves the store stale."""
+    definitions = (pipeline.source, *pipeline.stages)
+    for part in manifest.parts:
+        recipe = pipeline.recipe(len(part.recipe) - 1) + [{}] * len(part.recipe)
+        for place, (was, now) in enumerate(zip(part.recipe, recipe, strict=False)):
+            if (before := _without_code(was)) != _without_code(now):
+                has = json.dumps(_without_code(now)) if now else "no stage"
+                had = json.dumps(before)
+                yield f"it was built with {had}, where the pipeline now has {has}", True
+                continue
+            (options,), (new_options,) = was.values(), now.values()
+            changed = _differing(options.get("code", {}), new_options.get("code", {}))
+            if changed and _is_same_python(manifest):
+                may_be_state = not place and bool(pipeline.origin) and changed == [PARAMETERS]
+                # Format 1 took an open file's own state for a parameter.
+                own = definitions[place]
+                holds_files = isinstance(own, Calling) and bool(own.dependencies.files)
+                is_proof = not (may_be_state or (manifest.version == 1 and holds_files))
+                owner = options.get("call", "the source")
+                yield f"{owner} has changed since it was built, in: {', '.join(changed)}", is_proof
 
 
 def what_changed(pipeline: Pipeline, manifest: Manifest) -> str | None:
-    """Among the offline stages."""
-    for part in manifest.parts:
-        now = pipeline.recipe(len(part.recipe) - 1) + [{}] * len(part.recipe)
-        for pair in zip(part.recipe, now, strict=False):
-            if change := _change(*pair, _is_same_python(manifest)):
-                return change
-    return None
+    """A change among the offline stages that makes the store stale."""
+    return next((said for said, is_proof in _changes(pipeline, manifest) if is_proof), None)
+
+
+def changed_state(pipeline: Pipeline, manifest: Manifest) -> str | None:
+    """A change in a torch dataset's attributes, which may be no more than a cache or a counter.
+
+    Only recomputing the samples can tell.
+    """
+    return next((said for said, is_proof in _changes(pipeline, manifest) if not is_proof), None)
 
 
 def retake_code(pipeline: Pipeline) -> None:
@@ -96,7 +110,7 @@ def doubts_about_code(pipeline: Pipeline, manifest: Manifest, folder: object) ->
     doubts = [
         f"your code has changed in: {', '.join(names)}"
         for part in used_before
-        if (names := _differing(part.code, part.current_code()))
+        if (names := _differing(part.code, part.current_dependencies().code))
     ]
     if users and not _is_same_python(manifest):
         doubts.append("it was built with another version of Python, whose bytecode differs")

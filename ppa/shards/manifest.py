@@ -89,6 +89,11 @@ class Manifest(_Entry):
     def files(self) -> list[File]:
         return [self.index, *self.shards, *filter(None, [self.inputs])]
 
+    @property
+    def offline_stages(self) -> int:
+        """Of the part that has the most. −1 if every sample stays in the source."""
+        return max(len(part.recipe) - 1 if part.shards else -1 for part in self.parts)
+
     def chosen_strategy(self) -> Strategy:
         return Strategy.from_dict(self.strategy)
 

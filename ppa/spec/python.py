@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -13,6 +13,9 @@ from ppa.errors import SpecError
 from ppa.spec import imports
 from ppa.spec.fields import ANY, FieldType
 from ppa.spec.registry import Action, Definition, Stage, Text
+
+if TYPE_CHECKING:
+    from ppa.spec.reach import Reach
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Dependencies:
     libraries: frozenset[str]
     """The names of installed modules."""
     files: frozenset[str]
-    """Those that it holds open."""
+    """Those that it holds open. They are no part of `code`: a store records them as inputs."""
 
 
 def returned(promise: str | None) -> FieldType:
@@ -67,19 +70,26 @@ class Calling(Definition):
         """The first use imports it."""
         return imports.resolve(self.call)
 
+    def _reach(self) -> "Reach":
+        from ppa.spec.reach import Reach
+
+        return Reach((self.function, sorted(self.arguments.items())))
+
+    def current_code(self) -> dict[str, str]:
+        """Digests of all that the function depends on now, by name."""
+        return self._reach().digests
+
+    def current_dependencies(self) -> Dependencies:
+        from ppa.spec.reach import OPEN_FILES
+
+        reach = self._reach()
+        code = {name: it for name, it in reach.digests.items() if name != OPEN_FILES}
+        return Dependencies(code, frozenset(reach.libraries), frozenset(reach.files))
+
     @functools.cached_property
     def dependencies(self) -> Dependencies:
         """Taken at their first use, since running the function may change its state."""
         return self.current_dependencies()
-
-    def current_dependencies(self) -> Dependencies:
-        from ppa.spec.reach import Reach
-
-        reach = Reach((self.function, sorted(self.arguments.items())))
-        return Dependencies(reach.digests, frozenset(reach.libraries), frozenset(reach.files))
-
-    def current_code(self) -> dict[str, str]:
-        return self.current_dependencies().code
 
     @property
     def code(self) -> dict[str, str]:

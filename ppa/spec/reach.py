@@ -29,6 +29,10 @@ _LIBRARIES = (
 )
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, type(...))
 _MAX_DEPTH = 60
+_UNOPENED = repr(None)
+"""Stands for an open file, so that opening one on first use changes only `OPEN_FILES`."""
+
+PARAMETERS, OPEN_FILES = "its parameters", "its open files"
 
 
 def _digest(data: Any) -> str:
@@ -104,7 +108,7 @@ class Reach:
         self._seen: dict[int, tuple[object, str]] = {}
         self._classes: set[tuple[type, bool]] = set()
         self._depth = 0
-        self._note("its parameters", self._describe(root))
+        self._note(PARAMETERS, self._describe(root))
 
     def _note(self, name: str, description: str) -> None:
         self.digests[name] = _digest(self.digests.get(name, "") + description)
@@ -117,7 +121,8 @@ class Reach:
             self._seen[id(value)] = value, type(value).__name__  # what a cycle finds
             if self._depth < _MAX_DEPTH:
                 self._depth += 1
-                self._seen[id(value)] = value, _digest(self._spell(value))
+                spelt = self._spell(value)
+                self._seen[id(value)] = value, spelt if spelt == _UNOPENED else _digest(spelt)
                 self._depth -= 1
         return self._seen[id(value)][1]
 
@@ -187,7 +192,11 @@ class Reach:
         try:  # what pickle would keep, which leaves out open files and the like
             kept = value.__reduce_ex__(4)
         except Exception:
-            self.files.update(_held_open(value))
+            if files := _held_open(value):
+                self.files.update(files)
+                self._note(OPEN_FILES, f"{files} {getattr(value, 'name', '')}")
+                self.libraries.add(type(value).__module__)
+                return _UNOPENED
             return self._describe((type(value), attributes))
         if isinstance(kept, str):
             self.libraries.add(str(getattr(value, "__module__", None) or type(value).__module__))

@@ -20,6 +20,7 @@ from ppa.shards.rows import mapped
 from ppa.shards.writer import write_file
 from ppa.sources.listing import Listing
 from ppa.spec.pipeline import Pipeline
+from ppa.spec.python import Calling
 from ppa.units import count_of
 
 SHARED = 0
@@ -97,6 +98,21 @@ def recorded_inputs(folder: Location, manifest: Manifest, pipeline: Pipeline | N
         return state._replace(path=now + state.path[len(was) :]) if is_inside else state
 
     return table_of(Input(moved(state), sample) for state, sample in inputs_in(table))
+
+
+def held_open(pipeline: Pipeline, offline_stages: int) -> list[str]:
+    """The files that the user's offline code has open before it runs, so that no build sees it."""
+    parts = (pipeline.source, *pipeline.between(pipeline.start, max(offline_stages, 0)))
+    users = (part for part in parts if isinstance(part, Calling) and offline_stages >= 0)
+    return sorted({path for part in users for path in part.dependencies.files})
+
+
+def newly_held(table: pa.Table, pipeline: Pipeline, manifest: Manifest) -> str | None:
+    """A file that the code holds open, and that the store was not made from."""
+    for path in held_open(pipeline, manifest.offline_stages) if manifest.version > 1 else ():
+        if pc.index(table["path"], pa.scalar(os.fsencode(path), pa.large_binary())).as_py() < 0:
+            return path
+    return None
 
 
 def landmarks_of(pipeline: Pipeline, listing: Listing) -> pa.Table:

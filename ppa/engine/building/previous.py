@@ -10,10 +10,17 @@ import pyarrow as pa
 
 from ppa.engine.building import folder as folders
 from ppa.engine.building.file_states import Verdict
-from ppa.engine.building.inputs import SHARED, InputChanges, merged, read_inputs, recorded_inputs
+from ppa.engine.building.inputs import (
+    SHARED,
+    InputChanges,
+    merged,
+    newly_held,
+    read_inputs,
+    recorded_inputs,
+)
 from ppa.engine.building.losses import MAX_SHARE
 from ppa.engine.building.offline import Offline
-from ppa.engine.building.recompute import Recomputer, offline_stages, safely
+from ppa.engine.building.recompute import Recomputer, safely
 from ppa.engine.building.reuse import Stamps
 from ppa.engine.staleness import library_changes
 from ppa.engine.supply import Supply, find_ids
@@ -41,7 +48,7 @@ class Usable:
     change: str | None = None
     """Why some samples or all have to be built again, although the listing doesn't show it."""
     unexplained: bool = False
-    """Whether only recomputing has shown the change, so that no shard can be told to be right."""
+    """Whether no record would show the change, so that unfinished shards can't be judged."""
 
     def __add__(self, other: "Usable") -> "Usable":
         outdated = np.union1d(self.outdated, other.outdated)
@@ -64,12 +71,13 @@ class Previous:
             return Usable(change=change)
         shards = [self.folder / it.name for it in old.shards if it.name not in spoilt]
         usable = Usable(shards)
-        if old.inputs and old.inputs.name in spoilt:
-            if self.pipeline.runs_users_code(stop=self.split.offline_stages):
+        if self.pipeline.runs_users_code(stop=self.split.offline_stages):
+            if old.inputs and old.inputs.name in spoilt:
                 return Usable(change="its table of inputs is damaged")
-        elif old.inputs:
-            changes = InputChanges.of(recorded_inputs(self.folder, old, self.pipeline))
-            usable = self._judged(shards, changes)
+            table = recorded_inputs(self.folder, old, self.pipeline)
+            if path := newly_held(table, self.pipeline, old):
+                return Usable(change=f"your code now holds {path} open", unexplained=True)
+            usable = self._judged(shards, changes := InputChanges.of(table))
             if not allow_drop:
                 self._refuse_if_gone(changes)
         if usable.shards and old.index.name not in spoilt:
@@ -131,7 +139,7 @@ class Previous:
     ) -> str | None:
         """The key of a sample that differs from its stored self although its files do not."""
         index = mapped(self.folder / old.index.name)[0]
-        places = Stamps.of(self.pipeline, self.listing, offline_stages(old)).positions(index[STAMP])
+        places = Stamps.of(self.pipeline, self.listing, old.offline_stages).positions(index[STAMP])
         damaged = [number for number, it in enumerate(old.shards) if it.name in spoilt]
         unusable = places[np.isin(index["shard"], damaged)]
         places[np.isin(places, np.union1d(outdated, unusable))] = -1

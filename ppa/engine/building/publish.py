@@ -11,13 +11,21 @@ from ppa.engine.building import folder as folders
 from ppa.engine.building.builder import Builder, inputs_file
 from ppa.engine.building.cluster import connected
 from ppa.engine.building.file_states import state_of
-from ppa.engine.building.inputs import Input, landmarks_of, merged, table_of, write_inputs
+from ppa.engine.building.inputs import (
+    Input,
+    held_open,
+    landmarks_of,
+    merged,
+    table_of,
+    write_inputs,
+)
 from ppa.engine.building.losses import Loss, stored_keys
 from ppa.engine.building.previous import Previous, Usable
-from ppa.engine.building.reuse import dependencies_of, marks_of, resumable
+from ppa.engine.building.reuse import marks_of, resumable
+from ppa.engine.building.source_check import check_against_source
 from ppa.engine.building.tasks import Tasks
 from ppa.engine.inspection import inspect, remarks
-from ppa.engine.staleness import what_changed
+from ppa.engine.staleness import changed_state, what_changed
 from ppa.engine.supply import Supply
 from ppa.errors import Error, StoreError, reason_for
 from ppa.progress import Progress
@@ -25,7 +33,7 @@ from ppa.remote.url import Location
 from ppa.shards import durable
 from ppa.shards import manifest as manifests
 from ppa.shards.manifest import DamagedManifestError, Manifest
-from ppa.shards.store import plain_faults
+from ppa.shards.store import Store, plain_faults
 from ppa.sources.files import refuse_store_in_empty_class
 from ppa.sources.listing import Listing
 from ppa.spec.pipeline import Pipeline
@@ -166,17 +174,18 @@ class Publication:
         landmarks, pipeline = landmarks_of(self.pipeline, self.listing), self._inspected()
         unfinished = [it for it in folders.shards_in(self.folder) if it.name not in listed]
         unfinished = resumable(unfinished, self._marks(pipeline)) if resumes else []
-        resumed = self._previous().of_unfinished(unfinished, listed)
+        previous = self._previous()
+        resumed = previous.of_unfinished(unfinished, listed)
         needed = resumed.shards and resumed.shards + folders.inputs_in(self.folder)
         for path in folders.all_but(self.folder, [*listed, *(it.name for it in needed)]):
             path.unlink()  # it may be what fills the disk
         if any(map(len, usable.inputs)):  # for the copies that are made of the old store's shards
             write_inputs(self.folder, merged(usable.inputs), finished=False)
         usable += resumed
-        held_open = (Input(state_of(path)) for path in self._held_open(pipeline))
-        usable.inputs += [landmarks, table_of(held_open)]
-        if len(usable.inputs[-1]):
-            write_inputs(self.folder, usable.inputs[-1], finished=False)
+        paths = held_open(previous.pipeline, previous.split.offline_stages)
+        usable.inputs += [landmarks, held := table_of(Input(state_of(it)) for it in paths)]
+        if paths:
+            write_inputs(self.folder, held, finished=False)
         built = self._run_builder(pipeline, usable, before_manifest)
         for path in folders.unlisted(self.folder):
             path.unlink()
@@ -198,11 +207,6 @@ class Publication:
     def _marks(self, pipeline: Pipeline) -> list[dict[str, str]]:
         pipeline = rewritten(pipeline, self.strategy)
         return [marks_of(pipeline, it, self.strategy.codec) for it in self._splits(pipeline)]
-
-    def _held_open(self, pipeline: Pipeline) -> set[str]:
-        pipeline = rewritten(pipeline, self.strategy)
-        dependencies = dependencies_of(pipeline, self._splits(pipeline)[-1])
-        return {path for it in dependencies for path in it.files}
 
     def _run_builder(
         self, pipeline: Pipeline, usable: Usable, confirm: Callable[[Manifest], None]
@@ -228,16 +232,23 @@ class Publication:
         if loss.count:
             self.progress.note(f"{self.folder} drops {loss}.")
 
+    def _opens(self) -> bool:
+        """Whether a loader would take the store that is there."""
+        with contextlib.suppress(StoreError):
+            check_against_source(rewritten(self.pipeline, self.strategy), Store(self.folder))
+            return True
+        return False
+
     def _otherness(self, old: Manifest) -> str | None:
         """A store may be the only copy of its data, so only its newer self replaces it unasked."""
-        built, new = old.chosen_strategy(), self.strategy
-        path = old.pipeline["source"].get("path", "")
-        if built.stored_as != new.stored_as:
-            other = f"of another strategy ({built.strategy_id})"
-        elif path != self.pipeline.source.path and not self.listing.has_digest(old.listing):
-            other = f"of another source ({path})"
-        elif change := what_changed(rewritten(self.pipeline, new), old):
-            other = f"that is stale: {change}"
-        else:
-            return None
-        return other
+        built, path = old.chosen_strategy(), old.pipeline["source"].get("path", "")
+        if built.stored_as != self.strategy.stored_as:
+            return f"of another strategy ({built.strategy_id})"
+        if path != self.pipeline.source.path and not self.listing.has_digest(old.listing):
+            return f"of another source ({path})"
+        pipeline = rewritten(self.pipeline, self.strategy)
+        if change := what_changed(pipeline, old):
+            return f"that is stale: {change}"
+        if (change := changed_state(pipeline, old)) and not self._opens():
+            return f"that is stale: {change}"
+        return None

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ppa.engine.building.offline import Encoded, Encoder
 from ppa.engine.supply import Supply
 from ppa.engine.workers import apart
+from ppa.errors import SampleError
 from ppa.remote.url import Location, Url
 from ppa.shards.codecs import Codec
 from ppa.shards.manifest import Manifest, Part
@@ -30,11 +31,6 @@ _ROUNDING_STEPS, _COARSEST = 64, 2e-3
 it. Another processor or thread count sums in another order."""
 
 
-def offline_stages(manifest: Manifest) -> int:
-    """Of the part that has the most."""
-    return max(len(part.recipe) - 1 for part in manifest.parts)
-
-
 def safely(
     function: Callable[[], R],
     pipeline: Pipeline,
@@ -43,7 +39,7 @@ def safely(
     timeout_s: float | None = None,
 ) -> R:
     """Call a function that runs the store's stages: in a worker, if any of them is the user's."""
-    if not pipeline.runs_users_code(stop=offline_stages(manifest)):
+    if not pipeline.runs_users_code(stop=max(manifest.offline_stages, 0)):
         return function()
     return apart(function, start_method or pipeline.start_method, timeout_s)
 
@@ -131,10 +127,11 @@ class Recomputer:
 
         return encoder
 
-    def differing(self, places: Positions) -> list[int]:
+    def differing(self, places: Positions) -> dict[int, SampleError | None]:
         """Those of the samples that the stages now make otherwise, and the same way twice.
 
-        One that the store lacks differs if it is no longer rejected or filtered out.
+        Each comes with its error, if it fails. One that the store lacks differs if it is no longer
+        rejected or filtered out.
         """
         stored: dict[int, list[Row]] = {place: [] for place in places.tolist()}
         numbers = np.flatnonzero(np.isin(self.places, places))
@@ -143,7 +140,7 @@ class Recomputer:
         )
         for place, first, count in zip(owners.tolist(), numbers[firsts], counts, strict=True):
             stored[place] = self.index.slice(first, count).to_pylist()  # they follow each other
-        last, found = len(self.manifest.parts) - 1, []
+        last, found = len(self.manifest.parts) - 1, dict[int, SampleError | None]()
         for number, part in enumerate(self.manifest.parts):
             own = [
                 it for it, rows in stored.items() if (rows[0]["part"] if rows else last) == number
@@ -157,7 +154,7 @@ class Recomputer:
                 if made != _fingerprints(stored[place]):
                     again = _rows_of(encode(np.array([place]))(), place, with_values=True)
                     if made == _fingerprints(again) and not self._agree(again, stored[place], part):
-                        found.append(place)
+                        found[place] = done.failures.get(place)
         return found
 
     def _agree(self, made: list[Row], stored: list[Row], part: Part) -> bool:

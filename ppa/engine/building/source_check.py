@@ -6,11 +6,10 @@ are recomputed, and a warning says if there was no time for all.
 """
 
 import contextlib
-import functools
 import os
 import time
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +17,10 @@ import pyarrow.compute as pc
 
 from ppa.engine.building import inputs
 from ppa.engine.building.file_states import FOLDER, Verdict, compare
-from ppa.engine.building.recompute import SAMPLES, Recomputer, offline_stages, safely
+from ppa.engine.building.recompute import SAMPLES, Recomputer, safely
 from ppa.engine.building.reuse import Stamps
-from ppa.engine.staleness import doubts_about_code
-from ppa.engine.workers import WorkerTimeoutError
+from ppa.engine.staleness import changed_state, doubts_about_code
+from ppa.engine.workers import WorkerDiedError, WorkerTimeoutError
 from ppa.errors import InputError, ReadError, StoreError
 from ppa.remote.url import is_url
 from ppa.shards import durable
@@ -81,26 +80,39 @@ def _when_absent(pipeline: Pipeline, store: Store) -> str | None:
     return None
 
 
+def _has_moved(pipeline: Pipeline, store: Store) -> bool:
+    """Whether an option has changed that the fingerprint leaves out, such as the path."""
+    built, now = store.manifest.pipeline["source"], pipeline.source.options()
+    return any(built.get(name) != now.get(name) for name in ("path", "root", "classes"))
+
+
 class _Comparison:
     """One store against the source that is at hand."""
 
-    def __init__(self, pipeline: Pipeline, store: Store, moved: bool, doubts: list[str]) -> None:
+    def __init__(self, pipeline: Pipeline, store: Store, doubts: list[str]) -> None:
         self._pipeline, self._store, self._manifest = pipeline, store, store.manifest
-        self._moved, self._doubts = moved, list(doubts)
+        self._moved, self._doubts = _has_moved(pipeline, store), list(doubts)
         self._all_in_doubt, self._openers = bool(doubts), list[int]()
 
     def findings(self) -> _Findings | None:
-        """None if the source is not at hand."""
+        """If the source is not at hand, this gives None, or raises `InputError` or `ReadError`."""
+        found = self._compare()
+        if found and found.change and self._doubts:
+            return _Findings(f"{found.change} ({'; '.join(self._doubts)})")
+        return found
+
+    def _compare(self) -> _Findings | None:
         table = inputs.recorded_inputs(self._store.path, self._manifest, self._pipeline)
         change, absent = self._compare_inputs(table)
         if change:
             return _Findings(change)
+        if path := inputs.newly_held(table, self._pipeline, self._manifest):
+            self._doubts.append(f"your code now holds {path} open")
+            self._all_in_doubt = True
         large = self._manifest.source_samples > inputs.LARGE_SOURCE
-        with contextlib.suppress(InputError, ReadError):
-            if large and not self._moved and inputs.landmarks_stand(table):
-                return None if absent else self._spot_check()
-            return self._full_check(list_source(self._pipeline), absent)
-        return None
+        if large and not self._moved and inputs.landmarks_stand(table):
+            return None if absent else self._spot_check()
+        return self._full_check(list_source(self._pipeline), absent)
 
     def _compare_inputs(self, table: pa.Table) -> tuple[str | None, bool]:
         """A change among the files that were opened, and whether most of them are absent."""
@@ -139,7 +151,7 @@ class _Comparison:
             places = np.asarray(pc.index_in(*keys).fill_null(-1), np.int64)
             if change := self._compare_catalog(listing.catalog, places):
                 return _Findings(change)
-            stamps = Stamps.of(self._pipeline, listing, offline_stages(self._manifest)).words
+            stamps = Stamps.of(self._pipeline, listing, self._manifest.offline_stages).words
             same = (stamps[places] == np.asarray(index[STAMP])) | (np.asarray(index["shard"]) < 0)
             if len(suspects := np.setdiff1d(np.arange(len(listing)), places[same])):
                 self._doubts.append(f"{count_of(len(suspects), 'sample')} may have changed")
@@ -189,7 +201,7 @@ class _Comparison:
         places = np.searchsorted(positions, index.positions).clip(max=len(positions) - 1)
         places = np.where(positions[places] == index.positions, places, -1)
         found = self._recompute(listing, places, np.arange(0))
-        return replace(found, doubts=self._doubts)
+        return found if found.change or found.doubts else _Findings(doubts=self._doubts)
 
     def _recompute(self, listing: Listing, places: Positions, suspects: Positions) -> _Findings:
         store, random = self._store, np.random.default_rng(0)
@@ -206,9 +218,11 @@ class _Comparison:
         done, started, warm = 0, time.monotonic(), 0.0
         while done < len(order):
             some = order[done : done + min(done + 1, _MOST_AT_ONCE)]
-            for place in recomputer.differing(some):
-                causes = f" ({'; '.join(self._doubts)})" if self._doubts else ""
-                return _Findings(f"{listing.catalog.key(place)} now comes out otherwise{causes}")
+            for place, error in recomputer.differing(some).items():
+                if error and place not in suspects:  # this machine may lack what the stage needs
+                    failure = f"{error.stage} fails here: {error.reason}"
+                    return _Findings(doubts=[*self._doubts, failure])
+                return _Findings(f"{listing.catalog.key(place)} now comes out otherwise")
             done, now = done + len(some), time.monotonic()
             warm = warm or now  # the first sample also pays for imports
             needed_s = (now - warm) / max(done - 1, 1) * in_doubt
@@ -217,28 +231,21 @@ class _Comparison:
         return _Findings(doubts=self._doubts if done < in_doubt else [])
 
 
-def _has_moved(pipeline: Pipeline, store: Store) -> bool:
-    """Whether an option has changed that the fingerprint leaves out, such as the path."""
-    built, now = store.manifest.pipeline["source"], pipeline.source.options()
-    return any(built.get(name) != now.get(name) for name in ("path", "root", "classes"))
-
-
 def _findings(
     pipeline: Pipeline, store: Store, doubts: list[str], start_method: str | None
 ) -> _Findings:
     moved, found = _has_moved(pipeline, store), None
     # Listing a URL is slow and may cost money, so the one that was built is taken on trust.
     if moved or not is_url(pipeline.source.path):
-        look = functools.partial(_look, pipeline, store, moved, doubts)
+        look = _Comparison(pipeline, store, doubts).findings
         try:
-            found = safely(look, pipeline, store.manifest, start_method, _PATIENCE_S)
+            with contextlib.suppress(InputError, ReadError):
+                found = safely(look, pipeline, store.manifest, start_method, _PATIENCE_S)
+        except WorkerDiedError:
+            doubts = [*doubts, "the worker that ran your code has crashed"]
         except WorkerTimeoutError:
             doubts = [*doubts, f"your code gave no sample to compare in {_PATIENCE_S:g} s"]
     return found or _Findings(_when_absent(pipeline, store), doubts)
-
-
-def _look(pipeline: Pipeline, store: Store, moved: bool, doubts: list[str]) -> _Findings | None:
-    return _Comparison(pipeline, store, moved, doubts).findings()
 
 
 def check_against_source(
@@ -250,17 +257,25 @@ def check_against_source(
     """
     manifest, moved = store.manifest, _has_moved(pipeline, store)
     doubts = doubts_about_code(pipeline, manifest, store.path)
+    if state := changed_state(pipeline, manifest):
+        doubts.insert(0, state)
     found = _Findings(_by_spec_alone(pipeline, store), doubts)
-    if not found.change and (verify or moved):
+    if not found.change and (verify or moved or state):
         if manifest.inputs and not durable.is_intact(table := store.path / manifest.inputs.name):
             raise StoreError(f"{table} is damaged. Restore it, or run `ppa verify --repair`.")
         found = _findings(pipeline, store, doubts, start_method)
+    if state and found.doubts and manifest.version > 1:
+        raise StoreError(f"{store.path} is stale: {state}. Undo that, or build with --overwrite.")
     if found.change:
         built = manifest.pipeline["source"].get("path", "")
         if built != pipeline.source.path:
             raise StoreError(
                 f"{store.path} is the store of {built}, not of {pipeline.source.path}: "
                 f"{found.change}. Name the right store, or build one for this source."
+            )
+        if state:
+            raise StoreError(
+                f"{store.path} is stale: {found.change}. Undo that, or build with --overwrite."
             )
         if moved or manifest.version > 1:
             remedy = "" if moved else ", or pass verify=False to use it as it is"

@@ -10,18 +10,19 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ppa import machine
-from ppa.engine.building.inputs import InputChanges, recorded_inputs
+from ppa.engine.building.inputs import InputChanges, newly_held, recorded_inputs
 from ppa.engine.building.losses import Loss, stored_keys
 from ppa.engine.building.publish import Publication
-from ppa.engine.building.recompute import Recomputer, offline_stages, safely
+from ppa.engine.building.recompute import Recomputer, safely
 from ppa.engine.building.reuse import Stamps
-from ppa.engine.staleness import as_stored, doubts_about_code, library_changes
+from ppa.engine.building.source_check import check_against_source
+from ppa.engine.staleness import as_stored, changed_state, doubts_about_code, library_changes
 from ppa.errors import InputError, ReadError, SpecError
 from ppa.progress import Progress
 from ppa.remote.url import Location, Url, is_url
 from ppa.shards.manifest import Manifest
 from ppa.shards.rows import mapped
-from ppa.shards.store import fault_of
+from ppa.shards.store import Store, fault_of
 from ppa.shards.writer import KEY, STAMP
 from ppa.sources.kinds import list_source
 from ppa.sources.listing import Listing
@@ -69,8 +70,11 @@ def verify(
     manifest = Manifest.read(folder)
     pipeline, listing = given or _recorded(manifest, folder), None
     pipeline = pipeline and as_stored(pipeline, manifest, folder)
+    compared = False
     if given and pipeline:
         doubts_about_code(pipeline, manifest, folder)
+        if compared := bool(changed_state(pipeline, manifest)):  # which the listing would show too
+            check_against_source(pipeline, Store(folder))
         if isinstance(pipeline.source, PythonSource):  # what it is made from may have changed
             pipeline.source.forget("items", "fetch")
     elif repair and not pipeline:
@@ -86,14 +90,16 @@ def verify(
 
     found = Verification(str(folder), len(manifest.files), _damaged(folder, manifest, progress))
     changes = [library_changes(manifest)]
-    if manifest.inputs and manifest.inputs.name not in found.damaged:
+    if not (manifest.inputs and manifest.inputs.name in found.damaged):
         progress.begin("Checking the files that your code opens")
-        opened = InputChanges.of(recorded_inputs(folder, manifest, given))
+        opened = InputChanges.of(table := recorded_inputs(folder, manifest, given))
         if given or len(opened.missing) < opened.files:  # a store may be used without them
             changes.append(str(opened))
+        if given and pipeline and (path := newly_held(table, pipeline, manifest)):
+            changes.append(f"your code now holds {path} open")
     if pipeline and listing:
         found.source_checked, listing = True, listing.stamped_for(manifest.listing)
-        if not listing.has_digest(manifest.listing):
+        if not (compared or listing.has_digest(manifest.listing)):
             indexed = manifest.index.name not in found.damaged
             said = _changes(folder, manifest, pipeline, listing) if indexed else "it has changed"
             changes.insert(0, said)
@@ -142,7 +148,7 @@ def _damaged(folder: Location, manifest: Manifest, progress: Progress) -> dict[s
 
 def _changes(folder: Location, manifest: Manifest, pipeline: Pipeline, listing: Listing) -> str:
     index, _ = mapped(folder / manifest.index.name)
-    stamps = Stamps.of(pipeline, listing, offline_stages(manifest))
+    stamps = Stamps.of(pipeline, listing, manifest.offline_stages)
     stale = pc.unique(index[KEY].filter(stamps.positions(index[STAMP]) < 0))
     listed = np.asarray(
         pc.is_in(stale.cast("large_binary"), listing.catalog.keys.cast("large_binary"))
