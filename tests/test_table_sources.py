@@ -218,3 +218,44 @@ def test_labels_that_are_in_doubt_are_refused(cells, message):
     path = write("t.csv", "text,label\n" + "".join(f"a,{cell}\n" for cell in cells))
     with pytest.raises(ppa.InputError, match=message):
         read(path, labels="label")
+
+
+RECORDED = {
+    "a.csv": (
+        'Title\ntext,label,n,w,code,note\none,cat,1,0.5,007,x\n"two, too",dog,2,,008,\n',
+        "e103f91d52b2a491",
+    ),
+    "b.csv": (
+        "text;label;n;w;code;note\r\none;1;1;18,5;007;2024-01-01\r\ntwo;0;2;9;008;n/a\r\n",
+        "b7f98b80a90b4dcd",
+    ),
+    "c.csv": (
+        'text, label, n, w, code, note\none, cat, 1, 2, a, b\n"two, too", dog, 2, 3, c, d\n',
+        "72f132652367004b",
+    ),
+    "d.jsonl": (
+        '{"text":"é","label":"a","n":[1,2],"w":1,"code":{"a":1,"b":"x"},"note":null}\n'
+        '{"text":"b","label":"b","n":[],"w":0.5,"code":{"a":2,"b":"y"}}\n',
+        "a931d1ccad64bb6b",
+    ),
+    "e.jsonl": (
+        '{"text":"a","label":true,"n":[[1.5,2]],"w":true,"code":["a"],"note":[{"x":1.5}]}\n'
+        '{"text":"b","label":false,"n":[[1,2],[3,4]],"w":false,"code":[],"note":[{"x":2}]}\n',
+        "6d5ab262e1bec60d",
+    ),
+    "f.jsonl": (
+        '{"text":"a","label":1.0,"n":1,"w":1,"code":{"a":1,"b":2},"note":"x"}\n'
+        '{"text":"b","label":0.0,"n":null,"w":2,"code":{"b":1,"a":2},"note":"y"}\n',
+        "a759585551db4bdd",
+    ),
+}
+"""By its name: a table, and the digest that version 0.1 wrote into its stores."""
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_store_of_format_1_still_knows_its_table(name):
+    content, digest = RECORDED[name]
+    pipeline = on_table(write(name, content), labels="label", extras=["n", "w", "code", "note"])
+    assert list_source(pipeline).has_digest(digest)
+    write(name, content.replace("2", "3"))
+    assert not list_source(pipeline).has_digest(digest)

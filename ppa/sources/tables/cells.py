@@ -18,6 +18,7 @@ from ppa.sources.catalog import Positions
 from ppa.sources.listing import Records
 from ppa.sources.tables.binary import open_parquet, read_arrow
 from ppa.sources.tables.jsonrows import AS_JSON
+from ppa.sources.tables.spelling import Spelling
 from ppa.sources.tables.values import (
     cell_value,
     field_value,
@@ -64,10 +65,14 @@ class HeldCells(Records):
         return [field for field in self.table.schema if field.metadata == AS_JSON]
 
     def versions(self) -> Iterator[str]:
-        as_json = self._as_json
+        spellings = {
+            it: Spelling(cell_value(self.table[it.name], it, n) for n in range(len(self.table)))
+            for it in self._as_json
+        }
         for batch in self.table.to_batches(4096):
             for number, row in enumerate(batch.to_pylist()):
-                row |= {it.name: cell_value(batch[it.name], it, number) for it in as_json}
+                for field, spelling in spellings.items():
+                    row[field.name] = spelling.of(cell_value(batch[field.name], field, number))
                 yield ascii(row)
 
     def named_files(self) -> Iterator[tuple[int, str]]:

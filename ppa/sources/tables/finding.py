@@ -54,17 +54,20 @@ def is_metadata(name: str) -> bool:
 
 
 def tables_in(path: str) -> Tables:
-    every = list(find(path))
+    """The files of one format that a folder, a glob or a file's name stands for."""
+    known = SURE_ENDINGS + JSON_ENDINGS + TEXT_ENDINGS
+    is_named = bool(pattern_of(path))
+    every = list(find(path, lambda name: is_named or name.lower().endswith(known)))
     every = [name for name in every if not is_metadata(name)] or every
     sure = [name for name in every if name.lower().endswith(SURE_ENDINGS)]
     maybe = [name for name in every if name.lower().endswith(JSON_ENDINGS)]
-    if not sure and len(every) == 1 and pattern_of(path) and not maybe:
+    if not sure and len(every) == 1 and is_named and not maybe:
         return Tables(every)  # a file that is named is a table, whatever its ending
     endings = SURE_ENDINGS if sure else JSON_ENDINGS if maybe else SURE_ENDINGS + TEXT_ENDINGS
     if maybe and all(_FORMATS[ending_of(name)] == "JSON" for name in sure):
         endings = SURE_ENDINGS + JSON_ENDINGS
     listed = set(every)
-    names = [name for name in containers(path, endings) if name in listed]
+    names = containers(path, endings, listed.__contains__)
     if len(kinds := {_FORMATS[ending_of(name)] for name in names}) > 1:
         raise InputError(
             f"{path} holds tables of several kinds ({', '.join(sorted(kinds))}). "
