@@ -141,6 +141,17 @@ def test_stray_quotation_marks_join_no_rows(separator):
     assert len(read("t.csv", quoted=True)["text"]) == 120
 
 
+def test_stray_marks_in_neighbouring_rows_are_noticed_among_quoted_cells():
+    with pytest.raises(ppa.InputError, match=r"t\.csv:3: .* to line 4"):
+        read(write("t.csv", 'text,n\n"a, b",x\n"It was,y\nonly 15",x\nc,y\n'))
+
+
+def test_a_letter_with_a_comma_in_each_line_is_one_cell_among_other_letters():
+    texts = ["Dear Ann,\nyes, thanks\nand, of course\nBob", "Dear Bob\n\nNo\nAnn"]
+    path = write("t.csv", "text,label\n" + "".join(f'"{text}",ham\n' for text in texts))
+    assert read(path)["text"] == texts
+
+
 def test_quotation_marks_in_a_tsv_without_quoting_are_text():
     texts = ['"Yes"', '"No," she said', 'a 5" nail', '"open']
     path = write("t.tsv", "text\tn\n" + "".join(f"{text}\t1\n" for text in texts))
