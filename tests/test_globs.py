@@ -214,3 +214,12 @@ def test_many_samples_outside_the_class_folders_are_refused():
     with pytest.raises(ppa.InputError, match=r"3 samples outside its class folders, such as 1.png"):
         keys("set", labels="folders")
     assert len(keys("set/*/**", labels="folders")) == 2
+
+
+@pytest.mark.parametrize("out", ["bee", "bee/store"])
+def test_no_store_is_built_where_it_would_hide_an_empty_class(out, tmp_path):
+    folder = write_photos(tmp_path / "photos", 6)
+    (folder / "bee").mkdir()
+    with pytest.raises(ppa.InputError, match="bee is a class without samples"):
+        ppa.build(pipeline_on(folder), folder / out, split="packed")
+    assert not os.listdir(folder / "bee")

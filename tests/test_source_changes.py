@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ppa
+from conftest import only_batch
 from ppa.engine.feeds import SourceFeed
 from ppa.shards.store import fresh
 from ppa.sources import contents
@@ -101,3 +102,19 @@ def test_a_file_that_grows_while_it_is_fetched_is_not_delivered_in_part():
     write("set/a", b"much longer", 11)
     with pytest.raises(ppa.ReadError, match="set/a has changed"):
         request.read(slice(None), fresh)
+
+
+@pytest.mark.usefixtures("_source")
+def test_files_that_trade_names_fail_verifying_and_only_they_are_built_again():
+    ppa.build(pipeline_of(), "store", split="packed")
+    swap("set/a", "set/c")
+    assert "2 samples changed" in ppa.verify("store").source
+    with pytest.raises(ppa.StoreError):
+        ppa.Loader(pipeline_of(), "store")
+    assert ppa.verify("store", repair=True).rebuilt == 2
+    assert [it.strip(b".") for it in only_batch(pipeline_of(), "store")["image"]] == [
+        b"c",
+        b"b",
+        b"a",
+        b"d",
+    ]

@@ -72,11 +72,6 @@ def parts_among(siblings: Collection[str]) -> list[str]:
     return sorted(named) if most or any(len(found) > 1 for found in alike.values()) else []
 
 
-def are_purposes(folders: Collection[str]) -> bool:
-    """Whether they divide a dataset into parts for training and testing, not into classes."""
-    return bool(parts_among(folders))
-
-
 def training_part(names: Iterable[str]) -> str | None:
     """The plainest of the names that are for training, such as `train` beside `train_extra`."""
     found = [name for name in names if purpose_of(name) == "train"]

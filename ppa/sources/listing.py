@@ -17,9 +17,7 @@ from ppa.errors import ReadError
 from ppa.remote.url import Status, Url, is_url
 from ppa.sources.catalog import Catalog, Positions, each
 from ppa.sources.contents import FileUse, SourceFiles
-from ppa.sources.versions import Hashes, hash_of
-from ppa.sources.versions import file_version as file_version
-from ppa.sources.versions import refuse_if_changed as refuse_if_changed
+from ppa.sources.versions import Hashes, file_version, hash_of
 
 _PIECE = 4096
 _SEPARATOR = "-"

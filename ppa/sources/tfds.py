@@ -68,6 +68,7 @@ def _array_records(path: str) -> Any:
 
 def _rows(path: str, kind: str, count: int) -> NDArray[np.uint64]:
     """For each of a file's records, the last three columns of `Examples.rows`."""
+    rows: NDArray[Any]
     if kind == "tfrecord":
         rows = np.fromiter(records_in(path), np.dtype((np.uint64, 3)))
     else:

@@ -12,8 +12,6 @@ from ppa.remote.url import Location, Status, Url, is_url
 from ppa.sources import heldout
 from ppa.sources.folders import STORE_MARKER as STORE_MARKER
 from ppa.sources.folders import Walk, is_litter, is_store
-from ppa.sources.heldout import are_purposes as are_purposes
-from ppa.sources.heldout import purposes as purposes
 from ppa.sources.patterns import Progress, Selection, escape, is_pattern
 
 MOST_OBJECTS_BY_NAME = 1_000_000
