@@ -113,6 +113,10 @@ def test_a_point_that_may_set_off_thousands_needs_the_decimal_mark():
     with pytest.raises(ppa.InputError, match=r"1\.500 in row 2, which may mean 1500.*decimal"):
         read(path, extras=["n"])
     assert read(path, extras=["n"], decimal=",")["n"] == [3, 1500]
+    assert read(path, extras=["n", "kg"])["n"] == [3, 1500]
+    places = write("places.csv", "text;lat;kg\na;48.137;18,5\nb;52.521;9,75\n")
+    with pytest.raises(ppa.InputError, match=r"48\.137 in row 1"):
+        read(places, extras=["lat", "kg"])
     assert read(path, extras=["n"], decimal=".")["n"] == [3.0, 1.5]
 
 

@@ -134,6 +134,28 @@ def test_the_folder_that_a_manifests_names_are_relative_to_is_found(manifest):
     assert started() == (["train/0.png", "train/1.png"], ["cat", "dog"])
 
 
+def test_lists_that_divide_one_folder_are_followed_or_else_named():
+    pictures("images/cat/0.png", "images/cat/1.png", "images/dog/0.png")
+    write("set/meta/test.txt", "cat/1.png\n")
+    write("set/meta/train.txt", "cat/0\ndog/0\n")
+    with pytest.raises(ppa.InputError, match=r"meta/train\.txt seems to say which files"):
+        ppa.init("set")
+    write("set/meta/train.txt", "cat/0.png\ndog/0.png\n")
+    assert started() == (["images/cat/0.png", "images/dog/0.png"], [])
+
+
+def test_a_text_file_with_columns_has_a_sample_in_each_line():
+    for part in ("train", "test"):
+        write(f"set/{part}.txt", "a good film\t1\ndull\t0\nfine\t1\n")
+    assert started() == ([f"train.txt#{row}" for row in (1, 2, 3)], ["1", "0", "1"])
+
+
+def test_listed_files_that_no_stage_decodes_are_not_taken_for_text():
+    write("set/a.npy", b"\x93NUMPY")
+    assert started(write("set/train.txt", "a.npy 1\n")) == (["a.npy"], ["1"])
+    assert not ppa.load("pipeline.yaml").stages
+
+
 def test_a_manifest_whose_files_are_missing_is_no_text_sample():
     with pytest.raises(ppa.InputError, match=r"a\.png, does not exist.*root"):
         ppa.init(write("train.txt", "a.png 0\nb.png 1\n"))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ppa.errors import InputError
 from ppa.remote.url import at
 from ppa.sources import tfds, webdataset
-from ppa.sources.heldout import purpose_of, purposes, training_part
+from ppa.sources.heldout import is_only_purpose, purpose_of, purposes, training_part
 from ppa.sources.labels import is_blank
 from ppa.sources.table import as_path
 from ppa.sources.tables.finding import JSON_ENDINGS, SURE_ENDINGS, is_metadata
@@ -60,7 +60,9 @@ def _named_medium(name: str) -> str | None:
 
 def _medium(value: object) -> str | None:
     if isinstance(value, str):
-        return _named_medium(value.strip()) or ("html" if value.lstrip()[:1] == "<" else "text")
+        if kind_of(value) == "file":
+            return _named_medium(value.strip())
+        return "html" if value.lstrip()[:1] == "<" else "text"
     if not isinstance(value, bytes):
         return None
     start = value[8:12] if value[:4] == b"RIFF" else value[:8]
@@ -84,8 +86,9 @@ def _columns(columns: dict[str, list[Any]]) -> Found:
     media = {name: _medium(first[name]) for name in others}
 
     def merit(name: str) -> tuple[bool, bool, bool, int]:
-        is_file = isinstance(first[name], str) and kind_of(first[name]) == "file"
-        return media[name] is not None, media[name] != "text", is_file, len(str(first[name]))
+        is_file = isinstance(value := first[name], str) and kind_of(value) == "file"
+        is_known = media[name] is not None
+        return is_known or is_file, is_known and media[name] != "text", is_file, len(str(value))
 
     main = max(others, key=merit)
     source: dict[str, Any] = {"column": main}
@@ -122,13 +125,26 @@ def _to_train_on(path: str, names: Sequence[str]) -> str:
     return training_folder(path, names) or path_for(path, training_files(names), names)
 
 
+def _first_lines(path: str) -> list[bytes]:
+    """Those that are not blank, without the zeros that UTF-16 has in each letter."""
+    with contextlib.suppress(OSError), at(path).open("rb") as file:
+        start = file.read(_MANIFEST_BYTES)
+        lines = start.replace(b"\0", b"").splitlines()
+        whole = lines if len(start) < _MANIFEST_BYTES else lines[:-1]
+        return [line.strip() for line in whole if line.strip()]
+    return []
+
+
 def _may_list_files(path: str) -> bool:
     """Whether most of a text file's first lines have a file's name in them."""
-    with contextlib.suppress(OSError), at(path).open("rb") as file:
-        start = file.read(_MANIFEST_BYTES).replace(b"\0", b"")  # UTF-16 has one in each letter
-        lines = [line for line in start.splitlines() if line.strip()]
-        return 2 * sum(bool(_FILE_ENDING.search(line)) for line in lines) >= max(len(lines), 1)
-    return False
+    lines = _first_lines(path)
+    return 2 * sum(bool(_FILE_ENDING.search(line)) for line in lines) >= max(len(lines), 1)
+
+
+def _has_columns(path: str) -> bool:
+    """Whether a text file's first lines all have the same number of tabs between words."""
+    tabs = [line.count(b"\t") for line in _first_lines(path)]
+    return len(tabs) > 1 and 0 < min(tabs) == max(tabs)
 
 
 def _manifests(path: str, names: list[str], tables: list[str]) -> Iterator[str]:
@@ -168,20 +184,20 @@ def _lists_held_out_files(found: Found, folder: str, samples: list[str]) -> bool
 def _manifest(
     path: str, names: list[str], tables: list[str], medium: str | None
 ) -> tuple[Found | None, tuple[str, ...]]:
-    """A table that lists the files beside it, and notes on those that could not be read."""
-    samples, notes = [name for name in names if _named_medium(name) == medium], []
+    """A table that lists the files beside it, and why any others could not be read."""
+    samples, faults = [name for name in names if _named_medium(name) == medium], []
     for manifest in _manifests(path, names, tables):
         try:
             found = _table(manifest)
         except InputError as error:
             if names == [os.path.basename(path)]:
                 raise
-            notes.append(f"Ignored a table: {error}")
+            faults.append(str(error))
             continue
         fits = found.lists_files and medium in (None, "text", found.medium)
         if fits and not _lists_held_out_files(found, path, samples):
             return found, ()
-    return None, tuple(notes)
+    return None, tuple(faults)
 
 
 def _files(path: str, names: list[str], medium: str) -> Found:
@@ -193,6 +209,18 @@ def _files(path: str, names: list[str], medium: str) -> Found:
             path = path_for(path, training_files(names), names)
     filed = medium in ("image", "audio", "text") and any("/" in name for name in names)
     return Found({"type": "files", "path": path, "labels": "folders" if filed else "none"}, medium)
+
+
+def _refuse_unread_lists(path: str, names: list[str], faults: Sequence[str]) -> None:
+    """Where `train.txt` and `test.txt` divide one folder's files, those must not all be taken."""
+    lists = [name for name in names if name.lower().endswith((".txt", *SURE_ENDINGS))]
+    parts = [name for name in lists if is_only_purpose(os.path.basename(name).partition(".")[0])]
+    if len(purposes(parts)) > 1 and (training := training_part(parts)):
+        cause = " ".join(faults) or "It must have each file's whole name, with its ending."
+        raise InputError(
+            f"{path}: {training} seems to say which files are for training, but can't be used. "
+            f"{cause} To take held-out files too, name the folder or glob that has them all."
+        )
 
 
 def _tars(path: str, names: list[str]) -> Found:
@@ -250,7 +278,7 @@ def recognise(path: str) -> Found:
     if tables and (medium in (None, "text") or media[medium] <= len(tables)):
         return _table(_to_train_on(path, tables))
     as_json = [it for it in names if it.lower().endswith(JSON_ENDINGS) and not is_metadata(it)]
-    found, notes = _manifest(path, names, tables or as_json, medium)
+    found, faults = _manifest(path, names, tables or as_json, medium)
     if found:
         return found
     if as_json and (medium is None or (medium == "text" and media[medium] < len(as_json))):
@@ -260,5 +288,12 @@ def recognise(path: str) -> Found:
             f"{path} holds no images, audio, text, HDF5, tables, tar files or prepared TFDS "
             "dataset. Name the folder that does, or see the python source in docs/sources.md."
         )
-    found = _files(path, [name for name in names if _named_medium(name) == medium], medium)
-    return found._replace(notes=(*found.notes, *notes))
+    samples = [name for name in names if _named_medium(name) == medium]
+    texts = [name for name in samples if name.lower().endswith(".txt")]
+    are_few = 0 < len(texts) <= _MOST_MANIFESTS
+    if are_few and all(_has_columns(f"{root_of(path)}/{name}") for name in texts):
+        return _table(_to_train_on(path, texts))
+    found = _files(path, samples, medium)
+    if found.source["path"] == path and medium != "text":
+        _refuse_unread_lists(path, names, faults)
+    return found._replace(notes=(*found.notes, *(f"Ignored a table: {it}" for it in faults)))

@@ -11,7 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ppa.sources.tables.text import ParseError
 from ppa.spec.audio import DecodeAudio
@@ -110,7 +110,7 @@ def rows_in(text: str, separator: str, quoted: bool, start: int = 0) -> Iterator
     csv.field_size_limit(2**31 - 1)
     file = io.StringIO(text, newline="")
     file.seek(start)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(file, delimiter=separator, quoting=quoting, skipinitialspace=True)
     for cells in reader:
         if (row := Row(cells, reader.line_num, start, start := file.tell())).filled:
@@ -123,7 +123,7 @@ def _layout(
     if names:
         return Layout(separator, [], Row(list(names), 0, 0, rows[0].start), rows)
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    naming = [n for n, row in enumerate(rows) if wanted in map(folded, row.cells)]
+    naming = [n for n, row in enumerate(rows) if wanted in set(map(folded, row.cells))]
     # A title may be the column's name too, and a header may leave the cell above an index empty.
     full = [n for n, row in enumerate(rows) if row.filled >= max(min(width, 2), width - 1)]
     place = next(itertools.chain((n for n in naming if n in full), naming, full), 0)
@@ -136,7 +136,7 @@ def _fit(layout: Layout, wanted: str | None) -> tuple[bool, int, int]:
     """Whether the header has the wanted column, how many rows are as wide as it, and how wide."""
     width = len(layout.header.cells)
     agreeing = 1 + sum(len(row.cells) == width for row in layout.first_rows) if width > 1 else 0
-    return wanted in map(folded, layout.header.cells), agreeing, width
+    return wanted in set(map(folded, layout.header.cells)), agreeing, width
 
 
 def _refuse_samples_in_title(layout: Layout) -> None:

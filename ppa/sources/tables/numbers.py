@@ -86,6 +86,9 @@ def typed(
     if numbers is None:
         return column
     if not decimal and (cell := _may_be_thousands(cells, semicolons or among_commas)):
+        fits_integers = _all_match(cells, f"{_grouped('.')}|{_WHOLE}|^$")
+        if semicolons and among_commas and fits_integers and len(_matching(cells, _WHOLE)):
+            return typed(column, where, semicolons, decimal=",")
         raise InputError(
             f"{where} has {cell} in row {pc.index(cells, cell).as_py() + 1}, which may mean "
             f'{cell.replace(".", "")}. Give the source its decimal mark: decimal: "," or ".".'

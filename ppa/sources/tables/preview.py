@@ -1,6 +1,7 @@
 """For `ppa init`: the first values of a table's columns, and where the files that it lists are."""
 
 import contextlib
+import glob
 import os
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ def preview(path: str, whole: Collection[str] = ()) -> Preview:
 def files_root(table: str, cells: Sequence[str]) -> str | None:
     """The folder that has the files `cells`, if that is not the table's own and is beyond doubt.
 
-    It is looked for above the table, and below it.
+    It is looked for above the table's folder, beside it and below it.
     """
     folder, names = os.path.dirname(table), [as_path(cell).lstrip("/") for cell in cells]
 
@@ -68,8 +69,10 @@ def files_root(table: str, cells: Sequence[str]) -> str | None:
     if has_them(above := os.path.dirname(folder)):
         return above
     ending = f"/{names[0]}"
-    below = [name.removesuffix(ending) for name in find(folder) if name.endswith(ending)]
-    if len(below := [it for it in below if has_them(f"{folder}/{it}")]) > 1:
+    below = find(folder, lambda name: name.endswith(ending))
+    roots = [f"{folder}/{name.removesuffix(ending)}" for name in below]
+    roots = roots or glob.glob(f"{glob.escape(above)}/*")
+    if len(roots := list(filter(has_them, roots))) > 1:
         purpose = purpose_of(os.path.basename(table)) or "train"
-        below = [it for it in below if purpose_of(it) == purpose]
-    return f"{folder}/{below[0]}" if len(below) == 1 else None
+        roots = [root for root in roots if purpose_of(os.path.relpath(root, folder)) == purpose]
+    return roots[0] if len(roots) == 1 else None
