@@ -269,6 +269,18 @@ def test_a_python_source_is_made_again_and_compared(any_size, now):
     assert len(ppa.Dataset(pipeline(), "store")) == 12
 
 
+def test_a_spawned_worker_knows_a_python_source_again(large):
+    class Items:
+        def __len__(self):
+            return 2000
+
+        def __getitem__(self, index):
+            return np.array([index])
+
+    pipeline = built(ppa.Pipeline(source=ppa.PythonSource(call=Items), stages=[]), "packed")
+    assert len(ppa.Loader(pipeline, "store", batch_size=100, start_method="spawn")) == 20
+
+
 def test_no_item_is_read_in_the_process_that_opens_the_store():
     class Items(list):
         def __getitem__(self, index):

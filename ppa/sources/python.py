@@ -15,14 +15,19 @@ from ppa.spec.sources import PythonSource
 
 @dataclass(frozen=True)
 class Numbers(Records):
-    version: str
-    """A digest of all that the sequence holds, since any change may move its items."""
+    """The records of a `python` source: each item's index."""
+
+    code: dict[str, str]
+    """Digests of all that the sequence holds, since any change may move its items."""
+    is_sorted: bool = True
+    """Format 1 took them in the order of a class's members, which pickling may change."""
 
     def read(self, positions: Positions) -> dict[str, list[Any]]:
         return {"index": self.rows[positions].tolist()}
 
     def versions(self) -> Iterator[str]:
-        return itertools.repeat(self.version, len(self.rows))
+        code = dict(sorted(self.code.items())) if self.is_sorted else self.code
+        return itertools.repeat(str(code), len(self.rows))
 
 
 def list_items(source: PythonSource) -> Listing:
@@ -30,4 +35,4 @@ def list_items(source: PythonSource) -> Listing:
         raise InputError("the source has no items. Check what its function returns.")
     classes = [str(name) for name in getattr(source.items, "classes", ())]
     catalog = Catalog.of((f"item {number}" for number in range(count)), None, classes)
-    return Listing(catalog, "", records=Numbers(np.arange(count), str(source.fetch.code)))
+    return Listing(catalog, "", records=Numbers(np.arange(count), source.fetch.code))

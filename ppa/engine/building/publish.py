@@ -21,7 +21,7 @@ from ppa.engine.building.inputs import (
 )
 from ppa.engine.building.losses import Loss, stored_keys
 from ppa.engine.building.previous import Previous, Usable
-from ppa.engine.building.reuse import marks_of, resumable
+from ppa.engine.building.reuse import marks_of, resumable, stamped_like
 from ppa.engine.building.source_check import check_against_source
 from ppa.engine.building.tasks import Tasks
 from ppa.engine.inspection import inspect, remarks
@@ -112,7 +112,7 @@ class Publication:
             return self._write(Usable(), listed, lambda _: confirm(), resumes=False)
         if old is None:
             return self._write(Usable(), listed, lambda _: confirm())
-        return replace(self, listing=self.listing.stamped_for(old.listing))._update(old, confirm)
+        return replace(self, listing=stamped_like(self.listing, old))._update(old, confirm)
 
     def _update(self, old: Manifest, confirm: Callable[[], None]) -> int:
         """Bring a store of this pipeline and strategy up to date."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,12 @@ from ppa.engine.draws import Words, scrambled
 from ppa.engine.supply import find_ids
 from ppa.remote.url import Location, Url
 from ppa.shards import durable
+from ppa.shards.manifest import Manifest
 from ppa.shards.rows import for_each, keep_rows, mapped, outline
 from ppa.shards.writer import STAMP, write_file
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import Listing
+from ppa.sources.python import Numbers
 from ppa.spec.libraries import versions_of
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.python import Calling, Dependencies
@@ -45,6 +47,14 @@ class Stamps:
     def positions(self, column: pa.ChunkedArray) -> Positions:
         """−1 for a sample that has changed or is gone."""
         return find_ids(np.asarray(column), self.words, self._order)
+
+
+def stamped_like(listing: Listing, manifest: Manifest) -> Listing:
+    """The listing with the kind of stamps that this store has."""
+    listing = listing.stamped_for(manifest.listing)
+    if isinstance(listing.records, Numbers) and not listing.by_content:
+        return replace(listing, records=replace(listing.records, is_sorted=False))
+    return listing
 
 
 def dependencies_of(pipeline: Pipeline, split: Split) -> list[Dependencies]:

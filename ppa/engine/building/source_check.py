@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from ppa.engine.building import inputs
 from ppa.engine.building.file_states import FOLDER, Verdict, compare
 from ppa.engine.building.recompute import SAMPLES, Recomputer, safely
-from ppa.engine.building.reuse import Stamps
+from ppa.engine.building.reuse import Stamps, stamped_like
 from ppa.engine.staleness import changed_state, doubts_about_code
 from ppa.engine.workers import WorkerDiedError, WorkerTimeoutError
 from ppa.errors import InputError, ReadError, StoreError
@@ -144,7 +144,7 @@ class _Comparison:
         return None, absent
 
     def _full_check(self, listing: Listing, inputs_absent: bool) -> _Findings | None:
-        listing, index = listing.stamped_for(self._manifest.listing), self._store.rows
+        listing, index = stamped_like(listing, self._manifest), self._store.rows
         suspects, places = np.arange(0), np.asarray(index["position"])
         if not listing.has_digest(self._manifest.listing):
             keys = (it.cast("large_binary") for it in (index[KEY], listing.catalog.keys))
@@ -189,7 +189,8 @@ class _Comparison:
         if isinstance(source, PythonSource):
             if (now := len(source.items)) != (was := self._manifest.source_samples):
                 return _Findings(f"the source has {now:,} samples, and had {was:,}")
-            listing = Listing(catalog, "", records=Numbers(positions, str(source.fetch.code)))
+            listing = Listing(catalog, "", records=Numbers(positions, source.fetch.code))
+            listing = stamped_like(listing, self._manifest)
             if listing.stamps[0] != self._store.rows[STAMP][int(rows[0])].as_py():
                 self._doubts.append("what the source holds has changed")
         else:

@@ -14,7 +14,7 @@ from ppa.engine.building.inputs import InputChanges, newly_held, recorded_inputs
 from ppa.engine.building.losses import Loss, stored_keys
 from ppa.engine.building.publish import Publication
 from ppa.engine.building.recompute import Recomputer, safely
-from ppa.engine.building.reuse import Stamps
+from ppa.engine.building.reuse import Stamps, stamped_like
 from ppa.engine.building.source_check import check_against_source
 from ppa.engine.staleness import as_stored, changed_state, doubts_about_code, library_changes
 from ppa.errors import InputError, ReadError, SpecError
@@ -98,7 +98,7 @@ def verify(
         if given and pipeline and (path := newly_held(table, pipeline, manifest)):
             changes.append(f"your code now holds {path} open")
     if pipeline and listing:
-        found.source_checked, listing = True, listing.stamped_for(manifest.listing)
+        found.source_checked, listing = True, stamped_like(listing, manifest)
         if not (compared or listing.has_digest(manifest.listing)):
             indexed = manifest.index.name not in found.damaged
             said = _changes(folder, manifest, pipeline, listing) if indexed else "it has changed"
