@@ -1,4 +1,4 @@
-"""What comparing a store with its source adds to making a loader, in a new process each time."""
+"""What comparing a store with its source adds to the wait for a first batch, in a new process."""
 
 import functools
 import shutil
@@ -45,7 +45,7 @@ def seconds_to_open(folder: Path, hand_written: bool, store: Path, verify: bool)
     make, pipeline = ppa.Loader, pipeline_on(folder, hand_written)  # which imports torch
     warnings.filterwarnings("error", ".* its source")  # a check that gave up must not count
     started = time.perf_counter()
-    make(pipeline, store, workers=2, verify=verify)
+    next(iter(make(pipeline, store, workers=2, verify=verify)))
     return time.perf_counter() - started
 
 
@@ -67,7 +67,7 @@ def compare(folder: Path, hand_written: bool, store: Path, rounds: int) -> dict[
     )
     log(f"{store.name}: {added['median']:.2f} s more, control {control['median']:.2f}")
     whole = spread(list(seconds["checked"]))
-    return {"samples": samples, "opening_s": whole, "added_s": added, "control_s": control}
+    return {"samples": samples, "first_batch_s": whole, "added_s": added, "control_s": control}
 
 
 def main() -> None:

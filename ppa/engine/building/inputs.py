@@ -25,7 +25,7 @@ from ppa.units import count_of
 
 SHARED = 0
 """In place of a sample's id, for a file that several samples opened or that the code holds open."""
-LARGE_SOURCE = 20_000
+LARGE_SOURCE = 10_000
 """A source with more samples takes too long to list whenever its store is opened."""
 _LANDMARKS = 2_000
 

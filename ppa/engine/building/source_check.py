@@ -42,7 +42,9 @@ _DOUBT_S = 5.0
 """All samples in doubt are recomputed if that seems to take no longer."""
 _PATIENCE_S = 20.0
 """For all that a worker does: starting, making a `python` source, and its slowest sample."""
-_MOST_AT_ONCE, _FEWEST_FILES, _SPOT_SAMPLES = 64, 1_000, 1_000
+_FEWEST_FILES, _MOST_FILES = 1_000, 20_000
+"""How many of the files that the code opened are looked at."""
+_MOST_AT_ONCE, _SPOT_SAMPLES = 64, 1_000
 
 
 @dataclass
@@ -116,7 +118,7 @@ class _Comparison:
 
     def _compare_inputs(self, table: pa.Table) -> tuple[str | None, bool]:
         """A change among the files that were opened, and whether most of them are absent."""
-        order = np.random.default_rng(0).permutation(len(table))[: inputs.LARGE_SOURCE]
+        order = np.random.default_rng(0).permutation(len(table))[:_MOST_FILES]
         deadline, files, missing, unsure = time.monotonic() + _ROUTINE_S, 0, [], []
         for number, recorded in enumerate(inputs.inputs_in(table.take(order))):
             if number > _FEWEST_FILES and time.monotonic() > deadline:
