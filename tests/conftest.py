@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -77,6 +78,27 @@ def epoch_of(loader, field="image"):
 def only_batch(pipeline, store=None, **options):
     (batch,) = ppa.Loader(pipeline, store, shuffle=False, batch_size=1000, **options)
     return batch
+
+
+def assert_identical(ours, theirs):
+    """Items or batches: their classes, keys, dtypes, shapes, attributes and values."""
+    if isinstance(theirs, Image.Image):
+        assert ours.mode == theirs.mode
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+    assert type(ours) is type(theirs) or isinstance(theirs, np.str_)
+    if isinstance(theirs, Mapping):
+        assert list(ours) == list(theirs)
+        ours, theirs = list(ours.values()), list(theirs.values())
+    if isinstance(theirs, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_identical(*pair)
+    elif isinstance(theirs, np.ndarray):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif hasattr(theirs, "as_subclass"):
+        assert vars(ours) == vars(theirs)
+        sys.modules["torch"].testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    else:
+        assert ours == theirs
 
 
 def same(first, second):

@@ -15,6 +15,7 @@ import xxhash
 from ppa.engine.assembly import Assembler
 from ppa.engine.draws import Words
 from ppa.engine.generators import Generators
+from ppa.engine.inline import INLINE
 from ppa.engine.order import Job
 from ppa.engine.supply import Supply
 from ppa.errors import whole_number
@@ -101,7 +102,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._open(current(pipeline))
 
     def _open(self, given: Pipeline) -> None:
-        pipeline, supply = opened(given, self._store, self._verify)
+        in_worker = torch.utils.data.get_worker_info() is not None
+        pipeline, supply = opened(given, self._store, self._verify, INLINE if in_worker else None)
         need_count(pipeline, supply, "ppa.Dataset")
         supply = fetching(supply, *self._cache)
         self.classes = list(supply.catalog.classes)

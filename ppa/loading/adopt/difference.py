@@ -48,7 +48,7 @@ def difference(ours: Any, theirs: Any, exact: bool = True, path: Path = ()) -> s
     """
     place = "item" + "".join(f"[{step!r}]" for step in path)
     if _kind(ours) is not _kind(theirs):
-        return f"{place} was a {type(ours).__name__}, not a {type(theirs).__name__}"
+        return f"{place} had the class {type(ours).__name__}, not {type(theirs).__name__}"
     if isinstance(theirs, Mapping):
         if exact and list(ours) != list(theirs):
             return f"{place} had the keys {list(ours)}, not {list(theirs)}"

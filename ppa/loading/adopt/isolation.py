@@ -7,6 +7,7 @@ or wait for in vain. So the user's process reads none, unless a forked worker ha
 import contextlib
 import functools
 import math
+import multiprocessing
 import os
 import stat
 from collections.abc import Callable
@@ -66,6 +67,8 @@ def _read(
 
 def find_layout(dataset: Any, choices: Choices, worker_init: Callable[[], None] | None) -> Layout:
     """The dataset's layout, with the start method that its workers need."""
+    if multiprocessing.current_process().daemon:  # a DataLoader's worker, which can't fork
+        return Search(dataset, choices).best()
     with contextlib.suppress(Exception):  # a fault of the dataset's own is raised again below
         return apart(functools.partial(_search, dataset, choices, worker_init, _connections()))
     search = Search(dataset, choices)
