@@ -137,6 +137,12 @@ def generated_loader(seed):
     return data.DataLoader(dataset, collate_fn=collate, **sampling(choose, len(dataset)))
 
 
+def makes_a_list(dataset):
+    """A transform that makes one value into several can't be split off."""
+    inner = dataset if isinstance(dataset, Generated) else dataset.dataset.datasets[0]
+    return inner.transform.transforms[-1] is list
+
+
 def epochs(loader):
     return [list(loader) for _ in range(2)]
 
@@ -148,7 +154,7 @@ def test_ppa_gives_the_dataloaders_batches_with_and_without_a_store(seed):
     expected = epochs(generated_loader(seed))
     pipeline = ppa.from_torch(generated_loader(seed), quiet=True)
     assert "differed" not in pipeline.origin.summary
-    assert pipeline.stages
+    assert pipeline.stages or makes_a_list(pipeline.origin.dataset)
     assert_identical(epochs(ppa.Loader(pipeline)), expected)
 
     pipeline = ppa.from_torch(generated_loader(seed), quiet=True)

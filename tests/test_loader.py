@@ -83,6 +83,14 @@ def test_fused_and_unfused_give_identical_bits(photos, decoded, stages):
         assert np.array_equal(epoch_of(ppa.Loader(pipeline_on(photos, stages))), fused)
 
 
+def test_images_that_are_written_early_to_save_memory_are_the_same(photos, monkeypatch):
+    stages = ["decode_image", ppa.Python(np.flipud, returns="rgb"), {"random_crop": {"size": 9}}]
+    pipeline = pipeline_on(photos, [*stages, "normalize"])
+    expected = epoch_of(ppa.Loader(pipeline))
+    monkeypatch.setattr(assembly, "HELD_BYTES", 20_000)
+    assert np.array_equal(epoch_of(ppa.Loader(pipeline)), expected)
+
+
 def test_each_pass_is_a_new_epoch_and_any_can_be_had_again(pipeline, store):
     loader = ppa.Loader(pipeline, store, shuffle=False)
     first, second = epoch_of(loader), epoch_of(loader)

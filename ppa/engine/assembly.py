@@ -34,6 +34,8 @@ CHUNK_SAMPLES = 8
 """The most samples in a task that runs stages on each, so that workers finish together."""
 CHUNK_IMAGES = 16
 """The same for stored images that are only resized."""
+HELD_BYTES = 16 * 2**20
+"""Once a task's images pass this, they are written to the batch before it makes another."""
 SUBSTITUTES = 20
 """How many others are tried for a bad sample."""
 
@@ -198,21 +200,32 @@ class Assembler:
             except SampleError as error:
                 raise self.supply.blame(error, rows[place], SKIP_ONLINE) from None
 
+        def write_tails(first: int, end: int) -> None:
+            some, draws = slots[first:end], drawn.take(slice(first, end))
+            for name, tail in plan.tails.items():
+                column = ready.get(name) or [batch.outputs[slot][0].pop(name) for slot in some]
+                if not tail.write(column, draws, spent, batch.fields[name], some, scratch):
+                    column = column.read(scratch) if isinstance(column, Unread) else column
+                    for place, slot in enumerate(some):
+                        made = run(first + place, {name: column[place]}, tail.unfused())
+                        batch.fields[name][slot] = tail.formatted(made[0][name])
+
         with self.scratch() as scratch, Activity(self.supply, rows) as activity:
             # Only what a tail has copied into the batch may outlive the scratch memory.
             brief = len(plan.tails) == self.supply.parts[chunk.part].fields == len(self._types)
             columns, ready = _take(plan, request, chunk.rows, scratch if brief else fresh)
             spent["storage"] += time.thread_time_ns() - started
+            written, held = 0, 0
             for place, slot in enumerate(slots.tolist() if columns else ()):
                 sample = self.supply.sample(columns, place, rows[place], plan.takes_label)
                 batch.outputs[slot] = run(place, sample)
-            for name, tail in plan.tails.items():
-                column = ready.get(name) or [batch.outputs[slot][0].pop(name) for slot in slots]
-                if not tail.write(column, drawn, spent, batch.fields[name], slots, scratch):
-                    column = column.read(scratch) if isinstance(column, Unread) else column
-                    for place, slot in enumerate(slots):
-                        made = run(place, {name: column[place]}, tail.unfused())
-                        batch.fields[name][slot] = tail.formatted(made[0][name])
+                for name in () if ready else plan.tails:
+                    held += getattr(batch.outputs[slot][0][name], "nbytes", 0)
+                if held > HELD_BYTES:
+                    write_tails(written, place + 1)
+                    written, held = place + 1, 0
+            if written < len(slots):
+                write_tails(written, len(slots))
 
     def _fill_or_substitute(self, batch: Batch, slot: int, spent: Spent) -> None:
         """The substitute depends only on the seed, the epoch and the bad sample."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ppa.engine import watchdog
 from ppa.engine.generators import Generators
 from ppa.engine.serve import Server
 
@@ -25,10 +26,11 @@ class InlineWorkers:
         self, tasks: Iterable[Any], ahead: int, timeout_s: float | None = None
     ) -> Iterator[Any]:
         """The results, in order. Nothing runs ahead, and nothing can be timed out."""
-        for number, task in enumerate(tasks):
-            with self._generators.borrowed():
-                result = self._servers[number % len(self._servers)](task)()
-            yield result
+        with watchdog.watching():
+            for number, task in enumerate(tasks):
+                with self._generators.borrowed():
+                    result = self._servers[number % len(self._servers)](task)()
+                yield result
 
     def close(self) -> None:
         """There is no process to end."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ppa.engine import watchdog
 from ppa.engine.assembly import Assembler
 from ppa.engine.draws import Words
 from ppa.engine.generators import Generators
@@ -152,6 +153,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if torch.utils.data.get_worker_info():
+            _watch_for_stuck_stages(os.getpid())
         due = self._may_have_changed and time.monotonic() >= self._check_due
         if due or self._checked_in != os.getpid():
             self._refresh()
@@ -178,6 +181,12 @@ class Dataset(torch.utils.data.Dataset[Any]):
         # After a resume the counts start again, but a DistributedSampler's batches are new.
         salt = xxhash.xxh3_64_intdigest(places.tobytes()) if world_size > 1 else 0
         return turns, np.full(len(places), salt, np.uint64)
+
+
+@functools.cache
+def _watch_for_stuck_stages(_process: int) -> None:
+    """Once in each of a DataLoader's workers, for the rest of its life."""
+    watchdog.start_watching()
 
 
 def _shared(numbers: Any) -> torch.Tensor:
