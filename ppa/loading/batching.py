@@ -30,7 +30,7 @@ _SEEDS = 2**53
 def _collate_of(origin: Origin | None, gives_items: bool) -> Collate | None:
     """What makes a batch of items. None if the engine does."""
     if origin is None or origin.loader is None or origin.loader.batch_sampler is not None:
-        return origin and origin.collate
+        return origin.collate if origin else None
     convert = origin.loader.collate_fn  # with batch_size=None, it is called on each item
     if gives_items:
         return lambda items: convert(items[0])

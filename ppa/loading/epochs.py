@@ -43,6 +43,11 @@ class Epochs:
         return None if self._loader is None else Sampling.of(self._loader)
 
     @property
+    def sampler_epoch(self) -> int | None:
+        """What the DataLoader's sampler was last given by `set_epoch`, if it shows that."""
+        return self.sampling.own_epoch() if self.sampling else None
+
+    @property
     def samples(self) -> int:
         return len(self._supply if self.chosen is None else self.chosen)
 
@@ -81,9 +86,11 @@ class Epochs:
             default = sampling.plain_shuffle(self._source_size, own_generator)
         if default is None and self.chosen is None:
             return None
-        if (mode := self._given.shuffle) is None:
-            stored = self._supply.store.strategy.shuffle if self._supply.store else True
-            mode = False if default is False and self._chances is None else stored  # type: ignore[assignment]
+        mode: bool | str | None = self._given.shuffle
+        if mode is None:
+            if default is False and self._chances is None:
+                return False
+            mode = self._supply.store.strategy.shuffle if self._supply.store else True
         return True if mode == "full" else mode
 
     @property

@@ -236,8 +236,7 @@ class Loader:
 
     def _follow_sampler(self) -> None:
         """A script may call `set_epoch` on its sampler, and not on the loader."""
-        sampling = self._batching.epochs.sampling
-        if (epoch := sampling and sampling.own_epoch()) != self._sampler_epoch:
+        if (epoch := self._batching.epochs.sampler_epoch) != self._sampler_epoch:
             self._sampler_epoch = epoch
             if epoch is not None and epoch >= 0:
                 self._go_to(epoch)
@@ -323,7 +322,7 @@ class Loader:
         self._refresh()
         epochs = self._batching.epochs
         self._next = self._reached = resuming.load(state, epochs, self._batching.counted)
-        self._sampler_epoch = epochs.sampling and epochs.sampling.own_epoch()
+        self._sampler_epoch = epochs.sampler_epoch
 
 
 class EpochSetter:

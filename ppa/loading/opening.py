@@ -19,10 +19,6 @@ from ppa.units import parse_size
 def opened(
     pipeline: Pipeline, store: Place | None, verify: bool, start_method: str | None = None
 ) -> tuple[Pipeline, Supply]:
-    if not isinstance(pipeline, Pipeline):
-        raise InputError(
-            f"a pipeline is needed, not {pipeline!r:.80}. Get one from ppa.load or ppa.from_torch."
-        )
     require_tables(pipeline.stages)
     if store is None:
         supply = Supply.from_source(pipeline)

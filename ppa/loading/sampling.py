@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -101,7 +102,8 @@ class Sampling:
     def __iter__(self) -> Iterator[Any]:
         if self.generator is not None:  # a DataLoader first draws its workers' seed from it
             torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator)
-        if type(sampler := self.sampler) is data.SubsetRandomSampler:  # see `dataset_of`
+        sampler: Iterable[Any] = self.sampler
+        if type(sampler) is data.SubsetRandomSampler:  # see `dataset_of`
             sampler = data.SubsetRandomSampler(range(len(sampler)), sampler.generator)
         return iter(sampler)
 
@@ -208,8 +210,8 @@ class SamplerOrder:
     def _index(self, key: Any) -> int:
         count = len(self.rows)
         try:
-            return range(count)[key.__index__()]
-        except (AttributeError, TypeError, IndexError):
+            return range(count)[operator.index(key)]
+        except (TypeError, IndexError):
             raise InputError(
                 f"the DataLoader's sampler gave {key!r:.60}, and ppa takes only whole numbers "
                 f"below the dataset's length, {count:,}. Sample indices, and let a batch_sampler "

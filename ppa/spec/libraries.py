@@ -42,7 +42,7 @@ def versions_of(modules: Iterable[str]) -> dict[str, str]:
     by_folder = defaultdict(list)
     for name, file in files.items():
         by_folder[file.parents[1] if file.stem == "__init__" else file.parent].append(name)
-    versions = {}
+    versions: dict[str, str] = {}
     for folder, own in by_folder.items():
         versions |= _installed_in(folder, own)
     for name, file in files.items():

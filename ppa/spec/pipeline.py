@@ -151,7 +151,7 @@ class Pipeline:
     @property
     def start_method(self) -> str | None:
         """How the workers that run its code must be started. None if any way will do."""
-        return self.origin and self.origin.start_method
+        return self.origin.start_method if self.origin else None
 
     @property
     def start(self) -> int:

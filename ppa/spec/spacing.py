@@ -27,7 +27,7 @@ def with_plain_spacing(text: str, value_spans: Callable[[str], Iterable[range]])
     plain = _SPACE.sub(" ", "".join(text[place] for place in places))
     # A tab that indents has no agreed width, so it stays, and is refused.
     plain = _LINE.sub(lambda line: (line[1] or "") + line[2].replace("\t", " "), plain)
-    parts, done = [], 0
+    parts, done = list[str](), 0
     for span in sorted(filter(None, value_spans(plain)), key=lambda span: span.start):
         parts += plain[done : span.start], text[places[span[0]] : places[span[-1]] + 1]
         done = span.stop

@@ -166,8 +166,10 @@ class Recomputer:
                 # The release that wrote format 1 kept some numbers in other types.
                 if self.manifest.version > 1 and new[f"{field}.dtype"] != old[f"{field}.dtype"]:
                     return False
-                values = ((new[field], new), (self._read(old, field), old))
-                if not _is_close(*(_value(*it, field, part.codec) for it in values)):
+                recomputed = _value(new[field], new, field, part.codec)
+                if not _is_close(
+                    recomputed, _value(self._read(old, field), old, field, part.codec)
+                ):
                     return False
         return True
 
