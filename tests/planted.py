@@ -52,13 +52,16 @@ def plant(
             split, "none", ordinal, done, True, None, stored, stored, 0, 0, 0, build_us, 1
         )
         records.append(dataclasses.replace(record, executors=_executor(split)))
-    timed = [split for split in splits if split not in untimed]
+    timed = [(split, "", *it[1:3]) for split, it in splits.items() if split not in untimed]
+    rewritten = (it for it in more if isinstance(it, SplitRecord) and it.rewrites)
+    timed += [(it.split, it.rewrites, it.bytes_per_sample, it.online_us) for it in rewritten]
     cells = itertools.product(range(rounds), timed, [(1, "warm"), (2, "warm"), (2, "cold")])
-    for number, (round_, split, (workers, cache)) in enumerate(cells):
-        _, stored, core_us, _ = splits[split]
+    for number, (round_, (split, rewrites, stored, core_us), (workers, cache)) in enumerate(cells):
         core_us *= jitter.lognormvariate(0, noise) / (efficiency if workers == 2 else 1)
         rate = min(workers * 1e6 / core_us, 2e9 / stored if cache == "cold" else 1e9)
-        strategy = ppa.Strategy.at(split, workers=workers, executor=_executor(split))
+        strategy = ppa.Strategy.at(
+            split, workers=workers, executor=_executor(split), rewrites=rewrites
+        )
         parts = {key: value for key, value in strategy.to_dict().items() if key != "shares"}
         figures = {
             "trial": number, "round": round_, "strategy_id": strategy.strategy_id, "split": split,

@@ -139,8 +139,9 @@ def generated_loader(seed):
 
 def makes_a_list(dataset):
     """A transform that makes one value into several can't be split off."""
-    inner = dataset if isinstance(dataset, Generated) else dataset.dataset.datasets[0]
-    return inner.transform.transforms[-1] is list
+    while not isinstance(dataset, Generated):
+        dataset = dataset.dataset if isinstance(dataset, data.Subset) else dataset.datasets[0]
+    return dataset.transform.transforms[-1] is list
 
 
 def epochs(loader):
@@ -160,5 +161,8 @@ def test_ppa_gives_the_dataloaders_batches_with_and_without_a_store(seed):
     pipeline = ppa.from_torch(generated_loader(seed), quiet=True)
     source, *stages = ppa.check(pipeline, samples=1).stages
     splits = ["packed"] * source.eligible + [it.stage for it in stages if it.eligible]
+    if not splits:  # it runs whole, and draws
+        assert (source.random, makes_a_list(pipeline.origin.dataset)) == (True, True)
+        return
     store = ppa.build(pipeline, "store", split=random.Random(seed).choice(splits), quiet=True)
     assert_identical(epochs(ppa.Loader(pipeline, store)), expected)

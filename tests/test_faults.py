@@ -210,7 +210,9 @@ def test_a_bad_sample_online_is_replaced_alike_on_every_strategy_and_counted(tmp
     options = {"on_error": "skip", "with_index": True, "shuffle": False, "batch_size": 12}
     (batch,) = loader = ppa.Loader(pipeline, **options)
     assert np.flatnonzero(batch["index"].numpy() != np.arange(12)).tolist() == [0, 5]
-    assert same(batch["image"], only_batch(pipeline, indices=batch["index"])["image"])
+    in_own_turn = only_batch(pipeline, indices=batch["index"].unique())["image"]
+    is_new = [not any(same(image, it) for it in in_own_turn) for image in batch["image"]]
+    assert np.flatnonzero(is_new).tolist() == [0, 5]  # a substitute has draws of its own
     assert same(batch["label"], batch["index"] // 4)
     assert (loader.skipped >= 2, [os.path.basename(name) for name in loader.rejects]) == (
         True,

@@ -140,8 +140,10 @@ def test_subsets_and_concatenations_keep_their_order_and_share_a_store_only_if_e
     assert kinds(pipeline)[0] == "DECODE_IMAGE"
     assert_agrees(dataset, pipeline)
     store = ppa.build(ppa.from_torch(Subset(other, [0, 1])), "store", split="resize")
-    with pytest.raises(ppa.StoreError, match="lists other files"):
+    with pytest.raises(ppa.StoreError, match=r"has 5 samples, and had 2\. Build it again\."):
         ppa.Loader(ppa.from_torch(other), store)
+    with pytest.raises(ppa.StoreError, match="lists other files"):
+        ppa.Loader(ppa.from_torch(other), store, verify=False)
     assert ppa.build(ppa.from_torch(other), "store", split="resize").outcome.built == 3
 
 

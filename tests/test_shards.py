@@ -63,7 +63,7 @@ def test_a_value_comes_back_as_what_it_was(value):
         assert repr(got) == repr(value)
 
 
-@pytest.mark.parametrize("value", [object(), (1, 2), {1: 2}, [np.ones(2)], np.array([None])])
+@pytest.mark.parametrize("value", [object(), (1, object()), np.array([None])])
 def test_a_value_that_would_come_back_changed_is_refused(value):
     with pytest.raises(BadValueError, match="can't be stored"):
         flatten(value)

@@ -1,5 +1,6 @@
 """The files and libraries that users' code uses are part of what a store is made from."""
 
+import ctypes
 import functools
 import importlib
 import os
@@ -223,6 +224,18 @@ def test_opening_a_file_on_first_use_is_no_change():
     (dataset := Lazy())[0]
     assert (second := ppa.from_torch(dataset)).fingerprint() == first.fingerprint()
     assert (len(ppa.Dataset(second, "store")), build(second)) == (200, 0)
+
+
+def test_a_file_that_is_opened_at_once_with_the_gil_held_is_seen():
+    def opened():
+        sys.setswitchinterval(60)  # the listener gets the GIL only if it is waited for
+        holding_the_gil, seen = ctypes.PyDLL(None).open, NativeAccesses()
+        holding_the_gil(b"wanted", os.O_RDONLY)
+        return seen.works and [access.path for access in seen.take()]
+
+    if (paths := apart(opened, timeout_s=60)) is False:
+        pytest.skip("needs seccomp's user notification")
+    assert paths == ["wanted"]
 
 
 def test_holding_another_file_open_is_a_change():

@@ -281,7 +281,8 @@ def check_against_source(
                 f"{store.path} is stale: {found.change}. Undo that, or build with --overwrite."
             )
         if moved or manifest.version > 1:
-            remedy = "" if moved else ", or pass verify=False to use it as it is"
+            usable = not moved and manifest.members == pipeline.source.members()
+            remedy = ", or pass verify=False to use it as it is" if usable else ""
             raise StoreError(f"{store.path} is stale: {found.change}. Build it again{remedy}.")
         # The release that wrote format 1 listed and decoded some files otherwise.
         message = f"{store.path} differs from its source: {found.change}. Build it again."

@@ -13,7 +13,6 @@ import select
 import struct
 import sys
 import threading
-from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +64,8 @@ _FILTER_FLAGS = 8 | 4  # NEW_LISTENER, and SPEC_ALLOW, without which some kernel
 _LOAD, _JUMP_IF_EQUAL, _RETURN, _ALLOW, _NOTIFY = 0x20, 0x15, 0x06, 0x7FFF0000, 0x7FC00000
 _RECEIVE, _SEND, _CONTINUE, _CWD = 0xC0502100, 0xC0182101, 1, -100
 _POLLIN, _PATH_MAX, _LOG_BYTES = select.POLLIN, 4096, 2**23
+_STARTING, _WAITING, _NO_FILTER = -3, -2, -1
+"""What the listener is handed while there is no descriptor to listen on."""
 
 _LONG = types.int64
 _syscall = types.ExternalFunction("syscall", _LONG(*[_LONG] * 7))
@@ -73,16 +74,21 @@ _poll = types.ExternalFunction("poll", types.int32(_LONG, _LONG, types.int32))
 
 @kernel
 def _listen(
-    listener: int, calls: Integers, watched: Integers, words: Integers, path: Bytes, log: Bytes
+    handed: Integers, calls: Integers, watched: Integers, words: Integers, path: Bytes, log: Bytes
 ) -> None:
     """Append each call's flags and path to the ring `log`, until no watched thread is left.
 
-    It needs no GIL, which the thread that waits for it may hold. `words[0]` counts the bytes
-    logged, and the other words are the structures that the system calls take.
+    It needs no GIL, which the thread that waits for it may hold. So it starts before there is a
+    filter, and gets that one's descriptor in `handed[0]`. `words[0]` counts the bytes logged, and
+    the other words are the structures that the system calls take.
     """
-    ioctl, read_memory = calls[0], calls[1]
+    if handed[0] == _STARTING:
+        handed[0] = _WAITING
+    while handed[0] == _WAITING:
+        _poll(0, 0, 1)
+    listener, ioctl, read_memory = handed[0], calls[0], calls[1]
     polled, request, reply, pieces = words[1:2], words[2:12], words[12:15], words[15:19]
-    while True:
+    while listener >= 0:
         polled[0] = listener | _POLLIN << 32
         if _poll(polled.ctypes.data, 1, -1) < 1:
             continue
@@ -116,8 +122,16 @@ def _listen(
         _syscall(ioctl, listener, _SEND, reply.ctypes.data, 0, 0, 0)
 
 
-def _install_filter(abi: _Abi) -> int:
-    """Returns the descriptor to listen on, or −1 where a sandbox allows none."""
+@kernel
+def _hand_over(handed: Integers, seccomp: int, program: Bytes) -> None:
+    """Set the filter and tell the listener, with no Python between that could open a file."""
+    if handed[0] == _WAITING:
+        flags, address = _FILTER_FLAGS, program.ctypes.data
+        handed[0] = _syscall(seccomp, _SET_MODE_FILTER, flags, address, 0, 0, 0)
+
+
+def _install_filter(abi: _Abi, handed: Integers) -> None:
+    """`handed[0]` gets the descriptor to listen on, or −1 where a sandbox allows no filter."""
     count = len(abi.watched)
     steps = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 0, count + 1, abi.audit_arch), (_LOAD, 0, 0, 0)]
     steps += [(_JUMP_IF_EQUAL, count - n, 0, call[0]) for n, call in enumerate(abi.watched)]
@@ -125,8 +139,7 @@ def _install_filter(abi: _Abi) -> int:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program, libc = struct.pack("HP", len(steps), ctypes.addressof(code)), ctypes.CDLL(None)
     libc.prctl(*map(ctypes.c_long, (_NO_NEW_PRIVS, 1, 0, 0, 0)))
-    numbers = map(ctypes.c_long, (abi.seccomp, _SET_MODE_FILTER, _FILTER_FLAGS))
-    return int(libc.syscall(*numbers, program))
+    _hand_over(handed, abi.seccomp, np.frombuffer(program, np.uint8).copy())
 
 
 def _abi() -> _Abi | None:
@@ -136,10 +149,11 @@ def _abi() -> _Abi | None:
 
 
 def load_listener() -> None:
-    """Load the kernel now, so that each forked worker need not."""
+    """Load the kernels now, so that each forked worker need not."""
     if _abi():
-        words, data = np.zeros(19, np.int64), np.zeros(1, np.uint8)
-        _listen(2**30, words, words.reshape(-1, 1), words, data, data)  # no descriptor: it returns
+        words, data = np.full(19, _NO_FILTER), np.zeros(1, np.uint8)  # so both return at once
+        _listen(words, words, words.reshape(-1, 1), words, data, data)
+        _hand_over(words, 0, data)
 
 
 class NativeAccesses:
@@ -153,16 +167,22 @@ class NativeAccesses:
         calls, path = np.array([abi.ioctl, abi.process_vm_readv]), np.empty(_PATH_MAX, np.uint8)
         arguments = calls, np.array(abi.watched), self._words, path, self._log
         load_listener()  # which opens files, and so must come before the filter
-        listeners: SimpleQueue[int] = SimpleQueue()
+        handed = np.array([_STARTING])
 
         def listen() -> None:
-            if (listener := listeners.get()) >= 0:
-                _listen(listener, *arguments)
-                os.close(listener)
+            _listen(handed, *arguments)
+            if handed[0] >= 0:
+                os.close(handed[0])
 
-        threading.Thread(target=listen, name="ppa-opens", daemon=True).start()  # so, unfiltered
-        listeners.put(listener := _install_filter(abi))
-        self.works = listener >= 0
+        listener = threading.Thread(target=listen, name="ppa-opens", daemon=True)
+        listener.start()  # before the filter, which it would inherit
+        try:
+            while handed[0] == _STARTING and listener.is_alive():
+                listener.join(0.001)
+            _install_filter(abi, handed)
+        finally:
+            handed[0] = max(handed[0], _NO_FILTER)
+        self.works = bool(handed[0] >= 0)
 
     def take(self) -> list[Access]:
         """Those since the last call."""
