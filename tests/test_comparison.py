@@ -138,6 +138,53 @@ def test_an_image_folders_targets_come_as_they_are(photos, label):
     assert_identical(only_batch(ppa.from_torch(dataset))[1], next(iter(DataLoader(dataset, 99)))[1])
 
 
+def in_place(pair):
+    pair[0][0] = 7
+    return pair
+
+
+@pytest.mark.parametrize(
+    "rarely",
+    [
+        lambda pair: (pair[0] + 1, pair[1]),
+        lambda pair: (torch.stack(pair).sum(0), pair[1]),
+        lambda pair: (np.asarray(pair[0]), pair[1]),
+        lambda pair: (pair[0].clone(), pair[1]),
+        lambda pair: pair if pair[0] == pair[1] else pair[::-1],
+        lambda pair: pair[::-1],
+        lambda pair: (pair[0], pair[0]),
+        lambda pair: (torch.zeros(3), pair[1]),
+        in_place,
+    ],
+)
+def test_a_rare_item_that_does_more_with_its_transforms_result_is_an_error(rarely):
+    def make(dataset, index):
+        pair = dataset.transform(torch.full((3,), index), torch.ones(3))
+        return rarely(pair) if index == 1 else pair
+
+    pipeline = ppa.from_torch(Made(make, lambda first, second: (2 * first, -second), 100))
+    assert pipeline.stages
+    with pytest.raises(ppa.InputError, match=r"item 1 does more.*whole=True"):
+        only_batch(pipeline, on_error="skip")
+
+
+@pytest.mark.parametrize(
+    ("usual", "rare"),
+    [
+        (1, 0.5),
+        (True, 2),
+        (np.float32(1), 1 / 3),
+        (np.ones(2, np.int32), np.full(2, 0.5, np.float32)),
+        (torch.ones(2, dtype=torch.int64), torch.full((2,), 0.5).half()),
+    ],
+)
+def test_a_rare_value_of_another_type_is_promoted_as_in_torch(usual, rare):
+    original = DataLoader(Made(lambda _, n: (rare if n == 1 else usual, n), count=100), 50)
+    pipeline = ppa.from_torch(original)
+    for store in (None, ppa.build(pipeline, "store", split="packed")):
+        assert_identical(list(ppa.Loader(pipeline, store)), list(original))
+
+
 def test_values_of_different_sizes_are_never_padded_unseen():
     pipeline = ppa.from_torch(Made(lambda _, index: (torch.ones(1 + index), index)))
     with pytest.raises(ppa.InputError, match="differs in size"):

@@ -137,11 +137,12 @@ def generated_loader(seed):
     return data.DataLoader(dataset, collate_fn=collate, **sampling(choose, len(dataset)))
 
 
-def makes_a_list(dataset):
-    """A transform that makes one value into several can't be split off."""
+def has_lists(dataset):
+    """A transform is not split off if it makes a list, or a collate function gets it in one."""
     while not isinstance(dataset, Generated):
         dataset = dataset.dataset if isinstance(dataset, data.Subset) else dataset.datasets[0]
-    return dataset.transform.transforms[-1] is list
+    in_a_list = any(isinstance(container(0, 0), list) for container, _ in dataset.layers)
+    return in_a_list or dataset.transform.transforms[-1] is list
 
 
 def epochs(loader):
@@ -155,14 +156,14 @@ def test_ppa_gives_the_dataloaders_batches_with_and_without_a_store(seed):
     expected = epochs(generated_loader(seed))
     pipeline = ppa.from_torch(generated_loader(seed), quiet=True)
     assert "differed" not in pipeline.origin.summary
-    assert pipeline.stages or makes_a_list(pipeline.origin.dataset)
+    assert pipeline.stages or has_lists(pipeline.origin.dataset)
     assert_identical(epochs(ppa.Loader(pipeline)), expected)
 
     pipeline = ppa.from_torch(generated_loader(seed), quiet=True)
     source, *stages = ppa.check(pipeline, samples=1).stages
     splits = ["packed"] * source.eligible + [it.stage for it in stages if it.eligible]
-    if not splits:  # it runs whole, and draws
-        assert (source.random, makes_a_list(pipeline.origin.dataset)) == (True, True)
+    if not splits:  # it runs whole, and draws or keeps a class in a list
+        assert has_lists(pipeline.origin.dataset)
         return
     store = ppa.build(pipeline, "store", split=random.Random(seed).choice(splits), quiet=True)
     assert_identical(epochs(ppa.Loader(pipeline, store)), expected)

@@ -276,7 +276,8 @@ class Assembler:
         batch.fields = {}
 
     def collate(self, samples: list[Sample]) -> Sample:
-        return collate(samples, self._ragged, self.lend)
+        origin = self.pipeline.origin
+        return collate(samples, self._ragged, self.lend, origin.stack if origin else None)
 
     def complete(self, batch: Batch, requests: Requests) -> Batch:
         """All that follows `request`, on this thread."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ppa.engine.buffers import Lend
 from ppa.engine.steps import Sample
 from ppa.errors import InputError
 
+Stack = Callable[[list[Any]], Any]
 _EXACT = np.float64(2**53)
 """Below this, a float64 holds every integer."""
 
@@ -46,14 +47,32 @@ def differing_axes(arrays: Sequence[NDArray[Any]]) -> list[int]:
     return [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
 
 
-def collate(samples: Sequence[Sample], ragged: Mapping[str, list[int]], lend: Lend) -> Sample:
-    """A field that is ragged, here or by `ragged`, gains `<field>_length`."""
+def _promoted(values: list[Any], stack: Stack) -> NDArray[Any] | None:
+    """Numbers of differing types as `stack` batches them. None if they are alike, or it can't."""
+    if len({(type(value), getattr(value, "dtype", None)) for value in values}) > 1:
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError):
+            return np.asarray(stack(values))
+    return None
+
+
+def collate(
+    samples: Sequence[Sample],
+    ragged: Mapping[str, list[int]],
+    lend: Lend,
+    stack: Stack | None = None,
+) -> Sample:
+    """A field that is ragged, here or by `ragged`, gains `<field>_length`.
+
+    Numbers of differing types are promoted by `stack` if it is given, and otherwise as in NumPy.
+    """
     batch: Sample = {}
     for field in sorted({name for sample in samples for name in sample}):
         if any(field not in sample for sample in samples):
             raise InputError(f'only some samples have the field "{field}". Give it to all.')
         values = [sample[field] for sample in samples]
         arrays = numbers_among(values)
+        if stack and len(arrays) == len(values) and (same := _promoted(values, stack)) is not None:
+            values = arrays = list(map(np.asarray, same))
         if len(arrays) < len(values) or len({array.ndim for array in arrays}) > 1:
             batch[field] = [bytes(v) if isinstance(v, memoryview) else v for v in values]
         elif arrays[0].ndim == 0:

@@ -38,6 +38,8 @@ class Origin:
     """The user's DataLoader, if that was given."""
     collate: Any = None
     """What makes batches of items, unless the engine does."""
+    stack: Any = None
+    """torch's own way to batch one field's values, which decides the dtype where theirs differ."""
     pads: bool = False
     """The items differ in size, so each batch has their lengths."""
     worker_init: Any = None

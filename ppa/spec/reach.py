@@ -5,6 +5,7 @@ line numbers leave alone. An installed library's counts by its name, and its ver
 """
 
 import contextlib
+import dataclasses
 import dis
 import importlib
 import importlib.util
@@ -33,6 +34,8 @@ _UNOPENED = repr(None)
 """Stands for an open file, so that opening one on first use changes only `OPEN_FILES`."""
 
 PARAMETERS, OPEN_FILES = "its parameters", "its open files"
+DERIVED = {"ppa.derived": True}
+"""The metadata of a dataclass's field that follows from its others, and so is left out."""
 
 
 def _digest(data: Any) -> str:
@@ -204,6 +207,9 @@ class Reach:
         parts = [list(part) if isinstance(part, Iterator) else part for part in kept]
         if parts[1][:1] and parts[1][0] is type(value):
             parts[1] = (self._class(type(value), made=True), *parts[1][1:])
+        if dataclasses.is_dataclass(value):
+            for name in (it.name for it in dataclasses.fields(value) if it.metadata == DERIVED):
+                parts[2] = {key: item for key, item in dict(parts[2]).items() if key != name}
         return self._describe(parts)
 
     def _class(self, cls: type, made: bool = False) -> str:

@@ -1,9 +1,7 @@
 """The callables that stand between ppa's fields and a dataset or transform that runs as it is."""
 
-import bisect
 import io
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ppa.errors import InputError
-from ppa.loading.structure import OTHER_SIZES, Path, WholeItem, at, mapped, steps_into
+from ppa.loading.structure import Path, at, mapped
 
 
 def open_rgb(data: bytes) -> Image.Image:
@@ -23,17 +20,6 @@ def open_rgb(data: bytes) -> Image.Image:
 def unchanged(*values: Any, **named: Any) -> Any:
     """Takes a dataset's transform's place."""
     return named or (values[0] if len(values) == 1 else values)
-
-
-class Placeholder:
-    """The same, and it counts its calls."""
-
-    def __init__(self) -> None:
-        self.calls = 0
-
-    def __call__(self, *values: Any, **named: Any) -> Any:
-        self.calls += 1
-        return unchanged(*values, **named)
 
 
 @dataclass(frozen=True)
@@ -77,50 +63,3 @@ class Restoring:
         tensor = torch.from_numpy(array)
         tensor = tensor.permute(2, 0, 1) if array.dtype == np.uint8 else tensor
         return self.transform(tensor.as_subclass(self.kind))
-
-
-@dataclass(frozen=True)
-class Untransformed:
-    """The items of some datasets, one after another, as fields."""
-
-    pieces: list[tuple[Any, np.ndarray]]
-    """Each dataset, with the indices that are taken from it."""
-    starts: list[int]
-    fields: Mapping[Path, str]
-    classes: list[str]
-    placeholder: Placeholder | None
-
-    def _fits(self, item: Any) -> bool:
-        """Whether it has the containers that the fields were taken out of, and no more in them."""
-        inner = {path[:end] for path in self.fields for end in range(1, len(path) + 1)}
-        steps = defaultdict[Path, set[Any]](set)
-        for path in inner:
-            steps[path[:-1]].add(path[-1])
-        outer_first = sorted(steps, key=len)
-        return all(set(steps_into(at(item, path)) or ()) == steps[path] for path in outer_first)
-
-    def __len__(self) -> int:
-        return self.starts[-1]
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        piece = bisect.bisect_right(self.starts, index) - 1
-        dataset, indices = self.pieces[piece]
-        try:
-            item = dataset[int(indices[index - self.starts[piece]])]
-            calls = self.placeholder.calls if self.placeholder else 1
-        finally:
-            if self.placeholder:
-                self.placeholder.calls = 0
-        if calls != 1:
-            raise InputError(
-                f"item {index} calls the dataset's transform {calls} times, where those that were "
-                "tried called it once. Pass whole=True to from_torch."
-            )
-        if self._fits(item):
-            return {field: at(item, path) for path, field in self.fields.items()}
-        if self.placeholder:
-            raise InputError(f"item {index} {OTHER_SIZES}. Pass whole=True to from_torch.")
-        return dict.fromkeys(self.fields.values(), WholeItem(item))
-
-    def itself(self) -> "Untransformed":
-        return self

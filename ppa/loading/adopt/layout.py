@@ -10,9 +10,10 @@ import numpy as np
 from PIL import Image
 from torch.utils import data
 
-from ppa.loading.adopt.adapters import Placeholder, Untransformed, open_rgb
+from ppa.loading.adopt.adapters import open_rgb
 from ppa.loading.adopt.probe import Seam, flattened, replaced
 from ppa.loading.adopt.stages import Chain
+from ppa.loading.adopt.untransformed import Placeholder, Untransformed
 from ppa.loading.structure import Path
 from ppa.spec.image import DecodeAsImageFolder
 from ppa.spec.pipeline import Origin, Pipeline
@@ -133,7 +134,8 @@ def _source(pieces: list[Piece], layout: Layout, returns: str | None) -> Source:
         bare = {id(it): replaced(it, layout.seam.attribute, placeholder) for it in datasets}
         pieces = [(bare[id(dataset)], indices) for dataset, indices in pieces]
     starts = np.cumsum([0, *(len(indices) for _, indices in pieces)]).tolist()
-    items = Untransformed(pieces, starts, layout.fields, classes, placeholder)
+    places = layout.seam.places if layout.seam else ()
+    items = Untransformed(pieces, starts, layout.fields, classes, placeholder, places)
     return PythonSource(call=items.itself, field=layout.fields[layout.main], returns=returns)
 
 
@@ -165,6 +167,7 @@ def assemble(dataset: Any, layout: Layout, name: str = "pipeline") -> Pipeline:
         swapped=tuple(chain.swapped),
         summary=_summary(layout, chain),
         collate=data.default_collate if layout.default_collate else None,
+        stack=data.default_collate,
         pads=layout.pads,
         unstorable=layout.unstorable,
         start_method=layout.start_method,

@@ -36,7 +36,10 @@ class Seam:
     """
 
     attribute: str
+    places: tuple[Path, ...]
+    """Where each of the transform's results goes in an item."""
     paths: tuple[Path, ...]
+    """Those, or for a result that is a container, the values in it."""
     opened: bool
     """Whether each member of a `Compose` is a step."""
     names: tuple[str, ...]
@@ -192,7 +195,7 @@ class Probe:
         paths = tuple((*places[path[0]], *path[1:]) for path in inner)
         nested = None if paths == places else (template(arguments[0], inner), tuple(inner))
         for opened in (True, False):
-            yield Seam(attribute, paths, opened, names, nested)
+            yield Seam(attribute, places, paths, opened, names, nested)
 
     def seam(self) -> Seam | None:
         for attribute in (name for name in _ATTRIBUTES if getattr(self.dataset, name, None)):
