@@ -35,6 +35,10 @@ class StoreError(InputError):
     """A folder is not a whole store, or not one of this pipeline."""
 
 
+class UnsplittableItemError(InputError):
+    """An item of a torch dataset does not use its transform as those that were tried do."""
+
+
 class UncountedError(InputError, TypeError):
     """The number of samples is not known. As a `TypeError`, it lets `list` and tqdm do without."""
 

@@ -1,5 +1,7 @@
 """A change to a dataset, a transform or a collate function takes effect in the next epoch."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,17 @@ def test_a_datasets_attributes_and_length_are_followed(make):
     loader = make(ppa.from_torch(original))
     for dataset.epoch, dataset.count in [(1, 6), (2, 6), (2, 9)]:
         assert len(loader) == len(original)
+        assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in original]
+
+
+def test_the_environment_and_the_batch_size_are_followed(monkeypatch):
+    class Shifted(Curriculum):
+        def __getitem__(self, index):
+            return int(os.environ.get("SHIFT", "0")) + index
+
+    loader = ppa.Loader(ppa.from_torch(original := DataLoader(Shifted(), 4)))
+    for shift, original.batch_sampler.batch_size in [("0", 4), ("10", 4), ("10", 5)]:
+        monkeypatch.setenv("SHIFT", shift)
         assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in original]
 
 

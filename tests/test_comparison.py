@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import random
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -150,22 +151,139 @@ def in_place(pair):
         lambda pair: (torch.stack(pair).sum(0), pair[1]),
         lambda pair: (np.asarray(pair[0]), pair[1]),
         lambda pair: (pair[0].clone(), pair[1]),
-        lambda pair: pair if pair[0] == pair[1] else pair[::-1],
+        lambda pair: pair if (pair[0] == pair[1]).all() else pair[::-1],
         lambda pair: pair[::-1],
         lambda pair: (pair[0], pair[0]),
         lambda pair: (torch.zeros(3), pair[1]),
         in_place,
     ],
 )
-def test_a_rare_item_that_does_more_with_its_transforms_result_is_an_error(rarely):
+def test_a_rare_item_that_does_more_with_its_transforms_result_is_run_whole(rarely):
     def make(dataset, index):
         pair = dataset.transform(torch.full((3,), index), torch.ones(3))
-        return rarely(pair) if index == 1 else pair
+        return rarely(pair) if index == 21 else pair
 
-    pipeline = ppa.from_torch(Made(make, lambda first, second: (2 * first, -second), 100))
+    dataset = Made(make, lambda first, second: (2 * first, -second), 100)
+    pipeline = ppa.from_torch(original := DataLoader(dataset, 10, collate_fn=list))
     assert pipeline.stages
-    with pytest.raises(ppa.InputError, match=r"item 1 does more.*whole=True"):
-        only_batch(pipeline, on_error="skip")
+    with pytest.warns(UserWarning, match="item 21 .* runs whole from here on"):
+        assert_identical(list(ppa.Loader(pipeline, on_error="skip")), list(original))
+    with pytest.raises(ppa.InputError, match=r"item 21 .*whole=True"):
+        ppa.build(pipeline, "store", split="packed")
+
+
+def skips_a_bad_sample(dataset, index):
+    return None if index == 21 else (dataset.transform(torch.tensor(index)), index)
+
+
+def takes_the_next_sample(dataset, index):
+    try:
+        return dataset.transform(torch.tensor(index)), index
+    except ValueError:
+        return dataset[index + 1]
+
+
+def fails_on_21(value):
+    if value == 21:
+        raise ValueError("damaged")
+    return -value
+
+
+@pytest.mark.filterwarnings("ignore:.*runs whole from here on")
+@pytest.mark.parametrize("make", [skips_a_bad_sample, takes_the_next_sample])
+def test_a_datasets_own_handling_of_a_rare_bad_sample_is_kept(make):
+    original = DataLoader(Made(make, fails_on_21, 100), 10, collate_fn=list)
+    loader = ppa.Loader(pipeline := ppa.from_torch(original))
+    assert_identical([*loader, *loader], [*original, *original])
+    items = DataLoader(ppa.Dataset(pipeline), 10, collate_fn=list, num_workers=1)
+    assert_identical(list(items), list(original))
+
+
+def test_an_odd_item_that_opening_a_loader_meets_is_kept_too():
+    dataset = Made(lambda it, n: None if n == 9 else it.transform(torch.tensor(n)), torch.neg, 20)
+    pipeline = ppa.from_torch(original := DataLoader(dataset, 10, collate_fn=list))
+    with pytest.warns(UserWarning, match="item 9 .* runs whole from here on"):
+        loader = ppa.Loader(pipeline)
+    assert_identical(list(loader), list(original))
+
+
+def test_a_sample_that_the_dataset_fails_on_too_is_an_error_that_names_its_stage():
+    dataset = Made(lambda it, n: it.transform(torch.tensor(n)), fails_on_21, 100)
+    loader = ppa.Loader(ppa.from_torch(dataset))
+    with pytest.raises(ppa.SampleError, match="item 21: fails_on_21 failed"):
+        list(loader)
+    assert loader.pipeline.stages
+
+
+GRID, CROP = torch.arange(100).reshape(1, 10, 10), v1.RandomCrop(4)
+
+
+def with_one_seed(dataset, _):
+    torch.manual_seed(seed := random.randrange(2**31))
+    mask = CROP(GRID)
+    torch.manual_seed(seed)
+    return dataset.transform(GRID), mask
+
+
+def with_one_state(dataset, _):
+    with torch.random.fork_rng():
+        mask = CROP(GRID)
+    return dataset.transform(GRID), mask
+
+
+@pytest.mark.parametrize("make", [with_one_seed, with_one_state])
+def test_a_mask_that_is_cropped_under_the_images_seed_stays_aligned(make):
+    images, masks = only_batch(ppa.from_torch(Made(make, CROP)))
+    assert torch.equal(images, masks)
+    assert len(images.unique(dim=0)) > 1
+
+
+def test_a_seed_that_the_dataset_or_a_transform_sets_decides_the_later_draws(photos):
+    def seed_by_size(image):
+        torch.manual_seed(image.width)
+        return image
+
+    for dataset in (
+        Made(lambda it, n: (torch.manual_seed(n), it.transform(GRID))[1], CROP),
+        ImageFolder(photos, v1.Compose([seed_by_size, CROP, v1.PILToTensor()])),
+    ):
+        original = DataLoader(dataset, 5)
+        assert_identical(list(ppa.Loader(ppa.from_torch(original))), list(original))
+
+
+def test_a_dataset_that_draws_from_another_generator_than_its_transform_is_split():
+    dataset = Made(lambda it, _: it.transform(GRID + random.randrange(9)), CROP)
+    assert ppa.from_torch(dataset).stages
+
+
+def test_nothing_is_stored_before_a_transform_that_the_dataset_sets_for_each_item():
+    def make(dataset, index):
+        dataset.shift.amount = index
+        return dataset.transform(torch.zeros(2))
+
+    class Shift:
+        amount = 0
+
+        def __call__(self, value):
+            return value + self.amount
+
+    dataset = Made(make, v1.Compose([shift := Shift(), torch.neg]))
+    dataset.shift = shift
+    pipeline = ppa.from_torch(dataset)
+    with pytest.raises(ppa.InputError, match="a store would change the result"):
+        ppa.build(pipeline, "store", split="packed")
+    store = ppa.build(pipeline, "store", split="shift")
+    assert only_batch(pipeline, store)[:, 0].tolist() == [-n for n in range(12)]
+
+
+def test_a_dataset_whose_items_depend_on_those_before_gives_each_once():
+    def counting():
+        dataset = Made(lambda it, _: next(it.numbers))
+        dataset.numbers = iter(range(10**6))
+        return DataLoader(dataset, 4)
+
+    loader, original = ppa.Loader(ppa.from_torch(counting())), counting()
+    assert_identical([*loader, *loader], [*original, *original])
 
 
 @pytest.mark.parametrize(

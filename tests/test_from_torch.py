@@ -249,12 +249,12 @@ def test_a_rare_item_that_skips_its_transform_or_has_longer_lists_is_never_taken
         def __len__(self):
             return 100
 
-    for apply, remedy in [
-        (lambda transform, image, n: (image if n == 1 else transform(image), 0), "whole=True"),
-        (lambda transform, image, n: (transform(image), [0] * (2 + (n == 1))), "other sizes"),
-    ]:
-        with pytest.raises(ppa.InputError, match=remedy):
-            only_batch(ppa.from_torch(Long(np.flipud, apply)))
+    skipping = Long(np.flipud, lambda transform, image, n: image if n == 1 else transform(image))
+    longer = Long(np.flipud, lambda transform, image, n: (transform(image), [0] * (2 + (n == 1))))
+    with pytest.warns(UserWarning, match="item 1 calls the dataset's transform 0 times"):
+        assert np.array_equal(only_batch(ppa.from_torch(skipping))[1], skipping[1])
+    with pytest.raises(ppa.InputError, match="other sizes"):
+        only_batch(ppa.from_torch(longer))
 
 
 def test_lists_that_differ_in_length_stay_whole():

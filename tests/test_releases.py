@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from torchvision import datasets, transforms
 
 import ppa
 from conftest import ROOT
@@ -28,6 +29,12 @@ def test_a_store_gives_the_same_batch(old):
     pipeline = ppa.load(old.folder / "spec.yaml")
     loader = ppa.Loader(pipeline, old.folder / "store", seed=3, with_index=True, verify=True)
     assert {name: value.tolist() for name, value in next(iter(loader)).items()} == old.batch
+
+
+def test_a_split_torch_dataset_keeps_the_fingerprint_that_its_stores_have():
+    transform = transforms.Compose([transforms.CenterCrop(4), transforms.ToTensor()])
+    pipeline = ppa.from_torch(datasets.FakeData(4, (3, 8, 8), transform=transform))
+    assert pipeline.fingerprint() == "e6c034ea59714651"  # as in 0.1
 
 
 def test_a_results_file_has_every_view_column_and_row(old):

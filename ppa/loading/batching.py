@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,9 +51,14 @@ class Batching:
         images: Images,
         device: torch.device,
     ) -> None:
+        stateful = pipeline.origin is not None and pipeline.origin.stateful
+        if stateful and reading.workers is None:
+            reading = replace(reading, workers=0)
         self._reading, self._images, self._device = reading, images, device
         self._start_method = INLINE if reading.workers == 0 else reading.start_method
-        opened = opening.opened(pipeline, reading.store, reading.verify, self._start_method)
+        # Opening reads some items, which must not use up the state of the user's own dataset.
+        method = reading.start_method if stateful else self._start_method
+        opened = opening.opened(pipeline, reading.store, reading.verify, method)
         self.pipeline, self.supply = opened
         self.changes = Changes(pipeline, self.supply.start)
         self.epochs = Epochs(self.pipeline, self.supply, order, reading.skips)
@@ -65,7 +71,7 @@ class Batching:
         self._collate = _collate_of(self.pipeline.origin, self.epochs.gives_items)
         self._assembler = self._make_assembler(order.seed)
         images.expect(self._assembler.formatted, self.pipeline.fields())
-        self._engine: tuple[int, Engine] | None = None
+        self._engine: tuple[tuple[int, int], Engine] | None = None
 
     def _choose_executor(self) -> str:
         asked, start, origin = self._reading.executor, self.supply.start, self.pipeline.origin
@@ -116,17 +122,18 @@ class Batching:
     def engine(self) -> Engine:
         """Made at its first use, when it is known how many ranks share the CPUs."""
         workers = self.workers
-        if self._engine is None or self._engine[0] != workers:
+        batch_size = 1 if self.epochs.gives_items else self.epochs.batch_size or BATCH_SIZE
+        if self._engine is None or self._engine[0] != (workers, batch_size):
             self.close()
             engine = Engine(
                 self._assembler,
                 self.executor,
                 max(workers, 1),
-                1 if self.epochs.gives_items else self.epochs.batch_size or BATCH_SIZE,
+                batch_size,
                 self._start_method,
                 transfer.pinner(self._device),
             )
-            self._engine = workers, engine
+            self._engine = (workers, batch_size), engine
         return self._engine[1]
 
     def seed_workers(self, seed: int) -> None:

@@ -1,9 +1,13 @@
 """Noticing that a pipeline's dataset or code has changed, as it may between two epochs."""
 
-from ppa.errors import InputError
+import os
+import warnings
+
+from ppa.errors import Error, InputError, UnsplittableItemError
 from ppa.loading.sampling import dataset_of
 from ppa.spec.pipeline import Origin, Pipeline
 from ppa.spec.python import Python
+from ppa.spec.sources import PythonSource
 
 
 def current(pipeline: Pipeline) -> Pipeline:
@@ -19,12 +23,30 @@ def current(pipeline: Pipeline) -> Pipeline:
     return up_to_date(pipeline)
 
 
+def run_whole(pipeline: Pipeline, error: Error) -> Pipeline | None:
+    """The pipeline with its torch dataset run whole, if splitting that may have caused the error.
+
+    A failed stage counts too, since the dataset may catch what its transform raises.
+    """
+    is_split = isinstance(pipeline.source, PythonSource) and pipeline.stages
+    if pipeline.origin is None or not (is_split or isinstance(error, UnsplittableItemError)):
+        return None
+    from ppa.loading.adopt.from_torch import again  # which loads torchvision
+
+    return again(pipeline, split=False)
+
+
+def say_it_runs_whole(error: Error) -> None:
+    cause = str(error).splitlines()[0].rsplit(". ", 1)[0]
+    warnings.warn(f"{cause}. So the dataset runs whole from here on.", stacklevel=3)
+
+
 def _length(origin: Origin) -> int:
     return len(origin.dataset if origin.loader is None else dataset_of(origin.loader))
 
 
 class Changes:
-    """Watches a pipeline's dataset and code, of which workers have copies that go out of date."""
+    """Watches a pipeline's dataset, code and environment, of which workers have older copies."""
 
     def __init__(self, pipeline: Pipeline, start: int) -> None:
         """`start` is the first stage that runs online."""
@@ -32,6 +54,7 @@ class Changes:
         stages = () if pipeline.origin else pipeline.between(min(start, 0))
         self._calls = [(it, it.current_code()) for it in stages if isinstance(it, Python)]
         self._length = pipeline.origin and _length(pipeline.origin)
+        self._environment = dict(os.environ) if pipeline.runs_users_code() else None
 
     def in_length(self) -> bool:
         """Whether its torch dataset has another length. This is quick, where `updated` is not."""
@@ -44,4 +67,5 @@ class Changes:
         for stage in changed:
             stage.forget("dependencies")
         pipeline = current(self._pipeline)
-        return pipeline if changed or pipeline is not self._pipeline else None
+        is_new = pipeline is not self._pipeline or self._environment not in (None, os.environ)
+        return pipeline if changed or is_new else None

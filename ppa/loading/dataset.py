@@ -19,9 +19,9 @@ from ppa.engine.generators import Generators
 from ppa.engine.inline import INLINE
 from ppa.engine.order import Job
 from ppa.engine.supply import Supply
-from ppa.errors import whole_number
+from ppa.errors import SampleError, UnsplittableItemError, whole_number
 from ppa.flags import Place, Quantity
-from ppa.loading.changes import Changes, current
+from ppa.loading.changes import Changes, current, run_whole, say_it_runs_whole
 from ppa.loading.opening import fetching, need_count, opened, skips
 from ppa.loading.placement import Ranks, place
 from ppa.loading.structure import item_of
@@ -44,6 +44,10 @@ class Items:
         """With cloudpickle, so that a DataLoader can spawn workers for lambdas too."""
         return _unpickled, (cloudpickle.dumps((PillowSettings(), self._given)),)
 
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._given[0]
+
     @functools.cached_property
     def _assembler(self) -> Assembler:
         pipeline, supply, seed, skip_bad = self._given
@@ -58,7 +62,7 @@ class Items:
     def make(self, epoch: int, rows: Positions, repeats: Words | None = None) -> list[Any]:
         with self._generators.borrowed() if self._generators else contextlib.nullcontext():
             batch = self._assembler.make(Job(epoch, rows, repeats=repeats))
-        return [item_of(sample, self._given[0].origin) for (sample,) in batch.outputs]
+        return [item_of(sample, self.pipeline.origin) for (sample,) in batch.outputs]
 
 
 def _unpickled(data: bytes) -> Items:
@@ -163,10 +167,25 @@ class Dataset(torch.utils.data.Dataset[Any]):
         items: list[Any] = [None] * len(places)
         for epoch in np.unique(epochs).tolist():
             slots = np.flatnonzero(epochs == epoch)
-            made = self._items.make(epoch, rows[slots], repeats[slots])
+            made = self._make(epoch, rows[slots], repeats[slots])
             for slot, item in zip(slots, made, strict=True):
                 items[slot] = item
         return items
+
+    def _make(self, epoch: int, rows: Positions, repeats: Words) -> list[Any]:
+        """The items. From one on which splitting a torch dataset fails, that runs whole."""
+        try:
+            return self._items.make(epoch, rows, repeats)
+        except (UnsplittableItemError, SampleError) as error:
+            if not (whole := self._store is None and run_whole(self._items.pipeline, error)):
+                raise
+            self._open(whole)
+            try:
+                made = self._items.make(epoch, rows, repeats)
+            except SampleError:  # it is a bad sample after all, and `error` names its stage
+                raise error from None
+            say_it_runs_whole(error)
+            return made
 
     def _draws_for(self, places: Positions) -> tuple[Positions, Words]:
         """The epoch and the repeat number that seed each of these reads."""

@@ -14,7 +14,7 @@ import torch
 from ppa import flags
 from ppa.engine.draws import key_for
 from ppa.engine.order import Job, Order
-from ppa.errors import SampleError, whole_number
+from ppa.errors import SampleError, UnsplittableItemError, whole_number
 from ppa.flags import Place
 from ppa.loading import changes, opening, resuming, transfer
 from ppa.loading.batching import Batching
@@ -243,8 +243,31 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._reached = self._next
-        self._passes.add(batches := self._pass())
+        self._passes.add(batches := self._pass_or_rest_whole())
         return batches
+
+    def _pass_or_rest_whole(self) -> Generator[Any, None, None]:
+        """An epoch. From an item on which splitting a torch dataset fails, that runs whole."""
+        try:
+            yield from self._pass()
+        except (UnsplittableItemError, SampleError) as error:
+            split, after = self._batching, self._next
+            unstored = split.supply.store is None
+            if not (whole := unstored and changes.run_whole(split.pipeline, error)):
+                raise
+            self._batching, self._next = self._open(whole), self._reached
+            with contextlib.closing(self._pass()) as rest:
+                try:
+                    first = list(itertools.islice(rest, 1))
+                except SampleError:  # it is a bad sample after all, and `error` names its stage
+                    self._batching.close()
+                    self._batching, self._next = split, after
+                    raise error from None
+                split.close()
+                changes.say_it_runs_whole(error)
+                while first:
+                    yield first.pop()
+                yield from rest
 
     def _jobs(self, start: Position) -> tuple[Iterator[Job], Position]:
         """The jobs that are left of the epoch, and `start` with all that is known of it."""

@@ -5,8 +5,9 @@ from ppa.engine.building.source_check import check_against_source
 from ppa.engine.inspection import inspect
 from ppa.engine.staleness import as_stored
 from ppa.engine.supply import Supply
-from ppa.errors import InputError, UncountedError
+from ppa.errors import InputError, UncountedError, UnsplittableItemError
 from ppa.flags import Place
+from ppa.loading.changes import run_whole, say_it_runs_whole
 from ppa.remote.cache import BlockCache
 from ppa.remote.url import is_url
 from ppa.shards.store import Store
@@ -27,7 +28,13 @@ def opened(
         pipeline = as_stored(pipeline, built.manifest, built.path)
         check_against_source(pipeline, built, verify, start_method)
         supply = Supply.from_store(pipeline, built)
-    return inspect(pipeline, supply, reruns=False, start_method=start_method), supply
+    try:
+        return inspect(pipeline, supply, reruns=False, start_method=start_method), supply
+    except UnsplittableItemError as error:
+        if not (whole := store is None and run_whole(pipeline, error)):
+            raise
+        say_it_runs_whole(error)
+        return opened(whole, store, verify, start_method)
 
 
 def fetching(

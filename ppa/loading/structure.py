@@ -132,11 +132,12 @@ def item_of(sample: Sample, origin: Origin | None) -> Any:
         return {k: as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in sample.items()}
     if isinstance(first := next(iter(sample.values())), WholeItem):
         return first.item
+    swapped = bool(origin.swapped)
 
     def restored(field: Field) -> Any:
         """ppa's ops give arrays, and its listings plain integers."""
         value = sample[field.name]
-        if issubclass(field.kind, torch.Tensor) and isinstance(value, np.ndarray):
+        if swapped and issubclass(field.kind, torch.Tensor) and isinstance(value, np.ndarray):
             return as_tensor(value).as_subclass(field.kind)
         return (
             field.kind(value)

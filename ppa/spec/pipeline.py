@@ -48,6 +48,8 @@ class Origin:
     """By stage, why the dataset's items would change if its output were stored."""
     start_method: str | None = None
     """ "spawn" if the dataset does not work in a forked worker, and "inline" if in no worker."""
+    stateful: bool = False
+    """Its items depend on those read before, so workers would repeat each other's."""
     state: Mapping[str, str] = field(default_factory=dict)
     """Digests of all that the dataset held, by which a change is noticed."""
 

@@ -25,6 +25,7 @@ from ppa.errors import BadValueError, InputError
 from ppa.loading.adopt.difference import difference
 from ppa.loading.adopt.layout import Layout, assemble, chain_of, transforms_of
 from ppa.loading.adopt.probe import Probe, seeded
+from ppa.loading.adopt.seeding import sets_later_draws
 from ppa.loading.adopt.stages import results_of, title
 from ppa.loading.structure import batch_of, item_of
 from ppa.ops.coerce import coerce
@@ -35,8 +36,8 @@ from ppa.spec.image import DecodeAsImageFolder
 from ppa.spec.registry import Stage
 from ppa.spec.strategy import SOURCE
 
-STORED_ITEMS = 3
-"""How many items make a round trip through a store's encoding, after each stage."""
+FEW_ITEMS = 3
+"""How many items are followed stage by stage, as through a store's encoding after each."""
 
 
 class MismatchError(Exception):
@@ -122,14 +123,38 @@ class Comparison:
         ((_, made),) = plan.run(sample, drawn, 0, Counter())
         return made
 
-    def _lost_by_storing(self, sample: Sample, done: int) -> str | None:
+    @functools.cached_property
+    def _inputs(self) -> list[Sample]:
+        """What the first stage gets, for a few of the items."""
+        rows = np.unique(np.linspace(0, len(self._supply) - 1, FEW_ITEMS).astype(int))
+        columns = self._supply.parts[0].feed.request(rows).read(slice(None), fresh)
+        samples = (self._supply.sample(columns, *it, with_label=True) for it in enumerate(rows))
+        return [{name: detached(value) for name, value in it.items()} for it in samples]
+
+    def check_seeding(self) -> None:
+        def stage(number: int, sample: Sample) -> Sample:
+            return self._run(copy.deepcopy(sample), number, number + 1)
+
+        start, generators = self._pipeline.start, self._probe.generators
+        stages = [functools.partial(stage, n) for n in range(start, len(self._pipeline.stages))]
+        for sample in self._inputs if len(stages) > 1 else ():
+            if sets_later_draws(stages, sample, generators, starts_with_dataset=start < 0):
+                raise MismatchError("its code may seed what a later transform draws")
+
+    def _after(self, given: Sample, done: int) -> Sample:
+        with seeded(self._probe.generators):
+            return self._run(copy.deepcopy(given), self._pipeline.start, done)
+
+    def _lost_by_storing(self, given: Sample, other: Sample, done: int) -> str | None:
         """What changes in the item if the sample is stored after `done` stages."""
+        sample = self._after(given, done)
         try:
             stored = _as_stored(sample)
         except BadValueError:  # inspection names such values
             return None
         with seeded(self._probe.generators):
             theirs = self._item(self._run(copy.deepcopy(sample), done))
+        self._after(other, done)  # so that what those stages leave for later ones is not its own
         try:
             with seeded(self._probe.generators):
                 ours = self._item(self._run(stored, done))
@@ -141,15 +166,9 @@ class Comparison:
     def unstorable(self) -> dict[str, str]:
         """By stage, why its output can't be stored: the later stages would give something else."""
         names, found = [SOURCE, *(stage.name for stage in self._pipeline.stages)], {}
-        rows = np.unique(np.linspace(0, len(self._supply) - 1, STORED_ITEMS).astype(int))
-        columns = self._supply.parts[0].feed.request(rows).read(slice(None), fresh)
-        for place, row in enumerate(rows):
-            given = self._supply.sample(columns, place, row, with_label=True)
-            sample = {name: detached(value) for name, value in given.items()}
+        for place, given in enumerate(self._inputs):
             for done, name in enumerate(names):
-                with seeded(self._probe.generators):
-                    sample = self._run(sample, max(done - 1, self._pipeline.start), done)
-                if lost := self._lost_by_storing(sample, done):
+                if lost := self._lost_by_storing(given, self._inputs[place - 1], done):
                     found[name] = f"a store would change the result ({lost})"
         return found
 

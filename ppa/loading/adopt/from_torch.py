@@ -49,7 +49,9 @@ def from_torch(given: Any, swap: bool, split: bool, name: str | None) -> Pipelin
         dataset = dataset_of(loader)
         worker_init = loader.worker_init_fn and WorkerInit(loader.worker_init_fn, loader.dataset)
     _check_dataset(dataset)
-    layout = find_layout(dataset, Choices(swap, split, loader is not None, collate), worker_init)
+    one_process = loader is None or loader.num_workers == 0
+    choices = Choices(swap, split, loader is not None, collate, one_process)
+    layout = find_layout(dataset, choices, worker_init)
     pipeline = assemble(dataset, layout, name or type(dataset).__name__)
     assert pipeline.origin is not None
     origin = replace(
@@ -72,5 +74,12 @@ def up_to_date(pipeline: Pipeline) -> Pipeline:
     collate = None if origin.collate is data.default_collate else origin.collate
     if _own_collate(origin.loader) is collate and Reach(dataset).digests == origin.state:
         return pipeline
-    given = dataset if origin.loader is None else origin.loader
-    return from_torch(given, origin.swap, origin.split, pipeline.name).made_from(pipeline.spec_path)
+    return again(pipeline, origin.split)
+
+
+def again(pipeline: Pipeline, split: bool) -> Pipeline:
+    """A new pipeline of the same dataset or DataLoader."""
+    origin = pipeline.origin
+    assert origin is not None
+    given = origin.dataset if origin.loader is None else origin.loader
+    return from_torch(given, origin.swap, split, pipeline.name).made_from(pipeline.spec_path)

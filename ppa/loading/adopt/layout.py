@@ -47,6 +47,7 @@ class Layout:
     differences: tuple[str, ...] = ()
     """Why each faster layout was turned down."""
     start_method: str | None = None
+    stateful: bool = False
 
     @property
     def runs_whole(self) -> bool:
@@ -150,7 +151,12 @@ def _summary(layout: Layout, chain: Chain) -> str:
         said.append(f"Swapped for ppa's ops: {swapped} (swap=False or --no-swap keeps them).")
     if kept := [stage.name for stage in chain.stages if isinstance(stage, Python)]:
         said.append(f"Run as they are: {', '.join(kept)}.")
-    if layout.start_method == "spawn":
+    if layout.stateful:
+        said.append(
+            "Its items depend on those read before, so it runs here, as with num_workers=0 "
+            "(workers=N gives each worker its own state)."
+        )
+    elif layout.start_method == "spawn":
         said.append("It does not work in forked workers, so they are spawned.")
     elif layout.start_method:
         said.append("It works only in this process, so it runs here, as with num_workers=0.")
@@ -171,6 +177,7 @@ def assemble(dataset: Any, layout: Layout, name: str = "pipeline") -> Pipeline:
         pads=layout.pads,
         unstorable=layout.unstorable,
         start_method=layout.start_method,
+        stateful=layout.stateful,
     )
     source = _source(pieces, layout, chain.source_returns)
     return Pipeline(name=name, source=source, stages=chain.stages).made_from(origin=origin)

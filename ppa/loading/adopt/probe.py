@@ -23,6 +23,7 @@ from ppa.loading.adopt.difference import difference
 from ppa.loading.structure import Path, at, common_paths, template
 from ppa.loading.tensors import BatchTensors
 from ppa.spec.imports import run_users
+from ppa.spec.reach import Reach
 
 ITEMS = 16
 _ATTRIBUTES = ("transform", "transforms", "augment", "augmentation", "augmentations", "tfms")
@@ -147,6 +148,15 @@ class Probe:
     def varies(self) -> bool:
         """Whether the same seeds give other items: it has state, or a generator out of reach."""
         return difference(self._take(self.dataset, snapshot), self.items) is not None
+
+    @property
+    def has_state(self) -> bool:
+        """Whether its items depend on those read before, as by a counter or an iterator."""
+        if not self.varies:
+            return False
+        before = Reach(self.dataset).digests
+        self._take(self.dataset)
+        return Reach(self.dataset).digests != before
 
     def _take(self, dataset: Any, then: Callable[[Any], Any] = lambda item: item) -> list[Any]:
         items = []

@@ -29,6 +29,8 @@ class Choices:
     split: bool
     is_loader: bool
     collate: Any
+    one_process: bool
+    """The dataset is not known to be read by several workers today."""
 
 
 def _alike(values: Sequence[Any]) -> bool:
@@ -92,6 +94,7 @@ class Search:
         comparisons = [Comparison(probe, layout) for probe in self._probes]
         for each in comparisons:
             each.check_items()
+            each.check_seeding()
         if self._choices.collate:
             comparisons[0].check_collate(self._choices.collate)
         elif not layout.default_collate:
@@ -144,7 +147,8 @@ class Search:
                 differences.append(
                     f"No transform is swapped, since with ppa's ops {_reason(error)}."
                 )
-            return replace(layout, differences=tuple(differences))
+            stateful = self._choices.one_process and any(it.has_state for it in self._probes)
+            return replace(layout, differences=tuple(differences), stateful=stateful)
         raise InputError(
             f"ppa can't give what this dataset gives: {reason}. Return tensors, arrays, numbers "
             "and text, in tuples, lists or dicts."

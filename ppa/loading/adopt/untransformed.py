@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ppa.errors import InputError
+from ppa.errors import UnsplittableItemError
 from ppa.loading.adopt.adapters import unchanged
 from ppa.loading.structure import OTHER_SIZES, Path, WholeItem, at, steps_into
 from ppa.spec.reach import DERIVED
@@ -54,8 +54,8 @@ class Placeholder:
         return dict(zip(named, results, strict=True)) if named else unchanged(*results)
 
 
-def _unlike_those_tried(index: int, how: str) -> InputError:
-    return InputError(f"item {index} {how}. Pass whole=True to from_torch.")
+def _unlike_those_tried(index: int, how: str) -> UnsplittableItemError:
+    return UnsplittableItemError(f"item {index} {how}. Pass whole=True to from_torch.")
 
 
 @dataclass(frozen=True)
