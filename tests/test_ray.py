@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 OPTIONS = ["--split", "tint", "--shard-size", "25kB"]
 OWN_STAGE = """
-import os, pathlib, signal, time
+import contextlib, os, pathlib, signal, time
 import helper
 
 def tint(image, log):
@@ -27,10 +27,14 @@ def tint(image, log):
         with open(log, "a") as file:
             print(os.environ["RAY_RAYLET_PID"], file=file)
         calls = len(pathlib.Path(log).read_text().split())
-        if os.path.exists(log + ".deadly") and calls > 20:
-            os.unlink(log + ".deadly")
-            os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(0.05 * os.path.exists(log + ".slow"))
+        # These switches are only written to, since a store records the files that are read.
+        with contextlib.suppress(FileNotFoundError):
+            if calls > 20:
+                os.unlink(log + ".deadly")
+                os.kill(os.getpid(), signal.SIGKILL)
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(log + ".slow")
+            time.sleep(0.05)
     return image // helper.STEP + shade.BY
 """
 
