@@ -36,7 +36,7 @@ class Photos:
 
 def pipeline_on(folder: Path, hand_written: bool) -> ppa.Pipeline:
     if hand_written:
-        return ppa.from_torch(Photos(str(folder)))
+        return ppa.from_torch(Photos(str(folder)), quiet=True)
     stages = ["decode_image", {"resize": {"size": [SIDE, SIDE]}}]
     return ppa.Pipeline(source=ppa.Files(path=folder), stages=stages)
 
@@ -53,6 +53,10 @@ def in_new_process(timed: Callable[[], float], _round: int) -> float:
     return apart(timed, "spawn")
 
 
+def differences(seconds: np.ndarray, against: np.ndarray) -> dict[str, Any]:
+    return {"median": float(np.median(seconds - against)), "rounds": (seconds - against).tolist()}
+
+
 def compare(folder: Path, hand_written: bool, store: Path, rounds: int) -> dict[str, Any]:
     split = "packed" if hand_written else "resize"
     samples = len(ppa.build(pipeline_on(folder, hand_written), store, split=split, quiet=True))
@@ -62,9 +66,7 @@ def compare(folder: Path, hand_written: bool, store: Path, rounds: int) -> dict[
         for key in ("checked", "unchecked", "again")
     }
     seconds = {key: np.array(it) for key, it in interleave(timed, range(rounds)).items()}
-    added, control = (
-        spread(list(seconds[it] - seconds["unchecked"])) for it in ("checked", "again")
-    )
+    added, control = (differences(seconds[it], seconds["unchecked"]) for it in ("checked", "again"))
     log(f"{store.name}: {added['median']:.2f} s more, control {control['median']:.2f}")
     whole = spread(list(seconds["checked"]))
     return {"samples": samples, "first_batch_s": whole, "added_s": added, "control_s": control}
