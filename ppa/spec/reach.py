@@ -157,7 +157,8 @@ class Reach:
         if len(value) > 100:  # a dataset's list of files may have millions
             with contextlib.suppress(ValueError):
                 return _digest(marshal.dumps(value, 2))
-        items = value.items() if isinstance(value, dict) else enumerate(value)
+        # A copy, since describing a function may import a module that adds to a registry.
+        items = list(value.items() if isinstance(value, dict) else enumerate(value))
         return str([(self._describe(key), self._describe(item)) for key, item in items])
 
     def _array(self, value: Any) -> str | None:
