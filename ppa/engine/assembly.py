@@ -244,8 +244,8 @@ class Assembler:
                 return
             if not self.counted:
                 return
-            pools = (batch.job.substitutes, self.substitutes, self.supply.source_order())
-            others = next(pool for pool in pools if pool is not None)
+            pool = self.substitutes if batch.job.substitutes is None else batch.job.substitutes
+            others = self.supply.source_order() if pool is None else pool
             batch.rows[slot] = others[int(draw * len(others))]
             repeats = bad  # it comes in its own turn too, with other draws
         remedy = f"So did the {SUBSTITUTES - 1} samples tried before it. Fix the cause."

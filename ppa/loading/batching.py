@@ -41,7 +41,7 @@ def _collate_of(origin: Origin | None, gives_items: bool) -> Collate | None:
 
 
 class Batching:
-    """All of a loader that depends on its pipeline. It is replaced when the dataset changes."""
+    """A loader's opened pipeline: its samples, order and engine. A new dataset replaces it."""
 
     def __init__(
         self,

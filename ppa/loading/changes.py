@@ -4,8 +4,8 @@ import os
 import warnings
 
 from ppa.errors import Error, InputError, UnsplittableItemError
-from ppa.loading.sampling import dataset_of
-from ppa.spec.pipeline import Origin, Pipeline
+from ppa.loading.sampling import current_dataset
+from ppa.spec.pipeline import Pipeline
 from ppa.spec.python import Python
 from ppa.spec.sources import PythonSource
 
@@ -41,10 +41,6 @@ def say_it_runs_whole(error: Error) -> None:
     warnings.warn(f"{cause}. So the dataset runs whole from here on.", stacklevel=3)
 
 
-def _length(origin: Origin) -> int:
-    return len(origin.dataset if origin.loader is None else dataset_of(origin.loader))
-
-
 class Changes:
     """Watches a pipeline's dataset, code and environment, of which workers have older copies."""
 
@@ -53,13 +49,13 @@ class Changes:
         self._pipeline = pipeline
         stages = () if pipeline.origin else pipeline.between(min(start, 0))
         self._calls = [(it, it.current_code()) for it in stages if isinstance(it, Python)]
-        self._length = pipeline.origin and _length(pipeline.origin)
+        self._length = pipeline.origin and len(current_dataset(pipeline.origin))
         self._environment = dict(os.environ) if pipeline.runs_users_code() else None
 
     def in_length(self) -> bool:
         """Whether its torch dataset has another length. This is quick, where `updated` is not."""
         origin = self._pipeline.origin
-        return origin is not None and _length(origin) != self._length
+        return origin is not None and len(current_dataset(origin)) != self._length
 
     def updated(self) -> Pipeline | None:
         """The pipeline to open anew, or None if nothing has changed."""

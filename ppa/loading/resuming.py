@@ -70,7 +70,7 @@ def save(position: Position, epochs: Epochs, counted: bool) -> dict[str, Any]:
     if epochs.sampling and epochs.shuffle is None:
         state["sampler"] = {
             "rank": epochs.ranks.rank,
-            "epoch": epochs.sampling.own_epoch(),
+            "epoch": epochs.sampler_epoch,
             "checksum": position.checksum,
             "generators_at_start": _encoded(position.generators),
             "generators": _encoded(epochs.sampler_generators.states(held_only=True)),

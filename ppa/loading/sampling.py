@@ -17,6 +17,7 @@ from ppa.engine.order import Job
 from ppa.errors import InputError, UncountedError
 from ppa.loading.placement import Ranks
 from ppa.sources.catalog import Positions
+from ppa.spec.pipeline import Origin
 
 T = TypeVar("T")
 Draw = tuple[int, int]
@@ -118,6 +119,11 @@ def dataset_of(loader: Any) -> Any:
     sampler = Sampling.of(loader).sampler
     is_subset = type(sampler) is data.SubsetRandomSampler
     return data.Subset(loader.dataset, sampler.indices) if is_subset else loader.dataset
+
+
+def current_dataset(origin: Origin) -> Any:
+    """The dataset that `from_torch` would read now. A sampler's subset may have changed."""
+    return origin.dataset if origin.loader is None else dataset_of(origin.loader)
 
 
 def _in_groups(values: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -14,7 +14,10 @@ _thread = threading.local()
 
 
 class InputWatcher:
-    """`native` also sees what C code and child processes open. It is for ppa's own threads only."""
+    """A recorder of the files that users' code opens for each sample of a build.
+
+    `native` also sees what C code and child processes open. It is for ppa's own threads only.
+    """
 
     def __init__(self, native: bool) -> None:
         self._native, self._written = native, set[str]()

@@ -85,7 +85,11 @@ class Comparison:
 
     def _differs(self, ours: Any, theirs: Any) -> str | None:
         """In values too, unless the dataset does not repeat itself or ppa's ops draw."""
-        found = difference(ours, theirs, exact=self._layout.examples is None)
+        return self._difference(ours, theirs, exact=self._layout.examples is None)
+
+    def _difference(self, ours: Any, theirs: Any, exact: bool) -> str | None:
+        """As `difference`, but never exact for a dataset that does not repeat itself."""
+        found = difference(ours, theirs, exact)
         return difference(ours, theirs, exact=False) if found and self._probe.varies else found
 
     def check_items(self) -> None:
@@ -160,8 +164,7 @@ class Comparison:
                 ours = self._item(self._run(stored, done))
         except Exception as error:
             return str(error)
-        found = difference(ours, theirs)
-        return difference(ours, theirs, exact=False) if found and self._probe.varies else found
+        return self._difference(ours, theirs, exact=True)
 
     def unstorable(self) -> dict[str, str]:
         """By stage, why its output can't be stored: the later stages would give something else."""

@@ -10,7 +10,7 @@ from ppa.loading.adopt.isolation import find_layout
 from ppa.loading.adopt.layout import assemble
 from ppa.loading.adopt.search import Choices
 from ppa.loading.adopt.worker_init import WorkerInit
-from ppa.loading.sampling import dataset_of
+from ppa.loading.sampling import current_dataset, dataset_of
 from ppa.spec.pipeline import Pipeline
 from ppa.spec.reach import Reach
 
@@ -70,7 +70,7 @@ def up_to_date(pipeline: Pipeline) -> Pipeline:
     """The pipeline itself, or a new one if its dataset has changed since `from_torch` read it."""
     if (origin := pipeline.origin) is None:
         return pipeline
-    dataset = origin.dataset if origin.loader is None else dataset_of(origin.loader)
+    dataset = current_dataset(origin)
     collate = None if origin.collate is data.default_collate else origin.collate
     if _own_collate(origin.loader) is collate and Reach(dataset).digests == origin.state:
         return pipeline

@@ -5,13 +5,12 @@ transform, as one does that crops an image and its mask alike.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ppa.engine.generators import Generators
 from ppa.engine.inspection import digest
+from ppa.engine.steps import Sample
 from ppa.loading.adopt.probe import seeded
-
-Sample = dict[str, Any]
 
 
 class _Use(NamedTuple):

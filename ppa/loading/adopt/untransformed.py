@@ -42,6 +42,16 @@ def _at(item: Any, path: Path) -> Any:
     return functools.reduce(lambda value, step: _opened(value[step]), path, _opened(item))
 
 
+@functools.cache  # here, since an attribute of `Untransformed` would enter its fingerprint
+def _containers_around(fields: tuple[Path, ...]) -> list[tuple[Path, set[Any]]]:
+    """The path and the keys of each container that leads to a field, outer ones first."""
+    steps = defaultdict[Path, set[Any]](set)
+    for path in fields:
+        for depth, step in enumerate(path):
+            steps[path[:depth]].add(step)
+    return sorted(steps.items(), key=lambda container: len(container[0]))
+
+
 class Placeholder:
     """Takes a dataset's transform's place, and counts its calls."""
 
@@ -74,12 +84,8 @@ class Untransformed:
 
     def _fits(self, item: Any) -> bool:
         """Whether it has the containers that the fields were taken out of, and no more in them."""
-        inner = {path[:end] for path in self.fields for end in range(1, len(path) + 1)}
-        steps = defaultdict[Path, set[Any]](set)
-        for path in inner:
-            steps[path[:-1]].add(path[-1])
-        outer_first = sorted(steps, key=len)
-        return all(set(steps_into(_at(item, path)) or ()) == steps[path] for path in outer_first)
+        containers = _containers_around(tuple(self.fields))
+        return all(set(steps_into(_at(item, path)) or ()) == steps for path, steps in containers)
 
     def _has_results_in_place(self, item: Any) -> bool:
         """Whether each of the transform's results is where it belongs, and nowhere else."""
