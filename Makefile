@@ -30,7 +30,7 @@ pillow-simd: install
 
 test-pillow-simd: pillow-simd
 	PYTHONPATH="$(SIMD)" $(BIN)/python -c 'import PIL; assert ".post" in PIL.__version__'
-	PYTHONPATH="$(SIMD)" $(BIN)/python -m pytest tests/test_image_ops.py tests/test_kernels.py
+	PYTHONPATH="$(SIMD)" $(BIN)/python -m pytest tests/ops/test_image_ops.py tests/ops/kernels/test_kernels.py
 
 # The benchmarks' environment: .venv's packages, and the peers on top. FFCV needs the headers of
 # OpenCV and TurboJPEG.

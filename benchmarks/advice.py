@@ -17,10 +17,10 @@ from common import PIPELINES, SPECS, arguments, interleave, log, paired, save
 
 import ppa
 from ppa.flags import DiskRating
-from ppa.measure.bench import Bench, workspace
-from ppa.measure.sample import choose_sample
-from ppa.measure.trial import Cell
-from ppa.sources.kinds import list_source
+from ppa.profiling.sample import choose_sample
+from ppa.profiling.trial import TrialConfig
+from ppa.profiling.trial_runner import TrialRunner, open_workspace
+from ppa.sources.dispatch import list_source
 
 PROFILED_SHARE, CHOOSING_ROUNDS = 0.3, 3
 SETTINGS = [(cpus, mb) for mb in (600, 200, 60, 20) for cpus in (2, 1)]
@@ -99,17 +99,17 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Case:
         wanted += [
             (cpus, mb, case.advice(run, cpus, mb).best) for run in runs[: None if scored else 1]
         ]
-    with workspace(str(folder), others) as space:
-        bench = Bench(
+    with open_workspace(str(folder), others) as space:
+        bench = TrialRunner(
             others, listing, listing, space, cores=2, batch_size=BATCH_SIZE, trial_s=args.trial
         )
 
-        def rate(cell: Cell, number: int) -> float:
+        def rate(cell: TrialConfig, number: int) -> float:
             return bench.time(cell, number, tries=2)[-1].samples_per_s
 
         cells = {}
         for cpus, mb, candidate in sorted(wanted, key=lambda cell: -cell[2].samples_per_s):
-            cell = Cell(candidate.strategy, "cold", cpus, DiskRating(mb * 1e6))
+            cell = TrialConfig(candidate.strategy, "cold", cpus, DiskRating(mb * 1e6))
             bench.batch_size(cell, candidate.samples_per_s * PATIENCE)
             if not bench.prepare(cell, candidate.samples_per_s):
                 raise SystemExit(f"{folder} has no room for {cell}")

@@ -11,8 +11,8 @@ from typing import Any
 from common import PIPELINES, arguments, interleave, jpegs_in, link_many, log, paired, save, spread
 
 import ppa
-from ppa.measure.pagecache import evict
-from ppa.measure.probe import probe_store
+from ppa.profiling.local_probes import probe_store
+from ppa.profiling.page_cache import evict
 
 SAMPLES = 4000
 STORES = [("images", "resize"), ("images", "normalize"), ("imagenet", "decode_image")]

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ppa import machine
-from ppa.stats import summarise
+from ppa.stats import median_with_interval
 
 K = TypeVar("K", bound=Hashable)
 
@@ -84,7 +84,9 @@ def interleave(
 
 def spread(values: list[float]) -> dict[str, Any]:
     """The median and its 90% interval, beside every round's value."""
-    return dict(zip(("median", "low", "high"), summarise(values), strict=True)) | {"rounds": values}
+    return dict(zip(("median", "low", "high"), median_with_interval(values), strict=True)) | {
+        "rounds": values
+    }
 
 
 def paired(rates: list[float], against: list[float]) -> dict[str, Any]:
@@ -105,7 +107,7 @@ def save(out: Path, results: dict[str, Any]) -> None:
         "cpu": machine.cpu_model(),
         "cpus": machine.usable_cpus(),
         "system": platform.system(),
-        "versions": machine.versions(),
+        "versions": machine.library_versions(),
     }
     out.parent.mkdir(exist_ok=True)
     out.write_text(json.dumps(_rounded(about | results), indent=1) + "\n")

@@ -74,7 +74,7 @@ def _used() -> tuple[float, int]:
 
 def _evict(folder: Path) -> int:
     """Returns the bytes that the folder holds."""
-    from ppa.measure.pagecache import evict
+    from ppa.profiling.page_cache import evict
 
     for line in Path("/proc/self/maps").read_text().splitlines():
         if str(folder) in line:  # mapped pages would stay

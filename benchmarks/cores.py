@@ -10,28 +10,28 @@ from common import PIPELINES, arguments, interleave, log, paired, save, spread
 
 import ppa
 from ppa import machine
-from ppa.measure.bench import Bench, workspace
-from ppa.measure.options import doublings
-from ppa.measure.trial import Cell
-from ppa.sources.kinds import list_source
+from ppa.profiling.options import powers_of_two_up_to
+from ppa.profiling.trial import TrialConfig
+from ppa.profiling.trial_runner import TrialRunner, open_workspace
+from ppa.sources.dispatch import list_source
 
 SPLITS = {"images": ["packed", "decode_image", "resize"], "imagenet": ["packed", "decode_image"]}
 
 
 def scale(name: str, data: Path, rounds: int, scratch: Path) -> list[dict[str, Any]]:
-    pipeline, counts = ppa.load(PIPELINES[name], data), doublings(machine.usable_cpus())
+    pipeline, counts = ppa.load(PIPELINES[name], data), powers_of_two_up_to(machine.usable_cpus())
     run = ppa.profile(
         pipeline, cpus=2, splits=SPLITS[name], codecs="none", cache="warm", budget="25s",
         scratch=scratch, db=scratch / "results.duckdb", quiet=True,
     )  # fmt: skip
-    with workspace(str(scratch), pipeline) as space:
+    with open_workspace(str(scratch), pipeline) as space:
         listing = list_source(pipeline)
-        bench = Bench(
+        bench = TrialRunner(
             pipeline, listing, listing, space, cores=counts[-1], batch_size=64, trial_s=0.4
         )
 
         def rate(split: str, cores: int, number: int, executor: str = "threads") -> float:
-            cell = Cell(
+            cell = TrialConfig(
                 ppa.Strategy.at(split, workers=cores, executor=executor), "warm", cpus=cores
             )
             return bench.time(cell, number)[-1].samples_per_s

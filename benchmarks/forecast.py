@@ -18,13 +18,13 @@ from common import arguments, error_summary, interleave, paired, save, spread
 from scipy.optimize import least_squares
 
 import ppa
-from ppa.training import models
-from ppa.training.forecasting.capture import capture
-from ppa.training.forecasting.kernels.device import DeviceProfile
-from ppa.training.forecasting.step import Ranks
-from ppa.training.forecasting.timing import time_step
-from ppa.training.ranks.updates import Trainer
-from ppa.training.scaling.model import Link
+from ppa.jobs import models
+from ppa.jobs.forecast.capture import capture_step
+from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
+from ppa.jobs.forecast.step_replay import DataParallelSetup
+from ppa.jobs.forecast.step_time import predict_step_time
+from ppa.jobs.ranks.trainers import RankTrainer
+from ppa.jobs.scaling.communication import NetworkLink
 
 BATCH_SIZES = {
     "lenet": (16, 64, 256), "alexnet": (4, 16, 32), "googlenet": (2, 4, 8),
@@ -32,7 +32,7 @@ BATCH_SIZES = {
     "transformer": (4, 8, 32),
 }  # fmt: skip
 CELLS = [(name, size) for name, sizes in BATCH_SIZES.items() for size in sizes]
-ALONE = Ranks(1, "allreduce", Link(0, 1, overlaps=True))
+ALONE = DataParallelSetup(1, "allreduce", NetworkLink(0, 1, overlaps=True))
 
 
 def forked(function: Callable[..., float], *given: Any) -> float:
@@ -42,7 +42,7 @@ def forked(function: Callable[..., float], *given: Any) -> float:
 
 
 def step_ms(name: str, batch_size: int, _: int) -> float:
-    trainer = Trainer(models.make(name, batch_size), torch.device("cpu"))
+    trainer = RankTrainer(models.make_workload(name, batch_size), torch.device("cpu"))
     warm_s = [trainer.step().step for _ in range(2)][-1]
     return 1000 * statistics.fmean(trainer.step().step for _ in range(max(round(1 / warm_s), 2)))
 
@@ -71,14 +71,14 @@ def main() -> None:
         measured = interleave(contenders, range(args.rounds))
         profiles = [DeviceProfile.read(Path(folder, f"{it}.json")) for it in range(args.rounds)]
 
-    graphs = [capture(*cell) for cell in CELLS]
+    graphs = [capture_step(*cell) for cell in CELLS]
     flops = np.array([sum(it.work.flops for it in nodes) for nodes in graphs])
     ms = np.array([statistics.median(measured[cell]) for cell in CELLS])
     owners = (np.array([it == name for it, _ in CELLS]) for name in BATCH_SIZES)
     baseline = np.concatenate([by_operation_count(flops, ms, own) for own in owners]) / ms
     cells, held, single = {}, [], []
     for cell, nodes, plain in zip(CELLS, graphs, baseline, strict=True):
-        made = [time_step(nodes, profile, ALONE) for profile in profiles]
+        made = [predict_step_time(nodes, profile, ALONE) for profile in profiles]
         held += [it.low_ms <= ms <= it.high_ms for it, ms in zip(made, measured[cell], strict=True)]
         ratios = paired([it.step_ms for it in made], measured[cell])
         single += ratios["rounds"]

@@ -14,7 +14,7 @@ from peers import Photos, stock_transform
 from torch.utils.data import DataLoader, RandomSampler
 
 import ppa
-from ppa.sources.kinds import list_source
+from ppa.sources.dispatch import list_source
 
 BATCH_SIZE, STEPS = 128, 60
 

@@ -9,11 +9,11 @@ import numpy as np
 from common import arguments, error_summary, log, save
 
 import ppa
-from ppa.training.forecasting.kernels.model import KernelModel, Timing, medians
-from ppa.training.forecasting.kernels.tables import OPERATORS, read_table
+from ppa.jobs.forecast.kernels.kernel_model import KernelModel, KernelTiming, median_timings
+from ppa.jobs.forecast.kernels.timing_tables import TABLE_OPERATORS, read_timing_table
 
 
-def tested(seen: list[Timing], unseen: list[Timing]) -> dict[str, Any]:
+def tested(seen: list[KernelTiming], unseen: list[KernelTiming]) -> dict[str, Any]:
     model, works = KernelModel.fit(seen, with_call=True), [it.work for it in unseen]
     us, places = np.array([it[1:] for it in unseen]).T
     predicted = model.timed_us(works)
@@ -28,7 +28,7 @@ def tested(seen: list[Timing], unseen: list[Timing]) -> dict[str, Any]:
     return found
 
 
-def splits(timings: list[Timing]) -> dict[str, Any]:
+def splits(timings: list[KernelTiming]) -> dict[str, Any]:
     shuffled = [timings[it] for it in np.random.default_rng(2026).permutation(len(timings))]
     by_size, fifth = sorted(timings, key=lambda it: it.work.flops), len(timings) // 5
     return {
@@ -53,9 +53,11 @@ def resnet50(data: Path, folder: Path) -> dict[str, Any]:
 def main() -> None:
     args = arguments(__doc__, "kernels", data="the folder of kernels/ and traces/").parse_args()
     tables: dict[str, Any] = {}
-    for operator in OPERATORS:
-        for device, timings in read_table(args.data / "kernels" / f"{operator}.csv.gz").items():
-            tables[name := f"{operator} on {device}"] = found = splits(medians(timings))
+    for operator in TABLE_OPERATORS:
+        for device, timings in read_timing_table(
+            args.data / "kernels" / f"{operator}.csv.gz"
+        ).items():
+            tables[name := f"{operator} on {device}"] = found = splits(median_timings(timings))
             log(f"{name}: {json.dumps(found['a_random_fifth']['from_the_shape'])}")
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         save(args.out, {"tables": tables, "resnet50_on_a_v100": resnet50(args.data, Path(folder))})

@@ -21,7 +21,7 @@ import pyarrow.parquet
 from common import arguments, interleave, log, paired, save, spread
 
 import ppa
-from ppa.sources.kinds import list_source
+from ppa.sources.dispatch import list_source
 
 SIZES = {"small": 20_000, "again": 20_000, "large": 200_000}
 WRITERS: dict[str, Callable[[pa.Table, Path], object]] = {

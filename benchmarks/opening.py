@@ -14,8 +14,8 @@ from common import arguments, interleave, jpegs_in, link_many, log, save, spread
 from PIL import Image
 
 import ppa
-from ppa.engine.building.inputs import LARGE_SOURCE
-from ppa.engine.workers import apart
+from ppa.building.input_table import LARGE_SOURCE_SAMPLES
+from ppa.engine.workers.process_pool import run_in_subprocess
 
 SIDE = 32
 """Of the stored pixels. Decoding takes the time, and small stores are quick to build."""
@@ -50,7 +50,7 @@ def seconds_to_open(folder: Path, hand_written: bool, store: Path, verify: bool)
 
 
 def in_new_process(timed: Callable[[], float], _round: int) -> float:
-    return apart(timed, "spawn")
+    return run_in_subprocess(timed, "spawn")
 
 
 def differences(seconds: np.ndarray, against: np.ndarray) -> dict[str, Any]:
@@ -79,8 +79,8 @@ def main() -> None:
         given = shutil.copytree(args.data, scratch / "given")  # links must stay on one disk
         folders = {
             "given": given,
-            "largest_listed": link_many(jpegs_in(given), scratch / "listed", LARGE_SOURCE),
-            "large": link_many(jpegs_in(given), scratch / "large", 2 * LARGE_SOURCE),
+            "largest_listed": link_many(jpegs_in(given), scratch / "listed", LARGE_SOURCE_SAMPLES),
+            "large": link_many(jpegs_in(given), scratch / "large", 2 * LARGE_SOURCE_SAMPLES),
         }
         for size, folder in folders.items():
             for hand_written in (False, True):

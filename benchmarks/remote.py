@@ -23,7 +23,7 @@ import numpy as np
 from common import PIPELINES, ROOT, arguments, interleave, log, paired, save, spread
 
 import ppa
-from ppa.sources.kinds import list_source
+from ppa.sources.dispatch import list_source
 
 sys.path.append(str(ROOT / "tests"))
 import servers

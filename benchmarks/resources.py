@@ -13,42 +13,52 @@ from typing import Any
 from common import arguments, error_summary, log, save, spread
 
 import ppa
-from ppa.training.forecasting.resources.bursts import FIGURES, RESOURCES
-from ppa.training.forecasting.resources.collect import Example, Setting, saved_examples
-from ppa.training.forecasting.resources.learn import FROM_SCRATCH, TO_ADAPT
-from ppa.training.forecasting.resources.predictor import LEARNERS, Predictor, left_out, mean_of
-from ppa.training.ranks.task import METHODS
+from ppa.jobs.forecast.resources.bursts import BURST_FIGURES, RESOURCES
+from ppa.jobs.forecast.resources.collect import MeasuredModel, TrainingSetup, read_measured_models
+from ppa.jobs.forecast.resources.learn import MODELS_FROM_SCRATCH, MODELS_TO_ADAPT
+from ppa.jobs.forecast.resources.predictor import (
+    LEARNERS,
+    ResourcePredictor,
+    leave_family_out_errors,
+    mean_baseline,
+)
+from ppa.jobs.ranks.task import UPDATE_METHODS
 
 
 def summary(errors: Any) -> dict[str, Any]:
     means = errors.mean(0).tolist()
     each = {
-        name: dict(zip(FIGURES, it, strict=True)) for name, it in zip(RESOURCES, means, strict=True)
+        name: dict(zip(BURST_FIGURES, it, strict=True))
+        for name, it in zip(RESOURCES, means, strict=True)
     }
     return error_summary(errors.ravel()) | {"figures": each}
 
 
-def scored(examples: list[Example], fit: Callable[[str, list[Example]], Any]) -> tuple[Any, float]:
+def scored(
+    examples: list[MeasuredModel], fit: Callable[[str, list[MeasuredModel]], Any]
+) -> tuple[Any, float]:
     """The errors, and the mean time to collect what a fit has used and to make it."""
     costs = []
 
-    def timed(family: str, rest: list[Example]) -> Any:
+    def timed(family: str, rest: list[MeasuredModel]) -> Any:
         started = time.perf_counter()
         predictor, used = fit(family, rest)
         costs.append(time.perf_counter() - started + sum(it.elapsed_s for it in used))
         return predictor.predict
 
-    return left_out(examples, timed), statistics.fmean(costs)
+    return leave_family_out_errors(examples, timed), statistics.fmean(costs)
 
 
 def from_scratch(
-    examples: list[Example], setting: Setting, kept: dict[Any, Predictor]
+    examples: list[MeasuredModel], setting: TrainingSetup, kept: dict[Any, ResourcePredictor]
 ) -> dict[str, Any]:
-    def fit(learner: str, family: str, rest: list[Example]) -> Any:
-        kept[setting.method, learner, family] = made = Predictor.fit(rest, setting, learner)
+    def fit(learner: str, family: str, rest: list[MeasuredModel]) -> Any:
+        kept[setting.method, learner, family] = made = ResourcePredictor.fit(rest, setting, learner)
         return made, rest
 
-    found = {"mean": summary(left_out(examples, lambda _, rest: mean_of(rest)))}
+    found = {
+        "mean": summary(leave_family_out_errors(examples, lambda _, rest: mean_baseline(rest)))
+    }
     for learner in LEARNERS:
         errors, seconds = scored(examples, functools.partial(fit, learner))
         found[learner] = summary(errors) | {"seconds": seconds}
@@ -57,12 +67,12 @@ def from_scratch(
 
 
 def from_few(
-    examples: list[Example], fit: Callable[[str, list[Example]], Predictor], count: int,
+    examples: list[MeasuredModel], fit: Callable[[str, list[MeasuredModel]], ResourcePredictor], count: int,
     rounds: int, scratch: dict[str, Any],
 ) -> dict[str, Any]:  # fmt: skip
     """Each round draws other runs, never of the family that is tested."""
 
-    def on_a_draw(seed: int, family: str, rest: list[Example]) -> Any:
+    def on_a_draw(seed: int, family: str, rest: list[MeasuredModel]) -> Any:
         return fit(family, few := random.Random(seed).sample(rest, count)), few
 
     found = [scored(examples, functools.partial(on_a_draw, seed)) for seed in range(rounds)]
@@ -74,22 +84,24 @@ def from_few(
 
 
 def transfer(
-    old: str, examples: list[Example], setting: Setting, scratch: dict[str, Any],
-    kept: dict[Any, Predictor], rounds: int,
+    old: str, examples: list[MeasuredModel], setting: TrainingSetup, scratch: dict[str, Any],
+    kept: dict[Any, ResourcePredictor], rounds: int,
 ) -> dict[str, Any]:  # fmt: skip
     """The predictor that is adapted has not seen the tested family either."""
     best = min(LEARNERS, key=lambda it: scratch[it]["mean"])
     score = functools.partial(from_few, examples, rounds=rounds, scratch=scratch[best])
 
-    def adapt(family: str, few: list[Example]) -> Predictor:
+    def adapt(family: str, few: list[MeasuredModel]) -> ResourcePredictor:
         return kept[old, best, family].adapted(few, setting)
 
-    unadapted = left_out(examples, lambda family, _: kept[old, best, family].predict)
+    unadapted = leave_family_out_errors(examples, lambda family, _: kept[old, best, family].predict)
     return {
         "learner": best,
         "unadapted": error_summary(unadapted.ravel()),
-        "adapted": {str(it): score(adapt, it) for it in (8, 16, TO_ADAPT)},
-        "control_afresh": score(lambda _, few: Predictor.fit(few, setting, best), TO_ADAPT),
+        "adapted": {str(it): score(adapt, it) for it in (8, 16, MODELS_TO_ADAPT)},
+        "control_afresh": score(
+            lambda _, few: ResourcePredictor.fit(few, setting, best), MODELS_TO_ADAPT
+        ),
     }
 
 
@@ -99,14 +111,14 @@ def main() -> None:
     args, data, kept = parser.parse_args(), {}, {}
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         db, out = args.db or Path(folder, "db"), Path(folder, "predictor.json")
-        for method in METHODS:
+        for method in UPDATE_METHODS:
             setting = ppa.learn(method=method, out=out, db=db).predictor.setting
-            data[method] = saved_examples(db, setting, FROM_SCRATCH), setting
+            data[method] = read_measured_models(db, setting, MODELS_FROM_SCRATCH), setting
         (interval,) = ppa.sql("SELECT median(interval_ms) AS ms FROM bursts", db=db).to_pylist()
-    found = {method: from_scratch(*data[method], kept) for method in METHODS}
+    found = {method: from_scratch(*data[method], kept) for method in UPDATE_METHODS}
     transfers = {
         f"{old} to {new}": transfer(old, *data[new], found[new], kept, args.rounds)
-        for old, new in itertools.permutations(METHODS)
+        for old, new in itertools.permutations(UPDATE_METHODS)
     }
     save(args.out, {"interval_ms": interval["ms"], "from_scratch": found, "transfer": transfers})
 

@@ -22,11 +22,11 @@ from PIL import Image
 
 import ppa
 from ppa import machine
-from ppa.engine.plan import Plan
-from ppa.engine.supply import Supply
-from ppa.engine.workers import Workers, apart
-from ppa.measure.pagecache import evict
-from ppa.shards.store import fresh
+from ppa.engine.compile import compile_plan
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.workers.process_pool import ProcessPool, run_in_subprocess
+from ppa.profiling.page_cache import evict
+from ppa.store.store import allocate_bytes
 
 DISTINCT, EPOCHS = 1000, 50
 SMALL = ["decode_image", "random_flip"]
@@ -70,8 +70,10 @@ def growth(scratch: Path, counts: tuple[int, int], rounds: int) -> dict[str, Any
 
     def both(count: int, _round: int) -> Any:
         arguments = sources[count], scratch / f"store-{count}"
-        built = apart(functools.partial(timed_build, *arguments, "decode_image"), "spawn")
-        return built | apart(functools.partial(first_batch, *arguments), "spawn")
+        built = run_in_subprocess(
+            functools.partial(timed_build, *arguments, "decode_image"), "spawn"
+        )
+        return built | run_in_subprocess(functools.partial(first_batch, *arguments), "spawn")
 
     sizes = {"few": counts[0], "few_again": counts[0], "many": counts[1]}
     rows = interleave({k: functools.partial(both, n) for k, n in sizes.items()}, range(rounds))
@@ -107,15 +109,17 @@ def over_epochs(pipeline: ppa.Pipeline, store: Path, executor: str) -> dict[str,
     return {"early_bytes": early, "late_bytes": late, "ratio": late / early}
 
 
-def _stages_alone(pipeline: ppa.Pipeline, supply: Supply, stop: int) -> Callable[[Any], Any]:
-    plan, feed = Plan(pipeline, 0, stop), supply.parts[0].feed
+def _stages_alone(
+    pipeline: ppa.Pipeline, sample_index: SampleIndex, stop: int
+) -> Callable[[Any], Any]:
+    plan, feed = compile_plan(pipeline, 0, stop), sample_index.parts[0].reader
 
     def run(rows: np.ndarray) -> int:
         columns, drawn = (
-            feed.request(rows).read(slice(None), fresh),
-            plan.draw(0, 0, supply.catalog.ids[rows]),
+            feed.request(rows).read(slice(None), allocate_bytes),
+            plan.draw(0, 0, sample_index.catalog.ids[rows]),
         )
-        samples = (supply.sample(columns, n, row, False) for n, row in enumerate(rows))
+        samples = (sample_index.sample(columns, n, row, False) for n, row in enumerate(rows))
         return sum(len(list(plan.run(it, drawn, n, Counter()))) for n, it in enumerate(samples))
 
     return lambda rows: functools.partial(run, rows)
@@ -123,18 +127,18 @@ def _stages_alone(pipeline: ppa.Pipeline, supply: Supply, stop: int) -> Callable
 
 def efficiency(pipeline: ppa.Pipeline, store: Path, rounds: int) -> dict[str, Any]:
     """A whole build, against reading and running the stages on all cores and keeping nothing."""
-    supply, cores = Supply.from_source(pipeline), machine.usable_cpus()
+    sample_index, cores = SampleIndex.from_source(pipeline), machine.usable_cpus()
 
     def build(_round: int) -> float:
-        return len(supply) / timed_build(pipeline, store, "resize")["build_s"]
+        return len(sample_index) / timed_build(pipeline, store, "resize")["build_s"]
 
     def alone(_round: int) -> float:
         started, chunks = (
             time.perf_counter(),
-            np.array_split(np.arange(len(supply)), len(supply) // 16),
+            np.array_split(np.arange(len(sample_index)), len(sample_index) // 16),
         )
-        make = functools.partial(_stages_alone, pipeline, supply, 2)
-        with contextlib.closing(Workers(cores, make)) as workers:
+        make = functools.partial(_stages_alone, pipeline, sample_index, 2)
+        with contextlib.closing(ProcessPool(cores, make)) as workers:
             return sum(workers.map(chunks, 4 * cores)) / (time.perf_counter() - started)
 
     build(0)
@@ -178,7 +182,7 @@ def main() -> None:
         results = {"efficiency": efficiency(some, scratch / "resized", args.rounds)}
         for executor in ("threads", "processes"):
             measure = functools.partial(over_epochs, some, scratch / "resized", executor)
-            results[f"epochs_with_{executor}"] = apart(measure, "spawn")
+            results[f"epochs_with_{executor}"] = run_in_subprocess(measure, "spawn")
         results["round_trip"] = round_trip(many, scratch / "large")
         shutil.rmtree(scratch / "large")
         log(str(results))

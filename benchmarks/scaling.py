@@ -8,9 +8,9 @@ from typing import Any
 from common import arguments, log, paired, save
 
 import ppa
-from ppa.training.ranks.task import METHODS
-from ppa.training.scaling.model import Link, predict
-from ppa.training.scaling.table import timing_of
+from ppa.jobs.ranks.task import UPDATE_METHODS
+from ppa.jobs.scaling.communication import NetworkLink, predict_step
+from ppa.jobs.scaling.measurements import median_timing
 
 BATCH_SIZES = {"lenet": 256, "alexnet": 4, "googlenet": 4, "inception_v3": 2, "resnet50": 4}
 
@@ -28,21 +28,25 @@ def network(name: str, rounds: int, db: Path) -> dict[str, Any]:
     def predicted_to_measured(method: str) -> dict[str, Any]:
         """Each round's prediction has only that round's one rank and probe."""
         links = [it for it in measured.links if it["method"] == method]
-        links = [Link(it["latency_s"], it["bytes_per_s"], measured.plan.on_gpu) for it in links]
+        links = [
+            NetworkLink(it["latency_s"], it["bytes_per_s"], measured.plan.on_gpu) for it in links
+        ]
         predictions = [
-            predict(timing_of([alone]), method, 2, size, link).step_ms
+            predict_step(median_timing([alone]), method, 2, size, link).step_ms
             for alone, link in zip(trials(1, method), links, strict=True)
         ]
         return paired(predictions, [it["step_ms"] for it in trials(2, method)])
 
-    ratios = {method: predicted_to_measured(method) for method in METHODS}
+    ratios = {method: predicted_to_measured(method) for method in UPDATE_METHODS}
     log(f"{name}: { {method: it['median'] for method, it in ratios.items()} }")
     return {
         "gradient_bytes": size,
         "rows": found.rows,
         "predicted_to_measured": ratios,
         # On one rank, both methods run the same forward and backward pass.
-        "control": paired(*([it["compute_ms"] for it in trials(1, method)] for method in METHODS)),
+        "control": paired(
+            *([it["compute_ms"] for it in trials(1, method)] for method in UPDATE_METHODS)
+        ),
     }
 
 

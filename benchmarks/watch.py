@@ -113,7 +113,9 @@ def accuracy(files: list[Path], rounds: int) -> dict[str, Any]:
 
 
 def watcher() -> psutil.Process:
-    return next(it for it in psutil.Process().children() if "ppa.training.watcher" in it.cmdline())
+    return next(
+        it for it in psutil.Process().children() if "ppa.jobs.watch.watcher" in it.cmdline()
+    )
 
 
 def light_job(steps: int, step_s: float, each: Callable[[int], None]) -> None:

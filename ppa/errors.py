@@ -76,7 +76,7 @@ class SampleError(Error):
         return f"{said}\n{self.traceback}".rstrip()
 
 
-def install_line(name: str) -> str:
+def install_command(name: str) -> str:
     """It names the extra's packages, since ppa may have come from a wheel, a folder or a URL."""
     from importlib import metadata  # which is slow to load
 
@@ -85,21 +85,21 @@ def install_line(name: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
 
 
-def extra(module: str, name: str) -> Any:
+def import_extra(module: str, name: str) -> Any:
     """Import a module that the extra of this name installs."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         cause = f"this needs {error.name}, from ppa's {name} extra"
-        raise InputError(f"{cause}. Install it with: {install_line(name)}") from None
+        raise InputError(f"{cause}. Install it with: {install_command(name)}") from None
 
 
-def reason_for(error: OSError) -> str:
+def os_error_text(error: OSError) -> str:
     """The system's own words, which Arrow buries in a longer message."""
     return os.strerror(error.errno) if error.errno else str(error)
 
 
-def not_known(what: str, name: object, valid: Iterable[str]) -> str:
+def unknown_name_text(what: str, name: object, valid: Iterable[str]) -> str:
     """Say that `name` is not among `valid`, and which of them was probably meant."""
     names = list(valid)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
@@ -107,7 +107,7 @@ def not_known(what: str, name: object, valid: Iterable[str]) -> str:
     return f'{what} "{name}" is not known. {hint}'
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
+def require_int(name: str, value: object, least: int = 1) -> int:
     """Return `value` as an int, or refuse it by `name`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from ppa.errors import InputError, not_known, whole_number
+from ppa.errors import InputError, require_int, unknown_name_text
 from ppa.units import parse_number, parse_rate
 
 T = TypeVar("T")
 
-Place = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 Quantity = str | float
-Listed = str | int | Iterable[Any]
+CommaList = str | int | Iterable[Any]
 """A list, or one comma-separated string."""
 
 
@@ -33,35 +33,35 @@ DISK_PRESETS = {
 }
 
 
-def read(flag: str, parse: Callable[[Any], T], value: Any) -> T:
+def parse_value(flag: str, parse: Callable[[Any], T], value: Any) -> T:
     try:
         return parse(value)
     except ValueError as error:
         raise InputError(f"{flag} {error}.") from None
 
 
-def optional(flag: str, parse: Callable[[Any], T], value: Any) -> T | None:
-    return None if value is None else read(flag, parse, value)
+def parse_optional(flag: str, parse: Callable[[Any], T], value: Any) -> T | None:
+    return None if value is None else parse_value(flag, parse, value)
 
 
-def count(flag: str, value: Any) -> int:
+def parse_count(flag: str, value: Any) -> int:
     """A whole number above zero, which text may write as `1_300_000` or `1.3e6`."""
     if isinstance(value, str | float):
         with contextlib.suppress(ValueError):
             value = int(float(value)) if float(value).is_integer() else value
-    return whole_number(flag, value)
+    return require_int(flag, value)
 
 
-def cap(flag: str, value: Quantity | None, samples: int) -> int:
+def parse_reject_limit(flag: str, value: Quantity | None, samples: int) -> int:
     """How many samples may be skipped: a number, or a share such as `2%`."""
     if value is None:
         return max(10, samples // 100)
     if isinstance(value, str) and value.strip().endswith("%"):
-        return int(read(flag, parse_number, value.strip()[:-1]) * samples / 100)
-    return count(flag, value)
+        return int(parse_value(flag, parse_number, value.strip()[:-1]) * samples / 100)
+    return parse_count(flag, value)
 
 
-def listed(flag: str, value: Listed, parse: Callable[[Any], T]) -> tuple[T, ...]:
+def parse_list(flag: str, value: CommaList, parse: Callable[[Any], T]) -> tuple[T, ...]:
     if isinstance(value, str):
         value = [item.strip() for item in value.split(",") if item.strip()]
     items = tuple(dict.fromkeys(map(parse, value if isinstance(value, Iterable) else [value])))
@@ -70,24 +70,24 @@ def listed(flag: str, value: Listed, parse: Callable[[Any], T]) -> tuple[T, ...]
     return items
 
 
-def choice(flag: str, value: Any, valid: Collection[str]) -> str:
+def parse_choice(flag: str, value: Any, valid: Collection[str]) -> str:
     if value not in valid:
-        raise InputError(not_known(flag, value, valid))
+        raise InputError(unknown_name_text(flag, value, valid))
     return str(value)
 
 
-def choices(flag: str, value: Listed, valid: Collection[str]) -> tuple[str, ...]:
+def parse_choices(flag: str, value: CommaList, valid: Collection[str]) -> tuple[str, ...]:
     whole = (
         [value] if isinstance(value, str) and value in valid else value
     )  # a name may have commas
-    return listed(flag, whole, lambda item: choice(flag, item, valid))
+    return parse_list(flag, whole, lambda item: parse_choice(flag, item, valid))
 
 
-def disk(flag: str, value: Quantity) -> DiskRating:
+def parse_disk(flag: str, value: Quantity) -> DiskRating:
     if isinstance(value, str) and value[:1].isalpha():
         if value.lower() not in DISK_PRESETS:
             raise InputError(
-                f"{not_known(flag, value, DISK_PRESETS)} Or give a rate, such as 200MB/s."
+                f"{unknown_name_text(flag, value, DISK_PRESETS)} Or give a rate, such as 200MB/s."
             )
         return DISK_PRESETS[value.lower()]
-    return DiskRating(read(flag, parse_rate, value))
+    return DiskRating(parse_value(flag, parse_rate, value))

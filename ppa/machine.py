@@ -150,7 +150,7 @@ def can_pin() -> bool:
 
 
 @contextlib.contextmanager
-def pinned(cpus: int | None) -> Iterator[None]:
+def pin_to_cpus(cpus: int | None) -> Iterator[None]:
     """Keep this thread, and the threads that it starts, on `cpus` of the allowed CPUs."""
     if cpus is None or not can_pin():
         yield
@@ -176,12 +176,12 @@ def disk_bytes_read() -> int | None:
     return _io_count("read_bytes")
 
 
-def bytes_asked_for() -> int:
+def logical_bytes_read() -> int:
     """What this process has read, from the page cache too; 0 where unknown."""
     return _io_count("rchar") or 0
 
 
-def stolen_s() -> float:
+def cpu_steal_s() -> float:
     """For how long a hypervisor has kept this thread's CPUs waiting, added up; 0 if unknown."""
     allowed = {f"cpu{number}" for number in os.sched_getaffinity(0)} if can_pin() else set()
     lines = (line.split(None, 9) for line in _read(Path("/proc/stat")).splitlines())
@@ -197,7 +197,7 @@ def cpu_model() -> str:
 
 
 @functools.cache
-def versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     """The versions of Python and of the libraries on which samples and timings depend."""
     found = {"python": platform.python_version()}
     for name in _LIBRARIES:
@@ -206,7 +206,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def here_and_now() -> dict[str, Any]:
+def new_run_metadata() -> dict[str, Any]:
     """What every run records of its start."""
     return {
         "run_id": uuid.uuid4().hex[:8],
@@ -214,6 +214,6 @@ def here_and_now() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu_model": cpu_model(),
         "ram_bytes": usable_ram_bytes(),
-        "versions": json.dumps(versions()),
+        "versions": json.dumps(library_versions()),
         "started_at": datetime.datetime.now(datetime.UTC).replace(tzinfo=None).isoformat(),
     }

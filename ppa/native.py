@@ -82,11 +82,11 @@ def kernel(function: F) -> F:
     return _compiled(function, cache=True, nogil=True)
 
 
-def quick_kernel(function: F) -> F:
+def kernel_holding_gil(function: F) -> F:
     """A kernel so brief that it keeps the GIL: handing it over would take longer."""
     return _compiled(function, cache=True)
 
 
-def routine(function: F) -> F:
+def subroutine(function: F) -> F:
     """A part of kernels that Python never calls, which makes it quicker to compile."""
     return _compiled(function, no_cpython_wrapper=True)

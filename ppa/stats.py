@@ -9,7 +9,7 @@ Z90 = 1.645
 T90 = (6.314, 2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833, 1.812)
 """Student's t at 0.95, from one degree of freedom on. Importing SciPy for it would take 0.4 s."""
 
-LONE_MARGIN = 0.3
+SINGLE_TIMING_MARGIN = 0.3
 """The margin given to a single timing, which has no spread of its own."""
 
 
@@ -30,11 +30,11 @@ def t90(degrees: int) -> float:
     return T90[degrees - 1] if degrees <= len(T90) else Z90 + 1.65 / degrees
 
 
-def summarise(values: Sequence[float]) -> Estimate:
+def median_with_interval(values: Sequence[float]) -> Estimate:
     """The median of independent timings or ratios, with Student's interval."""
     median = statistics.median(values)
     if len(values) == 1:
-        return Estimate.around(median, LONE_MARGIN)
+        return Estimate.around(median, SINGLE_TIMING_MARGIN)
     logs = [math.log(value) for value in values]
     margin = t90(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
     mean = Estimate.around(math.exp(statistics.fmean(logs)), margin)

@@ -7,7 +7,7 @@ import html
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ppa.errors import extra
+from ppa.errors import import_extra
 from ppa.units import format_number
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 
-class Tabular(abc.ABC):
+class TabularResult(abc.ABC):
     @abc.abstractmethod
     def _rows(self) -> list[Row]: ...
 
@@ -30,7 +30,7 @@ class Tabular(abc.ABC):
         return pa.Table.from_pylist(self._rows())
 
     def to_pandas(self) -> Any:
-        extra("pandas", "pandas")
+        import_extra("pandas", "pandas")
         return self.to_arrow().to_pandas()
 
     def _repr_html_(self) -> str:
@@ -50,7 +50,7 @@ def _line(tag: str, values: Sequence[Any]) -> str:
     return f"<tr>{''.join(cells)}</tr>"
 
 
-class Rows(Tabular):
+class RowList(TabularResult):
     """A list of dicts."""
 
     def __init__(self, table: pa.Table) -> None:

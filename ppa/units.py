@@ -88,6 +88,6 @@ def format_duration(seconds: float) -> str:
     return f"{format_number(1000 * seconds)} ms" if seconds < 0.9995 else format_time(seconds)
 
 
-def count_of(count: float, noun: str) -> str:
+def format_count(count: float, noun: str) -> str:
     """`1 core`, `1,200 samples`."""
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"

@@ -2,9 +2,9 @@
 
 import random
 
-from ppa.training.forecasting.kernels.device import DeviceProfile, Overheads
-from ppa.training.forecasting.kernels.model import KernelModel
-from ppa.training.forecasting.kernels.roofline import Roofline
+from ppa.jobs.forecast.kernels.device_profile import DeviceProfile, HostOverheads
+from ppa.jobs.forecast.kernels.kernel_model import KernelModel
+from ppa.jobs.forecast.kernels.roofline import Roofline
 
 FLOPS_PER_US, BYTES_PER_US, CALL_US = 1e7, 5e5, 30
 
@@ -27,7 +27,7 @@ def write_table(path, header, rows):
     return path
 
 
-def steady(kernel_us, host_us, is_gpu=True, name="steady"):
+def constant_time_profile(kernel_us, host_us, is_gpu=True, name="steady"):
     """Every kernel takes the same time, and has just the element-wise roofline."""
     rates = dict.fromkeys(Roofline.model_fields, 1e30)
     roofline = Roofline(
@@ -39,5 +39,5 @@ def steady(kernel_us, host_us, is_gpu=True, name="steady"):
     )  # fmt: skip
     return DeviceProfile(
         name=name, is_gpu=is_gpu, threads=None, sources=["a test"], operators={},
-        overheads=Overheads(host_us={"launch": host_us}), kinds={"elementwise": model},
+        overheads=HostOverheads(host_us={"launch": host_us}), kinds={"elementwise": model},
     )  # fmt: skip

@@ -18,16 +18,16 @@ import typer.main
 import ppa
 from conftest import write_photos
 from devices import linear_rows, write_table
-from jobs import record
 from ppa.cli.main import app
-from ppa.spec.registry import OPS, SOURCES
-from ppa.training import models
-from ppa.training.forecasting.kernels.device import DeviceProfile
-from ppa.training.forecasting.operators import work_of
-from ppa.training.forecasting.resources.graph import Graph, Group
-from ppa.training.forecasting.resources.predictor import Predictor
-from ppa.training.forecasting.work import Tensor
-from ppa.training.ranks.updates import Trainer
+from ppa.jobs import models
+from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
+from ppa.jobs.forecast.operator_work import operator_work
+from ppa.jobs.forecast.resources.predictor import ResourcePredictor
+from ppa.jobs.forecast.resources.step_graph import OperatorGroup, StepGraph
+from ppa.jobs.forecast.work import TensorSpec
+from ppa.jobs.ranks.trainers import RankTrainer
+from ppa.pipeline.definitions import SOURCES, registered_ops
+from training_jobs import record
 
 SPEC = """\
 name: fixture
@@ -52,7 +52,11 @@ def interface():
     found = [
         f"ppa {name} {it}" for name, own in commands.items() for p in own.params for it in p.opts
     ]
-    found += [f"{key}: {it}" for key, own in (OPS | SOURCES).items() for it in own.model_fields]
+    found += [
+        f"{key}: {it}"
+        for key, own in {**registered_ops(), **SOURCES}.items()
+        for it in own.model_fields
+    ]
     for name in ppa.__all__:
         takes = name.islower() or name in ("Loader", "Dataset", "Store")
         arguments = inspect.signature(getattr(ppa, name)).parameters if takes else ()
@@ -62,11 +66,16 @@ def interface():
 
 def forecast_from(folder):
     """Of made-up work, since a captured graph changes with torch."""
-    work = work_of(
-        "addmm", [Tensor((96,)), Tensor((500, 300)), Tensor((300, 96), strides=(1, 300))]
+    work = operator_work(
+        "addmm",
+        [TensorSpec((96,)), TensorSpec((500, 300)), TensorSpec((300, 96), strides=(1, 300))],
     )
-    groups = [Group(it, 0, "linear", [9, 1e9, 1e8, 1e7, 1e7]) for it in ("forward", "backward")]
-    figures = Predictor.read(folder / "resources.json").predict([Graph(groups, [(0, 1, 9)])])
+    groups = [
+        OperatorGroup(it, 0, "linear", [9, 1e9, 1e8, 1e7, 1e7]) for it in ("forward", "backward")
+    ]
+    figures = ResourcePredictor.read(folder / "resources.json").predict(
+        [StepGraph(groups, [(0, 1, 9)])]
+    )
     return [
         DeviceProfile.read(folder / "device.json").costs([work])[0].us,
         *figures.ravel().tolist(),
@@ -79,7 +88,7 @@ def run_everything(folder):
     ppa.build("spec.yaml", folder / "store", split="resize=0.5,center_crop=0.5", codec="zstd")
     ppa.profile("spec.yaml", budget="6s", batch_size=4)
     record(Path("ppa.duckdb"))
-    trainer = Trainer(models.make("lenet", 2), torch.device("cpu"))
+    trainer = RankTrainer(models.make_workload("lenet", 2), torch.device("cpu"))
     with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=3)) as it:
         for _ in range(2):
             it.step()

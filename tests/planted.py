@@ -5,8 +5,8 @@ import itertools
 import random
 
 import ppa
-from ppa.measure.journal import Journal
-from ppa.measure.options import Options
+from ppa.profiling.options import ProfileOptions
+from ppa.profiling.run_log import ProfileRunLog
 from ppa.results.records import ProbeRecord, SplitRecord, StageRecord, TrialRecord
 
 SAMPLES = 100_000
@@ -34,9 +34,9 @@ def plant(
 ):  # fmt: skip
     stages = ["decode_image", {"resize": {"size": size}}]
     pipeline = ppa.Pipeline(source={"path": "."}, stages=stages)
-    options = Options.of(pipeline, workers="1,2", codecs="none")
+    options = ProfileOptions.of(pipeline, workers="1,2", codecs="none")
     options = dataclasses.replace(options, own_workers=own_workers)
-    journal, jitter = Journal(db, "profile", pipeline, options), random.Random(seed)
+    journal, jitter = ProfileRunLog(db, "profile", pipeline, options), random.Random(seed)
     records = [
         StageRecord(0, "source", "storage", False, 10, 100_000, "bytes"),
         StageRecord(1, "decode_image", "decode", False, 1500, 600_000, "uint8"),

@@ -45,8 +45,8 @@ asyncio.run(main())
 """
 RAY = """
 import sys
-from ppa.engine.building.cluster import private_nodes
-with private_nodes() as options:
+from ppa.building.ray_cluster import private_node_options
+with private_node_options() as options:
     from ray.cluster_utils import Cluster
     cluster = Cluster()
     for _ in range(2):

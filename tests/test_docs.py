@@ -8,13 +8,13 @@ import typer.main
 
 import ppa
 from conftest import ROOT, write_photos
-from jobs import record
 from planted import plant
 from ppa.cli.main import app
 from ppa.flags import DISK_PRESETS
+from ppa.jobs.watch.rules.rule_set import BUILT_IN_RULES, RuleSet, thresholds_of
+from ppa.pipeline.definitions import SOURCES, Stage, registered_ops
 from ppa.results.records import Finding
-from ppa.spec.registry import OPS, SOURCES, Stage
-from ppa.training.rules.book import BUILT_IN, Rulebook, thresholds_of
+from training_jobs import record
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
@@ -44,18 +44,18 @@ def test_every_command_and_flag_is_documented(name):
 
 def test_every_op_source_and_option_is_documented():
     text = page("specs") + page("sources") + page("tables") + page("python")
-    for key, declared in (OPS | SOURCES).items():
+    for key, declared in {**registered_ops(), **SOURCES}.items():
         options = set(declared.model_fields) - set(Stage.model_fields)
         assert [word for word in (key, *options) if f"`{word}`" not in text] == []
     assert all(f"`{preset}`" in section("model", "Disks") for preset in DISK_PRESETS)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", BUILT_IN_RULES)
 def test_every_rule_is_documented_with_its_thresholds(name):
     listed = re.search(rf"^\| `{name}` \|.*\| (.*) \|$", section("watch", "Rules"), re.M)[1]
     settings = [f"{name}.{key}={value}" for key, value in re.findall(r"`(\w+)` ([^,]+)", listed)]
-    defaults = {f"{name}.{key}": it for key, it in thresholds_of(BUILT_IN[name]).items()}
-    assert Rulebook.of(settings=settings).settings == defaults
+    defaults = {f"{name}.{key}": it for key, it in thresholds_of(BUILT_IN_RULES[name]).items()}
+    assert RuleSet.of(settings=settings).settings == defaults
 
 
 def test_every_view_and_column_is_documented_and_every_query_runs(tmp_path):

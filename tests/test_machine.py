@@ -38,7 +38,7 @@ def test_a_v1_quota_counts(tmp_path, quota, cpus):
 @pytest.mark.skipif(not machine.can_pin(), reason="needs CPU affinity")
 def test_usable_cpus_follow_affinity_which_is_then_restored():
     before = os.sched_getaffinity(0)
-    with machine.pinned(1):
+    with machine.pin_to_cpus(1):
         assert machine.usable_cpus() == 1
     assert os.sched_getaffinity(0) == before
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import ppa
 from conftest import only_batch
-from ppa.sources.kinds import list_source
+from ppa.sources.dispatch import list_source
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 SIX = {f"{n}.bin": b"%d" % n * 300 * (n + 1) for n in range(6)}

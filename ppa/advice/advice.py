@@ -4,26 +4,33 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ppa.advice.candidate import NOT_TIMED, Candidate, one_a_split
-from ppa.advice.choice import Choice, Verdict, choose, objective_for, reaching, scorer
-from ppa.advice.costs import costs_of
-from ppa.advice.flips import Band, bands, shortfall
-from ppa.advice.mix import mixes
-from ppa.advice.model import Model
-from ppa.advice.question import Question
-from ppa.advice.search import WORTH_A_CHANGE, Search, baseline
-from ppa.advice.setting import Setting
+from ppa.advice.candidate import NOT_TIMED, Candidate, first_per_split
+from ppa.advice.choice import (
+    CandidateChoice,
+    ChoiceVerdict,
+    choose_best,
+    effective_objective,
+    make_scorer,
+    reaching_target,
+)
+from ppa.advice.cost_model import CostModel
+from ppa.advice.crossovers import DiskSpeedRange, explain_missed_target, winners_by_disk_speed
+from ppa.advice.mix import best_mixes
+from ppa.advice.query import AdviceQuery
+from ppa.advice.scenario import TrainingScenario
+from ppa.advice.search import MIN_SPEEDUP, CandidateSearch, find_baseline
+from ppa.advice.split_costs import split_costs
 from ppa.errors import InputError
+from ppa.pipeline.strategy import ORIGINAL
 from ppa.results.records import Finding
 from ppa.results.run import Run
-from ppa.spec.strategy import ORIGINAL
 from ppa.stats import Estimate
-from ppa.tabular import Row, Tabular
-from ppa.units import count_of, format_number
+from ppa.tabular import Row, TabularResult
+from ppa.units import format_count, format_number
 
 
 @dataclass(frozen=True)
-class Confirmation:
+class ConfirmationResult:
     """The pick, timed under the limits that the advice is for."""
 
     run_id: str | None
@@ -33,11 +40,11 @@ class Confirmation:
 
 
 @dataclass(frozen=True)
-class Advice(Tabular):
+class Advice(TabularResult):
     """As a table, it is its `candidates`."""
 
     run: Run
-    verdict: Verdict
+    verdict: ChoiceVerdict
     """`clear`; a `tie`, which the smaller store wins; or `undecided`, and the fastest is named."""
     best: Candidate
     candidates: list[Candidate] = field(repr=False)
@@ -46,12 +53,12 @@ class Advice(Tabular):
     objective: str = field(repr=False)
     mix: Candidate | None = field(repr=False)
     """The fastest mix, if it beats every single split."""
-    flips: list[Band] = field(repr=False)
+    flips: list[DiskSpeedRange] = field(repr=False)
     assumptions: list[str] = field(repr=False)
     findings: list[Finding] = field(repr=False)
-    question: Question = field(repr=False)
-    setting: Setting = field(repr=False)
-    confirmation: Confirmation | None = field(default=None, repr=False)
+    question: AdviceQuery = field(repr=False)
+    setting: TrainingScenario = field(repr=False)
+    confirmation: ConfirmationResult | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         best = self.best
@@ -60,11 +67,11 @@ class Advice(Tabular):
 
     @property
     def baseline(self) -> Candidate | None:
-        return baseline(self.candidates)
+        return find_baseline(self.candidates)
 
     def remember(self) -> None:
         """Make this the advice that `build` takes when it is given no split."""
-        self.run.remember(None if self.question == Question() else self.best.strategy)
+        self.run.remember(None if self.question == AdviceQuery() else self.best.strategy)
 
     def _rows(self) -> list[Row]:
         rows = [{"best": it == self.best, **it.to_dict()} for it in self.candidates]
@@ -100,29 +107,31 @@ class Advice(Tabular):
         }
 
 
-def search_for(run: Run, question: Question) -> Search:
+def candidate_search(run: Run, question: AdviceQuery) -> CandidateSearch:
     if not run.costs:
         raise InputError(f"run {run.run_id} ended before it measured anything. Profile again.")
-    return Search(Model(run, Setting.of(run, question)), question, costs_of(run))
+    return CandidateSearch(
+        CostModel(run, TrainingScenario.of(run, question)), question, split_costs(run)
+    )
 
 
-def lack_of_trials(run: Run) -> str | None:
+def why_no_advice(run: Run) -> str | None:
     """Why the run can give no advice at all, and what to do, or None if it can."""
     if any(trial.split != ORIGINAL for trial in run.trials):
         return None
     return f"it holds no trial of ppa's loader. {_why_untimed(run)}"
 
 
-def advise(run: Run, question: Question) -> Advice:
-    search = search_for(run, question)
-    if lack := lack_of_trials(run):
+def advise(run: Run, question: AdviceQuery) -> Advice:
+    search = candidate_search(run, question)
+    if lack := why_no_advice(run):
         raise InputError(f"run {run.run_id} gives no advice: {lack}")
     setting, candidates = search.model.setting, search.singles()
     fastest = max((c.samples_per_s for c in candidates if c.eligible), default=0)
-    mixed = mixes(search)
-    if not (question.mix and reaching(mixed)):
-        mixed = [c for c in mixed if c.samples_per_s > WORTH_A_CHANGE * fastest]
-    mix = _preferred(mixed)
+    mixed = best_mixes(search)
+    if not (question.mix and reaching_target(mixed)):
+        mixed = [c for c in mixed if c.samples_per_s > MIN_SPEEDUP * fastest]
+    mix = _preferred_mix(mixed)
     if question.mix and mix:
         candidates.append(mix)
 
@@ -133,17 +142,19 @@ def advise(run: Run, question: Question) -> Advice:
             f"no strategy fits. The nearest is {nearest.split}, but {nearest.reason}. "
             'Raise that limit, or profile with the split "none", which stores nothing.'
         )
-    objective = objective_for(question, eligible)
-    score, plain = scorer(objective, question, setting, eligible), baseline(candidates)
+    objective = effective_objective(question, eligible)
+    score, plain = make_scorer(objective, question, setting, eligible), find_baseline(candidates)
     candidates = [
         replace(
-            c, score=score(c, c.samples_per_s), break_even_epochs=_break_even(c, plain, setting)
+            c,
+            score=score(c, c.samples_per_s),
+            break_even_epochs=_break_even_epochs(c, plain, setting),
         )
         if c.eligible
         else c
         for c in candidates
     ]
-    choice = choose([c for c in candidates if c.eligible], question, setting)
+    choice = choose_best([c for c in candidates if c.eligible], question, setting)
     untimed = _untimed_rivals(run, candidates, choice.best)
     findings = [*run.findings, *_findings(search, choice, eligible)]
     if untimed:
@@ -158,7 +169,7 @@ def advise(run: Run, question: Question) -> Advice:
         rivals=[*choice.rivals, *untimed],
         objective=objective,
         mix=mix,
-        flips=[] if untimed else bands(search),
+        flips=[] if untimed else winners_by_disk_speed(search),
         assumptions=setting.assumptions(run) + _objective_assumptions(objective, question, setting),
         findings=findings,
         question=question,
@@ -166,45 +177,49 @@ def advise(run: Run, question: Question) -> Advice:
     )
 
 
-def _lack_of_shared_memory(run: Run) -> Finding | None:
+def _shared_memory_finding(run: Run) -> Finding | None:
     return next((finding for finding in run.findings if finding.rule == "shared_memory"), None)
 
 
 def _why_untimed(run: Run) -> str:
-    if lack := _lack_of_shared_memory(run):
+    if lack := _shared_memory_finding(run):
         return f"{lack.message} {lack.remedy}"
     return "Profile again, to the end, with a larger --budget and room in --scratch."
 
 
 def _untimed_rivals(run: Run, candidates: list[Candidate], best: Candidate) -> list[Candidate]:
     """The splits that only the lack of a trial keeps from being picked."""
-    if best.bottleneck == "target" and best is baseline(candidates):  # nothing is cheaper
+    if best.bottleneck == "target" and best is find_baseline(candidates):  # nothing is cheaper
         return []
     untimed = [candidate for candidate in candidates if candidate.reason == NOT_TIMED]
-    if _lack_of_shared_memory(run):  # torch's DataLoader can't run here
+    if _shared_memory_finding(run):  # torch's DataLoader can't run here
         untimed = [candidate for candidate in untimed if candidate.executor != "dataloader"]
-    return one_a_split(untimed)
+    return first_per_split(untimed)
 
 
-def _preferred(mixed: list[Candidate]) -> Candidate | None:
+def _preferred_mix(mixed: list[Candidate]) -> Candidate | None:
     """The first codec's mix, unless another's is surely faster."""
     best = None
     for candidate in mixed:
-        if best is None or candidate.cautious_rate > WORTH_A_CHANGE * best.samples_per_s:
+        if best is None or candidate.cautious_rate > MIN_SPEEDUP * best.samples_per_s:
             best = candidate
     return best
 
 
-def _break_even(candidate: Candidate, plain: Candidate | None, setting: Setting) -> float | None:
+def _break_even_epochs(
+    candidate: Candidate, plain: Candidate | None, setting: TrainingScenario
+) -> float | None:
     if plain is None or candidate.samples_per_s <= plain.samples_per_s:
         return None
     saved_s = setting.samples * (1 / plain.samples_per_s - 1 / candidate.samples_per_s)
     return candidate.build_s / saved_s
 
 
-def _objective_assumptions(objective: str, question: Question, setting: Setting) -> list[str]:
+def _objective_assumptions(
+    objective: str, question: AdviceQuery, setting: TrainingScenario
+) -> list[str]:
     said = (
-        [f"{count_of(question.epochs, 'epoch')} (--epochs)."]
+        [f"{format_count(question.epochs, 'epoch')} (--epochs)."]
         if objective in ("time", "cost")
         else []
     )
@@ -218,17 +233,17 @@ def _objective_assumptions(objective: str, question: Question, setting: Setting)
     return said
 
 
-def _findings(search: Search, choice: Choice, eligible: list[Candidate]) -> list[Finding]:
+def _findings(
+    search: CandidateSearch, choice: CandidateChoice, eligible: list[Candidate]
+) -> list[Finding]:
     findings, best, target = [], choice.best, search.question.target
     if choice.verdict == "undecided":
-        rivals = ", ".join(rival.strategy_id for rival in one_a_split(choice.rivals))
+        rivals = ", ".join(rival.strategy_id for rival in first_per_split(choice.rivals))
         remedy = "Profile with a larger --budget and more --samples, on a quiet machine."
         message = f"{best.strategy_id} can't be told from {rivals} to within 10%."
         findings.append(Finding("undecided", "fired", message, remedy))
     risky = max(eligible, key=lambda candidate: candidate.samples_per_s)
-    passed_over = risky.samples_per_s > max(
-        risky.cautious_rate, WORTH_A_CHANGE * best.samples_per_s
-    )
+    passed_over = risky.samples_per_s > max(risky.cautious_rate, MIN_SPEEDUP * best.samples_per_s)
     if passed_over and search.question.objective == "speed":
         message = f"{risky.strategy_id} may be faster, but it would leave the CPU little to spare."
         remedy = f"To time it, profile with --codecs none,{risky.codec} and this --disk."
@@ -241,7 +256,7 @@ def _findings(search: Search, choice: Choice, eligible: list[Candidate]) -> list
         findings.append(
             Finding("beyond_cores", "fired", message, "Profile on that machine to be sure.")
         )
-    if target and not reaching(eligible):
+    if target and not reaching_target(eligible):
         fastest = max(eligible, key=lambda candidate: candidate.samples_per_s)
-        findings.append(Finding("target", "fired", shortfall(search, fastest, target)))
+        findings.append(Finding("target", "fired", explain_missed_target(search, fastest, target)))
     return findings

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from ppa.advice.model import Blend, Doubts, Model, Prediction
-from ppa.spec.strategy import Strategy
-from ppa.stats import Estimate, summarise
+from ppa.advice.cost_model import CostModel, SplitShares, ThroughputPrediction, Uncertainty
+from ppa.pipeline.strategy import Strategy
+from ppa.stats import Estimate, median_with_interval
 
 NOT_TIMED = "no trial timed it"
 """The `reason` of a candidate that would otherwise be eligible."""
@@ -58,8 +58,8 @@ class Candidate:
     """Under the objective: samples a second, seconds, money, or the weighted sum."""
     cautious_rate: float = field(default=0.0, repr=False, compare=False)
     """The rate if a codec that was only predicted takes the most CPU time that it may."""
-    blend: Blend = field(default=(), repr=False, compare=False)
-    doubts: Doubts = field(default_factory=dict, repr=False, compare=False)
+    blend: SplitShares = field(default=(), repr=False, compare=False)
+    doubts: Uncertainty = field(default_factory=dict, repr=False, compare=False)
     rounds: Mapping[int, float] = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -103,24 +103,26 @@ class Candidate:
         """This rate ÷ the other's. Trials of one round are paired, so that drift cancels."""
         shared = self.rounds.keys() & other.rounds.keys()
         if len(shared) > 1:
-            return summarise([self.rounds[round_] / other.rounds[round_] for round_ in shared])
+            return median_with_interval(
+                [self.rounds[round_] / other.rounds[round_] for round_ in shared]
+            )
         sources = self.doubts.keys() | other.doubts.keys()
         margin = math.hypot(*(self.doubts.get(s, 0) - other.doubts.get(s, 0) for s in sources))
         return Estimate.around(self.samples_per_s / other.samples_per_s, margin)
 
 
-def one_a_split(candidates: list[Candidate]) -> list[Candidate]:
+def first_per_split(candidates: list[Candidate]) -> list[Candidate]:
     """The first of each split, which is its plainest, so that a sentence can list them."""
     return list({(c.split, c.rewrites): c for c in reversed(candidates)}.values())[::-1]
 
 
-def _cache_state(prediction: Prediction) -> str:
+def _cache_state(prediction: ThroughputPrediction) -> str:
     if prediction.cached_share == 1:
         return "warm"
     return "cold" if prediction.cached_share < 0.01 else "partial"
 
 
-def _timed(model: Model, strategy: Strategy, cache: str) -> dict[int, float]:
+def _measured_rates(model: CostModel, strategy: Strategy, cache: str) -> dict[int, float]:
     """By round, the rates of the trials that ran just this, in just this setting."""
     if cache == "cold" and not model.setting.as_profiled:
         return {}
@@ -137,13 +139,15 @@ def _timed(model: Model, strategy: Strategy, cache: str) -> dict[int, float]:
     }
 
 
-def assess(model: Model, blend: Blend, strategy: Strategy, in_memory: bool = False) -> Candidate:
+def evaluate_strategy(
+    model: CostModel, blend: SplitShares, strategy: Strategy, in_memory: bool = False
+) -> Candidate:
     workers = strategy.workers or model.setting.cpus
     prediction = model.predict(blend, min(workers, model.setting.cpus), strategy.shuffle, in_memory)
     cache = "memory" if in_memory else _cache_state(prediction)
     rate, doubts = prediction.rate, prediction.binding.doubts
-    if rounds := _timed(model, strategy, cache):
-        rate = summarise(list(rounds.values()))
+    if rounds := _measured_rates(model, strategy, cache):
+        rate = median_with_interval(list(rounds.values()))
         doubts = {f"{strategy.strategy_id} {cache}": math.log(rate.high / rate.low) / 2}
     size, build = model.size(blend), model.build_time(blend)
     reason = next((cost.reason for cost, _ in blend if not cost.eligible), None)

@@ -5,27 +5,29 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ppa.advice.candidate import Candidate
-from ppa.advice.money import money
-from ppa.advice.question import Question
-from ppa.advice.search import WORTH_A_CHANGE, baseline
-from ppa.advice.setting import Setting
+from ppa.advice.pricing import total_price
+from ppa.advice.query import AdviceQuery
+from ppa.advice.scenario import TrainingScenario
+from ppa.advice.search import MIN_SPEEDUP, find_baseline
 
-Verdict = Literal["clear", "tie", "undecided"]
-Score = Callable[[Candidate, float], float]
+ChoiceVerdict = Literal["clear", "tie", "undecided"]
+ScoreFn = Callable[[Candidate, float], float]
 """A candidate's score if it ran at the given rate."""
 
-TIE_REACH = 0.10
+TIE_TOLERANCE = 0.10
 
 
 @dataclass(frozen=True)
-class Choice:
+class CandidateChoice:
     best: Candidate
-    verdict: Verdict
+    verdict: ChoiceVerdict
     rivals: list[Candidate]
     """The others that can't be told from the leader."""
 
 
-def scorer(objective: str, question: Question, setting: Setting, field: list[Candidate]) -> Score:
+def make_scorer(
+    objective: str, question: AdviceQuery, setting: TrainingScenario, field: list[Candidate]
+) -> ScoreFn:
     def training_s(rate: float) -> float:
         return question.epochs * setting.samples / rate
 
@@ -39,38 +41,42 @@ def scorer(objective: str, question: Question, setting: Setting, field: list[Can
         fast = scaled(rate, [c.samples_per_s for c in field])
         return sum(w * part for w, part in zip(question.weights, (quick, small, fast), strict=True))
 
-    scores: dict[str, Score] = {
+    scores: dict[str, ScoreFn] = {
         "speed": lambda _, rate: rate,
         "time": lambda candidate, rate: candidate.build_s + training_s(rate),
-        "cost": lambda candidate, rate: money(candidate, rate, question, setting),
+        "cost": lambda candidate, rate: total_price(candidate, rate, question, setting),
         "weights": weighted,
     }
     return scores[objective]
 
 
-def reaching(field: list[Candidate]) -> list[Candidate]:
+def reaching_target(field: list[Candidate]) -> list[Candidate]:
     return [candidate for candidate in field if candidate.bottleneck == "target"]
 
 
-def objective_for(question: Question, field: list[Candidate]) -> str:
+def effective_objective(question: AdviceQuery, field: list[Candidate]) -> str:
     """Strategies that reach the target are all as fast, so among them the cheapest is best."""
-    return "cost" if question.objective == "speed" and reaching(field) else question.objective
+    return (
+        "cost" if question.objective == "speed" and reaching_target(field) else question.objective
+    )
 
 
-def choose(field: list[Candidate], question: Question, setting: Setting) -> Choice:
+def choose_best(
+    field: list[Candidate], question: AdviceQuery, setting: TrainingScenario
+) -> CandidateChoice:
     """The best of the eligible candidates."""
-    objective = objective_for(question, field)
+    objective = effective_objective(question, field)
     score, sign = (
-        scorer(objective, question, setting, field),
+        make_scorer(objective, question, setting, field),
         -1 if objective in ("time", "cost") else 1,
     )
 
     def merit(candidate: Candidate, rate: float | None = None) -> float:
         return sign * score(candidate, rate or candidate.samples_per_s)
 
-    if enough := reaching(field):
+    if enough := reaching_target(field):
         enough = [c for c in enough if not c.rewrites] or enough
-        return Choice(baseline(enough) or max(enough, key=merit), "clear", [])
+        return CandidateChoice(find_baseline(enough) or max(enough, key=merit), "clear", [])
 
     def is_safe(candidate: Candidate) -> bool:
         """A codec gains little and may lose much, so it has to be its split's best at worst."""
@@ -87,7 +93,7 @@ def choose(field: list[Candidate], question: Question, setting: Setting) -> Choi
             c
             for c in field
             if not c.rewrites
-            or merit(c, c.ratio_to(exact).low * exact.samples_per_s / WORTH_A_CHANGE) > merit(exact)
+            or merit(c, c.ratio_to(exact).low * exact.samples_per_s / MIN_SPEEDUP) > merit(exact)
         ]
     leader = max(field, key=lambda candidate: (merit(candidate), -candidate.bytes_total))
     ratios = [(other, other.ratio_to(leader)) for other in field if other is not leader]
@@ -98,13 +104,13 @@ def choose(field: list[Candidate], question: Question, setting: Setting) -> Choi
     ]
     rivals = [candidate for candidate, _ in close]
     if not close:
-        return Choice(leader, "clear", [])
+        return CandidateChoice(leader, "clear", [])
 
     def is_narrow(candidate: Candidate, low: float, high: float) -> bool:
         centre = 1 if objective == "speed" else candidate.samples_per_s / leader.samples_per_s
-        return low / centre >= 1 - TIE_REACH and high / centre <= 1 + TIE_REACH
+        return low / centre >= 1 - TIE_TOLERANCE and high / centre <= 1 + TIE_TOLERANCE
 
     if not all(is_narrow(candidate, ratio.low, ratio.high) for candidate, ratio in close):
-        return Choice(leader, "undecided", rivals)
+        return CandidateChoice(leader, "undecided", rivals)
     smallest = min([leader, *rivals], key=lambda candidate: candidate.bytes_total)
-    return Choice(smallest, "tie", [c for c in (leader, *rivals) if c is not smallest])
+    return CandidateChoice(smallest, "tie", [c for c in (leader, *rivals) if c is not smallest])

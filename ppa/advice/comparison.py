@@ -8,27 +8,27 @@ from dataclasses import asdict, dataclass, field
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-from ppa.advice.differences import Difference, differences
+from ppa.advice.run_config import ConfigDifference, config_differences
 from ppa.errors import InputError
+from ppa.pipeline.strategy import CACHES
 from ppa.results.run import Run
-from ppa.spec.strategy import CACHES
-from ppa.stats import LONE_MARGIN, Z90, Estimate
-from ppa.tabular import Row, Tabular
+from ppa.stats import SINGLE_TIMING_MARGIN, Z90, Estimate
+from ppa.tabular import Row, TabularResult
 
-FALSE_ALARMS = 0.02
+FALSE_ALARM_RATE = 0.02
 """The chance that the gate fails though every true ratio is just at its threshold."""
-_LEAST_NOISE = 0.03
+_MIN_NOISE = 0.03
 _STAGE_DRIFT = 1.5
 """Stages are timed in one short stretch, so they drift further than strategies."""
-_BORROWED = 4
+_POOLED_DEGREES = 4
 """Degrees of freedom that a strategy's spread takes from its run's, since it has few trials."""
-_MEDIAN_LOSS = 1.2
+_MEDIAN_ERROR_RATIO = 1.2
 """A median's standard error over a mean's."""
 FASTEST = "fastest"
 
 
 @dataclass(frozen=True)
-class Change:
+class SpeedChange:
     kind: str
     """`stage`, `strategy`, or `fastest` for each run's fastest strategy in a cache state."""
     name: str
@@ -50,11 +50,11 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Comparison(Tabular):
+class Comparison(TabularResult):
     a: Run
     b: Run
-    differences: list[Difference] = field(repr=False)
-    changes: list[Change] = field(repr=False)
+    differences: list[ConfigDifference] = field(repr=False)
+    changes: list[SpeedChange] = field(repr=False)
     fail_below: float | None
 
     @property
@@ -80,7 +80,7 @@ class Comparison(Tabular):
         return f"Run {self.b.run_id} against {self.a.run_id}. They differ in {changed}.", ()
 
 
-class _Figure(NamedTuple):
+class _Speed(NamedTuple):
     name: str
     rate: float
     error: float
@@ -89,57 +89,61 @@ class _Figure(NamedTuple):
     size: float | None
 
 
-_Figures = dict[tuple[str, str, str | None], _Figure]
+_Speeds = dict[tuple[str, str, str | None], _Speed]
 """By kind, name and cache."""
 
 
-def _logs(run: Run) -> dict[tuple[str, str], list[float]]:
+def _log_rates(run: Run) -> dict[tuple[str, str], list[float]]:
     logs = defaultdict(list)
     for trial in run.trials:
         logs[trial.strategy_id, trial.cache].append(math.log(trial.samples_per_s))
     return logs
 
 
-def _squares(values: list[float]) -> float:
+def _sum_of_squares(values: list[float]) -> float:
     return len(values) * statistics.pvariance(values)
 
 
-def _noise(timings: Collection[list[float]]) -> float:
+def _pooled_noise(timings: Collection[list[float]]) -> float:
     """How far a trial strays from its repeats. A whole run may stray as far from the next."""
     if not (freedom := sum(len(values) - 1 for values in timings)):
-        return LONE_MARGIN / Z90
-    return max(math.sqrt(sum(map(_squares, timings)) / freedom), _LEAST_NOISE)
+        return SINGLE_TIMING_MARGIN / Z90
+    return max(math.sqrt(sum(map(_sum_of_squares, timings)) / freedom), _MIN_NOISE)
 
 
-def _timed(row: Row, values: list[float], noise: float) -> _Figure:
-    variance = (_squares(values) + _BORROWED * noise**2) / (len(values) - 1 + _BORROWED)
+def _strategy_speed(row: Row, values: list[float], noise: float) -> _Speed:
+    variance = (_sum_of_squares(values) + _POOLED_DEGREES * noise**2) / (
+        len(values) - 1 + _POOLED_DEGREES
+    )
     # Three trials that agree are more often luck than a sign of steadiness.
-    error = _MEDIAN_LOSS * max(math.sqrt(variance), noise) / math.sqrt(len(values))
+    error = _MEDIAN_ERROR_RATIO * max(math.sqrt(variance), noise) / math.sqrt(len(values))
     rate = math.exp(statistics.median(values))
-    return _Figure(row["strategy_id"], rate, error, noise, row["bytes_per_sample"])
+    return _Speed(row["strategy_id"], rate, error, noise, row["bytes_per_sample"])
 
 
-def _figures(run: Run) -> _Figures:
-    found: _Figures = {}
-    logs = _logs(run)
-    noise = _noise(logs.values())
+def _speeds(run: Run) -> _Speeds:
+    found: _Speeds = {}
+    logs = _log_rates(run)
+    noise = _pooled_noise(logs.values())
     frozen = {split.split for split in run.splits if not (split.eligible or split.rewrites)}
     for cache in CACHES:
         rows = [row for row in run.strategies if row["cache"] == cache]
-        timed = [(row, _timed(row, logs[row["strategy_id"], cache], noise)) for row in rows]
+        timed = [
+            (row, _strategy_speed(row, logs[row["strategy_id"], cache], noise)) for row in rows
+        ]
         exact = [it for row, it in timed if not (row["split"] in frozen or row["rewrites"])]
         if exact:
             found[FASTEST, "", cache] = max(exact, key=lambda figure: figure.rate)
         found |= {("strategy", figure.name, cache): figure for _, figure in timed}
     for it in run.stages:
         rate, error = 1e6 / max(it.cpu_us, 0.001), it.cpu_variation / math.sqrt(run.about.sampled)
-        figure = _Figure(it.stage, rate, error, _STAGE_DRIFT * noise, it.bytes_out)
+        figure = _Speed(it.stage, rate, error, _STAGE_DRIFT * noise, it.bytes_out)
         found["stage", it.stage, None] = figure
     return found
 
 
-def compare(a: Run, b: Run, fail_below: float | None) -> Comparison:
-    before, after = _figures(a), _figures(b)
+def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
+    before, after = _speeds(a), _speeds(b)
     gated = sum(kind != "stage" for kind, _, _ in before.keys() & after.keys())
     if fail_below and not gated:
         raise InputError(
@@ -147,23 +151,25 @@ def compare(a: Run, b: Run, fail_below: float | None) -> Comparison:
             "--fail-below has nothing to check. Profile both with the same options."
         )
     # Of dozens of intervals some always miss, so the gate widens each by their number.
-    z_error, z_drift = (NormalDist().inv_cdf(1 - FALSE_ALARMS / n) for n in (max(gated, 1), 1))
+    z_error, z_drift = (NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / n) for n in (max(gated, 1), 1))
 
-    def change(kind: str, name: str, cache: str | None) -> Change:
+    def change(kind: str, name: str, cache: str | None) -> SpeedChange:
         old, new = before.get((kind, name, cache)), after.get((kind, name, cache))
         name = " → ".join(dict.fromkeys(it.name for it in (old, new) if it))
         rates = (old.rate if old else None, new.rate if new else None)
         sizes = (old.size if old else None, new.size if new else None)
         if not (old and new):
-            return Change(kind, name, cache, *rates, *sizes)
+            return SpeedChange(kind, name, cache, *rates, *sizes)
         error, drift = math.hypot(old.error, new.error), math.hypot(old.drift, new.drift)
         ratio = Estimate.around(new.rate / old.rate, Z90 * math.hypot(error, drift))
         verdict = "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "unclear"
         if kind == "stage" or not fail_below:
-            return Change(kind, name, cache, *rates, *sizes, *ratio, verdict)
+            return SpeedChange(kind, name, cache, *rates, *sizes, *ratio, verdict)
         limit = fail_below / math.exp(math.hypot(z_error * error, z_drift * drift))
-        return Change(
+        return SpeedChange(
             kind, name, cache, *rates, *sizes, *ratio, verdict, ratio.value < limit, limit
         )
 
-    return Comparison(a, b, differences(a, b), [change(*it) for it in after | before], fail_below)
+    return Comparison(
+        a, b, config_differences(a, b), [change(*it) for it in after | before], fail_below
+    )

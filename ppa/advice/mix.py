@@ -10,9 +10,9 @@ import highspy
 import numpy as np
 
 from ppa.advice.candidate import Candidate
-from ppa.advice.costs import Cost
-from ppa.advice.model import Blend
-from ppa.advice.search import Search
+from ppa.advice.cost_model import SplitShares
+from ppa.advice.search import CandidateSearch
+from ppa.advice.split_costs import SplitCost
 
 Constraint = tuple[list[float], float]
 """Coefficients, and the most that their product with the unknowns may be."""
@@ -21,7 +21,7 @@ _STEPS = 1000
 """Shares are whole thousandths."""
 
 
-def _solve(constraints: list[Constraint]) -> list[float]:
+def _maximize_sum(constraints: list[Constraint]) -> list[float]:
     count = len(constraints[0][0])
     columns = np.arange(count, dtype=np.int32)
     solver = highspy.Highs()
@@ -38,7 +38,7 @@ def _solve(constraints: list[Constraint]) -> list[float]:
     return list(solver.getSolution().col_value) if solved else []
 
 
-def _rounded(costs: list[Cost], rates: list[float]) -> Blend:
+def _round_shares(costs: list[SplitCost], rates: list[float]) -> SplitShares:
     """Rounds towards the smallest split, so that a limit that was met exactly is still met."""
     steps = [int(_STEPS * max(rate, 0) / sum(rates) + 1e-6) for rate in rates]
     used = [place for place, rate in enumerate(rates) if rate > 1e-9 * sum(rates)]
@@ -46,17 +46,19 @@ def _rounded(costs: list[Cost], rates: list[float]) -> Blend:
     return [(cost, step / _STEPS) for cost, step in zip(costs, steps, strict=True) if step]
 
 
-def _blends(search: Search, costs: list[Cost]) -> Iterator[Blend]:
+def _optimal_shares(search: CandidateSearch, costs: list[SplitCost]) -> Iterator[SplitShares]:
     setting, limit = search.model.setting, search.question.storage_bytes
     stored = [([setting.samples * c.stored_bytes - limit for c in costs], 0.0)] if limit else []
     footprints = [setting.samples * search.model.cacheable_bytes(cost) for cost in costs]
     fitting = [([footprint - setting.ram_bytes for footprint in footprints], 0.0)]
     shuffle = (search.model.run.options["shuffles"] or ["block"])[-1]
 
-    def best(cached: float, extra: list[Constraint]) -> Blend:
+    def best(cached: float, extra: list[Constraint]) -> SplitShares:
         demands = search.model.demands(setting.cpus, cached, shuffle)
-        rates = _solve([([d.per_sample(c) for c in costs], d.capacity) for d in demands] + extra)
-        return _rounded(costs, rates) if sum(rates) > 1e-9 else []
+        rates = _maximize_sum(
+            [([d.per_sample(c) for c in costs], d.capacity) for d in demands] + extra
+        )
+        return _round_shares(costs, rates) if sum(rates) > 1e-9 else []
 
     # Caching is not linear. So solve for a mix that fits in RAM, and then for one that does not,
     # a few times, each with the share of hits that the last answer would get.
@@ -68,7 +70,7 @@ def _blends(search: Search, costs: list[Cost]) -> Iterator[Blend]:
         cached = search.model.cached_share(blend, shuffle) if blend else 0.0
 
 
-def mixes(search: Search) -> list[Candidate]:
+def best_mixes(search: CandidateSearch) -> list[Candidate]:
     """The best mix for each codec, where that is more than a single split."""
     found = []
     eligible = [
@@ -78,7 +80,7 @@ def mixes(search: Search) -> list[Candidate]:
     ]
     for codec in dict.fromkeys(cost.codec for cost in eligible if not cost.in_source):
         costs = [cost for cost in eligible if cost.in_source or cost.codec == codec]
-        blends = {tuple(blend) for blend in _blends(search, costs) if len(blend) > 1}
+        blends = {tuple(blend) for blend in _optimal_shares(search, costs) if len(blend) > 1}
         options = [c for c in map(search.best_of, sorted(blends, key=str)) if c.eligible]
         if options:
             found.append(max(options, key=lambda candidate: candidate.samples_per_s))

@@ -5,38 +5,38 @@ import functools
 import itertools
 from dataclasses import dataclass, replace
 
-from ppa.advice.candidate import Candidate, assess
-from ppa.advice.costs import Cost
-from ppa.advice.model import Blend, Model
-from ppa.advice.money import money
-from ppa.advice.question import Question
-from ppa.spec.strategy import NONE, ORIGINAL, Strategy, Variant
+from ppa.advice.candidate import Candidate, evaluate_strategy
+from ppa.advice.cost_model import CostModel, SplitShares
+from ppa.advice.pricing import total_price
+from ppa.advice.query import AdviceQuery
+from ppa.advice.split_costs import SplitCost
+from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy, Variant
 from ppa.units import format_size
 
-WORTH_A_CHANGE = 1.05
+MIN_SPEEDUP = 1.05
 """What another shuffle mode, shard size or worker count must surely gain to replace the first."""
 
 
 @dataclass(frozen=True)
-class Search:
-    model: Model
-    question: Question
-    costs: list[Cost]
+class CandidateSearch:
+    model: CostModel
+    question: AdviceQuery
+    costs: list[SplitCost]
     guesses: bool = False
     """Whether untimed splits get a rate from their stages' CPU times, to plan trials with."""
 
     @functools.cached_property
-    def preferred(self) -> list[Cost]:
+    def preferred(self) -> list[SplitCost]:
         """For each split and codec, the first executor's, unless another is clearly quicker."""
-        cores, best = self.model.setting.cpus, dict[Variant, Cost]()
+        cores, best = self.model.setting.cpus, dict[Variant, SplitCost]()
 
-        def rate(cost: Cost) -> float:
+        def rate(cost: SplitCost) -> float:
             return self.model.predict([(cost, 1.0)], cores, in_memory=True).rate.value
 
         for cost in self.costs:
             first = best.setdefault(cost.variant, cost)
             warm, theirs = (replace(it, memory_us=None) for it in (cost, first))
-            if cost is not first and rate(warm) > WORTH_A_CHANGE * rate(theirs):
+            if cost is not first and rate(warm) > MIN_SPEEDUP * rate(theirs):
                 best[cost.variant] = cost
         return list(best.values())
 
@@ -53,7 +53,9 @@ class Search:
                 found.append(self.best_of([(cost, 1.0)], in_memory=True, quick=quick))
         return found
 
-    def best_of(self, blend: Blend, in_memory: bool = False, quick: bool = False) -> Candidate:
+    def best_of(
+        self, blend: SplitShares, in_memory: bool = False, quick: bool = False
+    ) -> Candidate:
         options = self.model.run.options
         shares = tuple((cost.split, share) for cost, share in blend)
         stored = [cost for cost, _ in blend if not cost.in_source]
@@ -68,7 +70,7 @@ class Search:
             for variant in variants
         ]
         best, *others = (
-            assess(self.model, blend, replace(strategy, workers=count), in_memory)
+            evaluate_strategy(self.model, blend, replace(strategy, workers=count), in_memory)
             for strategy in strategies
             for count in self.worker_counts(strategy)[: 1 if quick else None]
         )
@@ -77,7 +79,7 @@ class Search:
         for other in others:
             ratio = other.ratio_to(best)
             # Fewer reads can only help where reads are the limit, however unsure the next limit is.
-            faster = (ratio.value if best.bottleneck == "iops" else ratio.low) > WORTH_A_CHANGE
+            faster = (ratio.value if best.bottleneck == "iops" else ratio.low) > MIN_SPEEDUP
             if faster or self._saves_requests(other, best):
                 best = other
         if self.question.target:
@@ -103,13 +105,15 @@ class Search:
         fewer = other.requests_per_epoch < best.requests_per_epoch
         if not (question.objective == "cost" and fewer and other.workers == best.workers):
             return False
-        theirs, own = (money(it, it.samples_per_s, question, setting) for it in (other, best))
+        theirs, own = (total_price(it, it.samples_per_s, question, setting) for it in (other, best))
         return theirs < own
 
     def _fewest_workers(self, candidate: Candidate, target: float) -> Candidate:
         def with_workers(count: int) -> Candidate:
             strategy = replace(candidate.strategy, workers=count)
-            return assess(self.model, candidate.blend, strategy, candidate.cache == "memory")
+            return evaluate_strategy(
+                self.model, candidate.blend, strategy, candidate.cache == "memory"
+            )
 
         counts = range(1, candidate.workers)
         fewest = bisect.bisect_left(counts, target, key=lambda n: with_workers(n).samples_per_s)
@@ -134,7 +138,7 @@ class Search:
         return replace(candidate, eligible=False, reason=reason)
 
 
-def baseline(candidates: list[Candidate]) -> Candidate | None:
+def find_baseline(candidates: list[Candidate]) -> Candidate | None:
     """What the user has today: their own DataLoader, or else reading the source every epoch."""
     today = (c for c in candidates if c.split in (ORIGINAL, NONE) and not c.rewrites)
     return next((c for c in today if c.cache != "memory" and c.basis != "untimed"), None)

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 
 from ppa import flags
 from ppa.api.pipelines import as_pipeline
-from ppa.flags import Place, Quantity
-from ppa.reporting.progress import shown
+from ppa.flags import Quantity, StrPath
+from ppa.reporting.progress import show_progress
 
 if TYPE_CHECKING:
     from ppa.advice.candidate import Candidate
-    from ppa.engine.building.clean import Leftover
-    from ppa.engine.building.verify import Verification
-    from ppa.measure.outcome import BuiltStore
-    from ppa.spec.pipeline import Pipeline
-    from ppa.spec.strategy import Strategy
+    from ppa.building.clean import Leftover
+    from ppa.building.verify import Verification
+    from ppa.pipeline.pipeline import Pipeline
+    from ppa.pipeline.strategy import Strategy
+    from ppa.profiling.store_timing import BuiltStore
 
 
 def build(
-    pipeline: Pipeline | Place,
-    out: Place,
+    pipeline: Pipeline | StrPath,
+    out: StrPath,
     *,
     strategy: Candidate | Strategy | None = None,
     split: str | Mapping[str, float] | None = None,
@@ -36,7 +36,7 @@ def build(
     overwrite: bool = False,
     allow_drop: bool = False,
     ray: str | None = None,
-    db: Place | None = None,
+    db: StrPath | None = None,
     quiet: bool = False,
 ) -> BuiltStore:
     """Run the offline stages, and keep their output in the folder or at the URL `out`.
@@ -46,15 +46,15 @@ def build(
     `allow_drop` lets an update remove more than a tenth of the store's samples.
     `ray` is the address of a cluster to build on, or "local" to start one.
     """
-    from ppa.measure.build import Wish, build
-    from ppa.remote.url import given
+    from ppa.building.build import StrategyRequest, build
+    from ppa.storage.locations import parse_location
 
-    wish = Wish(strategy, split, codec, shard_size, shuffle, rewrites)
-    skip_bad = flags.choice("--on-error", on_error, ("fail", "skip")) == "skip"
-    with shown(quiet) as progress:
+    wish = StrategyRequest(strategy, split, codec, shard_size, shuffle, rewrites)
+    skip_bad = flags.parse_choice("--on-error", on_error, ("fail", "skip")) == "skip"
+    with show_progress(quiet) as progress:
         return build(
             as_pipeline(pipeline),
-            given(out),
+            parse_location(out),
             wish,
             db,
             progress,
@@ -69,8 +69,8 @@ def build(
 
 
 def verify(
-    store: Place,
-    pipeline: Pipeline | Place | None = None,
+    store: StrPath,
+    pipeline: Pipeline | StrPath | None = None,
     *,
     samples: Quantity = 8,
     repair: bool = False,
@@ -80,18 +80,18 @@ def verify(
 
     With `pipeline` it also recomputes `samples`. `repair` rebuilds what is damaged or changed.
     """
-    from ppa.engine.building.verify import verify
-    from ppa.remote.url import given
+    from ppa.building.verify import verify
+    from ppa.storage.locations import parse_location
 
     pipeline = None if pipeline is None else as_pipeline(pipeline)
-    count = flags.count("--samples", samples)
-    with shown(quiet) as progress:
-        return verify(given(store), pipeline, count, repair, progress)
+    count = flags.parse_count("--samples", samples)
+    with show_progress(quiet) as progress:
+        return verify(parse_location(store), pipeline, count, repair, progress)
 
 
-def clean(folder: Place = ".", *, remove: bool = False) -> list[Leftover]:
+def clean(folder: StrPath = ".", *, remove: bool = False) -> list[Leftover]:
     """List or remove what killed commands left in `folder` and the folders in it."""
-    from ppa.engine.building.clean import clean
-    from ppa.remote.url import given
+    from ppa.building.clean import clean
+    from ppa.storage.locations import parse_location
 
-    return clean(given(folder), remove)
+    return clean(parse_location(folder), remove)

@@ -3,8 +3,17 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import AllowFrozen, Data, Db, Json, NoSwap, Spec, option, print_json
-from ppa.reporting.console import console, say
+from ppa.cli.shared import (
+    AllowFrozenOption,
+    DataOption,
+    DbOption,
+    JsonOption,
+    NoSwapOption,
+    SpecArgument,
+    option,
+    print_json,
+)
+from ppa.reporting.console import make_console, print_line
 
 EXAMPLES = [
     "ppa build pipelines/images.yaml --data photos --out store --split resize",
@@ -13,10 +22,10 @@ EXAMPLES = [
 
 
 def command(
-    spec: Spec,
+    spec: SpecArgument,
     out: Annotated[str, option("DIR|URL", "The store's folder.")],
-    data: Data = None,
-    no_swap: NoSwap = False,
+    data: DataOption = None,
+    no_swap: NoSwapOption = False,
     split: Annotated[
         str | None,
         option("SPLIT", "A split, or a mix such as packed=0.4,resize=0.6; else the latest advice."),
@@ -38,7 +47,7 @@ def command(
     max_rejects: Annotated[
         str | None, option("N", "The most to skip, or a share such as 5%; else 1%, or 10.")
     ] = None,
-    allow_frozen: AllowFrozen = False,
+    allow_frozen: AllowFrozenOption = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Build every sample anew, over any store there.")
     ] = False,
@@ -48,12 +57,12 @@ def command(
     ray: Annotated[
         str | None, option("ADDRESS", "Build on this Ray cluster; local starts one.")
     ] = None,
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Run the offline stages over the whole source, and store their output. It resumes."""
-    from ppa.reporting.hints import load_call
-    from ppa.reporting.stores import build_data, print_build
+    from ppa.reporting.next_steps import format_load_call
+    from ppa.reporting.stores import build_json, print_build
 
     store = ppa.build(
         ppa.load(spec, data, swap=not no_swap), out, split=split, rewrites=rewrites, codec=codec,
@@ -62,7 +71,10 @@ def command(
         allow_drop=allow_drop, ray=ray, db=db,
     )  # fmt: skip
     if as_json:
-        print_json(build_data(store))
+        print_json(build_json(store))
         return
-    print_build(terminal := console(), store, out)
-    say(terminal, f"Next: ppa.Loader({load_call(str(spec), data, not no_swap)}, store={out!r})")
+    print_build(terminal := make_console(), store, out)
+    print_line(
+        terminal,
+        f"Next: ppa.Loader({format_load_call(str(spec), data, not no_swap)}, store={out!r})",
+    )

@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Db, Json, option, print_json
-from ppa.reporting.console import console
+from ppa.cli.shared import DbOption, JsonOption, option, print_json
+from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa calibrate", "ppa calibrate linear.csv trace.json --device V100 -o v100.json"]
 _FILES = "Tables of kernel timings, or traces with shapes. Without any, this machine is timed."
@@ -19,11 +19,11 @@ def command(
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="FILE", help="The profile.")
     ] = "ppa-device.json",
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Time a device's kernels, and save the profile that `ppa forecast` needs."""
-    from ppa.reporting.fitting import print_calibration
+    from ppa.reporting.calibration import print_calibration
 
     result = ppa.calibrate(*files or (), device=device, budget=budget, out=out, db=db)
-    print_json(result.to_dict()) if as_json else print_calibration(console(), result)
+    print_json(result.to_dict()) if as_json else print_calibration(make_console(), result)

@@ -4,19 +4,19 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Data, Json, NoSwap, Spec, option, print_json
+from ppa.cli.shared import DataOption, JsonOption, NoSwapOption, SpecArgument, option, print_json
 from ppa.errors import InputError
-from ppa.reporting.console import console
+from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa check pipelines/images.yaml --data photos"]
 
 
 def command(
-    spec: Spec,
-    data: Data = None,
-    no_swap: NoSwap = False,
+    spec: SpecArgument,
+    data: DataOption = None,
+    no_swap: NoSwapOption = False,
     samples: Annotated[str, option("N", "How many to try, spread over the source.")] = "8",
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Validate a spec, run a few samples, and show each stage's output."""
     from ppa.reporting.check import print_check
@@ -25,6 +25,6 @@ def command(
     if as_json:
         print_json(asdict(check))
     else:
-        print_check(console(), check)
+        print_check(make_console(), check)
     if check.failures:
         raise typer.Exit(InputError.exit_status)

@@ -3,9 +3,9 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Db, Json, option, print_json
+from ppa.cli.shared import DbOption, JsonOption, option, print_json
 from ppa.errors import Error
-from ppa.reporting.console import console
+from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa compare 3f2a 9c41", "ppa compare --fail-below 0.9"]
 
@@ -24,8 +24,8 @@ def command(
         str | None,
         option("RATIO", "Exit with 1 if a strategy is surely below this share of A's rate."),
     ] = None,
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Show what changed between two runs, and by how much each stage and strategy did."""
     from ppa.reporting.comparison import print_comparison
@@ -34,6 +34,6 @@ def command(
     if as_json:
         print_json(comparison.to_dict())
     else:
-        print_comparison(console(), comparison)
+        print_comparison(make_console(), comparison)
     if not comparison.ok:
         raise typer.Exit(Error.exit_status)

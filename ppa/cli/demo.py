@@ -5,8 +5,8 @@ import typer
 
 import ppa
 from ppa.api.pipelines import DEMO_REPORT
-from ppa.cli.shared import Data, Db, Json, option, show_advice
-from ppa.reporting.console import console, say
+from ppa.cli.shared import DataOption, DbOption, JsonOption, option, show_advice
+from ppa.reporting.console import make_console, print_line
 
 EXAMPLES = ["ppa demo", "ppa demo speech-flac --data LibriSpeech/test-other"]
 _NAMES = "images, imagenet, large-jpeg, large-png, text, speech-mp3, speech-flac or signals."
@@ -14,17 +14,21 @@ _NAMES = "images, imagenet, large-jpeg, large-png, text, speech-mp3, speech-flac
 
 def command(
     name: Annotated[str, typer.Argument(metavar="[NAME]", help=_NAMES)] = "images",
-    data: Data = None,
+    data: DataOption = None,
     folder: Annotated[
         str, option("DIR", "Where the spec, the data and the report go.")
     ] = "ppa-demo",
     budget: Annotated[str, option("TIME", "How long the profile takes.")] = "60s",
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Profile a bundled pipeline. Without --data it generates its own, and needs no network."""
     advice = ppa.recommend(ppa.demo(name, data=data, folder=folder, budget=budget, db=db))
     show_advice(advice, as_json, measurements=True)
-    say(console(stderr=as_json), f"\nThe report, with charts: {Path(folder, DEMO_REPORT)}")
+    print_line(
+        make_console(stderr=as_json), f"\nThe report, with charts: {Path(folder, DEMO_REPORT)}"
+    )
     if not (as_json or data):
-        say(console(), "This data was generated. For your own, start with: ppa init FOLDER")
+        print_line(
+            make_console(), "This data was generated. For your own, start with: ppa init FOLDER"
+        )

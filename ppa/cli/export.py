@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Db, Json, show_transfer
+from ppa.cli.shared import DbOption, JsonOption, show_transfer
 
 EXAMPLES = ["ppa export -o runs-of-node7", "ppa export 3f2a -o trace.json --format chrome"]
 
@@ -16,8 +16,8 @@ def command(
     format_: Annotated[
         str, typer.Option("--format", metavar="NAME", help="parquet, or chrome for a watched job.")
     ] = "parquet",
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Write runs as Parquet files, for `ppa import`, or a watched job as a Chrome trace."""
     show_transfer("Exported", ppa.export(out, runs or (), format=format_, db=db), as_json)

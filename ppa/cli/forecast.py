@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Db, Json, Model, option, print_json
-from ppa.reporting.console import console
+from ppa.cli.shared import DbOption, JsonOption, ModelArgument, option, print_json
+from ppa.reporting.console import make_console
 
 EXAMPLES = [
     "ppa forecast resnet50 --batch 64",
@@ -14,7 +14,7 @@ _RANKS, _RESOURCES = "More ranks", "Resources"
 
 
 def command(
-    model: Model,
+    model: ModelArgument,
     batch_size: Annotated[
         str, typer.Option("--batch-size", "--batch", metavar="N", help="Of each rank.")
     ] = "32",
@@ -31,8 +31,8 @@ def command(
     loader_cores: Annotated[
         str | None, option("N", "What the loader needs; else by the latest profile.", _RESOURCES)
     ] = None,
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Predict a model's step time, and the input rate that it needs, without training it."""
     from ppa.reporting.forecast import print_forecast
@@ -42,4 +42,4 @@ def command(
         ranks=ranks, method=method, link=link, latency=latency, ranks_per_node=ranks_per_node,
         predictor=predictor, loader_cores=loader_cores, db=db,
     )  # fmt: skip
-    print_json(result.to_dict()) if as_json else print_forecast(console(), result)
+    print_json(result.to_dict()) if as_json else print_forecast(make_console(), result)

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Db, Json, show_transfer
+from ppa.cli.shared import DbOption, JsonOption, show_transfer
 
 EXAMPLES = ["ppa import runs-of-node7 --db team.duckdb"]
 
@@ -13,8 +13,8 @@ def command(
         list[str],
         typer.Argument(metavar="SOURCE...", help="Folders from `ppa export`, or results files."),
     ],
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Add other machines' runs to the results file."""
     show_transfer("Imported", ppa.import_(*sources, db=db), as_json)

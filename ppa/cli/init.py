@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Json, print_json
-from ppa.reporting.console import console, say
+from ppa.cli.shared import JsonOption, print_json
+from ppa.reporting.console import make_console, print_line
 
 EXAMPLES = ["ppa init photos --out photos.yaml"]
 
@@ -17,7 +17,7 @@ def command(
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="FILE", help="The spec to write.")
     ] = "pipeline.yaml",
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Write a starter spec for what is in a folder."""
     from ppa.reporting.check import describe_source
@@ -28,9 +28,11 @@ def command(
     if as_json:
         print_json({"path": out, "source_samples": samples, "classes": classes, "notes": notes})
         return
-    terminal = console()
+    terminal = make_console()
     found = describe_source(samples, len(classes)) if isinstance(samples, int) else folder
-    say(terminal, f"Wrote {out} for {found}.", "bold green")
+    print_line(terminal, f"Wrote {out} for {found}.", "bold green")
     for note in notes:
-        say(terminal, f"! {note}", "yellow")
-    say(terminal, f"Make its stages match your training, then: ppa profile {shlex.quote(out)}")
+        print_line(terminal, f"! {note}", "yellow")
+    print_line(
+        terminal, f"Make its stages match your training, then: ppa profile {shlex.quote(out)}"
+    )

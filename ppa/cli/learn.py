@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Db, Json, option, print_json
-from ppa.reporting.console import console
+from ppa.cli.shared import DbOption, JsonOption, option, print_json
+from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa learn --adapt bundled --ranks 4", "ppa learn --method p2p -o p2p.json"]
 
@@ -18,14 +18,14 @@ def command(
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="FILE", help="The predictor.")
     ] = "ppa-resources.json",
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Learn how models use this machine's cores, memory and network, for `ppa forecast`."""
-    from ppa.reporting.fitting import print_learnt
+    from ppa.reporting.calibration import print_learnt
 
     result = ppa.learn(
         ranks=ranks, method=method, adapt=adapt, models=models, duration=duration,
         out=out, db=db,
     )  # fmt: skip
-    print_json(result.to_dict()) if as_json else print_learnt(console(), result)
+    print_json(result.to_dict()) if as_json else print_learnt(make_console(), result)

@@ -37,9 +37,9 @@ from ppa.cli import (
     verify,
     watch,
 )
-from ppa.cli.shared import example
-from ppa.errors import Error, reason_for
-from ppa.reporting.console import console, say
+from ppa.cli.shared import format_examples
+from ppa.errors import Error, os_error_text
+from ppa.reporting.console import make_console, print_line
 
 INTERRUPTED = 130
 TRACEBACK_VARIABLE = "PPA_TRACEBACK"
@@ -47,7 +47,7 @@ _EXIT_PATIENCE_S = 3.0
 
 app = typer.Typer(
     help="Find which part of an input pipeline to run once, offline, and feed PyTorch from it.",
-    epilog=example("ppa demo"),
+    epilog=format_examples("ppa demo"),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -66,7 +66,7 @@ for _panel, _modules in {
         _name = _module.__name__.rpartition(".")[2].rstrip("_")
         app.command(
             _name,
-            epilog=example(*_module.EXAMPLES),
+            epilog=format_examples(*_module.EXAMPLES),
             rich_help_panel=_panel,
             context_settings=getattr(_module, "CONTEXT", None),
         )(_module.command)
@@ -95,7 +95,7 @@ def _in_words(error: BaseException) -> str:
         cause = f"memory ran out: {error}".rstrip(".: ")
         return f"{cause}. Use fewer workers, or smaller batches or samples."
     if isinstance(error, OSError) and error.errno:
-        return f"{error.filename or 'reading or writing failed'}: {reason_for(error)}."
+        return f"{error.filename or 'reading or writing failed'}: {os_error_text(error)}."
     frame = traceback.extract_tb(error.__traceback__)[-1]
     cause = f"unexpected {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
     return f"{cause.rstrip('.: ')}. {TRACEBACK_VARIABLE}=1 shows how it came about."
@@ -103,7 +103,7 @@ def _in_words(error: BaseException) -> str:
 
 def _complain(text: str) -> None:
     with contextlib.suppress(OSError):  # standard error may be what failed
-        say(console(stderr=True), text, "red")
+        print_line(make_console(stderr=True), text, "red")
 
 
 def _run() -> int:

@@ -3,16 +3,26 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import AllowFrozen, Data, Db, Json, NoSwap, Scratch, Spec, option, show_advice
+from ppa.cli.shared import (
+    AllowFrozenOption,
+    DataOption,
+    DbOption,
+    JsonOption,
+    NoSwapOption,
+    ScratchOption,
+    SpecArgument,
+    option,
+    show_advice,
+)
 
 EXAMPLES = ["ppa profile pipelines/images.yaml --data photos", "ppa profile train.py:make_dataset"]
 _AXES, _LIMITS = "What to time (lists take commas)", "Limits to emulate"
 
 
 def command(
-    spec: Spec,
-    data: Data = None,
-    no_swap: NoSwap = False,
+    spec: SpecArgument,
+    data: DataOption = None,
+    no_swap: NoSwapOption = False,
     samples: Annotated[
         str | None, option("N", "How many to profile; else up to 1,000, by the budget.")
     ] = None,
@@ -35,7 +45,7 @@ def command(
     ] = None,
     shard_sizes: Annotated[str | None, option("A,B", "Such as 16MB,256MB.", _AXES)] = None,
     shuffles: Annotated[str | None, option("A,B", "full, block.", _AXES)] = None,
-    allow_frozen: AllowFrozen = False,
+    allow_frozen: AllowFrozenOption = False,
     allow_lossy: Annotated[
         bool, typer.Option("--allow-lossy", help="Also time inexact rewrites, with their error.")
     ] = False,
@@ -46,10 +56,10 @@ def command(
     disk: Annotated[
         str | None, option("RATE", "Pace cold reads: 200MB/s, or a preset.", _LIMITS)
     ] = None,
-    scratch: Scratch = None,
+    scratch: ScratchOption = None,
     seed: Annotated[int, option("N", "Decides the sample and the order of trials.")] = 0,
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Time every split of a pipeline, and recommend one."""
     pipeline = ppa.load(spec, data, swap=not no_swap)

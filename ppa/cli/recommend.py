@@ -4,8 +4,8 @@ from typing import Annotated, Any
 import typer
 
 import ppa
-from ppa.cli.question import asks
-from ppa.cli.shared import Db, Json, OneRun, OtherSpec, Scratch, show_advice
+from ppa.cli.advice_options import with_advice_options
+from ppa.cli.shared import DbOption, JsonOption, RunArgument, ScratchOption, SpecOption, show_advice
 
 EXAMPLES = [
     "ppa recommend --cpus 16 --disk 200MB/s",
@@ -13,16 +13,16 @@ EXAMPLES = [
 ]
 
 
-@asks
+@with_advice_options
 def command(
-    run: OneRun = None,
+    run: RunArgument = None,
     confirm: Annotated[
         bool, typer.Option("--confirm", help="Time the pick under these limits.")
     ] = False,
-    spec: OtherSpec = None,
-    scratch: Scratch = None,
-    db: Db = None,
-    as_json: Json = False,
+    spec: SpecOption = None,
+    scratch: ScratchOption = None,
+    db: DbOption = None,
+    as_json: JsonOption = False,
     **question: Any,
 ) -> None:
     """Choose a strategy for any CPU and disk, from a saved profile."""

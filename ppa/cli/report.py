@@ -3,14 +3,14 @@ from typing import Annotated, Any
 import typer
 
 import ppa
-from ppa.cli.question import asks
-from ppa.cli.shared import Db, Json, print_json
-from ppa.reporting.console import console, say
+from ppa.cli.advice_options import with_advice_options
+from ppa.cli.shared import DbOption, JsonOption, print_json
+from ppa.reporting.console import make_console, print_line
 
 EXAMPLES = ["ppa report -o report.html", "ppa report --cpus 16 --dataset-size 1300000"]
 
 
-@asks
+@with_advice_options
 def command(
     run: Annotated[
         str | None, typer.Argument(metavar="[RUN]", help="A run's id; else the latest.")
@@ -18,8 +18,8 @@ def command(
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")
     ] = "report.html",
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
     **question: Any,
 ) -> None:
     """Write a profile and its advice, or a watched job, as one HTML page that works offline."""
@@ -29,4 +29,6 @@ def command(
         print_json({"run": about.run_id, "path": str(report.path)})
     else:
         status = "" if about.status == "finished" else f", {about.status}"
-        say(console(), f"Wrote {report.path}, from run {about.run_id} ({about.name}{status}).")
+        print_line(
+            make_console(), f"Wrote {report.path}, from run {about.run_id} ({about.name}{status})."
+        )

@@ -1,13 +1,13 @@
 import sys
 
 import ppa
-from ppa.cli.shared import Db, Json
-from ppa.reporting.console import console
+from ppa.cli.shared import DbOption, JsonOption
+from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa runs --db results.duckdb"]
 
 
-def command(db: Db = None, as_json: Json = False) -> None:
+def command(db: DbOption = None, as_json: JsonOption = False) -> None:
     """List the saved runs, newest first."""
     from ppa.reporting import tables
 
@@ -15,4 +15,4 @@ def command(db: Db = None, as_json: Json = False) -> None:
     if as_json:
         tables.write_json(sys.stdout, result)
     else:
-        tables.print_table(console(), result)
+        tables.print_table(make_console(), result)

@@ -1,14 +1,14 @@
 from typing import Annotated
 
 import ppa
-from ppa.cli.shared import Db, Json, Model, option, print_json
-from ppa.reporting.console import console
+from ppa.cli.shared import DbOption, JsonOption, ModelArgument, option, print_json
+from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa scale lenet", "ppa scale model.py:make --batch-sizes 16,32 --link 100Gbit/s"]
 
 
 def command(
-    model: Model,
+    model: ModelArgument,
     ranks: Annotated[
         str | None, option("N,N", "Else 1,2,4,8,64. What can't run is predicted.")
     ] = None,
@@ -20,8 +20,8 @@ def command(
     link: Annotated[str | None, option("RATE", "Predict for this link; else as probed.")] = None,
     latency: Annotated[str | None, option("TIME", "Of that link; else 20us.")] = None,
     ranks_per_node: Annotated[str, option("N", "How many a --target feeds.")] = "8",
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Measure how a model's training scales over ranks, and the input rate that it needs."""
     from ppa.reporting.scaling import print_scaling
@@ -34,4 +34,4 @@ def command(
     if result and as_json:
         print_json(result.to_dict())
     elif result:
-        print_scaling(console(), result)
+        print_scaling(make_console(), result)

@@ -5,9 +5,9 @@ import typer
 
 import ppa
 from ppa import flags
-from ppa.cli.shared import Db, Json, option
+from ppa.cli.shared import DbOption, JsonOption, option
 from ppa.errors import InputError
-from ppa.reporting.console import console
+from ppa.reporting.console import make_console
 
 EXAMPLES = ['ppa sql "SELECT split, cache, workers, samples_per_s FROM strategies"']
 
@@ -20,19 +20,19 @@ def command(
     write: Annotated[
         bool, typer.Option("--write", help="Allow statements other than queries.")
     ] = False,
-    db: Db = None,
-    as_json: Json = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Query the results."""
     from ppa.reporting import tables
 
-    chosen = "json" if as_json else flags.choice("--format", format, tables.FORMATS)
+    chosen = "json" if as_json else flags.parse_choice("--format", format, tables.FORMATS)
     if chosen == "parquet" and sys.stdout.isatty():
         raise InputError("Parquet is binary. Send it to a file: ppa sql ... > result.parquet")
     result = ppa.sql(query, write=write, db=db)
     if chosen == "parquet":
         tables.write_parquet(sys.stdout.buffer, result)
     elif chosen == "table":
-        tables.print_table(console(), result)
+        tables.print_table(make_console(), result)
     else:
         (tables.write_csv if chosen == "csv" else tables.write_json)(sys.stdout, result)

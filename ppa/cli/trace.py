@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Db, Json, Rules, Settings, option, show_job
+from ppa.cli.shared import DbOption, JsonOption, RulesOption, ThresholdsOption, option, show_job
 
 EXAMPLES = [
     "ppa trace trace.json",
@@ -23,10 +23,10 @@ def command(
     ] = None,
     comm_speedup: Annotated[str | None, option("N", "The same for communication.", _IF)] = None,
     fuse: Annotated[str | None, option("A,B", "Runs of these operators are one.", _IF)] = None,
-    settings: Settings = None,
-    rules: Rules = None,
-    db: Db = None,
-    as_json: Json = False,
+    settings: ThresholdsOption = None,
+    rules: RulesOption = None,
+    db: DbOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Explain the steps in PyTorch profiler traces, and replay them with changes."""
     diagnosis = ppa.trace(

@@ -4,9 +4,9 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import Data, Json, NoSwap, OtherSpec, option, print_json
+from ppa.cli.shared import DataOption, JsonOption, NoSwapOption, SpecOption, option, print_json
 from ppa.errors import Error, InputError
-from ppa.reporting.console import console
+from ppa.reporting.console import make_console
 from ppa.reporting.stores import print_verification
 
 EXAMPLES = ["ppa verify store", "ppa verify store --spec pipelines/images.yaml --repair"]
@@ -14,14 +14,14 @@ EXAMPLES = ["ppa verify store", "ppa verify store --spec pipelines/images.yaml -
 
 def command(
     store: Annotated[str, typer.Argument(metavar="DIR|URL", help="The store's folder.")],
-    spec: OtherSpec = None,
-    data: Data = None,
-    no_swap: NoSwap = False,
+    spec: SpecOption = None,
+    data: DataOption = None,
+    no_swap: NoSwapOption = False,
     samples: Annotated[str, option("N", "How many to recompute, with --spec.")] = "8",
     repair: Annotated[
         bool, typer.Option("--repair", help="Rebuild what is damaged or has changed.")
     ] = False,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Check a store's checksums and its source, and name what is damaged."""
     if data and not spec:
@@ -31,6 +31,6 @@ def command(
     if as_json:
         print_json({"ok": found.ok, **asdict(found)})
     else:
-        print_verification(console(), found)
+        print_verification(make_console(), found)
     if not found.ok:
         raise typer.Exit(Error.exit_status)

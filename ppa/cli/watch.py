@@ -10,9 +10,9 @@ from typing import Annotated, NoReturn
 import typer
 
 import ppa
-from ppa.cli.shared import Db, Rules, Settings, option
-from ppa.errors import InputError, reason_for
-from ppa.reporting.console import console, say
+from ppa.cli.shared import DbOption, RulesOption, ThresholdsOption, option
+from ppa.errors import InputError, os_error_text
+from ppa.reporting.console import make_console, print_line
 
 EXAMPLES = ["ppa watch -- python train.py", "ppa watch --operators 5 -- torchrun train.py"]
 CONTEXT = {"allow_interspersed_args": False}
@@ -32,12 +32,12 @@ def command(
     interval: Annotated[str, option("TIME", "Between readings of the system.")] = "500ms",
     patience: Annotated[str, option("TIME", "How long a rule fires before it is told.")] = "10s",
     operators: Annotated[str | None, option("N", "Run torch.profiler for N steps.")] = None,
-    settings: Settings = None,
-    rules: Rules = None,
+    settings: ThresholdsOption = None,
+    rules: RulesOption = None,
     node: Annotated[str | None, option("NAME", "This node's name; else the host's.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print no findings or summary.")] = False,
     json_out: Annotated[Path | None, option("FILE", "Write the summary there as JSON.")] = None,
-    db: Db = None,
+    db: DbOption = None,
 ) -> None:
     """Run a training job, and say whether it waits for data and what else is wrong."""
     if json_out:
@@ -52,5 +52,9 @@ def command(
         if json_out and watched.diagnosis:
             json_out.write_text(json.dumps(watched.diagnosis.to_dict(), indent=2) + "\n")
     except OSError as error:
-        say(console(stderr=True), f"{json_out} can't be written: {reason_for(error)}.", "red")
+        print_line(
+            make_console(stderr=True),
+            f"{json_out} can't be written: {os_error_text(error)}.",
+            "red",
+        )
     _end_as(watched.exit_status or 0)

@@ -1,1 +1,1 @@
-"""Runs stages, offline into a store and online into NumPy batches."""
+"""The engine: it compiles a pipeline to a plan, and runs that to make NumPy batches."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.shards.packed import ALIGNMENT
-from ppa.shards.values import Bytes
+from ppa.store.packed import ALIGNMENT
+from ppa.store.values import ByteArray
 
 MAX_SPARE = 32
 """Buffers kept for reuse. More come back only when a caller lets go of many batches at once."""
@@ -20,7 +20,7 @@ Lend = Callable[[str, tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 """Gives an array for a field, of a shape and a dtype."""
 
 
-def plain(size: int, alignment: int = ALIGNMENT) -> memoryview:
+def aligned_memory(size: int, alignment: int = ALIGNMENT) -> memoryview:
     """Ordinary memory, by default aligned for vectors."""
     raw = np.empty(size + alignment, np.uint8)
     skip = -raw.ctypes.data % alignment
@@ -28,13 +28,13 @@ def plain(size: int, alignment: int = ALIGNMENT) -> memoryview:
 
 
 class BufferPool:
-    """Lends arrays, and takes each back once nothing refers to it.
+    """A pool of batch buffers. It lends arrays, and takes each back once nothing refers to it.
 
     Every view of an array, and every tensor made from one, keeps the lent array alive, so its
     finaliser runs exactly when the last of them is gone.
     """
 
-    def __init__(self, allocate: Callable[[int], memoryview] = plain) -> None:
+    def __init__(self, allocate: Callable[[int], memoryview] = aligned_memory) -> None:
         self._allocate = allocate
         # No lock: a finaliser may run anywhere, and a deque's ends are atomic.
         self._free: dict[str, deque[memoryview]] = defaultdict(lambda: deque(maxlen=MAX_SPARE))
@@ -46,29 +46,30 @@ class BufferPool:
         except IndexError:
             memory = self._allocate(size)
         memory = memory if len(memory) >= size else self._allocate(size)
-        return lent(memory, shape, dtype, lambda: free.append(memory))
+        return array_over(memory, shape, dtype, lambda: free.append(memory))
 
 
-def lent(
+def array_over(
     memory: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any], give_back: Callable[[], None]
 ) -> NDArray[Any]:
+    """An array in `memory`. `give_back` is called once nothing refers to it."""
     flat = np.frombuffer(memory, dtype, math.prod(shape))
     weakref.finalize(flat, give_back).atexit = False
     return flat.reshape(shape)
 
 
-class Scratch:
+class ScratchMemory:
     """One task's memory for what it reads. After `reset`, the same memory is given out again."""
 
     def __init__(self) -> None:
-        self._memory: Bytes = np.empty(0, np.uint8)
+        self._memory: ByteArray = np.empty(0, np.uint8)
         self._used = 0
 
     def reset(self) -> None:
         self._used = 0
 
-    def __call__(self, size: int) -> Bytes:
+    def __call__(self, size: int) -> ByteArray:
         if self._used + size > len(self._memory):
-            self._memory = np.asarray(plain(2 * (self._used + size)))
+            self._memory = np.asarray(aligned_memory(2 * (self._used + size)))
         self._used += size
         return self._memory[self._used - size : self._used]

@@ -4,25 +4,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppa.engine import watchdog
-from ppa.engine.exif import turned_photos
-from ppa.engine.inspection import inspect, remarks
-from ppa.engine.plan import Plan
-from ppa.engine.supply import Supply
-from ppa.engine.survey import survey
-from ppa.sources.kinds import list_source
-from ppa.spec.pipeline import Pipeline
-from ppa.spec.reorder import Swap, reordered
-from ppa.spec.splits import splits_of
+from ppa.engine.compile import compile_plan
+from ppa.engine.engine import Engine, EngineOptions
+from ppa.engine.exif_check import find_ignored_rotations
+from ppa.engine.explain import PlanLine, explain_plan
+from ppa.engine.inspection import inspect_stages, inspection_warnings
+from ppa.engine.python_step import Seeding
+from ppa.engine.reorder import StageSwap
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.sampler import BatchTask
+from ppa.engine.stage_profile import profile_stages
+from ppa.engine.workers import watchdog
+from ppa.engine.workers.process_pool import run_in_subprocess
+from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.splits import splits_of
+from ppa.sources.dispatch import list_source
+from ppa.sources.listing import SourceListing
 
 
 @dataclass(frozen=True)
 class CheckedStage:
+    """One stage as a check found it: its output, its size and its CPU time."""
+
     stage: str
     kind: str
     random: bool
     output: str
-    """Of the first good sample."""
+    """The dtype and shape that it gave for the first good sample."""
     bytes_out: float
     cpu_us: float
     eligible: bool
@@ -31,6 +39,8 @@ class CheckedStage:
 
 @dataclass(frozen=True)
 class Check:
+    """The result of `ppa.check`: whether a pipeline works, what it costs, and its plan."""
+
     name: str
     fingerprint: str
     source_samples: int
@@ -38,9 +48,11 @@ class Check:
     sampled: int
     outputs_per_sample: float
     stages: list[CheckedStage]
+    plan: list[PlanLine]
+    """What runs, in order, when loading from the source."""
     fused: list[str]
-    """The stages that run as one pass."""
-    reordered: list[Swap]
+    """The stages that a kernel runs as it writes into the batch."""
+    reordered: list[StageSwap]
     """The exact rewrites, where both stages run online or both offline."""
     notes: list[str]
     failures: list[str]
@@ -48,13 +60,17 @@ class Check:
 
 @watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
 def check(pipeline: Pipeline, samples: int) -> Check:
+    """Try the pipeline on so many samples, spread over its source."""
     listing = list_source(pipeline)
-    pipeline = inspect(pipeline, Supply.from_source(pipeline, listing), reruns=True)
+    pipeline = inspect_stages(pipeline, SampleIndex.from_source(pipeline, listing), reruns=True)
     spread = np.linspace(0, len(listing) - 1, min(samples, len(listing))).astype(np.int64)
-    tried = survey(pipeline, listing.take(spread))
+    tried = profile_stages(pipeline, listing.take(spread))
     eligible = [split.objection is None for split in splits_of(pipeline)[1:]]
-    tails = Plan(pipeline, 0, fuse=not pipeline.recounting(0)).tails.values()
-    said = remarks(pipeline) | turned_photos(pipeline, listing)
+    plan = compile_plan(pipeline, pipeline.start, output=None if pipeline.recounting(0) else {})
+    if pipeline.batch_stages:
+        good = listing.take(spread[tried.good])
+        run_in_subprocess(lambda: _load_a_batch(pipeline, good), pipeline.start_method)
+    said = inspection_warnings(pipeline) | find_ignored_rotations(pipeline, listing)
     return Check(
         name=pipeline.name,
         fingerprint=pipeline.fingerprint(),
@@ -66,8 +82,17 @@ def check(pipeline: Pipeline, samples: int) -> Check:
             CheckedStage(**cost._asdict(), eligible=stores)
             for cost, stores in zip(tried.costs(pipeline), eligible, strict=True)
         ],
-        fused=[step.stage.name for tail in tails for step in tail.steps],
-        reordered=reordered(pipeline)[1],
+        plan=explain_plan(plan, pipeline),
+        fused=[step.stage.name for ops in plan.fused.values() for step in ops.steps],
+        reordered=list(plan.swaps),
         notes=[*listing.notes, *map(" ".join, said.values())],
         failures=[str(failure) for failure in tried.failures],
     )
+
+
+def _load_a_batch(pipeline: Pipeline, listing: SourceListing) -> None:
+    """Run the batch stages, which raise if they can't work."""
+    samples = SampleIndex.from_source(pipeline, listing)
+    engine = Engine(pipeline, samples, EngineOptions(seeding=Seeding(owns_generators=True)))
+    result = engine.load(BatchTask(0, np.arange(len(samples))))
+    list(engine.batcher.batches([result], len(samples), skip=0, drop_last=False))

@@ -1,4 +1,4 @@
-"""Samples as a batch: a field of numbers as one array, padded if need be, and others as lists."""
+"""Collating samples: a field of numbers becomes one array, padded if need be, and others lists."""
 
 import contextlib
 import functools
@@ -27,6 +27,7 @@ def _rounds(values: Any, array: NDArray[Any]) -> bool:
 
 
 def as_numbers(value: Any) -> NDArray[Any] | None:
+    """The value as an array, if it is numbers that one array holds exactly."""
     if isinstance(value, str | bytes | memoryview | dict | None):
         return None
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
@@ -36,7 +37,7 @@ def as_numbers(value: Any) -> NDArray[Any] | None:
 
 
 def numbers_among(values: Iterable[Any]) -> list[NDArray[Any]]:
-    """An empty list, such as an image's boxes when it has none, is shaped like the others."""
+    """The values that are numbers, as arrays. An empty list is shaped like the others."""
     arrays = [array for array in map(as_numbers, values) if array is not None]
     inner = next((array.shape[1:] for array in arrays if array.ndim > 1), ())
     return [array.reshape(0, *inner) if array.shape == (0,) else array for array in arrays]
@@ -61,7 +62,7 @@ def collate(
     lend: Lend,
     stack: Stack | None = None,
 ) -> Sample:
-    """A field that is ragged, here or by `ragged`, gains `<field>_length`.
+    """The samples as one batch. A field that is ragged, here or by `ragged`, gains `<field>_length`.
 
     Numbers of differing types are promoted by `stack` if it is given, and otherwise as in NumPy.
     """

@@ -10,30 +10,30 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-Words = NDArray[np.uint64]
+UInt64s = NDArray[np.uint64]
 
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Drawn:
-    """Some samples' random numbers."""
+class SampleDraws:
+    """The random numbers of some samples, for each stage that draws."""
 
     seed: int
     epoch: int
-    ids: Words
+    ids: UInt64s
     tables: Mapping[str, NDArray[np.float64]]
     """By stage name, with a row for each sample."""
-    repeats: Words | None = None
+    repeats: UInt64s | None = None
     """For each sample, how often it has come before in the epoch. None if none has."""
 
-    def take(self, rows: slice) -> "Drawn":
+    def take(self, rows: slice) -> "SampleDraws":
         tables = {name: table[rows] for name, table in self.tables.items()}
         repeats = None if self.repeats is None else self.repeats[rows]
         return replace(self, ids=self.ids[rows], tables=tables, repeats=repeats)
 
 
-def _mix(words: Words) -> Words:
+def _mix(words: UInt64s) -> UInt64s:
     """SplitMix64's output function, in place."""
     words ^= words >> np.uint64(30)
     words *= np.uint64(0xBF58476D1CE4E5B9)
@@ -43,28 +43,29 @@ def _mix(words: Words) -> Words:
     return words
 
 
-def key_for(seed: int, epoch: int, purpose: str) -> int:
+def derive_seed(seed: int, epoch: int, purpose: str) -> int:
+    """A seed of 64 bits for one purpose in one epoch, such as a stage's draws."""
     digest = hashlib.blake2b(f"{seed}/{epoch}/{purpose}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 
-def scrambled(seed: int, epoch: int, purpose: str, ids: Words) -> Words:
-    """A word for each id. Different ids get different words."""
-    return _mix(ids ^ np.uint64(key_for(seed, epoch, purpose)))
+def hash_ids(seed: int, epoch: int, purpose: str, ids: UInt64s) -> UInt64s:
+    """A seeded hash of each id. Different ids get different hashes."""
+    return _mix(ids ^ np.uint64(derive_seed(seed, epoch, purpose)))
 
 
-def child_ids(parent: Words, count: int) -> Words:
+def child_ids(parent: UInt64s, count: int) -> UInt64s:
     """The ids of the samples that an expansion makes of the one in `parent`."""
     return _mix(parent + np.arange(1, count + 1, dtype=np.uint64) * _GAMMA)
 
 
-def repeated_ids(ids: Words, repeats: Words | None) -> Words:
+def repeated_ids(ids: UInt64s, repeats: UInt64s | None) -> UInt64s:
     """What seeds the draws of each repeat of a sample. The first time, that is its id."""
     return ids if repeats is None else ids ^ _mix(repeats * _GAMMA)
 
 
-def uniform(seed: int, epoch: int, stage: str, ids: Words, count: int) -> NDArray[np.float64]:
+def uniform(seed: int, epoch: int, stage: str, ids: UInt64s, count: int) -> NDArray[np.float64]:
     """`count` numbers in [0, 1) for each id: the start of a SplitMix64 stream of its own."""
-    states = scrambled(seed, epoch, stage, ids)
+    states = hash_ids(seed, epoch, stage, ids)
     steps = np.arange(1, count + 1, dtype=np.uint64) * _GAMMA
     return (_mix(states[:, None] + steps) >> np.uint64(11)) * 2.0**-53

@@ -1,4 +1,4 @@
-"""Learning what only running the stages can show: randomness, state, and ragged fields.
+"""Inspecting stages for what only running them can show: randomness, state, and ragged fields.
 
 A store would freeze randomness without a sign, so it is looked for in two ways. Every generator
 in reach is watched, which catches a draw even when it changes nothing. And each stage is run again
@@ -17,20 +17,20 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ppa.engine.activity import Activity
 from ppa.engine.collate import differing_axes, numbers_among
-from ppa.engine.plan import Plan
-from ppa.engine.steps import Call, Sample, Step
-from ppa.engine.supply import Supply
-from ppa.engine.workers import apart
+from ppa.engine.compile import compile_plan
+from ppa.engine.python_step import Seeding, run_worker_init
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.steps import Sample
+from ppa.engine.workers.activity import ThreadActivity
+from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import BadValueError, SampleError
-from ppa.shards.store import fresh
-from ppa.shards.values import flatten
-from ppa.spec.flow import name_clash
-from ppa.spec.pipeline import Pipeline
-from ppa.spec.python import Traits
-from ppa.spec.reach import Reach
-from ppa.spec.strategy import SOURCE
+from ppa.pipeline.dependency_scan import DependencyScan
+from ppa.pipeline.pipeline import Inspection, Pipeline
+from ppa.pipeline.python import Python, StageTraits
+from ppa.pipeline.strategy import SOURCE
+from ppa.pipeline.type_check import name_clash
+from ppa.store.values import serialize_value
 
 SAMPLES = 32
 RERUNS = 400
@@ -39,60 +39,60 @@ PATIENCE_S = 10.0
 """For each stage's reruns."""
 
 
-def digest(samples: list[Sample]) -> str:
-    """The same for samples that are equal bit for bit."""
+def digest_samples(samples: list[Sample]) -> str:
+    """A digest that is the same for samples that are equal bit for bit."""
     total = xxhash.xxh3_64()
     for name, value in (item for sample in samples for item in sorted(sample.items())):
         try:
-            flat, *form = flatten(value)
+            flat, *form = serialize_value(value)
             total.update(f"{name}{form}".encode())
             total.update(flat.data)
         except BadValueError:
-            total.update(f"{name}{Reach(value).digests}".encode())
+            total.update(f"{name}{DependencyScan(value).digests}".encode())
     return total.hexdigest()
 
 
-def inspect(
-    pipeline: Pipeline, supply: Supply, *, reruns: bool, start_method: str | None = None
+def inspect_stages(
+    pipeline: Pipeline, sample_index: SampleIndex, *, reruns: bool, start_method: str | None = None
 ) -> Pipeline:
-    """Without `reruns` it learns enough for loading, but not enough for storing."""
-    if pipeline.traits is not None:
+    """The pipeline with its `inspection`. Without `reruns`, that is enough only for loading."""
+    if pipeline.inspection is not None:
         return pipeline
-    look = functools.partial(_look, pipeline, supply, reruns)
-    if pipeline.runs_users_code(supply.start):
+    inspect = functools.partial(_inspect, pipeline, sample_index, reruns)
+    if pipeline.runs_users_code(sample_index.start):
         pipeline.fingerprint()  # before any of that code has run and changed its own state
-        return pipeline.inspected(*apart(look, start_method or pipeline.start_method))
-    unknown = any(kind.guessed for kind in pipeline.fields().values())
-    return pipeline.inspected(*look()) if unknown else pipeline.inspected({}, {})
+        found = run_in_subprocess(inspect, start_method or pipeline.start_method)
+    else:
+        is_unknown = any(kind.guessed for kind in pipeline.fields().values())
+        found = inspect() if is_unknown else Inspection()
+    return replace(pipeline, inspection=found)
 
 
-def _look(
-    pipeline: Pipeline, supply: Supply, reruns: bool
-) -> tuple[dict[str, Traits], dict[str, list[int]]]:
-    ids, traits, outputs = supply.catalog.ids, dict[str, Traits](), []
+def _inspect(pipeline: Pipeline, sample_index: SampleIndex, reruns: bool) -> Inspection:
+    run_worker_init(pipeline)
+    ids, traits, outputs = sample_index.catalog.ids, dict[str, StageTraits](), []
     chosen = np.argpartition(ids, min(SAMPLES, len(ids)) - 1)[:SAMPLES]  # the same on any store
-    for number, places in supply.by_part(chosen):
-        part, rows = supply.parts[number], chosen[places]
-        plan = Plan(pipeline, part.offline_stages, seeds=True)
-        with Activity(supply, rows):
-            columns = part.feed.request(rows).read(slice(None), fresh)
-        samples = [supply.sample(columns, n, row, plan.takes_label) for n, row in enumerate(rows)]
-        if not pipeline.runs_users_code(part.offline_stages, 0):
-            traits[SOURCE] = Traits(unstorable=_unstorable(samples))
+    for number, places in sample_index.by_part(chosen):
+        start, rows = sample_index.parts[number].offline_stages, chosen[places]
+        with ThreadActivity(sample_index, rows):
+            samples = sample_index.read_samples(rows, compile_plan(pipeline, start).takes_label)
+        if not pipeline.runs_users_code(start, 0):
+            traits[SOURCE] = StageTraits(unstorable=_unstorable(samples))
         storable, origins = reruns, rows.tolist()
-        for step in plan.steps:
-            trial = _Trial(plan, step, samples, supply, origins)
-            samples, found = trial.traits(reruns, storable)
-            origins = trial.origins_made
-            before = traits.get(step.stage.name, found)
-            traits[step.stage.name] = before if before.needs_process else found
-            random = pipeline.inspected(traits, {}).is_random(step.stage)
-            storable = storable and not random
+        for place in range(start, len(pipeline.stages)):
+            for stage in pipeline.between(place, place + 1):
+                inspector = _StageInspector(pipeline, place, sample_index, samples, origins)
+                samples, found = inspector.traits(reruns, storable)
+                origins = inspector.origins_made
+                before = traits.get(stage.name, found)
+                traits[stage.name] = before if before.needs_process else found
+                so_far = replace(pipeline, inspection=Inspection(traits))
+                storable = storable and not so_far.is_random(stage)
         outputs += samples
     ragged = {}
     for field in {name for sample in outputs for name in sample}:
         ragged[field] = differing_axes(numbers_among(sample.get(field) for sample in outputs))
-    return traits, ragged
+    return Inspection(traits, ragged)
 
 
 def _unstorable(samples: list[Sample]) -> str | None:
@@ -100,64 +100,72 @@ def _unstorable(samples: list[Sample]) -> str | None:
         return clash
     for name, value in (item for sample in samples for item in sample.items()):
         try:
-            flatten(value)
+            serialize_value(value)
         except BadValueError:
             return f'"{name}" then holds a {type(value).__name__}, which can\'t be stored as it is'
     return None
 
 
-class _Trial:
-    """One stage on the samples that reach it."""
+class _StageInspector:
+    """Runs one stage on the samples that reach it, and reports its traits."""
 
     def __init__(
-        self, plan: Plan, step: Step, samples: list[Sample], supply: Supply, origins: list[int]
+        self,
+        pipeline: Pipeline,
+        place: int,
+        sample_index: SampleIndex,
+        samples: list[Sample],
+        origins: list[int],
     ) -> None:
-        """`origins` has the row of `supply` that each sample came from."""
-        self._plan, self._step, self._supply, self._origins = plan, step, supply, origins
+        """`origins` has the row of `sample_index` that each sample came from."""
+        (self._stage,) = pipeline.between(place, place + 1)
+        seeding = Seeding(True, lambda _, generator: setattr(self, "_generator", generator))
+        self._plan = compile_plan(pipeline, place, place + 1, seeding=seeding)
+        self._sample_index, self._origins = sample_index, origins
         self.origins_made = origins
         self._samples = [
             {k: bytes(v) if isinstance(v, memoryview) else v for k, v in sample.items()}
             for sample in samples
         ]
-        self._drawn = plan.draw(0, 0, np.arange(len(samples), dtype=np.uint64))
+        self._draws = self._plan.draw(0, 0, np.arange(len(samples), dtype=np.uint64))
         self._generator: str | None = None
 
     def _run(self, row: int) -> list[Sample]:
         sample = copy.deepcopy(self._samples[row])  # a stage may write to it
-        with contextlib.suppress(SampleError), Activity(self._supply, [self._origins[row]]):
-            return [
-                it for _, it in self._plan.run(sample, self._drawn, row, Counter(), [self._step])
-            ]
+        with (
+            contextlib.suppress(SampleError),
+            ThreadActivity(self._sample_index, [self._origins[row]]),
+        ):
+            return [it for _, it in self._plan.run(sample, self._draws, row, Counter())]
         return []
 
     def _state(self) -> Any:
-        assert isinstance(self._step, Call)
-        return Reach((self._step.stage.function, self._step.stage.arguments)).digests
+        """Digests of all that a user's stage holds. None for an op of ppa's."""
+        if not isinstance(stage := self._stage, Python):
+            return None
+        return DependencyScan((stage.function, stage.arguments)).digests
 
-    def traits(self, reruns: bool, storable: bool) -> tuple[list[Sample], Traits]:
-        """With what it made of the samples."""
-        call = self._step if isinstance(self._step, Call) else None
-        state = call and self._state()
-        if call:
-            call.on_draw = lambda _, generator: setattr(self, "_generator", generator)
+    def traits(self, reruns: bool, storable: bool) -> tuple[list[Sample], StageTraits]:
+        """What the stage made of the samples, and its traits."""
+        stage, state = self._stage, self._state()
         firsts = [self._run(row) for row in range(len(self._samples))]
         made = [sample for samples in firsts for sample in samples][:SAMPLES]
         if made:
             self.origins_made = [self._origins[row] for row, its in enumerate(firsts) for _ in its]
-        if self._step.stage.action == "filter":
+        if stage.stage_kind == "filter":
             made = made or self._samples  # so that the later stages get something
-        traits = Traits(unstorable=_unstorable(made))
-        if not call:
+        traits = StageTraits(unstorable=_unstorable(made))
+        if not isinstance(stage, Python):
             return made, traits
 
-        stage, runs, wanted = call.stage, 0, 0
+        runs, wanted = 0, 0
         if reruns and stage.random is not False:
             suspect = storable and not (stage.declared_random or stage.takes_rng or self._generator)
             wanted = RERUNS if suspect else SAMPLES
-        digests, deadline = list(map(digest, firsts)), time.monotonic() + PATIENCE_S
+        digests, deadline = list(map(digest_samples, firsts)), time.monotonic() + PATIENCE_S
         for row in itertools.islice(itertools.cycle(range(len(firsts))), wanted):
             runs += 1
-            if digest(self._run(row)) != digests[row]:
+            if digest_samples(self._run(row)) != digests[row]:
                 traits = replace(traits, unseeded=True)
             if traits.unseeded or time.monotonic() > deadline:
                 break
@@ -175,7 +183,7 @@ class _Trial:
         )
 
 
-def remarks(pipeline: Pipeline) -> dict[str, tuple[str, str]]:
+def inspection_warnings(pipeline: Pipeline) -> dict[str, tuple[str, str]]:
     """By rule, what the user should know about the stages, and what to do about it."""
     stages = {stage.name: stage for stage in pipeline.between(pipeline.start)}
     traits = {name: pipeline.traits_of(name) for name in stages}

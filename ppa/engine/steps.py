@@ -1,88 +1,194 @@
-"""One stage, ready to run. It takes a sample and its draws, and gives none, one or many."""
+"""Steps: the compiled form of stages. A step takes one sample, and gives none, one or many."""
 
 import copy
 import functools
 import sys
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
-from urllib.error import URLError
 
 import numpy as np
 
-from ppa.engine.generators import Generators
-from ppa.errors import BadValueError, Error, ReadError
-from ppa.ops.coerce import coerce, describe
-from ppa.ops.table import Draws, function_for
-from ppa.spec.fields import ANY, FieldType
-from ppa.spec.flow import CROPS
-from ppa.spec.imports import users_traceback
-from ppa.spec.pipeline import Pipeline
-from ppa.spec.python import Python
-from ppa.spec.registry import Stage
+from ppa.engine.draws import SampleDraws
+from ppa.errors import BadValueError, SampleError
+from ppa.ops.image_kernel import ImageKernel
+from ppa.pipeline.definitions import Stage, WorkKind
+from ppa.pipeline.fields import Annotation, Fields, FieldType, Unknown, coerce, image_size
+from ppa.pipeline.kinds import Choice, Draws, Filter, FlatMap, GeometricMap
 
 Sample = dict[str, Any]
-Spent = Counter[str]
+CpuTimes = Counter[str]
 """Nanoseconds of CPU time, by kind of work."""
-OnDraw = Callable[[Python, str], None]
-"""Told when a stage has drawn from a generator, and from which."""
 
 
-class Step:
-    """An op of ppa's own."""
+@dataclass(frozen=True)
+class Step(ABC):
+    """One stage, or a few fused ones, ready to run on a sample."""
 
-    def __init__(self, pipeline: Pipeline, stage: Stage, before: Mapping[str, FieldType]) -> None:
-        self.stage, self.work = stage, pipeline.work_of(stage)
-        self.field, self.given = pipeline.field_of(stage), pipeline.fields_of(stage)
-        self.takes = before.get(self.field, ANY)
+    stage: Stage
+    """Errors and stalls are reported under its name."""
+    work: WorkKind
+
+    def run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
+        """What it makes of the sample whose draws are at `row`.
+
+        A `SampleError` from here names the stage, but not yet the sample.
+        """
+        try:
+            return self._run(sample, draws, row)
+        except BadValueError as error:
+            raise SampleError("", self.stage.name, str(error), "", error.traceback) from None
+
+    @abstractmethod
+    def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]: ...
+
+    @abstractmethod
+    def touches(self, field: str) -> bool:
+        """Whether it may read, change or drop this field."""
+
+    def stages(self) -> Iterator[Stage]:
+        """Every stage that it runs."""
+        yield self.stage
+
+
+@dataclass(frozen=True)
+class OpStep(Step):
+    """A step that runs one op: on its field or fields, and on the annotations that follow them."""
+
+    inputs: Fields
+    annotations: Mapping[str, Annotation]
+    output: FieldType
+    """Of its first field."""
 
     @functools.cached_property
-    def _op(self) -> Callable[[Any, Draws], Any]:
-        return functools.partial(function_for(self.stage), self.stage)
+    def _ops(self) -> dict[str, Any]:
+        several = self.stage.fields
+        return {name: self.stage.on_field(name) if several else self.stage for name in self.inputs}
 
-    def _value(self, sample: Sample, name: str) -> Any:
-        if name not in sample:
-            raise BadValueError(f'the sample has no field "{name}", only {", ".join(sample)}')
-        return sample[name]
+    def touches(self, field: str) -> bool:
+        return self.stage.stage_kind != "map" or field in self.inputs or field in self.annotations
 
-    def __call__(self, sample: Sample, draws: Draws) -> list[Sample]:
-        value = self._value(sample, self.field)
-        value = coerce(value, self.stage.accepts) if self.takes.form == "any" else value
-        made = self._op(value, draws)
-        if self.stage.action == "map":
-            return [{**sample, self.field: made}]
-        return [self._rest(sample) | {self.field: value} for value in made]
+    def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
+        return self.apply(sample, draws.tables[self.stage.name][row])
 
-    def _rest(self, sample: Sample) -> Sample:
-        """The fields that the stage is not given. Each sample of an expansion gets its own."""
-        keep = _own if self.stage.action == "expand" else lambda value: value
-        return {name: keep(value) for name, value in sample.items() if name not in self.given}
-
-
-class SharedDrawsStep(Step):
-    """An op of ppa's own on several fields, such as an image and its mask, that share draws."""
-
-    def __init__(self, pipeline: Pipeline, stage: Stage, before: Mapping[str, FieldType]) -> None:
-        super().__init__(pipeline, stage, before)
-        self.takes = ANY  # which keeps it out of a fused pass, as that writes one field
-        self._steps = [Step(pipeline, stage.on_field(name), before) for name in self.given]
-
-    def __call__(self, sample: Sample, draws: Draws) -> list[Sample]:
-        if self.stage.key in CROPS:
-            sizes = {name: self._size(self._value(sample, name)) for name in self.given}
-            if len(set(sizes.values())) > 1:
-                listed = " and ".join(f"{name} is {w}×{h}" for name, (h, w) in sizes.items())
-                raise BadValueError(f"{listed}, so one window can't fit all; resize them first")
-        for step in self._steps:
-            (sample,) = step(sample, draws)
-        return [sample]
-
-    def _size(self, value: Any) -> tuple[int, ...]:
-        image = coerce(value, self.stage.accepts)
-        return tuple(image.shape[:2] if image.dtype == np.uint8 else image.shape[1:])
+    def apply(self, sample: Sample, draws: Draws) -> list[Sample]:
+        """As `run`, given this stage's own draws."""
+        stage, values = self.stage, {}
+        for name, kind in self.inputs.items():
+            value = value_of(sample, name)
+            values[name] = value = coerce(value, stage.accepts) if type(kind) is Unknown else value
+        if stage.stage_kind != "map":
+            if isinstance(stage, Filter):
+                return [sample] if stage.keep(value, draws) else []
+            assert isinstance(stage, FlatMap)
+            return [copy_without(sample, values) | {name: it} for it in stage.expand(value, draws)]
+        if len(values) > 1 and isinstance(stage, GeometricMap) and stage.chooses == "window":
+            _require_one_size(values)
+        made = {name: op.apply(values[name], draws) for name, op in self._ops.items()}
+        for name, annotation in self.annotations.items():
+            assert isinstance(stage, GeometricMap)
+            window = stage.window(image_size(values[str(annotation.image)]), draws)
+            made[name] = annotation.move(coerce(value_of(sample, name), [type(annotation)]), window)
+        return [sample | made]
 
 
-def _own(value: Any) -> Any:
+def _require_one_size(images: Sample) -> None:
+    sizes = {name: image_size(image) for name, image in images.items()}
+    if len(set(sizes.values())) > 1:
+        listed = " and ".join(f"{name} is {w}×{h}" for name, (h, w) in sizes.items())
+        raise BadValueError(f"{listed}, so one window can't fit all; resize them first")
+
+
+@dataclass(frozen=True)
+class FusedStep(Step):
+    """A step that runs several image ops as one kernel, where other steps have yet to follow."""
+
+    field: str
+    steps: tuple[OpStep, ...]
+    """The separate ops, which deal with an image that needs padding or is at fault."""
+    kernel: ImageKernel
+    size: tuple[int, int]
+
+    def touches(self, field: str) -> bool:
+        return field == self.field
+
+    def stages(self) -> Iterator[Stage]:
+        return (step.stage for step in self.steps)
+
+    def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
+        own = np.concatenate([draws.tables[step.stage.name][row] for step in self.steps])
+        if (made := self.kernel.apply(sample[self.field], self.size, own)) is not None:
+            return [sample | {self.field: made}]
+        return _run_maps(self.steps, sample, draws, row)
+
+
+@dataclass(frozen=True)
+class ChoiceStep(Step):
+    """A step that runs one of several lists of steps, as `maybe` and `one_of` do."""
+
+    stage: Choice
+    branches: tuple[tuple[Step, ...], ...]
+
+    def touches(self, field: str) -> bool:
+        return any(step.touches(field) for branch in self.branches for step in branch)
+
+    def stages(self) -> Iterator[Stage]:
+        yield self.stage
+        yield from (it for branch in self.branches for step in branch for it in step.stages())
+
+    def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
+        chosen = self.stage.choose(draws.tables[self.stage.name][row])
+        return _run_maps(self.branches[chosen], sample, draws, row)
+
+
+def _run_maps(
+    steps: tuple[Step, ...], sample: Sample, draws: SampleDraws, row: int
+) -> list[Sample]:
+    for step in steps:
+        (sample,) = step.run(sample, draws, row)
+    return [sample]
+
+
+@dataclass(frozen=True)
+class CopyStep(Step):
+    """A step that puts a field under new names, which is how `views` begins."""
+
+    copies: Mapping[str, str]
+    """Each new field, with the one that it copies."""
+    keeps_originals: bool
+
+    def touches(self, field: str) -> bool:
+        return field in self.copies or field in self.copies.values()
+
+    def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
+        if taken := sample.keys() & self.copies:
+            raise BadValueError(f'the sample has a field "{min(taken)}" already')
+        made = dict(sample)
+        for name, original in self.copies.items():
+            # An array's view is enough: ops never write to it, and users' code gets a copy of it.
+            if isinstance(value := value_of(sample, original), np.ndarray):
+                made[name], made[original] = value.view(), value.view()
+            else:
+                made[name] = owned_copy(value)
+        for original in () if self.keeps_originals else set(self.copies.values()):
+            del made[original]
+        return [made]
+
+
+def value_of(sample: Sample, field: str) -> Any:
+    if field not in sample:
+        raise BadValueError(f'the sample has no field "{field}", only {", ".join(sample)}')
+    return sample[field]
+
+
+def copy_without(sample: Sample, fields: Any) -> Sample:
+    """The sample's other fields, copied, so that each sample of an expansion has its own."""
+    return {name: owned_copy(value) for name, value in sample.items() if name not in fields}
+
+
+def owned_copy(value: Any) -> Any:
     """A copy that nothing else can change, laid out as a store would give it back."""
     if isinstance(value, np.ndarray):
         return (np.asarray(value) if isinstance(value, np.memmap) else value).copy()
@@ -99,81 +205,7 @@ def _own(value: Any) -> Any:
     return copy.deepcopy(value) if isinstance(value, list | dict | tuple | bytearray) else value
 
 
-class Call(Step):
-    """A user's function. With `seeds`, the generators in its reach are seeded for each sample."""
-
-    stage: Python
-    seeds = False
-    on_draw: OnDraw | None = None
-
-    @functools.cached_property
-    def generators(self) -> Generators:
-        return Generators((self.stage.function, self.stage.arguments))
-
-    def __call__(self, sample: Sample, draws: Draws) -> list[Sample]:
-        stage, seed = self.stage, int(draws[0] * 2**53)
-        values = [detached(self._value(sample, name)) for name in self.given]
-        rng = {"rng": np.random.default_rng(seed)} if stage.takes_rng else {}
-        function = stage.function
-        if self.seeds:
-            self.generators.seed(seed + 1)
-        before = self.on_draw and self.generators.snapshot()
-        try:
-            made = self._samples(sample, function(*values, **stage.arguments, **rng))
-        except (Error, MemoryError):
-            raise
-        except Exception as error:
-            if _is_io(error):
-                raise ReadError(
-                    f"{stage.name} can't read: {error}. Check the file and its disk.\n"
-                    + users_traceback(error)
-                ) from None
-            reason = f"{type(error).__name__}: {error}".rstrip(".: ")
-            raise BadValueError(reason, users_traceback(error)) from None
-        if self.on_draw and before and (generator := self.generators.drawn_from(before)):
-            self.on_draw(stage, generator)
-        return made
-
-    def _samples(self, sample: Sample, result: Any) -> list[Sample]:
-        if self.stage.action == "filter":
-            if result is None:
-                raise BadValueError("it returned None, where a filter returns True or False")
-            return [sample] if result else []
-        results = [result] if self.stage.action == "map" else result
-        return [self._rest(sample) | self._fields(each) for each in results]
-
-    def _fields(self, result: Any) -> Sample:
-        if result is None:
-            raise BadValueError("it returned None, and not the new value")
-        if self.stage.fields and isinstance(result, Mapping):
-            fields = {str(name): _own(value) for name, value in result.items()}
-        elif len(self.given) == 1:
-            fields = {self.field: _own(result)}
-        elif isinstance(result, tuple | list) and len(result) == len(self.given):
-            fields = dict(zip(self.given, map(_own, result), strict=True))
-        else:
-            wanted = f"a value for each of {', '.join(self.given)}"
-            raise BadValueError(f"it must return {wanted}, but returned {describe(result)}")
-        if promise := self.stage.returns:
-            value = self._value(fields, self.field)
-            fields[self.field] = coerce(value, ["pixels"])
-            if fields[self.field].shape[2] != (3 if promise == "rgb" else 1):
-                raise BadValueError(f"it must return {promise} pixels, not {describe(value)}")
-        return fields
-
-
-def _is_io(error: BaseException | None) -> bool:
-    """Decoders raise a plain `OSError` too, but with no error number."""
-    if isinstance(
-        error, FileNotFoundError | PermissionError | TimeoutError | ConnectionError | URLError
-    ):
-        return True
-    if isinstance(error, OSError) and error.errno:
-        return True
-    return error is not None and _is_io(error.__cause__)
-
-
-def detached(value: Any) -> Any:
-    """Users may write to what they are given, and a view may be of the store's cache."""
+def copy_if_view(value: Any) -> Any:
+    """The value as a user may have it, and write to it. A view may be of the store's cache."""
     is_view = isinstance(value, np.ndarray) and not value.flags.owndata
-    return _own(value) if is_view or isinstance(value, memoryview) else value
+    return owned_copy(value) if is_view or isinstance(value, memoryview) else value

@@ -1,90 +1,45 @@
-"""The engine as the loader and the trials use it: jobs go in, and full batches come out."""
+"""An engine together with its executor: tasks go in, and finished batches come out."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
-
-from ppa.engine.assembly import Assembler, Batch
-from ppa.engine.order import Job
-from ppa.engine.processes import ProcessExecutor
-from ppa.engine.steps import Sample
-from ppa.engine.threads import Executor, ThreadExecutor
-from ppa.shards.values import Bytes
-from ppa.sources.catalog import Positions
-
-_JOB_BYTES = 8 * 2**20
-"""What a job reads when its rows may expand. It is all in memory at once."""
+from ppa.engine.batcher import Batches
+from ppa.engine.engine import Engine
+from ppa.engine.executors.processes import ProcessExecutor
+from ppa.engine.executors.threads import Executor, ThreadExecutor
+from ppa.engine.sampler import BatchTask
+from ppa.store.values import ByteArray
 
 
-class Cursor(NamedTuple):
-    """How far a rank's epoch has got."""
+@dataclass(frozen=True)
+class StreamOptions:
+    """The size of a stream's batches, and the workers that make them."""
 
-    rows: int = 0
-    outputs: int = 0
-    """Of the next row, if it expands."""
-
-
-@dataclass
-class Delivery:
-    """A batch for the caller."""
-
-    rows: Positions
-    fields: Sample
-    samples: list[Sample]
-    """Instead of `fields`, if the assembler does not collate."""
-    reached: Cursor
+    executor: str
+    workers: int
+    batch_size: int
+    start_method: str | None = None
+    on_map: Callable[[ByteArray], None] | None = None
+    """Told of each buffer that a worker process shares, so that it can be pinned."""
 
 
-class Engine:
-    def __init__(
-        self, assembler: Assembler, executor: str, workers: int, batch_size: int,
-        start_method: str | None = None, on_map: Callable[[Bytes], None] | None = None,
-    ) -> None:  # fmt: skip
-        self.assembler, self._batch_size = assembler, batch_size
-        self.job_size = batch_size
-        if not assembler.counted:
-            self.job_size = int(np.clip(_JOB_BYTES / max(assembler.sample_bytes), 1, batch_size))
+class BatchStream:
+    """Runs an engine on worker threads or processes, and gives its batches in order."""
+
+    def __init__(self, engine: Engine, options: StreamOptions) -> None:
+        self.engine, self.options = engine, options
+        self.task_size = engine.batcher.task_size(options.batch_size, max(engine.sample_bytes))
         self.executor: Executor
-        if executor == "threads":
-            self.executor = ThreadExecutor(assembler, workers, self.job_size)
+        if options.executor == "threads":
+            self.executor = ThreadExecutor(engine, options.workers, self.task_size)
         else:
-            self.executor = ProcessExecutor(assembler, workers, start_method, on_map)
+            method = options.start_method
+            self.executor = ProcessExecutor(engine, options.workers, method, options.on_map)
 
-    def run(
-        self, jobs: Iterable[Job], skip: int = 0, drop_last: bool = False
-    ) -> Generator[tuple[Batch, list[Delivery]], None, None]:
-        """Each job as it was done, and the batches that it completed.
-
-        `skip` leaves out the first row's first outputs.
-        """
-        waiting: list[tuple[int, Sample, Cursor]] = []
-        with contextlib.closing(self.executor.run(jobs)) as made:
-            for batch in made:
-                fields, outputs = batch.fields, batch.outputs
-                batch.fields, batch.outputs = {}, []  # so that only the caller holds the buffers
-                batch.delivered = sum(map(len, outputs)) if outputs else len(batch.rows)
-                if self.assembler.counted:
-                    reached = Cursor(batch.job.offset + len(batch.rows))
-                    samples = [sample for (sample,) in outputs]
-                    yield batch, [Delivery(batch.rows, fields, samples, reached)]
-                    continue
-                for place, (row, samples) in enumerate(
-                    zip(batch.rows.tolist(), outputs, strict=True)
-                ):
-                    places = (Cursor(batch.job.offset + place, n + 1) for n in range(len(samples)))
-                    waiting += [(row, *pair) for pair in zip(samples, places, strict=True)][skip:]
-                    skip = 0
-                full = len(waiting) // self._batch_size
-                yield batch, [self._cut(waiting) for _ in range(full)]
-        if waiting and not drop_last:
-            yield Batch(Job(0, np.empty(0, np.int64))), [self._cut(waiting)]
-
-    def _cut(self, waiting: list[tuple[int, Sample, Cursor]]) -> Delivery:
-        rows, samples, places = zip(*waiting[: self._batch_size], strict=True)
-        del waiting[: self._batch_size]
-        if self.assembler.collates:
-            return Delivery(np.array(rows), self.assembler.collate(list(samples)), [], places[-1])
-        return Delivery(np.array(rows), {}, list(samples), places[-1])
+    def run(self, tasks: Iterable[BatchTask], skip: int = 0, drop_last: bool = False) -> Batches:
+        """`skip` leaves out the first row's first samples, where a state resumes in an expansion."""
+        with contextlib.closing(self.executor.run(tasks)) as results:
+            yield from self.engine.batcher.batches(
+                results, self.options.batch_size, skip, drop_last
+            )

@@ -1,1 +1,1 @@
-"""What each op does to one sample, and the fused passes that do several at once."""
+"""The built-in ops, a module for each family. Each op has its options and its code in one class."""

@@ -1,21 +1,24 @@
-"""The text ops."""
+"""The ops that decode, tokenise and embed text."""
 
 import codecs
 import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field, model_validator
 
-from ppa.errors import BadValueError, InputError, extra
-from ppa.ops.table import Draws, implements
-from ppa.spec import text as spec
-from ppa.spec.places import file_digest
+from ppa.errors import BadValueError, InputError, import_extra
+from ppa.pipeline.definitions import Count, NonEmptyStr, Stage, number_between
+from ppa.pipeline.fields import Bytes, Embeddings, FieldType, Text, Tokens
+from ppa.pipeline.kinds import Draws, Map
+from ppa.pipeline.paths import PathOption, absolute_path, file_digest
 
+MAX_RANDOM_VALUES = 2**30
 _DECLARED = re.compile(rb"""(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
 # XHTML may close any element in its start tag. To an HTML parser, <script/> swallows the page.
 _SELF_CLOSED = re.compile(r"<(script|style|title|textarea|iframe)\b[^<>]*/>", re.IGNORECASE)
@@ -41,14 +44,7 @@ def _decoded(stage_name: str, data: bytes | memoryview, encoding: str) -> str:
         raise InputError(f'{stage_name}: "{encoding}" is no encoding. Try utf-8.') from None
 
 
-@implements(spec.DecodeText)
-def decode_text(stage: spec.DecodeText, data: bytes | memoryview | str, _: Draws) -> str:
-    if isinstance(data, str):
-        return data
-    return _decoded(stage.name, data, stage.encoding).replace("\r\n", "\n")
-
-
-def _page(stage: spec.HtmlText, data: bytes) -> str:
+def _page(stage: "HtmlText", data: bytes) -> str:
     """A page's text: by its byte-order mark, or as it declares, or UTF-8, or as browsers do."""
     if stage.encoding or _marked_encoding(data):
         return _decoded(stage.name, data, stage.encoding or "utf-8")
@@ -62,24 +58,9 @@ def _page(stage: spec.HtmlText, data: bytes) -> str:
     return _decoded(stage.name, data, "cp1252")
 
 
-@implements(spec.HtmlText)
-def html_text(stage: spec.HtmlText, data: bytes | memoryview | str, _: Draws) -> str:
-    page = data if isinstance(data, str) else _page(stage, bytes(data))
-    tree = extra("selectolax.lexbor", "text").LexborHTMLParser(_SELF_CLOSED.sub("", page))
-    tree.strip_tags(_NOT_CONTENT)
-    main = tree.css_first("main, [role=main]") or tree.body
-    if main is None:
-        return ""
-    for block in main.css(_BLOCKS):
-        block.insert_before(_BREAK)
-        block.insert_after(_BREAK)
-    lines = (" ".join(line.split()) for line in main.text().split(_BREAK))
-    return "\n".join(filter(None, lines))
-
-
 @functools.lru_cache(maxsize=8)
 def _encoder(name: str, max_length: int | None, _contents: str | None) -> Callable[[str], Any]:
-    library = extra("tokenizers", "text")
+    library = import_extra("tokenizers", "text")
     kind = library.Tokenizer
     try:
         tokenizer = kind.from_file(name) if os.path.isabs(name) else kind.from_pretrained(name)
@@ -99,18 +80,8 @@ def _encoder(name: str, max_length: int | None, _contents: str | None) -> Callab
     return functools.partial(tokenizer.encode)
 
 
-@implements(spec.Tokenize)
-def tokenize(stage: spec.Tokenize, text: str, _: Draws) -> NDArray[np.int32]:
-    contents = file_digest(stage.tokenizer) if os.path.isabs(stage.tokenizer) else None
-    try:
-        text.encode()
-    except UnicodeError as error:  # half of a surrogate pair, as JSON may hold
-        raise BadValueError(f"it is not valid Unicode ({error})") from None
-    return np.array(_encoder(stage.tokenizer, stage.max_length, contents)(text).ids, np.int32)
-
-
 @functools.lru_cache(maxsize=4)
-def _table(stage: spec.Embed, _contents: str | None) -> NDArray[Any]:
+def _table(stage: "Embed", _contents: str | None) -> NDArray[Any]:
     if stage.table is None:
         return np.random.default_rng(0).random((stage.vocabulary, stage.width), np.float32)
     try:
@@ -124,9 +95,130 @@ def _table(stage: spec.Embed, _contents: str | None) -> NDArray[Any]:
     return table
 
 
-@implements(spec.Embed)
-def embed(stage: spec.Embed, tokens: NDArray[np.int32], _: Draws) -> NDArray[np.float32]:
-    table = _table(stage, stage.table and file_digest(stage.table))
-    if len(tokens) and not 0 <= tokens.min() <= tokens.max() < len(table):
-        raise BadValueError(f"it has tokens outside the vocabulary of {len(table):,}")
-    return table.take(tokens, axis=0, mode="clip").astype(np.float32, copy=False)
+def _file_or_name(value: object) -> object:
+    return absolute_path(value) if str(value).lower().endswith(".json") else value
+
+
+class DecodeText(Map):
+    """Decodes a text file. A byte-order mark overrules `encoding`."""
+
+    key = "decode_text"
+    work = "decode"
+    accepts = (Bytes, Text)
+    endings = (".txt", ".md")
+
+    encoding: NonEmptyStr = "utf-8"
+
+    def output(self, value: FieldType) -> FieldType:
+        return Text()
+
+    def apply(self, data: bytes | memoryview | str, draws: Draws) -> str:
+        if isinstance(data, str):
+            return data
+        return _decoded(self.name, data, self.encoding).replace("\r\n", "\n")
+
+
+class HtmlText(Map):
+    """Extracts a web page's main text, a line for each block, without scripts and menus."""
+
+    key = "html_text"
+    work = "decode"
+    accepts = (Bytes, Text)
+    endings = (".html", ".htm", ".xhtml")
+    holds_gil = True
+
+    encoding: NonEmptyStr | None = Field(None, description="an encoding's name, such as utf-8")
+    """It overrules what a page declares."""
+
+    def output(self, value: FieldType) -> FieldType:
+        return Text()
+
+    def apply(self, data: bytes | memoryview | str, draws: Draws) -> str:
+        page = data if isinstance(data, str) else _page(self, bytes(data))
+        tree = import_extra("selectolax.lexbor", "text").LexborHTMLParser(
+            _SELF_CLOSED.sub("", page)
+        )
+        tree.strip_tags(_NOT_CONTENT)
+        main = tree.css_first("main, [role=main]") or tree.body
+        if main is None:
+            return ""
+        for block in main.css(_BLOCKS):
+            block.insert_before(_BREAK)
+            block.insert_after(_BREAK)
+        lines = (" ".join(line.split()) for line in main.text().split(_BREAK))
+        return "\n".join(filter(None, lines))
+
+
+class Tokenize(Map):
+    """Turns text into int32 token numbers, with the `tokenizers` library."""
+
+    key = "tokenize"
+    accepts = (Text,)
+    holds_gil = True
+
+    tokenizer: Annotated[NonEmptyStr, BeforeValidator(_file_or_name)] = Field(
+        description="a .json file, or a model's name on the Hugging Face Hub"
+    )
+    max_length: Count | None = Field(None, description="a whole number above zero")
+
+    def output(self, value: FieldType) -> FieldType:
+        return Tokens((None,))
+
+    def identity(self) -> dict[str, Any]:
+        local = os.path.isabs(self.tokenizer)
+        return super().identity() | ({"tokenizer": file_digest(self.tokenizer)} if local else {})
+
+    def apply(self, text: str, draws: Draws) -> NDArray[np.int32]:
+        contents = file_digest(self.tokenizer) if os.path.isabs(self.tokenizer) else None
+        try:
+            text.encode()
+        except UnicodeError as error:  # half of a surrogate pair, as JSON may hold
+            raise BadValueError(f"it is not valid Unicode ({error})") from None
+        return np.array(_encoder(self.tokenizer, self.max_length, contents)(text).ids, np.int32)
+
+
+class Embed(Map):
+    """Looks each token up in a table: float32, tokens × `width`."""
+
+    key = "embed"
+    accepts = (Tokens,)
+
+    width: Annotated[Count, number_between(1, 65_536)] = 768
+    table: PathOption | None = Field(None, description="a .npy file")
+    """Without one, the table is random and fixed, which costs the same to look up."""
+    random_table: Annotated[bool, Field(strict=True)] = False
+    """Whether a loader may deliver rows of that random table. Profiling needs no such consent."""
+    vocabulary: Annotated[Count, number_between(1, 10**7)] = 50_257
+    """The rows of that random table."""
+
+    @model_validator(mode="after")
+    def _table_is_clear(self) -> Self:
+        if self.table and self.random_table:
+            raise ValueError("table and random_table exclude each other. Remove one")
+        if not self.table and self.vocabulary * self.width > MAX_RANDOM_VALUES:
+            raise ValueError(f"vocabulary × width is over the limit of {MAX_RANDOM_VALUES:,}")
+        return self
+
+    def output(self, value: FieldType) -> FieldType:
+        return Embeddings((None, self.width))
+
+    def identity(self) -> dict[str, Any]:
+        table = {"table": file_digest(self.table)} if self.table else {}
+        return self.options("name", "random_table") | table
+
+    def apply(self, tokens: NDArray[np.int32], draws: Draws) -> NDArray[np.float32]:
+        table = _table(self, self.table and file_digest(self.table))
+        if len(tokens) and not 0 <= tokens.min() <= tokens.max() < len(table):
+            raise BadValueError(f"it has tokens outside the vocabulary of {len(table):,}")
+        return table.take(tokens, axis=0, mode="clip").astype(np.float32, copy=False)
+
+
+def require_tables(stages: Iterable[Stage]) -> None:
+    """Refuse to feed training from an `embed` whose table is random, unless that is meant."""
+    for stage in stages:
+        if isinstance(stage, Embed) and not (stage.table or stage.random_table):
+            raise InputError(
+                f"{stage.name} has no table, so training would get random numbers. Give it "
+                "table: FILE.npy, or remove it and embed the tokens in your model. If you only "
+                "want timings, give it random_table: true."
+            )

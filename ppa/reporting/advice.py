@@ -6,42 +6,47 @@ from rich.text import Text
 
 from ppa.advice.advice import Advice
 from ppa.advice.candidate import Candidate
-from ppa.reporting.console import say, table
-from ppa.reporting.summary import distance, interval, label, summarise
+from ppa.pipeline.strategy import CACHES
+from ppa.reporting.console import make_table, print_line
+from ppa.reporting.summary import (
+    candidate_label,
+    describe_inexactness,
+    format_interval,
+    summarize_advice,
+)
 from ppa.results.run import Run
-from ppa.spec.strategy import CACHES
 from ppa.units import format_number, format_size, format_time
 
 _BAR_WIDTH = 12
 
 
 def print_advice(out: Console, advice: Advice, *, measurements: bool = False) -> None:
-    summary, about = summarise(advice), advice.run.about
-    say(out, summary.headline, "bold green")
+    summary, about = summarize_advice(advice), advice.run.about
+    print_line(out, summary.headline, "bold green")
     for line in summary.details:
-        say(out, line)
+        print_line(out, line)
     out.print("", _candidates(advice, summary.rows))
     if any(row.basis == "predicted" for row in summary.rows):
-        say(out, "~ predicted; the rest are measured. Intervals are 90%.", "dim")
+        print_line(out, "~ predicted; the rest are measured. Intervals are 90%.", "dim")
     for line in summary.exclusions:
-        say(out, line, "dim")
+        print_line(out, line, "dim")
     _print_rewrites(out, summary.rows)
     if measurements:
         _print_measurements(out, advice.run)
 
-    say(out)
+    print_line(out)
     for line in summary.asides:
-        say(out, line)
+        print_line(out, line)
     for finding in advice.findings:
         if finding.status == "fired":
-            say(out, f"! {finding.message} {finding.remedy or ''}".rstrip(), "yellow")
+            print_line(out, f"! {finding.message} {finding.remedy or ''}".rstrip(), "yellow")
     status = "" if about.status == "finished" else f", {about.status}"
-    say(out, f"\nFrom run {about.run_id} ({about.name}{status}), assuming:", "dim")
+    print_line(out, f"\nFrom run {about.run_id} ({about.name}{status}), assuming:", "dim")
     for assumption in advice.assumptions:
-        say(out, f"  {assumption}", "dim")
-    say(out, "\nNext:", "bold")
+        print_line(out, f"  {assumption}", "dim")
+    print_line(out, "\nNext:", "bold")
     for step in summary.next_steps:
-        say(out, f"  {step}")
+        print_line(out, f"  {step}")
 
 
 def _candidates(advice: Advice, rows: list[Candidate]) -> Table:
@@ -57,10 +62,10 @@ def _candidates(advice: Advice, rows: list[Candidate]) -> Table:
             else (format_time if advice.objective == "time" else format_number)(row.score)
         )
         return [
-            f"{'>' if row is advice.best else ' '} {label(row)}",
+            f"{'>' if row is advice.best else ' '} {candidate_label(row)}",
             ("~" if row.basis == "predicted" else "") + format_number(row.samples_per_s),
             Text(bar, "green" if row is advice.best else "cyan"),
-            interval(row.low, row.high),
+            format_interval(row.low, row.high),
             *([row.workers] if advice.question.target else []),
             row.bottleneck,
             format_size(row.bytes_total) if row.bytes_total else "-",
@@ -79,7 +84,7 @@ def _candidates(advice: Advice, rows: list[Candidate]) -> Table:
         "build",
     ]
     numbers = ("samples/s", "interval", "cores", "stored", "build", scored or "")
-    return table(
+    return make_table(
         [*headers, *([scored] if scored else [])], map(cells, rows), right=filter(None, numbers)
     )
 
@@ -90,9 +95,16 @@ def _print_rewrites(out: Console, rows: list[Candidate]) -> None:
     if not (lossy and exact):
         return
     fastest = max(exact, key=lambda row: row.samples_per_s)
-    say(out, f'\nInexact rewrites, against "{label(fastest)}" and the exact output:', "bold")
-    cells = [(label(it), f"{it.ratio_to(fastest).value:.2f}×", distance(it)) for it in lossy]
-    out.print(table(["split", "speed", "distance"], cells, right=["speed"]))
+    print_line(
+        out,
+        f'\nInexact rewrites, against "{candidate_label(fastest)}" and the exact output:',
+        "bold",
+    )
+    cells = [
+        (candidate_label(it), f"{it.ratio_to(fastest).value:.2f}×", describe_inexactness(it))
+        for it in lossy
+    ]
+    out.print(make_table(["split", "speed", "distance"], cells, right=["speed"]))
 
 
 def _rate(value: float | None) -> str:
@@ -100,14 +112,16 @@ def _rate(value: float | None) -> str:
 
 
 def _print_measurements(out: Console, run: Run) -> None:
-    say(out, "\nEach stage, for one sample on one core:", "bold")
+    print_line(out, "\nEach stage, for one sample on one core:", "bold")
     stages = [
         (s.stage, s.kind, format_number(s.cpu_us), format_size(s.bytes_out), s.output)
         for s in run.stages
     ]
-    out.print(table(["stage", "kind", "µs", "size", "output"], stages, right=["µs", "size"]))
+    out.print(make_table(["stage", "kind", "µs", "size", "output"], stages, right=["µs", "size"]))
 
-    say(out, "\nSamples a second as timed, and what each kind of work alone would allow:", "bold")
+    print_line(
+        out, "\nSamples a second as timed, and what each kind of work alone would allow:", "bold"
+    )
     caches = [cache for cache in CACHES if any(row["cache"] == cache for row in run.strategies)]
     ordinal = {cost["split"]: cost["ordinal"] for cost in run.costs}
     timed: dict[str, dict[str, dict[str, float | None]]] = {}
@@ -132,4 +146,4 @@ def _print_measurements(out: Console, run: Run) -> None:
         ]
         rows.append([strategy_id, *map(_rate, rates + apart)])
     headers = [*caches, "storage", "decode", "transform", "augment"]
-    out.print(table(["strategy", *headers], rows, right=headers))
+    out.print(make_table(["strategy", *headers], rows, right=headers))

@@ -1,21 +1,21 @@
-"""A check in the terminal."""
+"""The terminal's view of `ppa check`."""
 
 from rich.console import Console
 
 from ppa.engine.check import Check
-from ppa.reporting.console import say, table
-from ppa.units import count_of, format_number, format_size
+from ppa.reporting.console import make_table, print_line
+from ppa.units import format_count, format_number, format_size
 
 
 def describe_source(samples: int, classes: int) -> str:
     labelled = f" in {classes:,} class{'' if classes == 1 else 'es'}" if classes else ""
-    return count_of(samples, "sample") + labelled
+    return format_count(samples, "sample") + labelled
 
 
 def print_check(out: Console, check: Check) -> None:
     works = f"failed on {len(check.failures)} of" if check.failures else "works on"
     found = describe_source(check.source_samples, len(check.classes))
-    say(
+    print_line(
         out,
         f"{check.name} {works} the {check.sampled} tried of its {found}.",
         "bold red" if check.failures else "bold green",
@@ -33,21 +33,23 @@ def print_check(out: Console, check: Check) -> None:
     ]
     out.print(
         "",
-        table(
+        make_table(
             ["stage", "kind", "output", "size", "µs", "can be stored"], rows, right=["size", "µs"]
         ),
         "",
     )
     if check.outputs_per_sample != 1:
         each = format_number(check.outputs_per_sample)
-        say(
+        print_line(
             out,
             f"Each source sample gives {each} output samples. The figures are for one of those.",
         )
     for passed in dict.fromkeys(swap.ahead_of for swap in check.reordered):
         ahead = " and ".join(swap.stage for swap in check.reordered if swap.ahead_of == passed)
-        say(out, f"{passed} runs after {ahead}, which gives the same bits for less work.")
-    if len(check.fused) > 1:
-        say(out, f"When loading, {', '.join(check.fused)} run as one pass.")
+        print_line(out, f"{passed} runs after {ahead}, which gives the same bits for less work.")
+    if check.plan:
+        steps = [(", ".join(line.stages), line.runs, line.why) for line in check.plan]
+        print_line(out, "The plan, when loading from the source:")
+        out.print("", make_table(["stages", "run", "why"], steps), "")
     for line in (*check.notes, *check.failures):
-        say(out, f"! {line}", "yellow")
+        print_line(out, f"! {line}", "yellow")

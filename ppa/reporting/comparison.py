@@ -7,15 +7,15 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ppa.advice.comparison import FASTEST, Change, Comparison
-from ppa.reporting.console import say, table
+from ppa.advice.comparison import FASTEST, Comparison, SpeedChange
+from ppa.reporting.console import make_table, print_line
 from ppa.results.run import Run
-from ppa.units import count_of, format_number, format_size
+from ppa.units import format_count, format_number, format_size
 
 _STYLES = {"faster": "green", "slower": "red", "unclear": "dim"}
 
 
-def spelt(value: Any) -> str:
+def format_config_value(value: Any) -> str:
     """A value of a spec or an option."""
     if isinstance(value, list) and value and all(isinstance(it, str | int) for it in value):
         return ", ".join(map(str, value))
@@ -24,7 +24,7 @@ def spelt(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _ratio(change: Change) -> list[object]:
+def _ratio(change: SpeedChange) -> list[object]:
     if change.ratio is None:
         return ["", "", Text("only in A" if change.b is None else "only in B", "dim")]
     verdict = Text(change.verdict + ", fails" * change.fails, _STYLES[change.verdict])
@@ -35,19 +35,19 @@ def _micros(samples_per_s: float | None) -> str:
     return format_number(1e6 / samples_per_s) if samples_per_s else "-"
 
 
-def _sizes(change: Change) -> str:
+def _sizes(change: SpeedChange) -> str:
     sizes = (format_size(it) for it in (change.a_bytes, change.b_bytes) if it is not None)
     return " → ".join(dict.fromkeys(sizes))
 
 
-def _named(letter: str, run: Run) -> str:
+def _describe_run(letter: str, run: Run) -> str:
     about = run.about
     status = "" if about.status == "finished" else f", {about.status}"
     when = f"{about.started_at[:16]} UTC"
     return f"{letter}: run {run.run_id} ({about.name}{status}), {when}, {about.host}"
 
 
-def _headline(change: Change) -> str:
+def _headline(change: SpeedChange) -> str:
     said = {"faster": "B is faster", "slower": "B is slower", "unclear": "No sure change"}
     return (
         f"{said[change.verdict]}, {change.cache}: its best is {change.ratio:.2f}× as fast as A's "
@@ -59,37 +59,42 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
     changes = comparison.changes
     for change in changes:
         if change.kind == FASTEST and change.ratio is not None:
-            say(out, _headline(change), "bold")
-    say(out, _named("A", comparison.a), "dim")
-    say(out, _named("B", comparison.b), "dim")
+            print_line(out, _headline(change), "bold")
+    print_line(out, _describe_run("A", comparison.a), "dim")
+    print_line(out, _describe_run("B", comparison.b), "dim")
 
     if differences := comparison.differences:
-        say(out, "\nWhat changed:", "bold")
-        cells = [(it.section, it.key, spelt(it.a), spelt(it.b)) for it in differences]
-        out.print(table(["", "", "A", "B"], cells))
+        print_line(out, "\nWhat changed:", "bold")
+        cells = [
+            (it.section, it.key, format_config_value(it.a), format_config_value(it.b))
+            for it in differences
+        ]
+        out.print(make_table(["", "", "A", "B"], cells))
     else:
-        say(out, "\nThe spec, the data's size, the machine, the versions and the options match.")
+        print_line(
+            out, "\nThe spec, the data's size, the machine, the versions and the options match."
+        )
 
     numbers = ["A", "B", "B's speed", "interval"]
-    say(out, "\nEach stage, in µs for one sample on one core:", "bold")
+    print_line(out, "\nEach stage, in µs for one sample on one core:", "bold")
     rows = [
         [it.name, _micros(it.a), _micros(it.b), *_ratio(it), _sizes(it)]
         for it in changes
         if it.kind == "stage"
     ]
-    out.print(table(["stage", *numbers, "", "output"], rows, right=numbers))
+    out.print(make_table(["stage", *numbers, "", "output"], rows, right=numbers))
 
     timed = [it for it in changes if it.kind == "strategy"]
     if shared := [it for it in timed if it.ratio is not None]:
-        say(out, "\nEach strategy, in samples a second:", "bold")
+        print_line(out, "\nEach strategy, in samples a second:", "bold")
         rows = [
             [it.name, it.cache, *(format_number(x or 0) for x in (it.a, it.b)), *_ratio(it)]
             for it in shared
         ]
-        out.print(table(["strategy", "cache", *numbers, ""], rows, right=numbers))
+        out.print(make_table(["strategy", "cache", *numbers, ""], rows, right=numbers))
     if alone := len(timed) - len(shared):
-        say(out, f"Left out: {count_of(alone, 'timing')} that only one run made.", "dim")
-    say(out, "Intervals are 90%, and allow for drift between runs.", "dim")
+        print_line(out, f"Left out: {format_count(alone, 'timing')} that only one run made.", "dim")
+    print_line(out, "Intervals are 90%, and allow for drift between runs.", "dim")
     if comparison.fail_below:
         _print_gate(out, comparison)
 
@@ -98,17 +103,17 @@ def _print_gate(out: Console, comparison: Comparison) -> None:
     threshold = comparison.fail_below or 0
     gated = [it for it in comparison.changes if it.kind != "stage" and it.ratio is not None]
 
-    def listed(changes: list[Change]) -> str:
+    def listed(changes: list[SpeedChange]) -> str:
         return "; ".join(dict.fromkeys(f"{it.name}, {it.cache}" for it in changes))
 
     if failing := [it for it in gated if it.fails]:
-        say(out, f"\nFailed: surely below {threshold:g}× are {listed(failing)}.", "bold red")
+        print_line(out, f"\nFailed: surely below {threshold:g}× are {listed(failing)}.", "bold red")
         return
-    say(out, f"\nPassed: nothing is surely below {threshold:g}×.", "bold green")
+    print_line(out, f"\nPassed: nothing is surely below {threshold:g}×.", "bold green")
     if doubtful := [it for it in gated if it.high and it.high < threshold]:
-        say(out, f"These may be: {listed(doubtful)}.", "yellow")
+        print_line(out, f"These may be: {listed(doubtful)}.", "yellow")
     limit = statistics.median(it.fails_under or 0 for it in gated)
-    say(
+    print_line(
         out,
         f"With these runs' noise, a strategy fails only when it is timed under about {limit:.2f}×. "
         "A quieter machine or a larger --budget tightens that.",

@@ -14,22 +14,22 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PIPE_WIDTH = 160
 
 
-def safe(text: object) -> str:
+def escape_controls(text: object) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
-def console(*, stderr: bool = False) -> Console:
+def make_console(*, stderr: bool = False) -> Console:
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
     width = None if terminal else shutil.get_terminal_size((_PIPE_WIDTH, 25)).columns
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
-def say(out: Console, text: object = "", style: str = "") -> None:
+def print_line(out: Console, text: object = "", style: str = "") -> None:
     """The terminal does the wrapping, so that a path or a command can be copied whole."""
-    out.print(Text(safe(text), style), soft_wrap=True)
+    out.print(Text(escape_controls(text), style), soft_wrap=True)
 
 
-def table(
+def make_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Iterable[str] = ()
 ) -> Table:
     """`right` names the columns of numbers."""
@@ -37,8 +37,12 @@ def table(
     built = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         built.add_column(
-            Text(safe(header)), justify="right" if header in numeric else "left", overflow="fold"
+            Text(escape_controls(header)),
+            justify="right" if header in numeric else "left",
+            overflow="fold",
         )
     for row in rows:
-        built.add_row(*(cell if isinstance(cell, Text) else Text(safe(cell)) for cell in row))
+        built.add_row(
+            *(cell if isinstance(cell, Text) else Text(escape_controls(cell)) for cell in row)
+        )
     return built

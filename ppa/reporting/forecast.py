@@ -5,12 +5,12 @@ from typing import Any
 
 from rich.console import Console
 
-from ppa.reporting.console import say, table
-from ppa.reporting.hints import recommend_line
+from ppa.jobs.forecast.forecast import Forecast
+from ppa.jobs.forecast.resources.bursts import RESOURCES
+from ppa.jobs.forecast.resources.collect import TrainingSetup
+from ppa.reporting.console import make_table, print_line
+from ppa.reporting.next_steps import format_recommend_command
 from ppa.tabular import Row
-from ppa.training.forecasting.forecast import Forecast
-from ppa.training.forecasting.resources.bursts import RESOURCES
-from ppa.training.forecasting.resources.collect import Setting
 from ppa.units import format_number, format_rate, format_size
 
 _MOST_OPERATORS = 8
@@ -43,24 +43,26 @@ def _cores(loader: Row) -> str:
 
 def _print_resources(out: Console, it: dict[str, Any]) -> None:
     error = f", off by {it['error']:.0%} on families left out" if it["error"] else ""
-    setting, numbers = Setting(**it["setting"]), ("burst", "idle", "in a burst")
-    say(out, f"\nA rank's resources in a step, as learnt for {setting}{error}:", "bold")
+    setting, numbers = TrainingSetup(**it["setting"]), ("burst", "idle", "in a burst")
+    print_line(out, f"\nA rank's resources in a step, as learnt for {setting}{error}:", "bold")
     rows = [_cells(name, it[name]) for name in RESOURCES]
-    out.print(table(("resource", *numbers), rows, right=numbers))
-    say(out, _cores(it["loader"]))
+    out.print(make_table(("resource", *numbers), rows, right=numbers))
+    print_line(out, _cores(it["loader"]))
     for warning in it["warnings"]:
-        say(out, warning, "yellow")
+        print_line(out, warning, "yellow")
 
 
 def print_forecast(out: Console, it: Forecast) -> None:
     each = f" on each of {it.ranks} ranks" * (it.ranks > 1)
     step = f"{_ms(it.step_ms)} ({format_number(it.low_ms)}–{format_number(it.high_ms)})"
     rate = f"{format_number(it.samples_per_s)} samples a second"
-    say(out, f"{it.model} should take {rate}: {step} for a batch of {it.batch_size}{each}.", "bold")
+    print_line(
+        out, f"{it.model} should take {rate}: {step} for a batch of {it.batch_size}{each}.", "bold"
+    )
     waiting = f", {_ms(it.exposed_comm_ms)} of it for other ranks" * (it.ranks > 1)
     idle = _ms(it.idle_ms) + waiting
-    say(out, f"The device is active for {_ms(it.active_ms)}, and idle for {idle}.")
-    say(
+    print_line(out, f"The device is active for {_ms(it.active_ms)}, and idle for {idle}.")
+    print_line(
         out,
         f"Of the active time, {it.fallback_share:.0%} rests on fallbacks, and "
         f"{it.extrapolated_share:.0%} on shapes larger than any timed.\n",
@@ -70,7 +72,7 @@ def print_forecast(out: Console, it: Forecast) -> None:
         for row in it.operators[:_MOST_OPERATORS]
     ]
     numbers = ("calls", "time", "share")
-    out.print(table(("operator", *numbers, "estimator"), rows, right=numbers))
+    out.print(make_table(("operator", *numbers, "estimator"), rows, right=numbers))
     _print_resources(out, it.resources)
-    say(out, f"\nRun {it.run_id}. {' '.join(it.assumptions)}")
-    say(out, f"Next: {recommend_line(it.target, it.db)}")
+    print_line(out, f"\nRun {it.run_id}. {' '.join(it.assumptions)}")
+    print_line(out, f"Next: {format_recommend_command(it.target, it.db)}")

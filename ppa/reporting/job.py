@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from rich.console import Console
 
-from ppa.reporting.console import console, say, table
-from ppa.reporting.sheets import Sheet, sheets_of
+from ppa.jobs.watch.diagnosis import Diagnosis
+from ppa.reporting.console import make_console, make_table, print_line
+from ppa.reporting.job_tables import JobTable, job_tables
 from ppa.results.database import db_flag
-from ppa.training.diagnosis import Diagnosis
-from ppa.units import count_of, format_duration, format_number
+from ppa.units import format_count, format_duration, format_number
 
 _STEPS = {"train": "training step", "eval": "evaluation step", "load": "step"}
 
@@ -19,7 +19,7 @@ _STEPS = {"train": "training step", "eval": "evaluation step", "load": "step"}
 class JobSummary:
     headline: str
     details: list[str]
-    sheets: list[Sheet]
+    sheets: list[JobTable]
     passing: list[str]
     """Rules that fired for a while, and not for the job as a whole."""
     next_steps: list[str]
@@ -42,13 +42,13 @@ def _headline(it: Diagnosis) -> str:
 
 def _details(it: Diagnosis) -> list[str]:
     about, ranks = it.about, len({rank["rank"] for rank in it.ranks})
-    steps = f"{count_of(it.pace.steps, f'steady {_STEPS[it.pace.mode]}')} " if it.pace else ""
-    steps += f"on {count_of(ranks, 'rank')} " if ranks > 1 else ""
+    steps = f"{format_count(it.pace.steps, f'steady {_STEPS[it.pace.mode]}')} " if it.pace else ""
+    steps += f"on {format_count(ranks, 'rank')} " if ranks > 1 else ""
     took = format_duration(about.elapsed_s)
     said = [f"Run {it.run_id} of {about.name}, {about.status}: {steps}in {took}."]
     if it.unseen_ranks:
         remedy = "" if it.traces else " `ppa merge` joins nodes' runs."
-        said.append(f"It lacks {count_of(it.unseen_ranks, 'rank')}.{remedy}")
+        said.append(f"It lacks {format_count(it.unseen_ranks, 'rank')}.{remedy}")
     if it.straggler is not None:
         said.append(f"Rank {it.straggler} is the straggler: it waits the least for the others.")
     if it.traces and it.pace and not it.pace.samples_per_s:
@@ -82,38 +82,38 @@ def summarise_job(it: Diagnosis) -> JobSummary:
         for alert in it.alerts
         if alert["rule"] not in fired
     ]
-    return JobSummary(_headline(it), _details(it), sheets_of(it), passing, _next_steps(it))
+    return JobSummary(_headline(it), _details(it), job_tables(it), passing, _next_steps(it))
 
 
 def print_job(out: Console, it: Diagnosis) -> None:
     summary = summarise_job(it)
-    say(out, f"\n{summary.headline}", "bold")
-    say(out, " ".join(summary.details))
+    print_line(out, f"\n{summary.headline}", "bold")
+    print_line(out, " ".join(summary.details))
     for sheet in summary.sheets:
-        say(out, f"\n{sheet.title}:{'' if sheet.rows else f' {sheet.instead}.'}", "bold")
+        print_line(out, f"\n{sheet.title}:{'' if sheet.rows else f' {sheet.instead}.'}", "bold")
         if sheet.rows:
-            out.print(table(sheet.headers, sheet.rows, right=sheet.headers[sheet.labels :]))
-    say(out, "\nFindings:", "bold")
+            out.print(make_table(sheet.headers, sheet.rows, right=sheet.headers[sheet.labels :]))
+    print_line(out, "\nFindings:", "bold")
     for finding in it.findings:
         if finding.status == "fired" or finding.remedy:
-            say(out, f"{finding.rule}: {finding.message} {finding.remedy or ''}", "yellow")
+            print_line(out, f"{finding.rule}: {finding.message} {finding.remedy or ''}", "yellow")
     for line in summary.passing:
-        say(out, line)
+        print_line(out, line)
     for status, title in (("passed", "Passed"), ("not_applicable", "Not applicable")):
         if names := [finding.rule for finding in it.findings if finding.status == status]:
-            say(out, f"{title}: {', '.join(names)}.")
-    say(out, "\nNext:", "bold")
+            print_line(out, f"{title}: {', '.join(names)}.")
+    print_line(out, "\nNext:", "bold")
     for line in (*summary.next_steps, shlex.join(["ppa", "report", it.run_id, *db_flag(it.db)])):
-        say(out, f"  {line}")
+        print_line(out, f"  {line}")
 
 
-def teller(quiet: bool) -> Callable[[Diagnosis | str], None]:
+def watch_printer(quiet: bool) -> Callable[[Diagnosis | str], None]:
     """For a watch's troubles and its end. Standard output is the job's."""
 
     def tell(news: Diagnosis | str) -> None:
         if isinstance(news, str):
-            say(console(stderr=True), f"ppa: {news}", "yellow")
+            print_line(make_console(stderr=True), f"ppa: {news}", "yellow")
         elif not quiet:
-            print_job(console(stderr=True), news)
+            print_job(make_console(stderr=True), news)
 
     return tell

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from rich import progress as bars
 
 from ppa.progress import Progress
-from ppa.reporting.console import console, safe, say
+from ppa.reporting.console import escape_controls, make_console, print_line
 from ppa.units import format_time
 
 _LOG_EVERY_S = 10.0
 
 
-class _Shown(Progress):
+class _ConsoleProgress(Progress):
     def __init__(self) -> None:
-        self._console = console(stderr=True)
+        self._console = make_console(stderr=True)
         self.bars = bars.Progress(
             bars.BarColumn(24),
             bars.TaskProgressColumn(),
@@ -32,12 +32,12 @@ class _Shown(Progress):
 
     def begin(self, task: str, total: float | None = None, *, timed: bool = False) -> None:
         self.bars.remove_task(self._task)
-        self._task = self.bars.add_task(safe(task), total=total)
+        self._task = self.bars.add_task(escape_controls(task), total=total)
         self._timed, self._begun = timed, time.monotonic()
         self._draw(at_once=True)
 
     def describe(self, task: str) -> None:
-        self.bars.update(self._task, description=safe(task))
+        self.bars.update(self._task, description=escape_controls(task))
         self._draw(at_once=True)
 
     def advance(self, amount: float) -> None:
@@ -45,7 +45,7 @@ class _Shown(Progress):
         self._draw(at_once=False)
 
     def note(self, message: str) -> None:
-        say(self._console, message)
+        print_line(self._console, message)
 
     def _draw(self, at_once: bool) -> None:
         now = time.monotonic()
@@ -60,17 +60,17 @@ class _Shown(Progress):
                 if self._timed or not task.time_remaining
                 else f", {format_time(task.time_remaining)} left"
             )
-            say(self._console, f"{task.percentage:3.0f}%  {task.description}{left}")
+            print_line(self._console, f"{task.percentage:3.0f}%  {task.description}{left}")
         else:
             return
         self._drawn = now
 
 
 @contextlib.contextmanager
-def shown(quiet: bool) -> Iterator[Progress]:
+def show_progress(quiet: bool) -> Iterator[Progress]:
     if quiet:
         yield Progress()
         return
-    progress = _Shown()
+    progress = _ConsoleProgress()
     with contextlib.nullcontext() if progress.bars.disable else progress.bars:
         yield progress

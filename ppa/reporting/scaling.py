@@ -5,11 +5,11 @@ import math
 
 from rich.console import Console
 
-from ppa.reporting.console import say, table
-from ppa.reporting.hints import recommend_line
+from ppa.jobs.scaling.scale import Scaling
+from ppa.reporting.console import make_table, print_line
+from ppa.reporting.next_steps import format_recommend_command
 from ppa.tabular import Row
-from ppa.training.scaling.scale import Scaling
-from ppa.units import count_of, format_number, format_size
+from ppa.units import format_count, format_number, format_size
 
 _HEADERS = (
     "method", "ranks", "batch", "basis", "step", "interval", "fwd+bwd", "update", "exposed",
@@ -37,15 +37,17 @@ def _cells(row: Row) -> list[str]:
 def print_scaling(out: Console, it: Scaling) -> None:
     timed = [row for row in it.rows if row["basis"] == "measured" and row["step_ms"]]
     if best := max(timed, key=lambda row: row["samples_per_s"], default=None):
-        rate, ranks = format_number(best["samples_per_s"]), count_of(best["ranks"], "rank")
+        rate, ranks = format_number(best["samples_per_s"]), format_count(best["ranks"], "rank")
         way = f"{ranks}, with {best['method']} and batches of {best['batch_size']} each"
-        say(out, f"{it.model} takes up to {rate} samples a second here: on {way}.", "bold")
+        print_line(out, f"{it.model} takes up to {rate} samples a second here: on {way}.", "bold")
     else:
-        say(out, f"{it.model} ran out of memory. Try smaller --batch-sizes.", "bold")
+        print_line(out, f"{it.model} ran out of memory. Try smaller --batch-sizes.", "bold")
     for scaling, rows in itertools.groupby(it.rows, lambda row: row["scaling"]):
         what = "each rank has the batch" if scaling == "weak" else "the ranks share the batch"
-        say(out, f"\n{scaling.capitalize()} scaling, in which {what}. Times are in ms:", "bold")
-        out.print(table(_HEADERS, map(_cells, rows), right=set(_HEADERS) - set(_WORDS)))
-    say(out, f"\nRun {it.run_id}. {' '.join(it.assumptions)}")
+        print_line(
+            out, f"\n{scaling.capitalize()} scaling, in which {what}. Times are in ms:", "bold"
+        )
+        out.print(make_table(_HEADERS, map(_cells, rows), right=set(_HEADERS) - set(_WORDS)))
+    print_line(out, f"\nRun {it.run_id}. {' '.join(it.assumptions)}")
     if best:
-        say(out, f"Next: {recommend_line(best['target'], it.db)}")
+        print_line(out, f"Next: {format_recommend_command(best['target'], it.db)}")

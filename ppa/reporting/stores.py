@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from ppa.reporting.console import say, table
-from ppa.units import count_of, format_number, format_size, format_time
+from ppa.reporting.console import make_table, print_line
+from ppa.units import format_count, format_number, format_size, format_time
 
 if TYPE_CHECKING:
-    from ppa.engine.building.clean import Leftover
-    from ppa.engine.building.verify import Verification
-    from ppa.measure.outcome import BuiltStore
+    from ppa.building.clean import Leftover
+    from ppa.building.verify import Verification
+    from ppa.profiling.store_timing import BuiltStore
 
 
-def build_data(store: BuiltStore) -> dict[str, Any]:
+def build_json(store: BuiltStore) -> dict[str, Any]:
     outcome, strategy = store.outcome, store.strategy
     return {
         "path": str(store.path),
@@ -34,13 +34,15 @@ def build_data(store: BuiltStore) -> dict[str, Any]:
 
 def print_build(out: Console, store: BuiltStore, name: str) -> None:
     outcome, manifest = store.outcome, store.manifest
-    held = f"{count_of(len(store), 'sample')} at {store.strategy.split}"
+    held = f"{format_count(len(store), 'sample')} at {store.strategy.split}"
     held += f", made inexact by {store.strategy.rewrites}" if store.strategy.rewrites else ""
     size, took = format_size(store.bytes_total), format_time(outcome.build_s)
-    say(out, f"{name} holds {held}: {size}, in {took}.", "bold green")
+    print_line(out, f"{name} holds {held}: {size}, in {took}.", "bold green")
     whole = outcome.built == manifest.source_samples
     if outcome.built and not whole:
-        say(out, f"{outcome.built:,} of the source's {manifest.source_samples:,} had to be built.")
+        print_line(
+            out, f"{outcome.built:,} of the source's {manifest.source_samples:,} had to be built."
+        )
     if (predicted := outcome.predicted) and outcome.built:
         rows = [("size", size, format_size(predicted.bytes_total))]
         rows += [("time to build", took, format_time(predicted.build_s))] * whole
@@ -48,62 +50,64 @@ def print_build(out: Console, store: BuiltStore, name: str) -> None:
             rates = map(format_number, (outcome.samples_per_s, predicted.samples_per_s))
             rows.append(("samples/s loaded", next(rates), next(rates)))
         headers = ["", "achieved", "predicted"]
-        out.print("", table(headers, rows, right=headers[1:]))
-        say(
+        out.print("", make_table(headers, rows, right=headers[1:]))
+        print_line(
             out,
             "Loading was timed once, for a second, with the cache as the build left it.\n",
             "dim",
         )
     if rejects := manifest.rejects:
         first = f"{rejects[0].key}: {rejects[0].stage} failed: {rejects[0].reason}"
-        skipped = count_of(len(rejects), "sample")
-        say(out, f"! Skipped {skipped}, listed in manifest.json. {first}.", "yellow")
+        skipped = format_count(len(rejects), "sample")
+        print_line(out, f"! Skipped {skipped}, listed in manifest.json. {first}.", "yellow")
 
 
 def print_verification(out: Console, found: Verification) -> None:
     if not found.ok:
-        say(out, f"{found.path} is not sound.", "bold red")
+        print_line(out, f"{found.path} is not sound.", "bold red")
     elif found.rebuilt is None:
-        say(
+        print_line(
             out,
             f"{found.path} is sound: all {found.files:,} files match their checksums.",
             "bold green",
         )
     else:
-        say(
+        print_line(
             out,
-            f"{found.path} is repaired: {count_of(found.rebuilt, 'sample')} rebuilt.",
+            f"{found.path} is repaired: {format_count(found.rebuilt, 'sample')} rebuilt.",
             "bold green",
         )
     for name, fault in found.damaged.items():
-        say(out, f"! {name} {fault}.", "yellow")
+        print_line(out, f"! {name} {fault}.", "yellow")
     if found.source:
-        say(out, f"! The source differs from the one that was built: {found.source}.", "yellow")
+        print_line(
+            out, f"! The source differs from the one that was built: {found.source}.", "yellow"
+        )
     elif found.source_checked:
-        say(out, "The source is as it was built.")
+        print_line(out, "The source is as it was built.")
     else:
-        say(out, "The source was not checked; --spec names it.")
+        print_line(out, "The source was not checked; --spec names it.")
     if found.differing:
         count = f"{len(found.differing)} of the {found.recomputed} samples recomputed"
-        say(
+        print_line(
             out,
             f"! {count} differ from those stored, such as {found.differing[0]}. A library or "
             "something else that a stage uses has changed: build with --overwrite.",
             "yellow",
         )
     elif found.recomputed:
-        say(out, f"The {found.recomputed} samples recomputed equal those stored.")
+        print_line(out, f"The {found.recomputed} samples recomputed equal those stored.")
     elif not found.ok:
-        say(out, "Run it again with --repair to rebuild only that.")
+        print_line(out, "Run it again with --repair to rebuild only that.")
 
 
 def print_leftovers(out: Console, leftovers: list[Leftover], removed: bool) -> None:
     if not leftovers:
-        say(out, "ppa has left nothing here.", "bold green")
+        print_line(out, "ppa has left nothing here.", "bold green")
         return
-    total = (
-        f"{count_of(len(leftovers), 'leftover')}, {format_size(sum(it.bytes for it in leftovers))}"
+    total = f"{format_count(len(leftovers), 'leftover')}, {format_size(sum(it.bytes for it in leftovers))}"
+    print_line(
+        out, f"Removed {total}." if removed else f"Found {total}. --remove removes them.", "bold"
     )
-    say(out, f"Removed {total}." if removed else f"Found {total}. --remove removes them.", "bold")
     rows = [(it.path, format_size(it.bytes), it.what) for it in leftovers]
-    out.print(table(["path", "size", "what it is"], rows, right=["size"]))
+    out.print(make_table(["path", "size", "what it is"], rows, right=["size"]))

@@ -6,12 +6,12 @@ import shlex
 from dataclasses import dataclass
 
 from ppa.advice.advice import Advice
-from ppa.advice.candidate import Candidate, one_a_split
-from ppa.reporting.hints import load_call
-from ppa.spec.strategy import NONE, ORIGINAL, PACKED, SHARD_BYTES
-from ppa.units import count_of, format_number, format_rate, format_size, format_time
+from ppa.advice.candidate import Candidate, first_per_split
+from ppa.pipeline.strategy import NONE, ORIGINAL, PACKED, SHARD_BYTES
+from ppa.reporting.next_steps import format_load_call
+from ppa.units import format_count, format_number, format_rate, format_size, format_time
 
-LIMITS = {
+BOTTLENECK_NAMES = {
     "cpu": "the CPU",
     "bandwidth": "the disk's bandwidth",
     "iops": "the disk's reads a second",
@@ -21,7 +21,7 @@ LIMITS = {
 
 
 @dataclass(frozen=True)
-class Summary:
+class AdviceSummary:
     headline: str
     details: list[str]
     rows: list[Candidate]
@@ -31,9 +31,9 @@ class Summary:
     next_steps: list[str]
 
 
-def summarise(advice: Advice) -> Summary:
+def summarize_advice(advice: Advice) -> AdviceSummary:
     rows = _rows(advice)
-    return Summary(
+    return AdviceSummary(
         headline=_headline(advice),
         details=_details(advice),
         rows=[row for row in rows if row.eligible or row.basis == "measured"],
@@ -43,7 +43,7 @@ def summarise(advice: Advice) -> Summary:
     )
 
 
-def label(candidate: Candidate) -> str:
+def candidate_label(candidate: Candidate) -> str:
     if candidate.split == ORIGINAL:
         return "your DataLoader"
     extras = [
@@ -57,23 +57,23 @@ def label(candidate: Candidate) -> str:
     return ", ".join([candidate.split, *(extra for extra in extras if extra)])
 
 
-def interval(low: float, high: float) -> str:
+def format_interval(low: float, high: float) -> str:
     return f"{format_number(low)}–{format_number(high)}"
 
 
-def cache_state(candidate: Candidate) -> str:
+def describe_cache(candidate: Candidate) -> str:
     partial = candidate.cache == "partial"
     return f"{candidate.cached_share:.0%} cached" if partial else candidate.cache
 
 
-def distance(candidate: Candidate) -> str:
+def describe_inexactness(candidate: Candidate) -> str:
     if candidate.psnr_db is None:
         return "no difference was seen"
     worst = f"{100 * (candidate.worst_error or 0):.2g}"
     return f"PSNR {candidate.psnr_db:.0f} dB, and at worst {float(worst):g}% of the values' range"
 
 
-def _other_workers(advice: Advice) -> bool:
+def _has_other_worker_count(advice: Advice) -> bool:
     """Whether the figure for the user's DataLoader is for other workers than it has."""
     plain, options = advice.baseline, advice.run.options
     if not plain or plain.split != ORIGINAL or options.get("inline"):
@@ -85,30 +85,30 @@ def _headline(advice: Advice) -> str:
     best, plain = advice.best, advice.baseline
     rate = f"{format_number(best.samples_per_s)} samples/s"
     today = "your DataLoader" if plain and plain.split == ORIGINAL else "reading the source"
-    if best is plain and _other_workers(advice):
+    if best is plain and _has_other_worker_count(advice):
         return f"Keep your DataLoader, with num_workers={best.workers}: {rate}."
     if best is plain:
         return f"Change nothing: {today} gives {rate}."
-    if plain and _other_workers(advice):
-        today += f" with {count_of(plain.workers, 'worker')}"
+    if plain and _has_other_worker_count(advice):
+        today += f" with {format_count(plain.workers, 'worker')}"
     gain = f", {best.samples_per_s / plain.samples_per_s:.1f}× as fast as {today}" if plain else ""
     what = "Store the source" if best.split == PACKED else "Store the output of"
-    choice = f"{'Store the mix' if len(best.shares) > 1 else what} {label(best)}"
+    choice = f"{'Store the mix' if len(best.shares) > 1 else what} {candidate_label(best)}"
     if best.split == NONE:
-        choice = f"Store nothing, and use ppa's loader{label(best).removeprefix(NONE)}"
+        choice = f"Store nothing, and use ppa's loader{candidate_label(best).removeprefix(NONE)}"
     return f"{choice}: {rate}{gain}."
 
 
 def _details(advice: Advice) -> list[str]:
     best = advice.best
-    spread = f" ({interval(best.low, best.high)})" if best.low < best.high else ""
+    spread = f" ({format_interval(best.low, best.high)})" if best.low < best.high else ""
     lines = [
-        f"That is {best.basis}{spread}, {cache_state(best)}, with "
-        f"{count_of(best.workers, 'worker')}. The limit is {LIMITS[best.bottleneck]}."
+        f"That is {best.basis}{spread}, {describe_cache(best)}, with "
+        f"{format_count(best.workers, 'worker')}. The limit is {BOTTLENECK_NAMES[best.bottleneck]}."
     ]
     if advice.run.options.get("inline"):
         lines.append("Your dataset works in no worker, so reading it can use only one core.")
-    elif _other_workers(advice):
+    elif _has_other_worker_count(advice):
         own = advice.run.options["own_workers"]
         lines.append(
             f"Your DataLoader has num_workers={own}. Here it gets the cores that ppa gets."
@@ -121,12 +121,14 @@ def _details(advice: Advice) -> list[str]:
             line += ", which pays off " + (
                 "in the first epoch"
                 if epochs <= 1
-                else f"after {count_of(math.ceil(epochs), 'epoch')}"
+                else f"after {format_count(math.ceil(epochs), 'epoch')}"
             )
         lines.append(f"{line}.")
     if best.rewrites:
-        lines.append(f"Its output is not exact ({distance(best)}); --exact gives the best that is.")
-    rivals = " and ".join(f'"{label(rival)}"' for rival in one_a_split(advice.rivals))
+        lines.append(
+            f"Its output is not exact ({describe_inexactness(best)}); --exact gives the best that is."
+        )
+    rivals = " and ".join(f'"{candidate_label(rival)}"' for rival in first_per_split(advice.rivals))
     if advice.verdict == "tie":
         lines.append(f"It ties with {rivals}, and the smaller store wins.")
     elif advice.verdict == "undecided":
@@ -134,7 +136,7 @@ def _details(advice: Advice) -> list[str]:
     if confirmed := advice.confirmation:
         if confirmed.rate:
             value, low, high = confirmed.rate
-            timed = f"{format_number(value)} samples/s ({interval(low, high)})"
+            timed = f"{format_number(value)} samples/s ({format_interval(low, high)})"
             lines.append(f"Timed under these limits, in run {confirmed.run_id}: {timed}.")
         else:
             lines.append(f"It was not confirmed: {confirmed.reason}.")
@@ -176,7 +178,7 @@ def _asides(advice: Advice) -> list[str]:
     if advice.mix and len(best.shares) == 1 and advice.mix.samples_per_s > best.samples_per_s:
         gain = advice.mix.samples_per_s / best.samples_per_s
         hint = "" if advice.question.mix else "; --mix considers it"
-        lines.append(f"The mix {label(advice.mix)} would be {gain:.2f}× as fast{hint}.")
+        lines.append(f"The mix {candidate_label(advice.mix)} would be {gain:.2f}× as fast{hint}.")
     elif len(best.shares) == 1 and best.bottleneck != "target" and all_timed:
         lines.append("No mix of splits would be faster.")
     bands = []
@@ -195,7 +197,7 @@ def _asides(advice: Advice) -> list[str]:
     return lines + [f"{hint.message} {hint.remedy}" for hint in hints]
 
 
-def _short(path: str) -> str:
+def _short_path(path: str) -> str:
     relative = os.path.relpath(path) if os.path.isabs(path) else path  # else it is a URL
     shorter = relative if len(relative) < len(path) else path
     return f"./{shorter}" if shorter.startswith("-") else shorter
@@ -203,16 +205,16 @@ def _short(path: str) -> str:
 
 def _next_steps(advice: Advice) -> list[str]:
     best, about = advice.best, advice.run.about
-    if best.split == ORIGINAL and _other_workers(advice):
+    if best.split == ORIGINAL and _has_other_worker_count(advice):
         step = f"Give your DataLoader num_workers={best.workers}."
         if advice.run.options["own_workers"]:
             return [step]
         return [step, "If your dataset keeps a file open, let each worker open its own."]
     if best.split == ORIGINAL:
         return ["Keep your DataLoader."]
-    spec, swap = _short(about.spec_path or "."), advice.run.options["swap"]
-    data = about.data_path and _short(about.data_path)
-    arguments = [load_call(spec, data, swap) if about.spec_path else "pipeline"]
+    spec, swap = _short_path(about.spec_path or "."), advice.run.options["swap"]
+    data = about.data_path and _short_path(about.data_path)
+    arguments = [format_load_call(spec, data, swap) if about.spec_path else "pipeline"]
     scratch = advice.run.options["scratch"]
     steps, out = [], f"{scratch}/store" if advice.setting.store.latency_s else "store"
     if best.split != NONE or best.rewrites:

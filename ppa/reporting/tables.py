@@ -12,19 +12,19 @@ from typing import Any, BinaryIO, TextIO
 import pyarrow as pa
 from rich.console import Console
 
-from ppa.reporting.console import say, table
-from ppa.units import count_of
+from ppa.reporting.console import make_table, print_line
+from ppa.units import format_count
 
 FORMATS = ("table", "csv", "json", "parquet")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def _plain(value: Any) -> Any:
+def _to_jsonable(value: Any) -> Any:
     """As JSON can hold it."""
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_jsonable(item) for item in value]
     if isinstance(value, decimal.Decimal):
         return int(value) if value == value.to_integral_value() else float(value)
     if isinstance(value, float) and not math.isfinite(value):
@@ -32,7 +32,7 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _distinct(result: pa.Table) -> pa.Table:
+def _dedupe_columns(result: pa.Table) -> pa.Table:
     """SQL allows two columns of one name; objects and Parquet don't."""
     seen: Counter[str] = Counter()
     names = []
@@ -43,8 +43,8 @@ def _distinct(result: pa.Table) -> pa.Table:
 
 
 def write_json(file: TextIO, data: Any) -> None:
-    rows = _distinct(data).to_pylist() if hasattr(data, "to_pylist") else data
-    file.write(json.dumps(_plain(rows), indent=2) + "\n")
+    rows = _dedupe_columns(data).to_pylist() if hasattr(data, "to_pylist") else data
+    file.write(json.dumps(_to_jsonable(rows), indent=2) + "\n")
 
 
 def write_csv(file: TextIO, result: pa.Table) -> None:
@@ -60,13 +60,13 @@ def write_csv(file: TextIO, result: pa.Table) -> None:
         return text.getvalue().removesuffix("\r\n") + "\n"
 
     file.write(line(result.column_names))
-    file.writelines(line(row.values()) for row in _distinct(result).to_pylist())
+    file.writelines(line(row.values()) for row in _dedupe_columns(result).to_pylist())
 
 
 def write_parquet(file: BinaryIO, result: pa.Table) -> None:
     import pyarrow.parquet
 
-    pyarrow.parquet.write_table(_distinct(result), file)
+    pyarrow.parquet.write_table(_dedupe_columns(result), file)
 
 
 def print_table(out: Console, result: pa.Table) -> None:
@@ -79,11 +79,11 @@ def print_table(out: Console, result: pa.Table) -> None:
             else str(value.replace(microsecond=0) if hasattr(value, "microsecond") else value)
         )
 
-    result = _distinct(result)
+    result = _dedupe_columns(result)
     numeric = [
         f.name for f in result.schema if pa.types.is_integer(f.type) or pa.types.is_floating(f.type)
     ]
-    built = table(
+    built = make_table(
         result.column_names,
         (list(map(cell, row.values())) for row in result.to_pylist()),
         right=numeric,
@@ -91,4 +91,4 @@ def print_table(out: Console, result: pa.Table) -> None:
     # Too wide a table is left to the terminal or a pager: folding it would split every number.
     out.width = max(out.width, out.measure(built, options=out.options.update_width(10**6)).maximum)
     out.print(built)
-    say(out, count_of(len(result), "row"), "dim")
+    print_line(out, format_count(len(result), "row"), "dim")

@@ -14,14 +14,14 @@ from pathlib import Path
 
 import duckdb
 
-from ppa.errors import Error, InputError, reason_for
+from ppa.errors import Error, InputError, os_error_text
 from ppa.results import schema
 from ppa.results.schema import Connection
-from ppa.results.spool import Spool
-from ppa.results.text import storable
+from ppa.results.spool import RowSpool
+from ppa.results.utf8 import escape_non_utf8
 
-PATIENCE_S = 20.0
-_HELD = re.compile("file handle conflict|lock on file|different configuration")
+LOCK_TIMEOUT_S = 20.0
+_LOCKED = re.compile("file handle conflict|lock on file|different configuration")
 _NO_LOCKS = re.compile(
     "locks are not supported|No locks available|Function not implemented|lock on.*Invalid argument"
 )
@@ -29,7 +29,7 @@ _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too larg
 _SETTINGS = "SET autoinstall_known_extensions = false; SET python_enable_replacements = false"
 
 
-class BusyError(Error):
+class DatabaseBusyError(Error):
     """Another connection holds the results file."""
 
 
@@ -37,24 +37,24 @@ def database_path(db: str | os.PathLike[str] | None) -> Path:
     return Path(db or os.environ.get("PPA_DB") or "ppa.duckdb").expanduser().resolve()
 
 
-def near(path: str) -> str:
+def relative_to_cwd(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def db_flag(db: Path) -> list[str]:
     """What a later command needs to find this file."""
-    return [] if db == database_path(None) else ["--db", near(str(db))]
+    return [] if db == database_path(None) else ["--db", relative_to_cwd(str(db))]
 
 
-def in_memory() -> Connection:
+def connect_in_memory() -> Connection:
     return duckdb.connect().execute(_SETTINGS)
 
 
 def _open(path: Path, *, read_only: bool, draft: Path | None = None) -> Connection:
     """A connection to the results file, or to the `draft` that will become it."""
-    if storable(str(path)) != str(path):
+    if escape_non_utf8(str(path)) != str(path):
         raise InputError(
-            f"{storable(str(path))} is a path that is not UTF-8, which DuckDB can't open. "
+            f"{escape_non_utf8(str(path))} is a path that is not UTF-8, which DuckDB can't open. "
             "Name another with --db or $PPA_DB."
         )
     try:
@@ -65,43 +65,43 @@ def _open(path: Path, *, read_only: bool, draft: Path | None = None) -> Connecti
             raise InputError(
                 f"{path} is on a file system without locks. Name a local one with --db or $PPA_DB."
             ) from None
-        if _HELD.search(str(error)):
-            raise BusyError(
+        if _LOCKED.search(str(error)):
+            raise DatabaseBusyError(
                 f"{path} is held by another connection. Close that one, then try again."
             ) from error
         if "not a valid DuckDB" in str(error):
-            raise _foreign(path) from None
+            raise _not_results_error(path) from None
         if _NO_ROOM.search(str(error)):
-            raise _unwritten(path, error) from None
+            raise _write_error(path, error) from None
         raise InputError(f"{path} can't be opened: {error}. Name another with --db.") from None
 
 
-def _foreign(path: Path) -> InputError:
+def _not_results_error(path: Path) -> InputError:
     return InputError(f"{path} is not a ppa results file. Name another with --db.")
 
 
-def _empty(path: Path) -> InputError:
+def _no_results_error(path: Path) -> InputError:
     return InputError(f"{path} holds no results yet. Run `ppa profile`, or name another with --db.")
 
 
-def _unwritten(path: Path, error: Exception) -> Error:
-    said = reason_for(error) if isinstance(error, OSError) else str(error).partition("\n")[0]
+def _write_error(path: Path, error: Exception) -> Error:
+    said = os_error_text(error) if isinstance(error, OSError) else str(error).partition("\n")[0]
     if full := _NO_ROOM.search(said):
         return Error(f"{path} can't be written: {full[0]}. Make room, or name another with --db.")
     return Error(f"{path} can't be written: {said.rstrip('.')}. Name another with --db.")
 
 
 @contextlib.contextmanager
-def write_errors(path: Path) -> Iterator[None]:
+def explain_write_errors(path: Path) -> Iterator[None]:
     """Turn a failed write to the results file or its spool into an error that says what to do."""
     try:
         yield
     except (OSError, duckdb.IOException, duckdb.FatalException) as error:
-        raise _unwritten(path, error) from None
+        raise _write_error(path, error) from None
     except duckdb.Error as error:  # such as that of a commit
         if not _NO_ROOM.search(str(error)):
             raise
-        raise _unwritten(path, error) from None
+        raise _write_error(path, error) from None
 
 
 def _connect(path: Path, *, read_only: bool, patience_s: float) -> Connection:
@@ -110,11 +110,11 @@ def _connect(path: Path, *, read_only: bool, patience_s: float) -> Connection:
         try:
             connection = _open(path, read_only=read_only)
             break
-        except BusyError:
+        except DatabaseBusyError:
             if time.monotonic() >= deadline:
                 raise
             time.sleep(jitter.uniform(0.005, 0.03))
-    version = schema.version_of(connection)
+    version = schema.schema_version(connection)
     if version is not None and version <= len(schema.MIGRATIONS):
         return connection
     # A database with nothing in it is as good as a new file.
@@ -123,7 +123,7 @@ def _connect(path: Path, *, read_only: bool, patience_s: float) -> Connection:
         return connection
     connection.close()
     if version is None:
-        raise _empty(path) if blank else _foreign(path)
+        raise _no_results_error(path) if blank else _not_results_error(path)
     raise InputError(
         f"{path} is from a newer release (format {version}; this one reads up to "
         f"{len(schema.MIGRATIONS)}). Upgrade ppa, or name another file with --db."
@@ -156,30 +156,30 @@ def _create(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path, patience_s: float = PATIENCE_S) -> Iterator[Connection]:
+def open_for_writing(path: Path, patience_s: float = LOCK_TIMEOUT_S) -> Iterator[Connection]:
     """The file, created or migrated if need be, with any waiting rows moved in."""
-    with write_errors(path):
+    with explain_write_errors(path):
         if _is_new(path):
             _create(path)
         with _connect(path, read_only=False, patience_s=patience_s) as connection:
             schema.migrate(connection)
-            Spool(path).drain(connection)
+            RowSpool(path).drain(connection)
             yield connection
 
 
 @contextlib.contextmanager
-def reading(path: Path, patience_s: float = PATIENCE_S) -> Iterator[Connection]:
+def open_for_reading(path: Path, patience_s: float = LOCK_TIMEOUT_S) -> Iterator[Connection]:
     """All that was saved, in today's schema. The file is not changed."""
     if _is_new(path):
-        raise _empty(path)
+        raise _no_results_error(path)
     with _connect(path, read_only=True, patience_s=patience_s) as connection:
-        current = schema.version_of(connection) == len(schema.MIGRATIONS)
-        if current and not Spool(path).is_ahead_of(connection):
+        current = schema.schema_version(connection) == len(schema.MIGRATIONS)
+        if current and not RowSpool(path).is_ahead_of(connection):
             yield connection
             return
         name = connection.execute("SELECT current_database()").fetchall()[0][0].replace('"', '""')
         connection.execute("ATTACH ':memory:' AS _copy (READ_WRITE)")
         connection.execute(f'COPY FROM DATABASE "{name}" TO _copy; USE _copy')
         schema.migrate(connection)
-        Spool(path).replay(connection)
+        RowSpool(path).replay(connection)
         yield connection

@@ -10,9 +10,9 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet
 
-from ppa.errors import Error, InputError, reason_for
+from ppa.errors import Error, InputError, os_error_text
 from ppa.results import database, schema
-from ppa.results.run import fetch, full_id
+from ppa.results.run import fetch_rows, resolve_run_id
 from ppa.results.schema import Connection
 
 _VERSION = b"ppa.results_format"
@@ -21,7 +21,7 @@ Tables = dict[str, pa.Table]
 
 
 @dataclass(frozen=True)
-class Transfer:
+class RunTransfer:
     path: str
     """Where the runs now are."""
     runs: list[str]
@@ -29,7 +29,7 @@ class Transfer:
     """Those that were there already."""
 
 
-def _names(connection: Connection) -> list[str]:
+def _run_table_names(connection: Connection) -> list[str]:
     """Without `_advice`, since one machine's last question is no concern of another's."""
     query = """SELECT DISTINCT table_name
         FROM duckdb_tables() JOIN duckdb_columns() USING (table_oid, table_name)
@@ -38,90 +38,92 @@ def _names(connection: Connection) -> list[str]:
     return [name for (name,) in connection.execute(query).fetchall()]
 
 
-def _tables(connection: Connection, ids: Sequence[str] = ()) -> Tables:
+def _read_tables(connection: Connection, ids: Sequence[str] = ()) -> Tables:
     where = "WHERE list_contains(?, run_id)" if ids else ""
     return {
         name: connection.sql(f"FROM {name} {where}", params=[ids] if ids else []).to_arrow_table()
-        for name in _names(connection)
+        for name in _run_table_names(connection)
     }
 
 
-def _file(folder: Path, table: str) -> Path:
+def _parquet_path(folder: Path, table: str) -> Path:
     return folder / f"{table.removeprefix('_')}.parquet"
 
 
-def export_runs(db: Path, runs: Sequence[str], out: Path) -> Transfer:
+def export_runs(db: Path, runs: Sequence[str], out: Path) -> RunTransfer:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already, and nothing is overwritten. Name another --out.")
-    with database.reading(db) as connection:
-        tables = _tables(connection, [full_id(connection, db, run) for run in runs])
+    with database.open_for_reading(db) as connection:
+        tables = _read_tables(connection, [resolve_run_id(connection, db, run) for run in runs])
     partial = out.resolve().with_name(f".ppa-{uuid.uuid4().hex}.partial")
     try:
         partial.mkdir(parents=True)
         for name, table in tables.items():
             marked = table.replace_schema_metadata({_VERSION: str(len(schema.MIGRATIONS))})
-            with _file(partial, name).open("wb") as file:
+            with _parquet_path(partial, name).open("wb") as file:
                 pyarrow.parquet.write_table(marked, file)
         partial.replace(out.resolve())
     except OSError as error:
-        raise Error(f"{out} can't be written: {reason_for(error)}. Name another --out.") from None
+        raise Error(
+            f"{out} can't be written: {os_error_text(error)}. Name another --out."
+        ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return Transfer(str(out), tables["_runs"]["run_id"].to_pylist(), [])
+    return RunTransfer(str(out), tables["_runs"]["run_id"].to_pylist(), [])
 
 
-def _read(path: Path) -> pa.Table:
+def _read_parquet(path: Path) -> pa.Table:
     try:
         with path.open("rb") as file:
             return pyarrow.parquet.read_table(file, use_threads=False)
     except (OSError, pa.ArrowException) as error:
-        reason = reason_for(error) if isinstance(error, OSError) else "it is not whole"
+        reason = os_error_text(error) if isinstance(error, OSError) else "it is not whole"
         raise InputError(
             f"{path} can't be read: {reason}. Give a folder as `ppa export` wrote it."
         ) from None
 
 
-def _put(connection: Connection, name: str, table: pa.Table) -> None:
+def _insert_table(connection: Connection, name: str, table: pa.Table) -> None:
     connection.register("incoming", table)
     connection.execute(f"INSERT INTO {name} BY NAME FROM incoming")
 
 
-def _exported(folder: Path) -> Tables:
+def _read_export(folder: Path) -> Tables:
     """Loaded into the schema that wrote them, and then migrated as a results file would be."""
-    mark = (_read(_file(folder, "_runs")).schema.metadata or {}).get(_VERSION, b"")
+    mark = (_read_parquet(_parquet_path(folder, "_runs")).schema.metadata or {}).get(_VERSION, b"")
     if not mark.isdigit() or int(mark) < 1:
         raise InputError(f"{folder} was not written by ppa. Give a folder from `ppa export`.")
     if int(mark) > len(schema.MIGRATIONS):
         raise InputError(f"{folder} is from a newer release. Upgrade ppa to import it.")
-    with database.in_memory() as memory:
+    with database.connect_in_memory() as memory:
         schema.migrate(memory, up_to=int(mark))
-        for name in _names(memory):
+        for name in _run_table_names(memory):
             try:
-                _put(memory, name, _read(_file(folder, name)))
+                _insert_table(memory, name, _read_parquet(_parquet_path(folder, name)))
             except duckdb.Error as error:
                 raise InputError(
-                    f"{_file(folder, name)} has been altered: {str(error).splitlines()[0]}. "
+                    f"{_parquet_path(folder, name)} has been altered: {str(error).splitlines()[0]}. "
                     "Export the runs again."
                 ) from None
         schema.migrate(memory)
-        return _tables(memory)
+        return _read_tables(memory)
 
 
-def _offered(source: Path) -> Tables:
+def _read_source(source: Path) -> Tables:
     if source.is_dir():
-        return _exported(source)
+        return _read_export(source)
     if not source.exists() or source.suffix == ".parquet":
         raise InputError(f"{source} is neither a folder from `ppa export` nor a results file.")
-    with database.reading(source.resolve()) as connection:
-        return _tables(connection)
+    with database.open_for_reading(source.resolve()) as connection:
+        return _read_tables(connection)
 
 
-def import_runs(db: Path, sources: Sequence[Path]) -> Transfer:
+def import_runs(db: Path, sources: Sequence[Path]) -> RunTransfer:
     """All of them or none. A run that was copied while it was running is brought up to date."""
-    offers, added, skipped = [(it, _offered(it)) for it in sources], list[str](), list[str]()
-    with database.writing(db) as connection, schema.transaction(connection):
+    offers, added, skipped = [(it, _read_source(it)) for it in sources], list[str](), list[str]()
+    with database.open_for_writing(db) as connection, schema.transaction(connection):
         for source, tables in offers:
-            here = {row["run_id"]: row for row in fetch(connection, "FROM _runs")}
+            here = {row["run_id"]: row for row in fetch_rows(connection, "FROM _runs")}
             fresh = list[str]()
             for run in tables["_runs"].to_pylist():
                 ours = here.get(run["run_id"])
@@ -134,6 +136,6 @@ def import_runs(db: Path, sources: Sequence[Path]) -> Transfer:
             for name, table in tables.items():
                 wanted = [it in fresh for it in table["run_id"].to_pylist()]
                 connection.execute(f"DELETE FROM {name} WHERE list_contains(?, run_id)", [fresh])
-                _put(connection, name, table.filter(pa.array(wanted, pa.bool_())))
+                _insert_table(connection, name, table.filter(pa.array(wanted, pa.bool_())))
             added += fresh
-    return Transfer(str(db), added, skipped)
+    return RunTransfer(str(db), added, skipped)

@@ -3,20 +3,20 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal
 
-from ppa.results.text import storable
-from ppa.spec.strategy import Variant
+from ppa.pipeline.strategy import Variant
+from ppa.results.utf8 import escape_non_utf8
 
 
 @dataclass(frozen=True)
-class Record:
+class TableRecord:
     table: ClassVar[str]
 
     def row(self) -> dict[str, Any]:
-        return {name: storable(value) for name, value in asdict(self).items()}
+        return {name: escape_non_utf8(value) for name, value in asdict(self).items()}
 
 
 @dataclass(frozen=True)
-class JobRecord(Record):
+class BaseRunRecord(TableRecord):
     """What every run has, and all that a training job's has."""
 
     table = "_runs"
@@ -37,7 +37,7 @@ class JobRecord(Record):
 
 
 @dataclass(frozen=True)
-class RunRecord(JobRecord):
+class ProfileRunRecord(BaseRunRecord):
     """A profile's."""
 
     spec: str
@@ -54,7 +54,7 @@ class RunRecord(JobRecord):
 
 
 @dataclass(frozen=True)
-class StageRecord(Record):
+class StageRecord(TableRecord):
     table = "_stages"
 
     ordinal: int
@@ -69,7 +69,7 @@ class StageRecord(Record):
 
 
 @dataclass(frozen=True)
-class SplitRecord(Record):
+class SplitRecord(TableRecord):
     table = "_splits"
 
     split: str
@@ -98,7 +98,7 @@ class SplitRecord(Record):
 
 
 @dataclass(frozen=True)
-class TrialRecord(Record):
+class TrialRecord(TableRecord):
     table = "_trials"
 
     trial: int
@@ -136,7 +136,7 @@ class TrialRecord(Record):
 
 
 @dataclass(frozen=True)
-class ProbeRecord(Record):
+class ProbeRecord(TableRecord):
     table = "_probes"
 
     medium: Literal["source", "store", "memory"]
@@ -149,7 +149,7 @@ class ProbeRecord(Record):
 
 
 @dataclass(frozen=True)
-class Finding(Record):
+class Finding(TableRecord):
     """A named rule's verdict."""
 
     table = "_findings"

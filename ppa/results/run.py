@@ -10,30 +10,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ppa.errors import Error, InputError
+from ppa.pipeline.strategy import Strategy
 from ppa.results import database
 from ppa.results.records import (
     Finding,
     ProbeRecord,
-    RunRecord,
+    ProfileRunRecord,
     SplitRecord,
     StageRecord,
     TrialRecord,
 )
 from ppa.results.schema import Connection
-from ppa.results.spool import insert
-from ppa.results.text import original_json, storable
-from ppa.spec.strategy import Strategy
-from ppa.tabular import Row, Tabular
+from ppa.results.spool import upsert_in_transaction
+from ppa.results.utf8 import escape_non_utf8, unescape_non_utf8_json
+from ppa.tabular import Row, TabularResult
 
 
-def fetch(connection: Connection, query: str, *parameters: object) -> list[Row]:
-    cursor = connection.execute(query, storable(list(parameters)))
+def fetch_rows(connection: Connection, query: str, *parameters: object) -> list[Row]:
+    cursor = connection.execute(query, escape_non_utf8(list(parameters)))
     names = [column[0] for column in cursor.description]
     return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
 
 @dataclass(frozen=True)
-class Run(Tabular):
+class Run(TabularResult):
     """What one profile measured. Its lists hold the rows of the SQL views of the same names.
 
     As a table, it is its `strategies`.
@@ -41,7 +41,7 @@ class Run(Tabular):
 
     run_id: str
     db: Path
-    about: RunRecord = field(repr=False)
+    about: ProfileRunRecord = field(repr=False)
     stages: list[StageRecord] = field(repr=False)
     splits: list[SplitRecord] = field(repr=False)
     trials: list[TrialRecord] = field(repr=False)
@@ -59,7 +59,7 @@ class Run(Tabular):
     def read(cls, connection: Connection, run_id: str, db: Path) -> "Run":
         def rows(view: str, order: str) -> list[Row]:
             query = f"SELECT * EXCLUDE (run_id) FROM {view} WHERE run_id = ? ORDER BY {order}"
-            return fetch(connection, query, run_id)
+            return fetch_rows(connection, query, run_id)
 
         about = rows("_runs", "1")[0]
         if about["kind"] not in ("profile", "confirm"):
@@ -67,13 +67,15 @@ class Run(Tabular):
                 f"run {run_id} is from `ppa {about['kind']}`, and this needs a profile. "
                 "`ppa runs` lists them."
             )
-        about |= {name: original_json(about[name]) for name in ("spec", "options")}
+        about |= {name: unescape_non_utf8_json(about[name]) for name in ("spec", "options")}
         picks = [json.loads(row["strategy"]) for row in rows("_advice", "1") if row["strategy"]]
         return cls(
             advised=Strategy.from_dict(picks[0]) if picks else None,
             run_id=run_id,
             db=db,
-            about=RunRecord(**{**about, "run_id": run_id, "started_at": str(about["started_at"])}),
+            about=ProfileRunRecord(
+                **{**about, "run_id": run_id, "started_at": str(about["started_at"])}
+            ),
             stages=[StageRecord(**row) for row in rows("_stages", "ordinal")],
             splits=[SplitRecord(**row) for row in rows("_splits", "ordinal, rewrites, codec")],
             trials=[TrialRecord(**row) for row in rows("_trials", "trial") if not row["disturbed"]],
@@ -89,8 +91,11 @@ class Run(Tabular):
         """Keep it for `build`. A file that is read-only or busy goes without."""
         if pick != self.advised and os.access(self.db, os.W_OK):
             row = {"run_id": self.run_id, "strategy": pick and json.dumps(pick.to_dict())}
-            with contextlib.suppress(Error), database.writing(self.db, patience_s=1) as connection:
-                insert(connection, [("_advice", row)])
+            with (
+                contextlib.suppress(Error),
+                database.open_for_writing(self.db, patience_s=1) as connection,
+            ):
+                upsert_in_transaction(connection, [("_advice", row)])
 
     @functools.cached_property
     def options(self) -> Row:
@@ -106,8 +111,8 @@ class Run(Tabular):
         return f"Run {self.run_id} of {about.name}, {about.status}.", columns.split()
 
 
-def full_id(connection: Connection, db: Path, start: str) -> str:
-    found = fetch(connection, "SELECT run_id FROM runs WHERE starts_with(run_id, ?)", start)
+def resolve_run_id(connection: Connection, db: Path, start: str) -> str:
+    found = fetch_rows(connection, "SELECT run_id FROM runs WHERE starts_with(run_id, ?)", start)
     if len(found) == 1:
         return str(found[0]["run_id"])
     count = "several runs" if found else "no run"
@@ -129,7 +134,7 @@ def find_run(
     fingerprint: str | None = None,
     before: Run | None = None,
     timed: bool = True,
-    patience_s: float = database.PATIENCE_S,
+    patience_s: float = database.LOCK_TIMEOUT_S,
 ) -> Run:
     """The run whose id starts with `run_id`, or else the latest profile that fits.
 
@@ -138,13 +143,13 @@ def find_run(
     wanted = {
         "timed": timed,
         "fingerprint": fingerprint,
-        "host": fingerprint and storable(platform.node()),
+        "host": fingerprint and escape_non_utf8(platform.node()),
         "name": before and before.about.name,
         "before": before and before.about.started_at,
     }
-    with database.reading(db, patience_s) as connection:
+    with database.open_for_reading(db, patience_s) as connection:
         if run_id is not None:
-            return Run.read(connection, full_id(connection, db, run_id), db)
+            return Run.read(connection, resolve_run_id(connection, db, run_id), db)
         if latest := connection.execute(_LATEST, wanted).fetchone():
             return Run.read(connection, latest[0], db)
     if before:

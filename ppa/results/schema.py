@@ -11,16 +11,16 @@ from ppa import stats
 Connection = duckdb.DuckDBPyConnection
 
 
-def _script(name: str) -> str:
+def _read_script(name: str) -> str:
     return (resources.files("ppa.results") / "sql" / name).read_text(encoding="utf-8")
 
 
 _SCRIPTS = ("001_profiles", "002_jobs", "003_traces", "004_forecasts", "005_valid_json")
-MIGRATIONS: Sequence[str] = tuple(_script(f"{name}.sql") for name in _SCRIPTS)
+MIGRATIONS: Sequence[str] = tuple(_read_script(f"{name}.sql") for name in _SCRIPTS)
 """A file's version is how many of these it has had. Only append, also when just a view changes."""
 
 
-def version_of(connection: Connection) -> int | None:
+def schema_version(connection: Connection) -> int | None:
     """None if the database is not a results file."""
     try:
         rows = connection.execute("SELECT max(version) FROM _ppa_schema").fetchall()
@@ -34,19 +34,23 @@ def migrate(connection: Connection, up_to: int | None = None) -> None:
 
     The views fit only the latest version, so they are left out on the way to an earlier one.
     """
-    done, up_to = version_of(connection) or 0, up_to or len(MIGRATIONS)
+    done, up_to = schema_version(connection) or 0, up_to or len(MIGRATIONS)
     if done == up_to:
         return
-    constants = {"lone_margin": stats.LONE_MARGIN, "t90": list(stats.T90), "z90": stats.Z90}
+    constants = {
+        "lone_margin": stats.SINGLE_TIMING_MARGIN,
+        "t90": list(stats.T90),
+        "z90": stats.Z90,
+    }
     with transaction(connection):
         connection.execute("CREATE TABLE IF NOT EXISTS _ppa_schema (version INTEGER NOT NULL)")
         for version, script in enumerate(MIGRATIONS[done:up_to], start=done + 1):
             connection.execute(script)
             connection.execute("INSERT INTO _ppa_schema VALUES (?)", [version])
         if up_to == len(MIGRATIONS):
-            connection.execute(_script("views.sql").format(**constants))
-            connection.execute(_script("model.sql"))
-            connection.execute(_script("jobs.sql"))
+            connection.execute(_read_script("views.sql").format(**constants))
+            connection.execute(_read_script("model.sql"))
+            connection.execute(_read_script("jobs.sql"))
 
 
 @contextlib.contextmanager

@@ -8,48 +8,52 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ppa.results.job_logs import JobLogs
 from ppa.results.schema import Connection, transaction
-from ppa.results.streams import Streams
-from ppa.results.text import storable, storable_json
+from ppa.results.utf8 import escape_non_utf8, escape_non_utf8_json
 
-Rows = list[tuple[str, Mapping[str, Any]]]
+TableRows = list[tuple[str, Mapping[str, Any]]]
 """Each row with its table."""
 _JSON_COLUMNS = {("_runs", "options"), ("_runs", "spec")}
 
 
-def _identifier(name: str) -> str:
+def _quote_identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def put(connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
+def upsert_rows(connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
     """A row replaces any with its key, so putting it twice does no harm."""
     for table, row in rows:
-        columns, marks = ", ".join(map(_identifier, row)), ", ".join("?" * len(row))
-        statement = f"INSERT OR REPLACE INTO {_identifier(table)} ({columns}) VALUES ({marks})"
+        columns, marks = ", ".join(map(_quote_identifier, row)), ", ".join("?" * len(row))
+        statement = (
+            f"INSERT OR REPLACE INTO {_quote_identifier(table)} ({columns}) VALUES ({marks})"
+        )
         values = [
-            storable_json(value) if value and (table, name) in _JSON_COLUMNS else value
+            escape_non_utf8_json(value) if value and (table, name) in _JSON_COLUMNS else value
             for name, value in row.items()
         ]
-        connection.execute(statement, storable(values))
+        connection.execute(statement, escape_non_utf8(values))
 
 
-def insert(connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
+def upsert_in_transaction(
+    connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]
+) -> None:
     """All of them or none."""
     with transaction(connection):
-        put(connection, rows)
+        upsert_rows(connection, rows)
 
 
-class Spool:
+class RowSpool:
     """The folder `FILE.spool`, with an entry for each save that could not wait for the file."""
 
     def __init__(self, database: Path) -> None:
         self.folder = database.with_name(database.name + ".spool")
-        self._streams = Streams(self.folder)
+        self._streams = JobLogs(self.folder)
 
     def waiting(self) -> list[Path]:
         return sorted(self.folder.glob("*.json"))
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: TableRows) -> None:
         partial = self.folder / f"{time.time_ns():020d}-{os.getpid()}.partial"
         try:
             while not partial.exists():
@@ -68,13 +72,13 @@ class Spool:
 
     def replay(self, connection: Connection) -> None:
         for entry in self.waiting():
-            insert(connection, json.loads(entry.read_text()))
+            upsert_in_transaction(connection, json.loads(entry.read_text()))
         self._streams.replay(connection)
 
     def drain(self, connection: Connection) -> None:
         """Move the rows into the file. Only the holder of its write lock may call this."""
         for entry in self.waiting():
-            insert(connection, json.loads(entry.read_text()))
+            upsert_in_transaction(connection, json.loads(entry.read_text()))
             entry.unlink()
         self._streams.drain(connection)
         with contextlib.suppress(OSError):

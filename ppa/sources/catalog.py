@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 Positions = NDArray[np.int64]
 
 
-def texts(items: Iterable[str]) -> pa.Array:
+def string_array(items: Iterable[str]) -> pa.Array:
     """Text, or bytes if some file name is not UTF-8. No list of them all is ever made."""
     data, ends = bytearray(), array.array("q", [0])
     for item in items:
@@ -29,12 +29,12 @@ def texts(items: Iterable[str]) -> pa.Array:
         return column
 
 
-def each(column: pa.Array) -> Iterator[str]:
+def iter_strings(column: pa.Array) -> Iterator[str]:
     for first in range(0, len(column), 4096):
         yield from map(os.fsdecode, column[first : first + 4096].to_pylist())
 
 
-def distinct(keys: Iterable[str]) -> Iterator[str]:
+def deduplicate_keys(keys: Iterable[str]) -> Iterator[str]:
     """A file that is listed again is another sample, with draws of its own."""
     seen: Counter[str] = Counter()
     for key in keys:
@@ -46,7 +46,7 @@ def distinct(keys: Iterable[str]) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class Catalog:
+class SampleCatalog:
     keys: pa.Array
     """What the source calls each sample."""
     ids: NDArray[np.uint64]
@@ -55,9 +55,11 @@ class Catalog:
     classes: tuple[str, ...]
 
     @classmethod
-    def of(cls, keys: Iterable[str], labels: Any = None, classes: Sequence[str] = ()) -> "Catalog":
-        column, digests = texts(keys), bytearray()
-        for key in each(column):
+    def of(
+        cls, keys: Iterable[str], labels: Any = None, classes: Sequence[str] = ()
+    ) -> "SampleCatalog":
+        column, digests = string_array(keys), bytearray()
+        for key in iter_strings(column):
             digests += hashlib.blake2b(os.fsencode(key), digest_size=8).digest()
         numbers = None if labels is None else np.asarray(labels)
         return cls(column, np.frombuffer(digests, "<u8"), numbers, tuple(classes))
@@ -68,6 +70,6 @@ class Catalog:
     def key(self, position: int) -> str:
         return os.fsdecode(self.keys[int(position)].as_py())
 
-    def take(self, positions: Positions) -> "Catalog":
+    def take(self, positions: Positions) -> "SampleCatalog":
         labels = None if self.labels is None else self.labels[positions]
         return replace(self, keys=self.keys.take(positions), ids=self.ids[positions], labels=labels)

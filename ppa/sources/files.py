@@ -8,26 +8,26 @@ from pathlib import Path
 import numpy as np
 
 from ppa.errors import InputError
-from ppa.remote.url import Location, Url
-from ppa.sources import heldout
-from ppa.sources.catalog import Catalog, distinct, each, texts
-from ppa.sources.folders import is_litter
-from ppa.sources.listing import Listing, Spans
-from ppa.sources.walk import Search, mixed_parts
-from ppa.spec.sources import FileList, Files
-from ppa.units import count_of
+from ppa.pipeline.sources import FileList, Files
+from ppa.sources.catalog import SampleCatalog, deduplicate_keys, iter_strings, string_array
+from ppa.sources.listing import FileField, SourceListing
+from ppa.sources.paths import held_out
+from ppa.sources.paths.search import FileSearch, mixed_parts_error
+from ppa.sources.paths.walk import is_hidden_or_junk
+from ppa.storage.locations import Location, Url
+from ppa.units import format_count
 
 
-def dotted(endings: Sequence[str]) -> tuple[str, ...]:
+def normalize_extensions(endings: Sequence[str]) -> tuple[str, ...]:
     return tuple("." + ending.lower().lstrip(".") for ending in endings)
 
 
-def _ignored(count: int, why: str, example: str) -> tuple[str, ...]:
-    return (f"Ignored {count_of(count, 'file')} {why}, such as {example}.",) if count else ()
+def _ignored_note(count: int, why: str, example: str) -> tuple[str, ...]:
+    return (f"Ignored {format_count(count, 'file')} {why}, such as {example}.",) if count else ()
 
 
 @dataclass
-class _Sieve:
+class _CountingFilter:
     """A test of keys that counts those which fail it."""
 
     passes: Callable[[str], bool]
@@ -40,8 +40,8 @@ class _Sieve:
         return passes
 
 
-def list_files(source: Files, decodable: Sequence[str]) -> Listing:
-    wanted, tops = dotted(source.endings or decodable), set[str]()
+def list_files(source: Files, decodable: Sequence[str]) -> SourceListing:
+    wanted, tops = normalize_extensions(source.endings or decodable), set[str]()
 
     def is_sample(key: str) -> bool:
         if not wanted or key.lower().endswith(wanted):
@@ -50,56 +50,60 @@ def list_files(source: Files, decodable: Sequence[str]) -> Listing:
         patterns = search.selection.patterns
         return not source.endings and any(it.selects_by_name(key) for it in patterns)
 
-    search = Search(source.path, endings := _Sieve(is_sample))
-    catalog, root = Catalog.of(search), search.root
+    search = FileSearch(source.path, endings := _CountingFilter(is_sample))
+    catalog, root = SampleCatalog.of(search), search.root
     if not len(catalog):
-        seen = f"none of its {count_of(endings.held, 'file')} ends in {', '.join(wanted)}"
+        seen = f"none of its {format_count(endings.held, 'file')} ends in {', '.join(wanted)}"
         deeper = ", or end the glob in /** to look inside folders" if search.pattern else ""
         raise InputError(
             f"{source.path} holds no samples: {seen if endings.held else 'there are no files'}. "
             f"Pass --data with the folder that has them{deeper}."
         )
-    notes = _ignored(endings.held, "with another ending", endings.example)
-    notes += _ignored(len(search.passed_over), "with no data", "".join(search.passed_over[:1]))
+    notes = _ignored_note(endings.held, "with another ending", endings.example)
+    notes += _ignored_note(len(search.passed_over), "with no data", "".join(search.passed_over[:1]))
     _refuse_mixed_parts(search, catalog, source.labels == "folders")
     if source.labels == "folders":
-        catalog, said = _labelled(search, catalog, tops - {""})
+        catalog, said = _label_by_folder(search, catalog, tops - {""})
         notes += said
-    spans = Spans(source.field, str(root), catalog.keys).listed(search.statuses)
-    return Listing(catalog, str(root), (spans,), notes=notes)
+    spans = FileField(source.field, str(root), catalog.keys).listed(search.statuses)
+    return SourceListing(catalog, str(root), (spans,), notes=notes)
 
 
-def _all_of(folders: list[str]) -> str:
+def _glob_for_all(folders: list[str]) -> str:
     """A glob that matches every file, and that names these folders' purposes."""
-    return f"/**/{{*,{','.join(sorted(heldout.purposes(folders)))}}}"
+    return f"/**/{{*,{','.join(sorted(held_out.purposes(folders)))}}}"
 
 
-def _refuse_mixed_parts(search: Search, catalog: Catalog, labelled: bool) -> None:
-    root, meant = search.root, heldout.purposes_named(search.pattern)
-    tops = {key.partition("/")[0] for key in each(catalog.keys) if "/" in key} if labelled else ()
-    if parts := heldout.parts_among(tops):
-        nested = {key.partition("/")[0] for key in each(catalog.keys) if key.count("/") > 1}
+def _refuse_mixed_parts(search: FileSearch, catalog: SampleCatalog, labelled: bool) -> None:
+    root, meant = search.root, held_out.purposes_named(search.pattern)
+    tops = (
+        {key.partition("/")[0] for key in iter_strings(catalog.keys) if "/" in key}
+        if labelled
+        else ()
+    )
+    if parts := held_out.parts_among(tops):
+        nested = {key.partition("/")[0] for key in iter_strings(catalog.keys) if key.count("/") > 1}
         refusal = f"{root} holds {' and '.join(parts)}, which are no classes. Name one of them"
         if nested >= set(parts) and len(parts) * 2 > len(tops):
             raise InputError(f"{refusal}.")
-        if not heldout.purposes(parts) <= meant:
+        if not held_out.purposes(parts) <= meant:
             raise InputError(
-                f"{refusal}, or if they are classes, end the path in {_all_of(parts)}."
+                f"{refusal}, or if they are classes, end the path in {_glob_for_all(parts)}."
             )
-    if mixed := heldout.mixed_folders(each(catalog.keys), meant):
+    if mixed := held_out.mixed_folders(iter_strings(catalog.keys), meant):
         remedy = (
             "Name one part's folder, or a glob such as **/train/**. To take them all, end the path "
-            f"in {_all_of(mixed)}."
+            f"in {_glob_for_all(mixed)}."
         )
-        raise mixed_parts(root, mixed, remedy)
-    if not heldout.is_one_part(root.name):  # files keep their names when a dataset is split anew
-        loose = (key for key in each(catalog.keys) if "/" not in key)
-        if mixed := heldout.mixed_files(loose, meant):
+        raise mixed_parts_error(root, mixed, remedy)
+    if not held_out.is_one_part(root.name):  # files keep their names when a dataset is split anew
+        loose = (key for key in iter_strings(catalog.keys) if "/" not in key)
+        if mixed := held_out.mixed_files(loose, meant):
             remedy = "Use a glob such as *train*. To take several, name each, as in *{train,val}*."
-            raise mixed_parts(root, mixed, remedy)
+            raise mixed_parts_error(root, mixed, remedy)
 
 
-def _empty_classes(search: Search, other_tops: set[str]) -> set[str]:
+def _empty_classes(search: FileSearch, other_tops: set[str]) -> set[str]:
     """Folders that are classes even without samples, or labels would shift between two parts.
 
     A glob leaves out those whose files it does not match, and a store's folder is none.
@@ -112,37 +116,37 @@ def _empty_classes(search: Search, other_tops: set[str]) -> set[str]:
             it.name
             for it in root.iterdir()
             if os.path.isdir(it)
-            and selection.inside(selection.start, it.name, is_litter(it.name))
-            and (not search.pattern or all(map(is_litter, os.listdir(it))))
+            and selection.inside(selection.start, it.name, is_hidden_or_junk(it.name))
+            and (not search.pattern or all(map(is_hidden_or_junk, os.listdir(it))))
         }
     return names - {store.partition("/")[0] for store in search.stores}
 
 
-def _labelled(
-    search: Search, catalog: Catalog, other_tops: set[str]
-) -> tuple[Catalog, tuple[str, ...]]:
+def _label_by_folder(
+    search: FileSearch, catalog: SampleCatalog, other_tops: set[str]
+) -> tuple[SampleCatalog, tuple[str, ...]]:
     """With each sample's top folder as its class, and notes. `other_tops` hold other files."""
-    root, filed = search.root, _Sieve(lambda key: "/" in key)
-    folders = {key.partition("/")[0] for key in filter(filed, each(catalog.keys))}
+    root, filed = search.root, _CountingFilter(lambda key: "/" in key)
+    folders = {key.partition("/")[0] for key in filter(filed, iter_strings(catalog.keys))}
     if not folders:
         catalog = replace(catalog, labels=np.zeros(len(catalog), np.int32), classes=(root.name,))
         return catalog, (f"{root} has no class folders, so every sample has label 0.",)
     if filed.held > max((len(catalog) - filed.held) / len(folders) / 2, 2):  # no README or cover
         raise InputError(
-            f"{root} has {count_of(filed.held, 'sample')} outside its class folders, such as "
+            f"{root} has {format_count(filed.held, 'sample')} outside its class folders, such as "
             f"{filed.example}. Move them into one, leave them out with {root}/*/**, or set "
             "labels: none."
         )
     if filed.held:
-        catalog = Catalog.of(key for key in each(catalog.keys) if "/" in key)
+        catalog = SampleCatalog.of(key for key in iter_strings(catalog.keys) if "/" in key)
     classes = sorted(folders | _empty_classes(search, other_tops))
     label_of = {name: label for label, name in enumerate(classes)}
-    labels = (label_of[key.partition("/")[0]] for key in each(catalog.keys))
+    labels = (label_of[key.partition("/")[0]] for key in iter_strings(catalog.keys))
     catalog = replace(catalog, labels=np.fromiter(labels, np.int32), classes=tuple(classes))
-    return catalog, _ignored(filed.held, "outside the class folders", filed.example)
+    return catalog, _ignored_note(filed.held, "outside the class folders", filed.example)
 
 
-def refuse_store_in_empty_class(listing: Listing, store: Location) -> None:
+def refuse_store_in_empty_class(listing: SourceListing, store: Location) -> None:
     """A folder with a store and no samples is no class, so building in one would shift labels."""
     labels, classes = listing.catalog.labels, listing.catalog.classes
     if isinstance(store, Url) or labels is None or not listing.spans or listing.records:
@@ -161,7 +165,9 @@ def refuse_store_in_empty_class(listing: Listing, store: Location) -> None:
         )
 
 
-def list_file_list(source: FileList) -> Listing:
+def list_file_list(source: FileList) -> SourceListing:
     names, labels = zip(*source.samples, strict=True)
-    catalog = Catalog.of(distinct(names), labels, source.classes)
-    return Listing(catalog, source.path, (Spans(source.field, source.path, texts(names)),))
+    catalog = SampleCatalog.of(deduplicate_keys(names), labels, source.classes)
+    return SourceListing(
+        catalog, source.path, (FileField(source.field, source.path, string_array(names)),)
+    )

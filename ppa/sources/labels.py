@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ppa.errors import InputError, not_known
+from ppa.errors import InputError, unknown_name_text
 from ppa.sources.catalog import Positions
 
 _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,2})?", re.I | re.A)
@@ -29,10 +29,10 @@ def _refuse_lookalikes(names: Sequence[str], where: str) -> None:
     for name in names:
         other = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
         if other != name:
-            raise _both(where, other, name)
+            raise _two_spellings_error(where, other, name)
 
 
-def _both(where: str, one: str, other: str) -> InputError:
+def _two_spellings_error(where: str, one: str, other: str) -> InputError:
     return InputError(
         f"{where} has both {one!a} and {other!a}. Spell them alike, or if they do differ, list the "
         "classes under classes."
@@ -59,19 +59,19 @@ def _whole_numbers(names: Sequence[str], where: str) -> dict[str, int] | None:
     spelt: dict[Decimal, str] = {}
     for name in filter(str.isdigit, names):
         if (other := spelt.setdefault(numbers[name], name)) != name:
-            raise _both(where, other, name)
+            raise _two_spellings_error(where, other, name)
     return {name: int(number) for name, number in numbers.items()}
 
 
-def _name(value: object) -> str:
+def _class_name(value: object) -> str:
     return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
 
 
-def numbered(
+def encode_labels(
     values: Sequence[Any], where: str, classes: Sequence[str] | None
 ) -> tuple[Positions, Sequence[str]]:
     """Whole numbers stay as they are. Names are numbered as in `classes`, or in sorted order."""
-    spelt = {value: _name(value) for value in set(values)}
+    spelt = {value: _class_name(value) for value in set(values)}
     names = sorted(set(spelt.values()))
     is_listed = classes and not (
         set(classes).isdisjoint(names) and all(map(_NUMBER.fullmatch, names))
@@ -88,6 +88,6 @@ def numbered(
         if not classes:
             _refuse_lookalikes(names, where)
         elif unknown := set(names) - set(classes):
-            raise InputError(f"{where}: {not_known('class', min(unknown), classes)}")
+            raise InputError(f"{where}: {unknown_name_text('class', min(unknown), classes)}")
         number_of = {name: number for number, name in enumerate(classes or names)}
     return np.fromiter((number_of[spelt[value]] for value in values), np.int64), classes or names

@@ -14,17 +14,17 @@ import pyarrow as pa
 import xxhash
 
 from ppa.errors import ReadError
-from ppa.remote.url import Status, Url, is_url
-from ppa.sources.catalog import Catalog, Positions, each
-from ppa.sources.contents import FileUse, SourceFiles
-from ppa.sources.versions import Hashes, file_version, hash_of
+from ppa.sources.catalog import Positions, SampleCatalog, iter_strings
+from ppa.sources.content_stamps import ContentStamper, FileUse
+from ppa.sources.file_hashes import Hashes, file_version, hash_text
+from ppa.storage.locations import ObjectStatus, Url, is_url
 
-_PIECE = 4096
+_PATHS_AT_ONCE = 4096
 _SEPARATOR = "-"
 
 
 @dataclass(frozen=True)
-class Spans:
+class FileField:
     """A field whose values are files, or byte ranges of them."""
 
     field: str
@@ -33,19 +33,21 @@ class Spans:
     ranges: Positions | None = None
     """Each sample's offset and length. None means the whole file."""
     statuses: Positions | None = None
-    """If they are objects, each sample's object's `Status`, so that no server is asked again."""
+    """If they are objects, each sample's object's `ObjectStatus`, so that no server is asked again."""
     checks: Hashes | None = None
     """For ranges, what shows that each still is what was listed: a local file's `signature`, or
     at a URL, where asking would double the requests, a hash of the range's first bytes."""
 
-    def listed(self, known: Mapping[str, Status] | None = None) -> Self:
+    def listed(self, known: Mapping[str, ObjectStatus] | None = None) -> Self:
         """With its statuses, if it is at a URL."""
         if not is_url(self.root):
             return self
-        known = known or Url(self.root).statuses(list(dict.fromkeys(each(self.names))))
-        if gone := next((name for name in each(self.names) if name not in known), None):
+        known = known or Url(self.root).statuses(list(dict.fromkeys(iter_strings(self.names))))
+        if gone := next((name for name in iter_strings(self.names) if name not in known), None):
             raise ReadError(f"{self.root}/{gone} does not exist. Restore it.")
-        return replace(self, statuses=np.array([known[it] for it in each(self.names)], np.int64))
+        return replace(
+            self, statuses=np.array([known[it] for it in iter_strings(self.names)], np.int64)
+        )
 
     def take(self, positions: Positions) -> Self:
         columns = {"ranges": self.ranges, "statuses": self.statuses, "checks": self.checks}
@@ -60,11 +62,11 @@ class Spans:
         if self.statuses is not None:
             return (f"{size} {tag}" for size, tag in self.statuses)
         version = functools.lru_cache(1)(file_version)
-        return (version(os.path.join(self.root, name)) for name in each(self.names))
+        return (version(os.path.join(self.root, name)) for name in iter_strings(self.names))
 
 
 @dataclass(frozen=True)
-class Records(abc.ABC):
+class RecordReader(abc.ABC):
     """Fields that take work to get at, such as a table's cells."""
 
     rows: Positions
@@ -99,12 +101,12 @@ class Records(abc.ABC):
 
 
 @dataclass(frozen=True)
-class Listing:
-    catalog: Catalog
+class SourceListing:
+    catalog: SampleCatalog
     root: str
     """What the keys are relative to."""
-    spans: tuple[Spans, ...] = ()
-    records: Records | None = None
+    spans: tuple[FileField, ...] = ()
+    records: RecordReader | None = None
     notes: tuple[str, ...] = ()
     """What was passed over, for the user to confirm."""
     taken: Positions | None = None
@@ -120,10 +122,10 @@ class Listing:
         return any(is_url(path) for path in self.paths(np.arange(1)))
 
     @property
-    def _holders(self) -> list[Spans | Records]:
+    def _holders(self) -> list[FileField | RecordReader]:
         return [*self.spans, *filter(None, [self.records])]
 
-    def take(self, positions: Positions) -> "Listing":
+    def take(self, positions: Positions) -> "SourceListing":
         return replace(
             self,
             catalog=self.catalog.take(positions),
@@ -137,7 +139,7 @@ class Listing:
         found = (path for holder in self._holders for path in holder.paths(positions))
         return list(dict.fromkeys(found))
 
-    def stamped_for(self, digest: str | None) -> "Listing":
+    def stamped_for(self, digest: str | None) -> "SourceListing":
         """With the kind of stamps that the store of this digest has. None is for a new store."""
         by_content = digest is None or _SEPARATOR in digest
         return self if by_content == self.by_content else replace(self, by_content=by_content)
@@ -146,7 +148,9 @@ class Listing:
         for role, holder in enumerate(self._holders):
             if len(first := holder.paths(np.arange(1))) == 0 or is_url(first[0]):
                 continue  # an object's tag, which is in its version, says enough
-            pieces = np.split(np.arange(len(self)), range(_PIECE, len(self), _PIECE))
+            pieces = np.split(
+                np.arange(len(self)), range(_PATHS_AT_ONCE, len(self), _PATHS_AT_ONCE)
+            )
             paths, start = (path for piece in pieces for path in holder.paths(piece)), 0
             for path, run in itertools.groupby(paths):
                 yield FileUse(path, start, start := start + sum(1 for _ in run), role)
@@ -160,19 +164,21 @@ class Listing:
         return list(self.records.named_files()) if self.records else []
 
     @functools.cached_property
-    def _files(self) -> SourceFiles:
-        return SourceFiles(self._uses, len(self))
+    def _files(self) -> ContentStamper:
+        return ContentStamper(self._uses, len(self))
 
     @functools.cached_property
     def _version_stamps(self) -> Hashes:
-        samples = zip(each(self.catalog.keys), *(h.versions() for h in self._holders), strict=True)
-        return np.fromiter((hash_of("\0".join(parts)) for parts in samples), np.uint64, len(self))
+        samples = zip(
+            iter_strings(self.catalog.keys), *(h.versions() for h in self._holders), strict=True
+        )
+        return np.fromiter((hash_text("\0".join(parts)) for parts in samples), np.uint64, len(self))
 
     @functools.cached_property
     def stamps(self) -> Hashes:
         """For each sample, a hash of its key and of its files' sizes and times of change.
 
-        With `by_content`, also of what `SourceFiles` reads of them.
+        With `by_content`, also of what `ContentStamper` reads of them.
         """
         versions = self._version_stamps
         return versions + self._files.hashes if self.by_content else versions

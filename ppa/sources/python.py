@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ppa.errors import InputError
-from ppa.sources.catalog import Catalog, Positions
-from ppa.sources.listing import Listing, Records
-from ppa.spec.sources import PythonSource
+from ppa.pipeline.sources import PythonSource
+from ppa.sources.catalog import Positions, SampleCatalog
+from ppa.sources.listing import RecordReader, SourceListing
 
 
 @dataclass(frozen=True)
-class Numbers(Records):
+class ItemIndexReader(RecordReader):
     """The records of a `python` source: each item's index."""
 
     code: dict[str, str]
@@ -30,9 +30,9 @@ class Numbers(Records):
         return itertools.repeat(str(code), len(self.rows))
 
 
-def list_items(source: PythonSource) -> Listing:
+def list_items(source: PythonSource) -> SourceListing:
     if not (count := len(source.items)):
         raise InputError("the source has no items. Check what its function returns.")
     classes = [str(name) for name in getattr(source.items, "classes", ())]
-    catalog = Catalog.of((f"item {number}" for number in range(count)), None, classes)
-    return Listing(catalog, "", records=Numbers(np.arange(count), source.fetch.code))
+    catalog = SampleCatalog.of((f"item {number}" for number in range(count)), None, classes)
+    return SourceListing(catalog, "", records=ItemIndexReader(np.arange(count), source.fetch.code))

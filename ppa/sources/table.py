@@ -9,21 +9,21 @@ import numpy as np
 import pyarrow as pa
 
 from ppa.errors import InputError
-from ppa.remote.url import Url, is_url
-from ppa.sources.catalog import Catalog, distinct, texts
-from ppa.sources.labels import is_blank, numbered
-from ppa.sources.listing import Listing, Records, Spans
-from ppa.sources.tables.cells import HeldCells, StoredCells
-from ppa.sources.tables.finding import tables_in
-from ppa.sources.tables.jsonrows import typed_json
-from ppa.sources.tables.layout import Dialect
-from ppa.sources.tables.numbers import has_decimal_commas, typed
-from ppa.sources.tables.sheet import BinarySheet, DelimitedSheet, Sheet, open_sheet
-from ppa.sources.tables.text import Parser
-from ppa.sources.walk import root_of
-from ppa.spec.sources import Table
+from ppa.pipeline.sources import Table
+from ppa.sources.catalog import SampleCatalog, deduplicate_keys, string_array
+from ppa.sources.labels import encode_labels, is_blank
+from ppa.sources.listing import FileField, RecordReader, SourceListing
+from ppa.sources.paths.search import root_of
+from ppa.sources.tables.csv_layout import CsvDialect
+from ppa.sources.tables.csv_numbers import has_decimal_commas, parse_numeric_column
+from ppa.sources.tables.discovery import find_tables
+from ppa.sources.tables.json_rows import parse_json_column
+from ppa.sources.tables.records import InMemoryCellReader, RowGroupCellReader
+from ppa.sources.tables.table_file import ColumnarFile, CsvFile, TableFile, open_table_file
+from ppa.sources.tables.text import DuckDbParser
+from ppa.storage.locations import Url, is_url
 
-_LONGEST_NAME, _LOOKED_AT = 1024, 9
+_LONGEST_NAME, _CELLS_CHECKED = 1024, 9
 
 
 def as_path(cell: object) -> str:
@@ -51,39 +51,43 @@ def _columns_by_field(source: Table) -> dict[str, str]:
     return columns
 
 
-def list_table(source: Table, decodable: Sequence[str]) -> Listing:
+def list_table(source: Table, decodable: Sequence[str]) -> SourceListing:
     root, columns = str(root_of(source.path)), _columns_by_field(source)
-    tables, main, base = tables_in(source.path), columns[source.field], source.root or root
-    dialect = Dialect(source.encoding, source.header, source.separator, source.quoted)
-    with Parser() as parser:
-        opened = (open_sheet(f"{root}/{name}", parser, main, dialect) for name in tables.names)
+    tables, main, base = find_tables(source.path), columns[source.field], source.root or root
+    dialect = CsvDialect(source.encoding, source.header, source.separator, source.quoted)
+    with DuckDbParser() as parser:
+        opened = (open_table_file(f"{root}/{name}", parser, main, dialect) for name in tables.names)
         if not (sheets := [sheet for sheet in opened if len(sheet)]):
             raise InputError(f"{source.path} has no rows. Pass --data with the table that does.")
         if (paths := source.paths) is None:
             paths = (main,) if _names_files(sheets[0], main, source.root, decodable) else ()
         spelt = [sheets[0].name_of(column) for column in paths]
         files = {
-            field: _files(sheets, column, source.root, root)
+            field: _file_names(sheets, column, source.root, root)
             for field, column in columns.items()
             if sheets[0].name_of(column) in spelt
         }
-        labels = _labels(sheets, source.labels, source.classes) if source.labels else ()
+        labels = _read_labels(sheets, source.labels, source.classes) if source.labels else ()
         cells = {field: column for field, column in columns.items() if field not in files}
-        records = _cells(sheets, cells, source, base, parser) if cells else None
-    keys = distinct(files[source.field]) if source.field in files else _row_keys(sheets, root)
-    catalog = Catalog.of(keys, *labels)
-    spans = tuple(Spans(field, base, texts(names)).listed() for field, names in files.items())
+        records = _cell_reader(sheets, cells, source, base, parser) if cells else None
+    keys = (
+        deduplicate_keys(files[source.field]) if source.field in files else _row_keys(sheets, root)
+    )
+    catalog = SampleCatalog.of(keys, *labels)
+    spans = tuple(
+        FileField(field, base, string_array(names)).listed() for field, names in files.items()
+    )
     notes = (*tables.notes, *next((sheet.notes for sheet in sheets if sheet.notes), ()))
-    return Listing(catalog, base if source.field in files else root, spans, records, notes)
+    return SourceListing(catalog, base if source.field in files else root, spans, records, notes)
 
 
-def _row_keys(sheets: list[Sheet], root: str) -> Iterator[str]:
+def _row_keys(sheets: list[TableFile], root: str) -> Iterator[str]:
     for sheet in sheets:
         name = os.path.relpath(sheet.path, root)
         yield from (f"{name}#{row}" for row in range(1, len(sheet) + 1))
 
 
-def _names_files(sheet: Sheet, column: str, root: str | None, endings: Sequence[str]) -> bool:
+def _names_files(sheet: TableFile, column: str, root: str | None, endings: Sequence[str]) -> bool:
     """Whether most of the first cells name a file that exists, or that a stage would decode."""
 
     def names_a_file(cell: str) -> bool:
@@ -96,11 +100,13 @@ def _names_files(sheet: Sheet, column: str, root: str | None, endings: Sequence[
 
     if not isinstance(sheet.values(column, 1)[0], str | None):
         return False
-    cells = [it for it in sheet.values(column, _LOOKED_AT) if isinstance(it, str) and it.strip()]
+    cells = [
+        it for it in sheet.values(column, _CELLS_CHECKED) if isinstance(it, str) and it.strip()
+    ]
     return 2 * sum(map(names_a_file, cells)) >= max(len(cells), 1)
 
 
-def _filled(sheet: Sheet, column: str) -> list[Any]:
+def _required_values(sheet: TableFile, column: str) -> list[Any]:
     """The values of a column that must have exactly one in each row."""
     values = sheet.values(column)
     for row, value in enumerate(values, 1):
@@ -114,12 +120,14 @@ def _filled(sheet: Sheet, column: str) -> list[Any]:
     return values
 
 
-def _files(sheets: list[Sheet], column: str, given_root: str | None, root: str) -> list[str]:
+def _file_names(
+    sheets: list[TableFile], column: str, given_root: str | None, root: str
+) -> list[str]:
     """The files that a column names, relative to `given_root` or else to `root`."""
     base, names = given_root or root, list[str]()
     for sheet in sheets:
         beside = "" if given_root else os.path.dirname(os.path.relpath(sheet.path, root))
-        cells = list(map(as_path, _filled(sheet, column)))
+        cells = list(map(as_path, _required_values(sheet, column)))
         # Some manifests write /images/a.png for a file below their root.
         slashed = next((cell for cell in cells if cell.startswith("/")), None)
         if (
@@ -140,8 +148,8 @@ def _files(sheets: list[Sheet], column: str, given_root: str | None, root: str) 
     return names
 
 
-def _labels(
-    sheets: list[Sheet], column: str, given: Sequence[str] | None
+def _read_labels(
+    sheets: list[TableFile], column: str, given: Sequence[str] | None
 ) -> tuple[np.ndarray, Sequence[str]]:
     where = f'{sheets[0].path}: the column "{column}"'
     recorded, values = sheets[0].class_names(column), list[Any]()
@@ -151,24 +159,28 @@ def _labels(
                 f'{sheet.path} numbers the classes in "{column}" otherwise than the tables before '
                 "it. Save them with one list of classes."
             )
-        values += _filled(sheet, column)
-    labels, classes = numbered(values, where, given if not recorded else None)
+        values += _required_values(sheet, column)
+    labels, classes = encode_labels(values, where, given if not recorded else None)
     if given and recorded and not set(given).isdisjoint(recorded):
         known = np.flatnonzero((labels >= 0) & (labels < len(recorded)))  # -1 is "no label"
-        labels[known] = numbered([recorded[n] for n in labels[known]], where, given)[0]
+        labels[known] = encode_labels([recorded[n] for n in labels[known]], where, given)[0]
     return labels, given or recorded or classes
 
 
-def _cells(
-    sheets: list[Sheet], columns: dict[str, str], source: Table, folder: str, parser: Parser
-) -> Records:
+def _cell_reader(
+    sheets: list[TableFile],
+    columns: dict[str, str],
+    source: Table,
+    folder: str,
+    parser: DuckDbParser,
+) -> RecordReader:
     """The reader of these columns, by field."""
-    if binary := [sheet for sheet in sheets if isinstance(sheet, BinarySheet)]:
+    if binary := [sheet for sheet in sheets if isinstance(sheet, ColumnarFile)]:
         groups, counts = zip(*(pair for s in binary for pair in s.groups(columns)), strict=True)
         within = np.concatenate([np.arange(count) for count in counts])
         rows = np.stack([np.repeat(np.arange(len(groups)), counts), within], axis=1)
-        return StoredCells(rows, list(groups))
-    separators = {s.separator for s in sheets if isinstance(s, DelimitedSheet)}
+        return RowGroupCellReader(rows, list(groups))
+    separators = {s.separator for s in sheets if isinstance(s, CsvFile)}
     # All files together decide a column's type, so that it is the same in each.
     spelt = {
         name: pa.chunked_array([chunk for sheet in sheets for chunk in sheet.column(column).chunks])
@@ -179,13 +191,15 @@ def _cells(
     fields, arrays = [], []
     for name, cells in spelt.items():
         if not separators:
-            field, cells = typed_json(name, cells, parser)
+            field, cells = parse_json_column(name, cells, parser)
         else:
             if name != source.field:
                 where = f'{source.path}: the column "{columns[name]}"'
-                cells = typed(cells, where, ";" in separators, source.decimal, among_commas)
+                cells = parse_numeric_column(
+                    cells, where, ";" in separators, source.decimal, among_commas
+                )
             field = pa.field(name, cells.type)
         fields.append(field)
         arrays.append(cells)
     table = pa.table(arrays, pa.schema(fields))
-    return HeldCells(np.arange(len(table)), table, folder)
+    return InMemoryCellReader(np.arange(len(table)), table, folder)

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from ppa.errors import InputError
-from ppa.remote.url import at
+from ppa.storage.locations import storage_path
 
 _END_MARKER = 2 * tarfile.BLOCKSIZE
 _LARGEST_RECORD = 2**20
 _MOST_LINKS = 40
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """A member's name, and the byte range of its contents: for a link, those of its target."""
 
     name: str
@@ -28,7 +28,7 @@ class Member(NamedTuple):
     """Why no range holds its contents, and the remedy."""
 
 
-class _Entry(NamedTuple):
+class _TarEntry(NamedTuple):
     """What is kept of a header, since a `TarInfo` takes several times the memory."""
 
     offset: int
@@ -37,15 +37,15 @@ class _Entry(NamedTuple):
     link: str
 
     @classmethod
-    def of(cls, header: tarfile.TarInfo) -> "_Entry":
+    def of(cls, header: tarfile.TarInfo) -> "_TarEntry":
         kind = tarfile.GNUTYPE_SPARSE if header.issparse() else header.type
         return cls(header.offset_data, header.size, kind, header.linkname)
 
 
-_FOLDER = _Entry(0, 0, tarfile.DIRTYPE, "")
+_FOLDER = _TarEntry(0, 0, tarfile.DIRTYPE, "")
 
 
-def _plain(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
 
 
@@ -105,20 +105,20 @@ class TarReader(contextlib.ExitStack):
 
     @functools.cached_property
     def _file(self) -> IO[bytes]:
-        return self.enter_context(at(self._path).open("rb"))
+        return self.enter_context(storage_path(self._path).open("rb"))
 
     @functools.cached_property
     def _seeker(self) -> IO[bytes]:
         """For links' targets: at a URL, each jump in `_file` would fetch megabytes."""
-        return self.enter_context(at(self._path).open("rb", tarfile.BLOCKSIZE))
+        return self.enter_context(storage_path(self._path).open("rb", tarfile.BLOCKSIZE))
 
     @functools.cached_property
-    def _entries(self) -> dict[str, list[_Entry]]:
+    def _entries(self) -> dict[str, list[_TarEntry]]:
         """By name, in the file's order. Only a tar file that has links pays for this."""
-        entries = defaultdict[str, list[_Entry]](list)
-        with at(self._path).open("rb") as file:
+        entries = defaultdict[str, list[_TarEntry]](list)
+        with storage_path(self._path).open("rb") as file:
             for header in _headers(file):
-                entries[name := _plain(header.name)].append(_Entry.of(header))
+                entries[name := _normalize_name(header.name)].append(_TarEntry.of(header))
                 while (name := posixpath.dirname(name)) and name not in entries:
                     entries[name].append(_FOLDER)
         return {".": [_FOLDER], **entries}
@@ -134,11 +134,11 @@ class TarReader(contextlib.ExitStack):
                 )
         return name
 
-    def _target(self, name: str, entry: _Entry) -> _Entry | None:
+    def _target(self, name: str, entry: _TarEntry) -> _TarEntry | None:
         """What a link would hold once the file is unpacked. None if that lies outside it."""
         for _ in range(_MOST_LINKS):
             if entry.type == tarfile.LNKTYPE:  # to whatever had that name when the link was added
-                earlier = self._entries.get(_plain(entry.link), [])
+                earlier = self._entries.get(_normalize_name(entry.link), [])
                 found = earlier[: bisect.bisect_left(earlier, (entry.offset,))]
             elif entry.type == tarfile.SYMTYPE:
                 name = posixpath.normpath(posixpath.join(posixpath.dirname(name), entry.link))
@@ -152,13 +152,17 @@ class TarReader(contextlib.ExitStack):
             entry = found[-1]
         return None
 
-    def members(self) -> Iterator[Member]:
+    def members(self) -> Iterator[TarMember]:
         """All but folders and links to folders, in order."""
         for header in _headers(self._file):
-            self._place, own = header.offset_data, _plain(header.name)
-            if header.islnk() and _plain(header.linkname) == own and self._is_repeat(own, header):
+            self._place, own = header.offset_data, _normalize_name(header.name)
+            if (
+                header.islnk()
+                and _normalize_name(header.linkname) == own
+                and self._is_repeat(own, header)
+            ):
                 continue
-            if (entry := self._target(own, _Entry.of(header))) is None:
+            if (entry := self._target(own, _TarEntry.of(header))) is None:
                 fault = (
                     f"is a link to {header.linkname}, which is not in the tar file. Make the tar "
                     "file again with --dereference"
@@ -170,15 +174,15 @@ class TarReader(contextlib.ExitStack):
             elif entry.type not in tarfile.REGULAR_TYPES:
                 fault = "is not a regular file. Make the tar file again without it"
             else:
-                yield Member(header.name, entry.offset, entry.size)
+                yield TarMember(header.name, entry.offset, entry.size)
                 continue
-            yield Member(header.name, 0, 0, fault)
+            yield TarMember(header.name, 0, 0, fault)
 
     def _is_repeat(self, name: str, header: tarfile.TarInfo) -> bool:
         """tar stores a file that it was given twice as a link to itself, the second time."""
         return self._entries[name][0].offset < header.offset_data
 
-    def read(self, member: Member, most: int) -> bytes:
+    def read(self, member: TarMember, most: int) -> bytes:
         """The start of a member. It is quickest for the one that `members` has just given."""
         file = self._file if member.offset == self._place else self._seeker
         file.seek(member.offset)

@@ -12,47 +12,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.errors import Error, InputError, ReadError, extra, not_known
-from ppa.remote.readers import SMALL_READS, in_order
-from ppa.remote.url import Url, is_url
-from ppa.sources.catalog import Catalog, Positions
-from ppa.sources.listing import Listing, Records
-from ppa.sources.tfrecord import read_record, records_in
-from ppa.sources.versions import changed, file_version, signature
-from ppa.sources.walk import find, root_of
-from ppa.spec.sources import Tfds
-from ppa.units import count_of
+from ppa.errors import Error, InputError, ReadError, import_extra, unknown_name_text
+from ppa.pipeline.sources import Tfds
+from ppa.sources.catalog import Positions, SampleCatalog
+from ppa.sources.file_hashes import changed_error, file_signature, file_version
+from ppa.sources.listing import RecordReader, SourceListing
+from ppa.sources.paths.search import find_files, root_of
+from ppa.sources.tfrecord import read_record, scan_records
+from ppa.storage.locations import Url, is_url
+from ppa.storage.read_pool import SMALL_READS_IN_FLIGHT, threaded_map
+from ppa.units import format_count
 
-INFO = "dataset_info.json"
+INFO_FILE = "dataset_info.json"
 _OPEN_READERS = 64
 
 
-def library() -> Any:
-    tfds = extra("tensorflow_datasets", "tfds")
+def import_tfds() -> Any:
+    tfds = import_extra("tensorflow_datasets", "tfds")
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # or it asks Google about the dataset
     return tfds
 
 
-def prepared_in(path: str) -> str:
+def find_dataset_folder(path: str) -> str:
     """The folder of the one dataset at or below `path`."""
-    found = find(path, lambda name: os.path.basename(name) == INFO)
+    found = find_files(path, lambda name: os.path.basename(name) == INFO_FILE)
     folders = [os.path.dirname(f"{root_of(path)}/{name}") for name in found]
     if len(folders) != 1:
-        holds = f"several datasets ({', '.join(folders[:5])})" if folders else f"no {INFO}"
+        holds = f"several datasets ({', '.join(folders[:5])})" if folders else f"no {INFO_FILE}"
         raise InputError(
             f"{path} holds {holds}. Name one, such as ~/tensorflow_datasets/beans/0.1.0."
         )
     return folders[0]
 
 
-def info_of(folder: str) -> Any:
-    tfds = library()
+def read_dataset_info(folder: str) -> Any:
+    tfds = import_tfds()
     if is_url(folder):  # from a copy of its descriptions, so that the library opens no URL
         with tempfile.TemporaryDirectory(prefix="ppa-") as copy:
             for name in Url(folder).find():
                 if "/" not in name and name.endswith((".json", ".txt")):
                     Path(copy, name).write_bytes((Url(folder) / name).read_bytes())
-            return info_of(copy)
+            return read_dataset_info(copy)
     try:
         return tfds.builder_from_directory(folder).info
     except Exception as error:  # the library raises nothing narrower
@@ -61,18 +61,18 @@ def info_of(folder: str) -> Any:
         ) from None
 
 
-def _array_records(path: str) -> Any:
-    kind = extra("array_record.python.array_record_module", "tfds").ArrayRecordReader
+def _open_array_record(path: str) -> Any:
+    kind = import_extra("array_record.python.array_record_module", "tfds").ArrayRecordReader
     return kind(path, "readahead_buffer_size:0,max_parallelism:0")
 
 
-def _rows(path: str, kind: str, count: int) -> NDArray[np.uint64]:
-    """For each of a file's records, the last three columns of `Examples.rows`."""
+def _index_records(path: str, kind: str, count: int) -> NDArray[np.uint64]:
+    """For each of a file's records, the last three columns of `TfdsReader.rows`."""
     rows: NDArray[Any]
     if kind == "tfrecord":
-        rows = np.fromiter(records_in(path), np.dtype((np.uint64, 3)))
+        rows = np.fromiter(scan_records(path), np.dtype((np.uint64, 3)))
     else:
-        listed, reader = signature(path), _array_records(path)
+        listed, reader = file_signature(path), _open_array_record(path)
         if not reader.ok():
             raise ReadError(f"{path} ends early, or is damaged. Prepare the dataset again.")
         rows = np.zeros((reader.num_records(), 3), np.uint64)
@@ -80,14 +80,14 @@ def _rows(path: str, kind: str, count: int) -> NDArray[np.uint64]:
         reader.close()
     if len(rows) != count:
         raise ReadError(
-            f"{path} holds {count_of(len(rows), 'record')}, and {INFO} says {count:,}. "
+            f"{path} holds {format_count(len(rows), 'record')}, and {INFO_FILE} says {count:,}. "
             "Prepare the dataset again."
         )
     return rows
 
 
 @dataclass(frozen=True)
-class Examples(Records):
+class TfdsReader(RecordReader):
     """The records of a prepared dataset.
 
     `rows` has each sample's file, and then a TFRecord's offset, length and checksum, or an
@@ -102,7 +102,7 @@ class Examples(Records):
 
     @functools.cached_property
     def _parse(self) -> Callable[[bytes], dict[str, Any]]:
-        tfds, features = library(), info_of(self.folder).features
+        tfds, features = import_tfds(), read_dataset_info(self.folder).features
         media = (tfds.features.Image, tfds.features.Audio, tfds.features.Video)
         encoded = {
             name: tfds.decode.SkipDecoding()
@@ -125,7 +125,7 @@ class Examples(Records):
     @functools.cached_property
     def _reader(self) -> Callable[[str, int, int], Any]:
         """One for each process and thread, since a reader has a place."""
-        return functools.lru_cache(_OPEN_READERS)(lambda path, *_: _array_records(path))
+        return functools.lru_cache(_OPEN_READERS)(lambda path, *_: _open_array_record(path))
 
     def _record(self, path: str, place: int, length: int, check: int) -> bytes:
         if self.kind == "tfrecord":
@@ -133,8 +133,8 @@ class Examples(Records):
         reader = self._reader(path, os.getpid(), threading.get_ident())
         reader.seek(place)
         record = bytes(reader.read())
-        if signature(path) != check:
-            raise changed(path)
+        if file_signature(path) != check:
+            raise changed_error(path)
         return record
 
     def read(self, positions: Positions) -> dict[str, list[Any]]:
@@ -151,7 +151,9 @@ class Examples(Records):
 
         remote = is_url(self.folder)
         examples = list(
-            in_order(example_at, rows, SMALL_READS) if remote else map(example_at, rows)
+            threaded_map(example_at, rows, SMALL_READS_IN_FLIGHT)
+            if remote
+            else map(example_at, rows)
         )
         return {field: [example[field] for example in examples] for field in self.features}
 
@@ -163,11 +165,11 @@ class Examples(Records):
         return (version(self.files[file]) for file in self.rows[:, 0])
 
 
-def list_tfds(source: Tfds) -> Listing:
-    folder = prepared_in(source.path)
-    info = info_of(folder)
+def list_tfds(source: Tfds) -> SourceListing:
+    folder = find_dataset_folder(source.path)
+    info = read_dataset_info(folder)
     if source.split not in list(info.splits):
-        raise InputError(f"{folder}: {not_known('split', source.split, info.splits)}")
+        raise InputError(f"{folder}: {unknown_name_text('split', source.split, info.splits)}")
     kind = info.file_format.value if info.file_format else "tfrecord"
     if kind not in ("tfrecord", "array_record"):
         raise InputError(f"{folder} is stored as {kind}. Prepare it with file_format=array_record.")
@@ -181,7 +183,9 @@ def list_tfds(source: Tfds) -> Listing:
     features |= {"label": source.labels} if source.labels else {}
     for name in features.values():
         if name not in info.features:
-            raise InputError(f"{folder}: {not_known('feature', name, info.features.keys())}")
+            raise InputError(
+                f"{folder}: {unknown_name_text('feature', name, info.features.keys())}"
+            )
 
     shards = info.splits[source.split].file_instructions
     if not shards:
@@ -189,10 +193,10 @@ def list_tfds(source: Tfds) -> Listing:
     files = [os.path.join(folder, os.path.basename(shard.filename)) for shard in shards]
     rows = []
     for number, (path, shard) in enumerate(zip(files, shards, strict=True)):
-        records = _rows(path, kind, shard.examples_in_shard).view(np.int64)
+        records = _index_records(path, kind, shard.examples_in_shard).view(np.int64)
         rows.append(np.insert(records, 0, number, axis=1))
     names = map(os.path.basename, files)
     keys = (f"{name}#{n}" for name, part in zip(names, rows, strict=True) for n in range(len(part)))
     classes = getattr(info.features[source.labels], "names", ()) if source.labels else ()
-    examples = Examples(np.concatenate(rows), kind, folder, files, features)
-    return Listing(Catalog.of(keys, None, classes), folder, records=examples)
+    examples = TfdsReader(np.concatenate(rows), kind, folder, files, features)
+    return SourceListing(SampleCatalog.of(keys, None, classes), folder, records=examples)

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from ppa.errors import ReadError
 from ppa.native import kernel
-from ppa.remote.url import Url, at, is_url
-from ppa.sources.versions import reading
+from ppa.sources.file_hashes import naming_read_errors
+from ppa.storage.locations import Url, is_url, storage_path
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _CASTAGNOLI, _MASK = 0x82F63B78, 0xA282EAD8
 
 
-def _tables() -> NDArray[np.uint32]:
+def _crc_tables() -> NDArray[np.uint32]:
     """Row n has the CRC of each byte followed by n zero bytes."""
     crcs, rows = np.arange(256, dtype=np.uint32), []
     for _ in range(8):
@@ -26,7 +26,7 @@ def _tables() -> NDArray[np.uint32]:
     return np.stack(rows)
 
 
-_TABLES = _tables()
+_TABLES = _crc_tables()
 
 
 @kernel
@@ -48,9 +48,9 @@ def checksum(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
 
 
-def records_in(path: str) -> Iterator[tuple[int, int, int]]:
+def scan_records(path: str) -> Iterator[tuple[int, int, int]]:
     """Each record's offset, length and checksum."""
-    with reading(path), at(path).open("rb") as file:
+    with naming_read_errors(path), storage_path(path).open("rb") as file:
         size, offset = file.seek(0, os.SEEK_END), 0
         file.seek(0)
         while offset < size:

@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.native import kernel, routine
+from ppa.native import kernel, subroutine
 
 Bytes = NDArray[np.uint8]
 
 
-@routine
+@subroutine
 def _luma(pixels: Bytes, pixel: int) -> int:
     """ITU-R 601 in Pillow's 16-bit fixed point."""
     red, green, blue = pixels[3 * pixel], pixels[3 * pixel + 1], pixels[3 * pixel + 2]
@@ -17,7 +17,7 @@ def _luma(pixels: Bytes, pixel: int) -> int:
     )
 
 
-@routine
+@subroutine
 def _blend(value: int, base: float, factor: float) -> np.uint8:
     blended = np.float32(base) + np.float32(factor) * (np.float32(value) - np.float32(base))
     return np.uint8(np.int32(min(max(blended, np.float32(0)), np.float32(255))))
@@ -30,14 +30,14 @@ def to_luma(pixels: Bytes, out: Bytes) -> None:
 
 
 @kernel
-def scale_from(values: Bytes, base: float, factor: float) -> None:
+def blend_with_constant(values: Bytes, base: float, factor: float) -> None:
     """Multiply each value's distance from `base` by `factor`."""
     for index in range(len(values)):
         values[index] = _blend(values[index], base, factor)
 
 
 @kernel
-def saturate(pixels: Bytes, factor: float) -> None:
+def adjust_saturation(pixels: Bytes, factor: float) -> None:
     for pixel in range(len(pixels) // 3):
         grey = _luma(pixels, pixel)
         for channel in range(3):
@@ -45,7 +45,7 @@ def saturate(pixels: Bytes, factor: float) -> None:
 
 
 @kernel
-def turn_hue(pixels: Bytes, turns: float) -> None:
+def rotate_hue(pixels: Bytes, turns: float) -> None:
     """Rotate the hue, which leaves each pixel's largest and smallest channel as they are."""
     zero, one, two, four, six = (
         np.float32(0),

@@ -8,7 +8,7 @@ its side, blended again and turned back, so that both passes fill whole vectors.
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.native import routine
+from ppa.native import subroutine
 from ppa.ops.kernels.vectors import (
     U8,
     U16,
@@ -32,20 +32,20 @@ _TURNED = 2 * BAND
 """The bytes that one column of a band takes, once it lies on its side."""
 
 
-@routine
+@subroutine
 def tap_count(before: int, after: int) -> int:
     """The same for all outputs, padded with zeros, which keeps the loops' branches predictable."""
     return min(int(np.ceil(2 * max(before / after, 1.0))), before)
 
 
-@routine
+@subroutine
 def first_tap(before: int, after: int, index: int) -> int:
     scale = before / after
     first = int(np.floor((index + 0.5) * scale - max(scale, 1.0) + 0.5))
     return min(max(first, 0), before - tap_count(before, after))
 
 
-@routine
+@subroutine
 def fill_taps(before: int, after: int, index: int, taps: Taps) -> None:
     scale, count, first = before / after, tap_count(before, after), first_tap(before, after, index)
     reach, centre = max(scale, 1.0), (index + 0.5) * scale - 0.5 - first
@@ -59,19 +59,19 @@ def fill_taps(before: int, after: int, index: int, taps: Taps) -> None:
         given += taps[1 + tap]
 
 
-@routine
+@subroutine
 def _line_bytes(length: int) -> int:
     """For a row of 16-bit values, with room for the vectors that run past its end."""
     return 64 * (length // 32 + 3)
 
 
-@routine
+@subroutine
 def work_bytes(source_row: int, output_row: int) -> int:
     """What `resize_band` needs, for rows of these many bytes."""
     return 2 * BAND * (_line_bytes(source_row) + _line_bytes(output_row))
 
 
-@routine
+@subroutine
 def _blend_rows(line: int, source: int, stride: int, length: int, taps: Taps, count: int) -> None:
     """Write to `line` the blend of rows of `length` bytes, in 256ths of a level."""
     source += taps[0] * stride
@@ -93,7 +93,7 @@ def _blend_rows(line: int, source: int, stride: int, length: int, taps: Taps, co
         store(line + 2 * column, totals)
 
 
-@routine
+@subroutine
 def _blend_columns(blended: int, turned: int, channels: int, across: Taps, count: int) -> None:
     """Three channels at a time. With only one, the next pixel overwrites the other two."""
     pixel = channels * _TURNED
@@ -112,7 +112,7 @@ def _blend_columns(blended: int, turned: int, channels: int, across: Taps, count
         blended += pixel
 
 
-@routine
+@subroutine
 def resize_band(
     source: int, stride: int, channels: int, down: Taps, across: Taps, counts: tuple[int, int],
     work: int,

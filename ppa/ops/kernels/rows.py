@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.native import routine
+from ppa.native import subroutine
 from ppa.ops.kernels.vectors import (
     F16,
     F32,
@@ -18,7 +18,7 @@ from ppa.ops.kernels.vectors import (
     reverse,
     splat,
     store,
-    stream,
+    store_nontemporal,
 )
 
 Factors = NDArray[np.float32]
@@ -26,8 +26,8 @@ Factors = NDArray[np.float32]
 FACTOR_LANES = 12
 
 
-class Canvas(NamedTuple):
-    """A batch of images in memory."""
+class OutputBuffer(NamedTuple):
+    """The address and the format of the batch of images that the kernel writes into."""
 
     address: int
     height: int
@@ -41,19 +41,19 @@ class Canvas(NamedTuple):
     """Whether to write past the caches, which saves first reading what is replaced."""
 
 
-@routine
-def _put(canvas: Canvas, address: int, values: Any) -> None:
-    if canvas.item_bytes == 4 and canvas.streaming:
-        stream(address, values)
-    elif canvas.item_bytes == 4:
+@subroutine
+def _put(out: OutputBuffer, address: int, values: Any) -> None:
+    if out.item_bytes == 4 and out.streaming:
+        store_nontemporal(address, values)
+    elif out.item_bytes == 4:
         store(address, values)
-    elif canvas.item_bytes == 2:
+    elif out.item_bytes == 2:
         store(address, convert(values, F16))
     else:
         store(address, convert(values, U8))
 
 
-@routine
+@subroutine
 def mirror_pixels(target: int, source: int, width: int, channels: int) -> None:
     end = source + width * channels
     while channels == 3 and end - source >= 16:
@@ -67,12 +67,12 @@ def mirror_pixels(target: int, source: int, width: int, channels: int) -> None:
         target, end = target + channels, end - channels
 
 
-@routine
-def put_pixels(canvas: Canvas, slot: int, y: int, source: int, factors: Factors) -> None:
+@subroutine
+def put_pixels(out: OutputBuffer, slot: int, y: int, source: int, factors: Factors) -> None:
     """Write `pixel * scale + bias` for the row at `source`. A last vector overlaps the others."""
-    _, height, width, channels, size, planar, _ = canvas
+    _, height, width, channels, size, planar, _ = out
     planar, length, plane = planar and channels > 1, width * channels, size * height * width
-    to = canvas.address + slot * channels * plane + size * y * (width if planar else length)
+    to = out.address + slot * channels * plane + size * y * (width if planar else length)
     if size == 1 and not planar:
         copy_bytes(to, source, length)
     elif width < 8:
@@ -80,31 +80,31 @@ def put_pixels(canvas: Canvas, slot: int, y: int, source: int, factors: Factors)
             x, channel = divmod(item, channels)
             value = convert(load(source + item, U8, 1), F32) * splat(factors[0, channel], F32, 1)
             place = channel * plane + size * x if planar else size * item
-            _put(canvas, to + place, value + splat(factors[1, channel], F32, 1))
+            _put(out, to + place, value + splat(factors[1, channel], F32, 1))
     elif planar:
         for channel in range(3):  # one at a time, since memory takes a single stream fastest
             scale, bias = splat(factors[0, channel], F32, 8), splat(factors[1, channel], F32, 8)
             row, into = source + channel, to + channel * plane
             for x in range(0, width - 8, 8):
-                _put(canvas, into + size * x, load_channel(row + 3 * x) * scale + bias)
+                _put(out, into + size * x, load_channel(row + 3 * x) * scale + bias)
             x = width - 8
-            _put(canvas, into + size * x, load_channel(row + 3 * x) * scale + bias)
+            _put(out, into + size * x, load_channel(row + 3 * x) * scale + bias)
     else:
         for step in range(0, length, 8):
             item = min(step, length - 8)
             scales = address_of(factors) + 4 * (np.uint32(item) % np.uint32(3))
             values = convert(load(source + item, U8, 8), F32) * load(scales, F32, 8)
-            _put(canvas, to + size * item, values + load(scales + 4 * FACTOR_LANES, F32, 8))
+            _put(out, to + size * item, values + load(scales + 4 * FACTOR_LANES, F32, 8))
 
 
-@routine
-def put_floats(canvas: Canvas, to: int, source: int, mirrored: bool) -> None:
+@subroutine
+def put_floats(out: OutputBuffer, to: int, source: int, mirrored: bool) -> None:
     """One row of one channel, unchanged."""
-    width = canvas.width
+    width = out.width
     for x in range(0, width - 7, 8):
         if mirrored:
-            _put(canvas, to + 4 * x, reverse(load(source + 4 * (width - 8 - x), F32, 8), 1))
+            _put(out, to + 4 * x, reverse(load(source + 4 * (width - 8 - x), F32, 8), 1))
         else:
-            _put(canvas, to + 4 * x, load(source + 4 * x, F32, 8))
+            _put(out, to + 4 * x, load(source + 4 * x, F32, 8))
     for x in range(width - width % 8, width):
         copy_bytes(to + 4 * x, source + 4 * (width - 1 - x if mirrored else x), 4)

@@ -95,7 +95,7 @@ def store(_: Any, address: Any, vector: Any) -> Any:
 
 
 @_intrinsic
-def stream(_: Any, address: Any, vector: Any) -> Any:
+def store_nontemporal(_: Any, address: Any, vector: Any) -> Any:
     """Store past the caches, at a multiple of eight lanes. Call `fence` afterwards."""
 
     def emit(builder: Any, address: Any, value: Any) -> None:

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.native import quick_kernel, routine
+from ppa.native import kernel_holding_gil, subroutine
 from ppa.ops.kernels.resize import MAX_TAPS, first_tap, tap_count
-from ppa.spec.image import CROP_ATTEMPTS
 
+CROP_ATTEMPTS = 10
+"""How many random windows are tried before the middle is taken, as in torchvision."""
 CENTER_CROP, RANDOM_CROP, FLIP_ROWS, FLIP_COLUMNS, RESIZE, RESIZE_SHORTER, RANDOM_WINDOW = range(7)
-LINK = 7
+OP_ROW_LENGTH = 7
 """The length of a chain's rows."""
 
 Integers = NDArray[np.int64]
-Table = NDArray[np.float64]
+FloatTable = NDArray[np.float64]
 
 _FIELDS = (
     *("full_height", "full_width"),  # of the image
@@ -28,19 +29,21 @@ _FIELDS = (
     *("first_row", "end_row"),  # the rows of the image that the output depends on
 )
 WINDOW = np.dtype([(name, np.int64) for name in _FIELDS])
-Windows = NDArray[Any]
+WindowTable = NDArray[Any]
 
 
-@quick_kernel
+@kernel_holding_gil
 def crop_offset(code: int, room: int, draw: float) -> int:
     """Where a crop starts on an axis that has `room` pixels to spare."""
     return int(np.rint(room / 2)) if code == CENTER_CROP else int(draw * (room + 1))
 
 
-@quick_kernel
-def random_window(link: Table, height: int, width: int, draws: Table) -> tuple[int, int, int, int]:
+@kernel_holding_gil
+def random_window(
+    op_row: FloatTable, height: int, width: int, draws: FloatTable
+) -> tuple[int, int, int, int]:
     """Top, left, height and width: the first attempt that fits, or else the middle."""
-    least, most, narrowest, widest = link[3], link[4], link[5], link[6]
+    least, most, narrowest, widest = op_row[3], op_row[4], op_row[5], op_row[6]
     for attempt in range(2, 2 + 2 * CROP_ATTEMPTS, 2):
         area = height * width * (least + (most - least) * draws[attempt])
         ratio = narrowest * (widest / narrowest) ** draws[attempt + 1]
@@ -53,22 +56,26 @@ def random_window(link: Table, height: int, width: int, draws: Table) -> tuple[i
     return int(height - rows) // 2, int(width - columns) // 2, int(rows), int(columns)
 
 
-@routine
-def _resize(link: Table, draws: Table, window: Any) -> int:
+@subroutine
+def _resize(op_row: FloatTable, draws: FloatTable, window: Any) -> int:
     """Returns how many draws it took."""
     height, width = window.height, window.width
-    window.rows, window.columns = link[1], link[2]
-    if link[0] == RESIZE_SHORTER:
-        longer = int(link[1] * max(height, width) / min(height, width))
-        window.rows, window.columns = (link[1], longer) if height <= width else (longer, link[1])
-    if link[0] != RANDOM_WINDOW:
+    window.rows, window.columns = op_row[1], op_row[2]
+    if op_row[0] == RESIZE_SHORTER:
+        longer = int(op_row[1] * max(height, width) / min(height, width))
+        window.rows, window.columns = (
+            (op_row[1], longer) if height <= width else (longer, op_row[1])
+        )
+    if op_row[0] != RANDOM_WINDOW:
         return 0
-    window.top, window.left, window.height, window.width = random_window(link, height, width, draws)
+    window.top, window.left, window.height, window.width = random_window(
+        op_row, height, width, draws
+    )
     return 2 + 2 * CROP_ATTEMPTS
 
 
-@routine
-def _follow(chain: Table, axis: int, length: int, draws: Table) -> tuple[int, int, bool]:
+@subroutine
+def _follow(chain: FloatTable, axis: int, length: int, draws: FloatTable) -> tuple[int, int, bool]:
     """Along one axis: the first pixel that is left, how many are, and whether reversed."""
     first, reversed_, used = 0, False, 0
     for op in range(len(chain)):
@@ -87,9 +94,14 @@ def _follow(chain: Table, axis: int, length: int, draws: Table) -> tuple[int, in
     return first, length, reversed_
 
 
-@quick_kernel
-def place(
-    chain: Table, sizes: Integers, draws: Table, height: int, width: int, windows: Windows
+@kernel_holding_gil
+def find_windows(
+    chain: FloatTable,
+    sizes: Integers,
+    draws: FloatTable,
+    height: int,
+    width: int,
+    windows: WindowTable,
 ) -> bool:
     """False if some output would not be `height` × `width`, or would shrink its image too far."""
     for image in range(len(windows)):

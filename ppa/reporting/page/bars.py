@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ppa.reporting.page.chart import PAPER, Json, as_text, ticks, whiskers
+from ppa.reporting.page.chart import PAPER, Json, axis_ticks, error_bars, escape_label
 
 _LABEL_PX, _LINE_PX, _GAP_PX, _AXIS_PX, _NAMES_PX = 21, 17, 9, 44, 62
 _ROOM_FOR_TEXT = 1.45
@@ -17,7 +17,7 @@ _HATCHING = {
 
 
 @dataclass(frozen=True)
-class Bar:
+class ChartBar:
     value: float
     colour: str
     text: str = ""
@@ -35,15 +35,15 @@ class Bar:
         return self.start + max(self.value, self.interval[1] if self.interval else 0)
 
 
-def bar_figure(groups: list[tuple[str, list[Bar]]], *panels: str) -> Json | None:
+def bar_figure(groups: list[tuple[str, list[ChartBar]]], *panels: str) -> Json | None:
     """`panels` are the titles of one or two axes, side by side."""
     if not groups:
         return None
-    placed, labels, names, y = list[tuple[float, Bar]](), list[Json](), dict[float, str](), 0.0
+    placed, labels, names, y = list[tuple[float, ChartBar]](), list[Json](), dict[float, str](), 0.0
     left = _NAMES_PX if any(bar.line for _, bars in groups for bar in bars) else 4
     for label, bars in groups:
         place = {"xref": "paper", "x": 0, "xanchor": "left", "xshift": -left, "yanchor": "top"}
-        labels.append({"text": as_text(label), "y": y, **place})
+        labels.append({"text": escape_label(label), "y": y, **place})
         y += _LABEL_PX
         for line in dict.fromkeys(bar.line for bar in bars):
             names[y + _LINE_PX / 2] = line
@@ -57,7 +57,7 @@ def bar_figure(groups: list[tuple[str, list[Bar]]], *panels: str) -> Json | None
         "barmode": "overlay",
         "annotations": labels,
         "yaxis": {"range": [y, 0], "showgrid": False, "ticklabelstandoff": 4}
-        | ticks(list(names), list(names.values())),
+        | axis_ticks(list(names), list(names.values())),
     }
     data: list[Json] = []
     domains = [[0, 0.54], [0.59, 1]] if len(panels) > 1 else [[0, 1]]
@@ -77,7 +77,7 @@ def bar_figure(groups: list[tuple[str, list[Bar]]], *panels: str) -> Json | None
     return {"data": data, "layout": layout}
 
 
-def _trace(y: float, bar: Bar, axis: str) -> Json:
+def _trace(y: float, bar: ChartBar, axis: str) -> Json:
     return {
         "type": "bar",
         "orientation": "h",
@@ -87,11 +87,11 @@ def _trace(y: float, bar: Bar, axis: str) -> Json:
         "y": [y],
         "width": _LINE_PX - 3,
         "marker": {"color": bar.colour} | ({"pattern": _HATCHING} if bar.predicted else {}),
-        "hovertext": as_text(bar.hover or bar.text),
+        "hovertext": escape_label(bar.hover or bar.text),
     }
 
 
-def _traces(placed: list[tuple[float, Bar]], axis: str) -> list[Json]:
+def _traces(placed: list[tuple[float, ChartBar]], axis: str) -> list[Json]:
     ys, bars = [y for y, _ in placed], [bar for _, bar in placed]
     unsure = [(y, (bar.value, *bar.interval)) for y, bar in placed if bar.interval]
     return [
@@ -102,7 +102,7 @@ def _traces(placed: list[tuple[float, Bar]], axis: str) -> list[Json]:
             "x": [span[0] for _, span in unsure],
             "y": [y for y, _ in unsure],
             "marker": {"opacity": 0},
-            "error_x": whiskers([span for _, span in unsure]),
+            "error_x": error_bars([span for _, span in unsure]),
             "hoverinfo": "skip",
         },
         {
@@ -110,7 +110,7 @@ def _traces(placed: list[tuple[float, Bar]], axis: str) -> list[Json]:
             "xaxis": axis,
             "x": [bar.end for bar in bars],
             "y": ys,
-            "text": [bar.text and f" {as_text(bar.text)}" for bar in bars],
+            "text": [bar.text and f" {escape_label(bar.text)}" for bar in bars],
             "textposition": "middle right",
             "cliponaxis": False,
             "hoverinfo": "skip",

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ppa.advice.candidate import Candidate
+from ppa.pipeline.strategy import ORIGINAL
 from ppa.results.run import Run
-from ppa.spec.strategy import ORIGINAL
 
 Json = dict[str, Any]
 
@@ -15,12 +15,12 @@ Json = dict[str, Any]
 BLUE, ORANGE, GREEN, PINK = "#0072b2", "#e69f00", "#009e73", "#cc79a7"
 SKY, RED, YELLOW, GREY = "#56b4e9", "#d55e00", "#d9c71e", "#999999"
 INK, PAPER = "var(--ink)", "var(--paper)"
-KINDS = {"storage": BLUE, "decode": ORANGE, "transform": GREEN, "augment": PINK}
+STAGE_KIND_COLOURS = {"storage": BLUE, "decode": ORANGE, "transform": GREEN, "augment": PINK}
 _COLOURS = (BLUE, ORANGE, SKY, GREEN, PINK, RED, YELLOW)
 _SYMBOLS = {"circle": "●", "square": "■", "diamond": "◆", "triangle-up": "▲", "triangle-down": "▼"}
 
 
-class Key(NamedTuple):
+class LegendEntry(NamedTuple):
     """An entry of a legend."""
 
     text: str
@@ -36,10 +36,10 @@ class Chart:
     sql: str
     figure: Json | None
     """None if the run has nothing to draw."""
-    keys: list[Key] = field(default_factory=list)
+    keys: list[LegendEntry] = field(default_factory=list)
 
 
-class Look(NamedTuple):
+class SplitStyle(NamedTuple):
     """How a split is drawn, the same in every chart."""
 
     name: str
@@ -47,43 +47,45 @@ class Look(NamedTuple):
     symbol: str
 
     @property
-    def key(self) -> Key:
-        return Key(self.name, self.colour, _SYMBOLS[self.symbol])
+    def key(self) -> LegendEntry:
+        return LegendEntry(self.name, self.colour, _SYMBOLS[self.symbol])
 
     def marker(self, predicted: bool) -> Json:
         return {"color": self.colour, "symbol": self.symbol + "-open" * predicted, "size": 10}
 
 
-class Looks:
+class SplitStyles:
     def __init__(self, run: Run) -> None:
         self._order = list(dict.fromkeys((it["split"], it["rewrites"]) for it in run.costs))
 
-    def at(self, split: str, rewrites: str) -> Look:
+    def at(self, split: str, rewrites: str) -> SplitStyle:
         if (split, rewrites) not in self._order:  # a mix
             self._order.append((split, rewrites))
         place = self._order.index((split, rewrites))
         name = (
             "your DataLoader" if split == ORIGINAL else ", ".join(filter(None, (split, rewrites)))
         )
-        return Look(name, _COLOURS[place % len(_COLOURS)], list(_SYMBOLS)[place % len(_SYMBOLS)])
+        return SplitStyle(
+            name, _COLOURS[place % len(_COLOURS)], list(_SYMBOLS)[place % len(_SYMBOLS)]
+        )
 
-    def of(self, candidate: Candidate) -> Look:
+    def of(self, candidate: Candidate) -> SplitStyle:
         return self.at(candidate.split, candidate.rewrites)
 
 
-def as_text(text: str) -> str:
+def escape_label(text: str) -> str:
     """Plotly reads tags in its labels."""
     return html.escape(text, quote=False)
 
 
-def literal(value: str | float) -> str:
+def sql_literal(value: str | float) -> str:
     """As SQL."""
     if isinstance(value, str):
         return "'" + value.replace("'", "''") + "'"
     return f"{value:.9g}" if math.isfinite(value) else "NULL"
 
 
-def whiskers(spans: list[tuple[float, float, float]], colour: str = INK) -> Json:
+def error_bars(spans: list[tuple[float, float, float]], colour: str = INK) -> Json:
     """From (value, low, high)."""
     return {
         "array": [high - value for value, _, high in spans],
@@ -98,5 +100,5 @@ def log_axis(title: str, **more: Any) -> Json:
     return {"title": {"text": title}, "type": "log", "dtick": "D2", "tickformat": ",~g", **more}
 
 
-def ticks(values: list[Any], texts: list[str]) -> Json:
-    return {"tickmode": "array", "tickvals": values, "ticktext": list(map(as_text, texts))}
+def axis_ticks(values: list[Any], texts: list[str]) -> Json:
+    return {"tickmode": "array", "tickvals": values, "ticktext": list(map(escape_label, texts))}

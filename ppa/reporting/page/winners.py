@@ -5,14 +5,14 @@ import string
 from dataclasses import replace
 
 from ppa.advice.advice import Advice
-from ppa.advice.atlas import Atlas, atlas_of
 from ppa.advice.candidate import Candidate
-from ppa.advice.question import Question, spelt_disk
-from ppa.advice.setting import Setting
+from ppa.advice.query import AdviceQuery, format_disk_flag
+from ppa.advice.scenario import TrainingScenario
+from ppa.advice.winner_map import WinnerMap, build_winner_map
 from ppa.flags import DISK_PRESETS, DiskRating
-from ppa.reporting.page.chart import Json, Looks, literal
-from ppa.reporting.summary import LIMITS, cache_state, interval, label
-from ppa.units import count_of, format_number, format_rate, format_size
+from ppa.reporting.page.chart import Json, SplitStyles, sql_literal
+from ppa.reporting.summary import BOTTLENECK_NAMES, candidate_label, describe_cache, format_interval
+from ppa.units import format_count, format_number, format_rate, format_size
 
 _SQL = """\
 -- One cell, when reads are cold. `ppa recommend` adds intervals, RAM and the storage limit.
@@ -21,20 +21,20 @@ FROM predict({run}, {cpus}, 200e6) WHERE eligible"""
 
 
 def winners_sql(advice: Advice) -> str:
-    return _SQL.format(run=literal(advice.run.run_id), cpus=advice.setting.cpus)
+    return _SQL.format(run=sql_literal(advice.run.run_id), cpus=advice.setting.cpus)
 
 
-def _controls(advice: Advice, atlas: Atlas) -> list[Json]:
-    probed = Setting.of(advice.run, Question()).store.bytes_per_s
+def _controls(advice: Advice, atlas: WinnerMap) -> list[Json]:
+    probed = TrainingScenario.of(advice.run, AdviceQuery()).store.bytes_per_s
 
     def disk(rating: DiskRating | None) -> str:
         if rating is None:
             return "this disk" + f", {format_rate(probed)}" * (probed < float("inf"))
         preset = rating in DISK_PRESETS.values()
-        return spelt_disk(rating) if preset else format_rate(rating.bytes_per_s)
+        return format_disk_flag(rating) if preset else format_rate(rating.bytes_per_s)
 
     labels = {
-        "cpus": ("Cores", [count_of(count, "core") for count in atlas.cpus]),
+        "cpus": ("Cores", [format_count(count, "core") for count in atlas.cpus]),
         "disk": ("Disk", list(map(disk, atlas.disk))),
         "ram_bytes": ("RAM", [format_size(it) if it else "none: cold" for it in atlas.ram_bytes]),
         "storage_bytes": (
@@ -47,14 +47,16 @@ def _controls(advice: Advice, atlas: Atlas) -> list[Json]:
             "name": name.removesuffix("_bytes"),
             "title": title,
             "labels": texts,
-            "flags": [" ".join(Question(**{name: it}).as_flags()) for it in getattr(atlas, name)],
+            "flags": [
+                " ".join(AdviceQuery(**{name: it}).as_flags()) for it in getattr(atlas, name)
+            ],
             "start": getattr(atlas, name).index(getattr(atlas.question, name)),
         }
         for name, (title, texts) in labels.items()
     ]
 
 
-def _brief(rate: float) -> str:
+def _format_short_rate(rate: float) -> str:
     size, unit = next(it for it in ((1e6, "M"), (1e3, "k"), (1, "")) if rate >= it[0] or not it[1])
     return f"{float(f'{rate / size:.2g}'):g}{unit}"
 
@@ -64,15 +66,15 @@ def _answer(pick: Candidate, winner: int) -> Json:
     return {
         "winner": winner,
         "strategy": pick.strategy_id,
-        "brief": "~" * (pick.basis == "predicted") + _brief(pick.samples_per_s),
-        "headline": f"{label(pick)}: {format_number(pick.samples_per_s)} samples/s",
-        "detail": f"That is {pick.basis} ({interval(pick.low, pick.high)}), {cache_state(pick)}. "
-        f"It stores {stored}. The limit is {LIMITS[pick.bottleneck]}.",
+        "brief": "~" * (pick.basis == "predicted") + _format_short_rate(pick.samples_per_s),
+        "headline": f"{candidate_label(pick)}: {format_number(pick.samples_per_s)} samples/s",
+        "detail": f"That is {pick.basis} ({format_interval(pick.low, pick.high)}), {describe_cache(pick)}. "
+        f"It stores {stored}. The limit is {BOTTLENECK_NAMES[pick.bottleneck]}.",
     }
 
 
-def winners_of(advice: Advice, looks: Looks) -> Json:
-    atlas = atlas_of(advice)
+def winner_map_data(advice: Advice, looks: SplitStyles) -> Json:
+    atlas = build_winner_map(advice)
     picks = sorted(filter(None, atlas.picks), key=lambda pick: pick.blend[0][0].ordinal)
     winners = list(dict.fromkeys(map(looks.of, picks)))
     # Most cells repeat another's answer, so each is kept once.

@@ -132,7 +132,7 @@ FROM _runs JOIN (
 WHERE verified
 GROUP BY run_id;
 
--- ppa.advice.model for one split on one disk, wholly cold or wholly warm. A test keeps them equal.
+-- ppa.advice.cost_model for one split on one disk, wholly cold or wholly warm. A test keeps them equal.
 CREATE OR REPLACE MACRO predict(
     run, cpus, disk_bytes_per_s, iops := NULL, cold := true, target := NULL
 ) AS TABLE

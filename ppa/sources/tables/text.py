@@ -10,8 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ppa.errors import InputError, ReadError, reason_for
-from ppa.remote.url import at, name_of
+from ppa.errors import InputError, ReadError, os_error_text
+from ppa.storage.locations import descriptor_path, storage_path
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
@@ -25,7 +25,7 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-class ParseError(ValueError):
+class TableSyntaxError(ValueError):
     """A fault in a table's text, at a line. The message ends with the remedy."""
 
     def __init__(self, line: int, message: str) -> None:
@@ -40,7 +40,7 @@ def uncompressed_name(path: str) -> str:
 
 def read_text(path: str, encoding: str | None) -> str:
     """The whole file, decompressed and decoded, without a byte-order mark."""
-    data = at(path).read_bytes()
+    data = storage_path(path).read_bytes()
     if compression := COMPRESSIONS.get(os.path.splitext(path)[1].lower()):
         try:
             data = pa.input_stream(pa.py_buffer(data), compression).read()
@@ -61,12 +61,12 @@ def line_at(text: str, offset: int) -> int:
     return text.count("\n", 0, offset) + 1
 
 
-def room_for(text: str) -> int:
+def utf8_size_bound(text: str) -> int:
     """A number of bytes that is enough for this text, and so for its longest row."""
     return len(text) * (1 if text.isascii() else 4) + 1024
 
 
-class Parser(contextlib.ExitStack):
+class DuckDbParser(contextlib.ExitStack):
     """One DuckDB connection for the files of a source, opened when the first needs it.
 
     DuckDB's threads end with the `with` block, so none is running when workers are forked.
@@ -112,7 +112,7 @@ class Parser(contextlib.ExitStack):
                 file.seek(0)
             except OSError as error:
                 raise ReadError(
-                    f"a table can't be copied to {tempfile.gettempdir()}: {reason_for(error)}. "
+                    f"a table can't be copied to {tempfile.gettempdir()}: {os_error_text(error)}. "
                     "Set TMPDIR to a folder with room."
                 ) from None
-            return self.query(sql, file=name_of(file), **parameters)
+            return self.query(sql, file=descriptor_path(file), **parameters)

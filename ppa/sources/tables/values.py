@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ppa.remote.url import at, is_url
-from ppa.sources.tables.jsonrows import AS_JSON
+from ppa.sources.tables.json_rows import AS_JSON
+from ppa.storage.locations import is_url, storage_path
 
 _PYTHONS_OWN = (pa.int64(), pa.float64())
 
@@ -61,14 +61,14 @@ def saved_value(cell: pa.Scalar) -> Any:
         is_flat = not (_is_list(cell.type.value_type) and any(map(_length, cell.values)))
         if is_flat and (array := _as_array(cell.values)) is not None:
             return array
-    return _converted(cell)
+    return _convert_cell(cell)
 
 
 def _length(cell: pa.Scalar) -> int:
     return len(cell.values) if cell.is_valid else 0
 
 
-def _converted(cell: pa.Scalar) -> Any:
+def _convert_cell(cell: pa.Scalar) -> Any:
     kind = cell.type
     if not cell.is_valid or _fits_python(kind):
         return cell.as_py()
@@ -76,11 +76,11 @@ def _converted(cell: pa.Scalar) -> Any:
         return kind.to_pandas_dtype()(cell.as_py())
     if _is_list(kind):
         array = _as_array(cell.values)
-        return list(map(_converted, cell.values)) if array is None else array
+        return list(map(_convert_cell, cell.values)) if array is None else array
     if isinstance(cell, pa.MapScalar):
-        return [(_converted(pair[0]), _converted(pair[1])) for pair in cell.values]
+        return [(_convert_cell(pair[0]), _convert_cell(pair[1])) for pair in cell.values]
     if isinstance(cell, pa.StructScalar):
-        return {field.name: _converted(cell[n]) for n, field in enumerate(kind)}
+        return {field.name: _convert_cell(cell[n]) for n, field in enumerate(kind)}
     if isinstance(cell, pa.FixedShapeTensorScalar):
         return cell.to_numpy().copy()
     if isinstance(cell, pa.DictionaryScalar):
@@ -117,7 +117,7 @@ def named_file(value: Any, folder: str) -> str | None:
 def field_value(value: Any, folder: str) -> Any:
     """What a sample gets for a cell: the bytes of media, and any other value as it is."""
     if path := named_file(value, folder):
-        return at(path).read_bytes()
+        return storage_path(path).read_bytes()
     return value["bytes"] if is_media(value) else value
 
 

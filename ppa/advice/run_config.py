@@ -1,0 +1,61 @@
+"""What differs between two runs, apart from their timings."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ppa.results.run import Run
+from ppa.units import format_size
+
+_HIDDEN_OPTIONS = ("given", "scratch", "splits", "samples")
+"""Options that follow from the spec, or show elsewhere."""
+
+
+@dataclass(frozen=True)
+class ConfigDifference:
+    """`a` or `b` is None where that run has no such thing."""
+
+    section: str
+    key: str
+    a: Any
+    b: Any
+
+
+def _spec_config(run: Run) -> dict[str, Any]:
+    spec = json.loads(run.about.spec)
+    names = [stage.stage for stage in run.stages[1:]]
+    stages = {f"stage {name}": stage for name, stage in zip(names, spec["stages"], strict=False)}
+    source = {f"source {key}": value for key, value in spec["source"].items()}
+    return {"name": spec["name"], **source, "stages": names, **stages}
+
+
+def run_config(run: Run) -> dict[str, dict[str, Any]]:
+    about = run.about
+    return {
+        "spec": _spec_config(run),
+        "data": {"samples": about.source_samples, "profiled": about.sampled},
+        "machine": {
+            "host": about.host,
+            "system": about.platform,
+            "CPU": about.cpu_model,
+            "cores": about.cpus,
+            "RAM": format_size(about.ram_bytes),
+        },
+        "versions": json.loads(about.versions),
+        "options": {key: value for key, value in run.options.items() if key not in _HIDDEN_OPTIONS},
+    }
+
+
+def config_differences(a: Run, b: Run) -> list[ConfigDifference]:
+    found = [
+        ConfigDifference(section, key, first.get(key), second.get(key))
+        for (section, first), second in zip(
+            run_config(a).items(), run_config(b).values(), strict=True
+        )
+        for key in first | second
+        if first.get(key) != second.get(key)
+    ]
+    # An edit to the user's own code shows only in the fingerprint.
+    if a.about.fingerprint != b.about.fingerprint and not any(it.section == "spec" for it in found):
+        found.insert(0, ConfigDifference("spec", "code", a.about.fingerprint, b.about.fingerprint))
+    return found

@@ -1,0 +1,107 @@
+"""What a sample costs at each split and codec, as DuckDB fitted it from the trials."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from ppa.pipeline.strategy import NONE, ORIGINAL, Variant
+from ppa.results.run import Run
+from ppa.tabular import Row
+
+MIN_CODEC_SAVING = 0.05
+"""A codec that saves less, as any does on JPEGs, is a candidate only if it was asked for."""
+
+
+@dataclass(frozen=True)
+class SpeedupCurve:
+    """How a sample's core time stretches with the number of cores, relative to the most timed."""
+
+    points: tuple[tuple[int, float], ...]
+
+    def stretch(self, cores: int) -> float:
+        """Interpolated between the timed counts, and held beyond them."""
+        for (below, at_below), (above, at_above) in itertools.pairwise(self.points):
+            if cores < above:
+                way = math.log(max(cores, below) / below) / math.log(above / below)
+                return float(at_below * (at_above / at_below) ** way)
+        return 1.0
+
+    @property
+    def loss_per_doubling(self) -> float:
+        """The logarithm of the efficiency lost over the last doubling, or a guess without one."""
+        if len(self.points) < 2:
+            return 0.1
+        (below, at_below), (above, _) = self.points[-2:]
+        return max(0.0, -math.log(at_below) / math.log2(above / below))
+
+
+@dataclass(frozen=True)
+class SplitCost:
+    """A row of the `costs` view, with its scaling curve."""
+
+    split: str
+    rewrites: str
+    codec: str
+    executor: str
+    ordinal: int
+    offline_stages: int
+    eligible: bool
+    reason: str | None
+    rows_per_sample: float
+    bytes_per_sample: float
+    raw_bytes_per_sample: float
+    bytes_variation: float
+    cpu_variation: float
+    build_cpu_us: float
+    psnr_db: float | None
+    worst_error: float | None
+    warm_us: float
+    cold_us: float
+    memory_us: float | None
+    gil_us: float | None
+    timed_cores: int | None
+    margin: float
+    curve: SpeedupCurve
+
+    @property
+    def variant(self) -> Variant:
+        return self.split, self.rewrites, self.codec
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether a trial ran its online stages. If not, its times are guesses to plan with."""
+        return self.timed_cores is not None
+
+    @property
+    def in_source(self) -> bool:
+        return self.split in (NONE, ORIGINAL)
+
+    @property
+    def stored_bytes(self) -> float:
+        """What a sample adds to the disk."""
+        return 0.0 if self.in_source else self.bytes_per_sample
+
+
+def split_costs(run: Run) -> list[SplitCost]:
+    def curve(cost: Row) -> SpeedupCurve:
+        keys = ("offline_stages", "rewrites", "executor")
+        rows = (row for row in run.speedups if all(row[key] == cost[key] for key in keys))
+        return SpeedupCurve(tuple((row["cores"], row["stretch"]) for row in rows))
+
+    def worth_a_look(row: Row) -> bool:
+        saves = row["bytes_per_sample"] < (1 - MIN_CODEC_SAVING) * row["raw_bytes_per_sample"]
+        return saves or row["codec"] == "none" or "codecs" in run.options["given"]
+
+    rows = filter(worth_a_look, run.costs)
+    return [SplitCost(**row, curve=curve(row)) for row in rows]
+
+
+def memory_bandwidth(run: Run, cores: int) -> float:
+    """The best rate of copying that was probed, grown as it grew over the last step probed."""
+    probes = [probe for probe in run.probes if probe.medium == "memory"]
+    if len(probes) < 2:
+        return math.inf
+    before, last = probes[-2:]
+    growth = math.log(last.bytes_per_s / before.bytes_per_s, last.concurrency / before.concurrency)
+    best = max(probe.bytes_per_s for probe in probes)
+    return float(best * max(cores / last.concurrency, 1) ** min(max(growth, 0), 1))

@@ -1,0 +1,77 @@
+"""The pick at every point of a grid of cores, disks, RAM and storage limits."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ppa.advice.advice import Advice, candidate_search
+from ppa.advice.candidate import Candidate
+from ppa.advice.choice import choose_best
+from ppa.advice.query import AdviceQuery
+from ppa.advice.scenario import TrainingScenario
+from ppa.flags import DISK_PRESETS, DiskRating
+
+CORES = (1, 2, 4, 8, 16, 32, 64)
+DISK_RATES = (20e6, 50e6, 100e6, 200e6, 500e6, 1e9, 2e9, 5e9, 10e9)
+_MAX_STORAGE_LIMITS = 6
+
+
+@dataclass(frozen=True)
+class WinnerMap:
+    """Each axis holds values of the `AdviceQuery` field of its name."""
+
+    question: AdviceQuery
+    """The advice's own, with single splits only, and with every read cold unless it gave RAM."""
+    cpus: list[int]
+    disk: list[DiskRating | None]
+    """Rates in rising order with None, the profiled disk, in its place; and then the presets."""
+    ram_bytes: list[float]
+    storage_bytes: list[float | None]
+    picks: list[Candidate | None]
+    """In the order of the axes' product. None where nothing fits."""
+
+
+def _round_up(size: float) -> float:
+    step = 10 ** max(math.floor(math.log10(size)) - 1, 0)
+    return float(math.ceil(size / step) * step)
+
+
+def _pick_round_sizes(sizes: Iterable[float], most: int) -> set[float]:
+    """Round sizes that hold these, without those that lie closest below another."""
+    kept = sorted({_round_up(size) for size in sizes if size})
+    while len(kept) > most:
+        kept.remove(min(itertools.pairwise(kept), key=lambda pair: pair[1] / pair[0])[0])
+    return set(kept)
+
+
+def build_winner_map(advice: Advice) -> WinnerMap:
+    run, asked = advice.run, advice.question
+    asked = replace(asked, cpus=advice.setting.cpus, ram_bytes=asked.ram_bytes or 0.0, mix=False)
+    usable = [c for c in advice.candidates if len(c.blend) == 1 and c.blend[0][0].eligible]
+    footprints = [advice.setting.samples * c.blend[0][0].bytes_per_sample for c in usable]
+    stores = [c.bytes_total for c in usable]
+
+    own = TrainingScenario.of(run, AdviceQuery()).store.bytes_per_s
+    presets = sorted(DISK_PRESETS.values())
+    rates = {None, asked.disk, *map(DiskRating, DISK_RATES)}.difference(presets)
+    disks = sorted(rates, key=lambda it: (it.bytes_per_s, 1) if it else (own, 0)) + presets
+    cpus = sorted({*CORES, run.about.cpus, advice.setting.cpus})
+    profiled_ram = float(f"{run.about.ram_bytes:.3g}")
+    rams = sorted({0.0, profiled_ram, asked.ram_bytes or 0.0, *_pick_round_sizes(footprints, 3)})
+    too_little = min(filter(None, stores), default=0) / 2
+    limits = _pick_round_sizes([too_little, *stores], _MAX_STORAGE_LIMITS) | {
+        asked.storage_bytes or 0
+    }
+    storages = [*sorted(filter(None, limits)), None]
+
+    picks: list[Candidate | None] = []
+    for cores, disk, ram in itertools.product(cpus, disks, rams):
+        question = replace(asked, cpus=cores, disk=disk, ram_bytes=ram, storage_bytes=None)
+        search = candidate_search(run, question)
+        singles = search.singles()
+        for storage in storages:  # a limit only strikes candidates out, so they are found once
+            limited = replace(search, question=replace(question, storage_bytes=storage))
+            field = [c for c in map(limited.within_limits, singles) if c.eligible]
+            picks.append(choose_best(field, question, search.model.setting).best if field else None)
+    return WinnerMap(asked, cpus, disks, rams, storages, picks)

@@ -1,0 +1,178 @@
+"""Running the offline stages on all cores, in order and in bounded memory."""
+
+import contextlib
+import functools
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from ppa.building.input_recorder import InputRecorder
+from ppa.building.input_table import InputFile
+from ppa.building.seccomp import load_listener
+from ppa.engine.batcher import TaskResult
+from ppa.engine.engine import Engine, EngineOptions, PlanRun
+from ppa.engine.python_step import Seeding
+from ppa.engine.readers.base import ReadRequest
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.sampler import BatchTask
+from ppa.engine.workers.activity import ThreadActivity
+from ppa.engine.workers.inline_pool import INLINE
+from ppa.engine.workers.process_pool import start_workers
+from ppa.engine.workers.thread_pool import ThreadPool
+from ppa.errors import BadValueError, InputError, SampleError
+from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.python import Python
+from ppa.pipeline.splits import Split
+from ppa.sources.catalog import Positions
+from ppa.store.store import allocate_bytes
+from ppa.store.values import FlatValue, serialize_value
+from ppa.store.writer import ID_COLUMN, encode_record_batch
+
+_SMALL_BYTES, _MANY_SAMPLES = 64 * 1024, 2048
+"""Many small samples are built in processes: the GIL would bind, and sending them is cheap."""
+
+
+@dataclass
+class EncodedChunk:
+    """The rows for a shard that some source samples gave, and the samples that failed."""
+
+    samples: int
+    bytes_read: int
+    batch: pa.RecordBatch | None = None
+    positions: list[int] = field(default_factory=list)
+    """The source sample of each of the batch's rows."""
+    failures: dict[int, SampleError] = field(default_factory=dict)
+    inputs: list[InputFile] = field(default_factory=list)
+    """The files that users' code opened."""
+
+    @property
+    def bytes_stored(self) -> int:
+        return 0 if self.batch is None else int(self.batch.get_total_buffer_size())
+
+
+class ChunkEncoder:
+    """Runs the offline stages on source samples, and makes a shard's rows of what they give."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        sample_index: SampleIndex,
+        split: Split,
+        codec: str,
+        *,
+        refuses_draws: bool = True,
+        notes_inputs: bool = False,
+    ) -> None:
+        self._pipeline, self._sample_index = pipeline, sample_index
+        self._split, self._codec = split, codec
+        seeding = Seeding(owns_generators=True, on_draw=self._drew if refuses_draws else None)
+        options = EngineOptions(stop=split.offline_stages, seeding=seeding)
+        self._engine = Engine(pipeline, sample_index, options)
+        self._watcher = InputRecorder(pipeline.start_method != INLINE) if notes_inputs else None
+
+    def _drew(self, stage: Python, generator: str) -> None:
+        """Refuse a stage that draws, though it did not on the few samples that were inspected."""
+        if stage.random is None and not self._pipeline.is_random(stage) and not self._split.freezes:
+            raise InputError(
+                f"{stage.name} drew from {generator}, so storing its output would freeze that. "
+                "Split before it, or give it random: false."
+            )
+
+    def __call__(self, positions: Positions) -> Callable[[], EncodedChunk]:
+        """Start reading these samples. Returns the function that finishes the work."""
+        ((request, draws),) = self._engine.request(TaskResult(BatchTask(0, positions))).values()
+
+        def finish() -> EncodedChunk:
+            with ThreadActivity(self._sample_index, positions):
+                return self._encode(request, self._engine.plan_run(0, positions, draws, Counter()))
+
+        return finish
+
+    def _watching(
+        self, position: int, done: EncodedChunk
+    ) -> contextlib.AbstractContextManager[None]:
+        if self._watcher is None:
+            return contextlib.nullcontext()
+        return self._watcher.watching(int(self._sample_index.catalog.ids[position]), done.inputs)
+
+    def _encode(self, request: ReadRequest, run: PlanRun) -> EncodedChunk:
+        done = EncodedChunk(len(run.rows), request.bytes)
+        columns = request.read(slice(None), allocate_bytes)
+        rows: list[tuple[int, dict[str, FlatValue]]] = []
+        for place, position in enumerate(run.rows.tolist()):
+            try:
+                with self._watching(position, done):
+                    made = [
+                        (number, {name: serialize_value(value) for name, value in output.items()})
+                        for number, output in run.samples(columns, place)
+                    ]
+            except SampleError as error:
+                done.failures[position] = error.with_traceback(None)
+            except BadValueError as error:
+                raise InputError(f"{self._split.name}: {error}. Split elsewhere.") from None
+            else:
+                rows += made
+                done.positions += [position] * len(made)
+        if rows:
+            ids, samples = zip(*rows, strict=True)
+            done.batch = encode_record_batch(
+                {ID_COLUMN: np.array(ids, np.uint64)}, samples, self._codec
+            )
+        return done
+
+
+@dataclass(frozen=True)
+class OfflineRun:
+    """Runs a split's offline stages over chunks of the source, on threads or processes."""
+
+    pipeline: Pipeline
+    sample_index: SampleIndex
+    split: Split
+    codec: str
+    workers: int
+    notes_inputs: bool = False
+    """Whether to note the files that users' code opens."""
+
+    def map(
+        self, chunks: Iterable[Positions], processes: bool, refuses_draws: bool = True
+    ) -> Generator[EncodedChunk, None, None]:
+        notes = self.notes_inputs and self.pipeline.runs_users_code(stop=self.split.offline_stages)
+        if notes:
+            load_listener()
+        make = functools.partial(
+            ChunkEncoder, self.pipeline, self.sample_index, self.split, self.codec
+        )
+        make = functools.partial(make, refuses_draws=refuses_draws, notes_inputs=notes)
+        ahead = 8 + 2 * self.workers  # enough to ride out a write that stalls
+        if processes:
+            method = self.pipeline.start_method
+            with contextlib.closing(start_workers(self.workers, make, method)) as workers:
+                yield from workers.map(chunks, ahead)
+            return
+        encoder, pending = make(), deque[Future[EncodedChunk]]()
+        pool = ThreadPool(self.workers, runs_users_code=False)
+        try:
+            for chunk in chunks:
+                pending.append(pool.submit(encoder(chunk)))
+                if len(pending) > ahead:
+                    yield pool.result(pending.popleft())
+            while pending:
+                yield pool.result(pending.popleft())
+        finally:
+            pool.cancel()
+            self.sample_index.read_pool.stop()  # which workers may be waiting for
+            pool.close()
+
+    def one_by_one(self, positions: Positions) -> list[EncodedChunk]:
+        own_code = self.pipeline.runs_users_code(stop=self.split.offline_stages)
+        return list(self.map(positions[:, None], own_code))
+
+    def wants_processes(self, pilot: list[EncodedChunk], samples: int) -> bool:
+        stop, stored = self.split.offline_stages, np.mean([done.bytes_stored for done in pilot])
+        holds_gil = stored < _SMALL_BYTES or any(s.holds_gil for s in self.pipeline.stages[:stop])
+        worth_it = holds_gil and self.workers > 1 and samples >= _MANY_SAMPLES
+        return samples > len(pilot) and (worth_it or self.pipeline.runs_users_code(stop=stop))

@@ -1,0 +1,214 @@
+"""The batcher: it provides a batch's memory, and makes a batch of the samples that were loaded."""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from ppa.engine.buffers import Lend
+from ppa.engine.collate import collate
+from ppa.engine.draws import UInt64s, derive_seed
+from ppa.engine.fused import FusedImageOps
+from ppa.engine.python_step import explain_user_error
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.sampler import BatchTask
+from ppa.engine.steps import CpuTimes, Sample, copy_if_view
+from ppa.errors import BadValueError, Error, InputError, SampleError
+from ppa.pipeline.pipeline import Pipeline
+from ppa.sources.catalog import Positions
+
+_TASK_BYTES = 8 * 2**20
+"""What a task reads when its rows may expand. It is all in memory at once."""
+
+
+@dataclass
+class TaskResult:
+    """The work on one `BatchTask`: what its rows have given so far, and what that has cost."""
+
+    task: BatchTask
+    fields: Sample = field(default_factory=dict)
+    """The batch's arrays."""
+    outputs: list[list[tuple[int, Sample]]] = field(default_factory=list)
+    """For each row, the id and the values of each sample that is not in `fields` yet."""
+    skipped: list[SampleError] = field(default_factory=list)
+    spent: CpuTimes = field(default_factory=Counter)
+    bytes_read: int = 0
+    reads: int = 0
+    delivered: int = 0
+    """How many samples its rows gave."""
+
+    def __post_init__(self) -> None:
+        self.rows = self.task.positions.copy()
+        """The task's rows, with any substitutes for bad samples in their places."""
+
+
+class EpochCursor(NamedTuple):
+    """A place in one rank's epoch, from which it can resume."""
+
+    rows: int = 0
+    outputs: int = 0
+    """How many samples the next row has already given, if it expands."""
+
+
+@dataclass
+class LoadedBatch:
+    """A finished batch, as the engine hands it to a loader."""
+
+    rows: Positions
+    fields: Sample
+    samples: list[Sample]
+    """Instead of `fields`, if the caller collates."""
+    reached: EpochCursor
+
+
+Batches = Generator[tuple[TaskResult, list[LoadedBatch]], None, None]
+"""Each task's result, with the batches that it completed."""
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Makes one batch of each task, on the worker that loads it. Each row gives one sample."""
+
+    pipeline: Pipeline
+    sample_index: SampleIndex
+    fused: Mapping[str, FusedImageOps]
+    seed: int
+    collates: bool
+    """False leaves the samples single, for the caller's own collate function."""
+    lend: Lend
+
+    @functools.cached_property
+    def _ragged(self) -> dict[str, list[int]]:
+        seen = self.pipeline.inspection.ragged if self.pipeline.inspection else {}
+        types = self.pipeline.fields().items()
+        known = {name: kind.ragged_axes for name, kind in types if kind.ragged_axes_are_known}
+        return {**seen, **known}
+
+    def task_size(self, batch_size: int, sample_bytes: float) -> int:
+        """How many rows a task should have."""
+        return batch_size
+
+    def allocate(self, result: TaskResult) -> None:
+        """Provide the arrays that the fused kernels write into."""
+        result.outputs = [[]] * len(result.rows)
+        for name, ops in self.fused.items():
+            shape = (len(result.rows), *ops.shape)
+            result.fields[name] = self.lend(name, shape, np.dtype(ops.format.dtype))
+
+    def finish(self, result: TaskResult) -> None:
+        """Once every row is loaded: add the labels, collate the rest, and run the batch stages."""
+        result.delivered = len(result.rows)
+        ids = self.sample_index.catalog.ids[result.rows]
+        if not self.collates:
+            result.outputs = [made or [(int(ids[n]), {})] for n, made in enumerate(result.outputs)]
+            self._to_samples(result)
+            return
+        others = self.collate([made[0][1] for made in result.outputs if made])
+        result.fields |= self._labels(result.rows) | others
+        result.outputs = []
+        self._run_batch_stages(result.fields, ids, result)
+
+    def batches(
+        self, results: Iterable[TaskResult], batch_size: int, skip: int, drop_last: bool
+    ) -> Batches:
+        """The finished batches. This runs in the loader's own process."""
+        for result in results:
+            samples = [sample for ((_, sample),) in result.outputs]
+            reached = EpochCursor(result.task.offset + len(result.rows))
+            batches = [LoadedBatch(result.rows, result.fields, samples, reached)]
+            result.fields, result.outputs = {}, []  # so that only the caller holds the buffers
+            del samples
+            yield result, batches
+
+    def collate(self, samples: list[Sample]) -> Sample:
+        origin = self.pipeline.origin
+        return collate(samples, self._ragged, self.lend, origin.stack if origin else None)
+
+    def _labels(self, rows: Positions) -> Sample:
+        labels = self.sample_index.catalog.labels
+        return {} if labels is None else {"label": labels[rows].astype(np.int64)}
+
+    def _to_samples(self, result: TaskResult) -> None:
+        """Give each sample its own label and images, and leave it no view of a reader's memory."""
+        labels = self._labels(result.rows)
+        for slot, made in enumerate(result.outputs):
+            shared = {name: array[slot] for name, array in result.fields.items()}
+            shared |= {name: int(array[slot]) for name, array in labels.items()}
+            result.outputs[slot] = [
+                (number, shared | {name: copy_if_view(value) for name, value in sample.items()})
+                for number, sample in made
+            ]
+        result.fields = {}
+
+    def _run_batch_stages(self, batch: Sample, ids: UInt64s, result: TaskResult) -> None:
+        """A stage's draws depend only on the seed, the epoch, its name and the batch's samples."""
+        for stage in self.pipeline.batch_stages:
+            started = time.thread_time_ns()
+            seed = derive_seed(self.seed, result.task.epoch, stage.name)
+            rng = np.random.default_rng([seed, xxhash.xxh3_64_intdigest(ids.data)])
+            stage = stage.model_copy(update={"field": self.pipeline.field_of(stage)})
+            try:
+                batch.update(stage.apply(batch, rng))
+            except Exception as error:
+                fault = error if isinstance(error, Error) else explain_user_error(stage.name, error)
+                if not isinstance(fault, BadValueError):
+                    raise fault from None
+                said = f"{stage.name} failed on a batch: {fault}.\n{fault.traceback}"
+                raise InputError(said.rstrip()) from None
+            result.spent[self.pipeline.work_of(stage)] += time.thread_time_ns() - started
+
+
+class _WaitingSample(NamedTuple):
+    """A sample that waits for its batch to fill."""
+
+    row: int
+    id: int
+    values: Sample
+    reached: EpochCursor
+
+
+class RegroupingBatcher(Batcher):
+    """A batcher for when filters or expansions run online, so that a task is not a batch.
+
+    Workers give single samples, and the loader's own process cuts their stream into batches.
+    """
+
+    def task_size(self, batch_size: int, sample_bytes: float) -> int:
+        return int(np.clip(_TASK_BYTES / sample_bytes, 1, batch_size))
+
+    def finish(self, result: TaskResult) -> None:
+        result.delivered = sum(map(len, result.outputs))
+        self._to_samples(result)
+
+    def batches(
+        self, results: Iterable[TaskResult], batch_size: int, skip: int, drop_last: bool
+    ) -> Batches:
+        """`skip` leaves out the first row's first samples."""
+        waiting: list[_WaitingSample] = []
+        for result in results:
+            outputs, result.outputs = result.outputs, []
+            for place, (row, made) in enumerate(zip(result.rows.tolist(), outputs, strict=True)):
+                waiting += [
+                    _WaitingSample(row, *output, EpochCursor(result.task.offset + place, count))
+                    for count, output in enumerate(made, start=1)
+                ][skip:]
+                skip = 0
+            full = len(waiting) // batch_size
+            yield result, [self._cut(waiting, batch_size, result) for _ in range(full)]
+        if waiting and not drop_last:
+            last = TaskResult(BatchTask(result.task.epoch, np.empty(0, np.int64)))
+            yield last, [self._cut(waiting, batch_size, last)]
+
+    def _cut(self, waiting: list[_WaitingSample], size: int, result: TaskResult) -> LoadedBatch:
+        rows, ids, samples, places = zip(*waiting[:size], strict=True)
+        del waiting[:size]
+        if not self.collates:
+            return LoadedBatch(np.array(rows), {}, list(samples), places[-1])
+        fields = self.collate(list(samples))
+        self._run_batch_stages(fields, np.array(ids, np.uint64), result)
+        return LoadedBatch(np.array(rows), fields, [], places[-1])

@@ -1,0 +1,319 @@
+"""The engine: it takes a task's samples from a reader, through a plan, into a batcher's arrays."""
+
+import contextlib
+import functools
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppa.engine.batcher import Batcher, RegroupingBatcher, TaskResult
+from ppa.engine.buffers import BufferPool, Lend, ScratchMemory
+from ppa.engine.compile import compile_plan, fields_in_format
+from ppa.engine.draws import SampleDraws, repeated_ids, uniform
+from ppa.engine.fused import BatchSlots, Column
+from ppa.engine.plan import Plan
+from ppa.engine.python_step import Seeding, run_worker_init
+from ppa.engine.readers.base import ReadRequest
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.sampler import BatchTask
+from ppa.engine.steps import CpuTimes, Sample, Step
+from ppa.engine.workers.activity import ThreadActivity, current_activity
+from ppa.errors import SampleError
+from ppa.ops.image_kernel import TENSORS, ImageFormat
+from ppa.pipeline.pipeline import Pipeline
+from ppa.sources.catalog import Positions
+from ppa.store.store import Allocator, UnreadValues, allocate_bytes
+
+CHUNK_BYTES = 4 * 2**20
+"""What one chunk reads. It should still be in the CPU's cache when the kernel gets to it."""
+CHUNK_SAMPLES = 8
+"""The most samples in a chunk that runs steps on each, so that workers finish together."""
+CHUNK_IMAGES = 16
+"""The same for stored images that are only resized."""
+HELD_BYTES = 16 * 2**20
+"""Once a chunk's images pass this, they are written to the batch before it makes another."""
+SUBSTITUTES = 20
+"""How many others are tried for a bad sample."""
+
+Requests = dict[int, tuple[ReadRequest, SampleDraws]]
+"""A task's reads and its draws, for each part of the `SampleIndex`."""
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The settings of an engine. Loaders, datasets, trials and builds differ only in these."""
+
+    seed: int = 0
+    stop: int | None = None
+    """For a build: only so many stages run, and they give single samples."""
+    collates: bool = True
+    """False gives single samples, for the caller's own collate function."""
+    image_format: ImageFormat = TENSORS
+    """For the images that a fused kernel normalises. `Engine.formatted` says which those are."""
+    skip_bad: bool = False
+    substitutes: Positions | None = None
+    """The rows that may stand in for a bad one. By default all, in the source's order."""
+    seeding: Seeding = field(default_factory=Seeding)
+    lend: Lend | None = None
+    """Gives the batches' memory. By default, a pool of ordinary memory does."""
+
+
+class Chunk(NamedTuple):
+    """A few samples of a task, which one thread takes from storage to their slots in the batch."""
+
+    part: int
+    slots: Positions
+    span: slice
+    """Where they are among the task's samples of that part."""
+
+
+class Engine:
+    """A pipeline, compiled for a source or a store, that loads batches from it.
+
+    `load` does a whole task on the calling thread. Executors call its phases themselves, from any
+    thread: `request`, the batcher's `allocate`, `fill` for each chunk, and the batcher's `finish`.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, sample_index: SampleIndex, options: EngineOptions
+    ) -> None:
+        self.pipeline, self.sample_index, self.options = pipeline, sample_index, options
+        if options.seeding.owns_generators:
+            run_worker_init(pipeline)
+        starts = [part.offline_stages for part in sample_index.parts]
+        self.is_one_to_one = options.stop is None and not pipeline.recounting(min(starts))
+        """Whether each task is a batch, with one sample for each row."""
+        output = None
+        if self.is_one_to_one:
+            as_wanted = options.collates and not pipeline.batch_stages
+            output = (
+                fields_in_format(pipeline, max(starts), options.image_format) if as_wanted else {}
+            )
+        self.plans = [
+            compile_plan(pipeline, start, options.stop, output, options.seeding) for start in starts
+        ]
+        fused = self.plans[0].fused
+        self.formatted = {name: fused[name] for name in output or ()}
+        """The fields that come in `options.image_format`."""
+        kind = Batcher if self.is_one_to_one else RegroupingBatcher
+        lend = options.lend or BufferPool().lend
+        self.batcher = kind(pipeline, sample_index, fused, options.seed, options.collates, lend)
+        self._scratch = deque[ScratchMemory]()
+        # Only what a kernel has copied into the batch may outlive the scratch memory.
+        self._reads_into_scratch = [
+            len(fused) == len(pipeline.fields()) and part.fields == len(pipeline.fields(start))
+            for part, start in zip(sample_index.parts, starts, strict=True)
+        ]
+
+    def load(self, task: BatchTask) -> TaskResult:
+        return self.complete(result := TaskResult(task), self.request(result))
+
+    def complete(self, result: TaskResult, requests: Requests) -> TaskResult:
+        """Do all that follows `request`, on this thread."""
+        self.batcher.allocate(result)
+        for chunk in self.chunks(result.task):
+            result.spent.update(self.fill(result, chunk, *requests[chunk.part]))
+        self.batcher.finish(result)
+        return result
+
+    def request(self, result: TaskResult) -> Requests:
+        """Start a task's reads, and make its draws."""
+        task, index, requests = result.task, self.sample_index, {}
+        for part, slots in index.by_part(task.positions):
+            rows, started = task.positions[slots], time.thread_time_ns()
+            ahead = task.prefetch
+            ahead = None if ahead is None else ahead[index.part_of[ahead] == part]
+            request = index.parts[part].reader.request(rows, ahead)
+            result.spent["storage"] += time.thread_time_ns() - started
+            result.bytes_read += request.bytes
+            result.reads += request.reads
+            repeats = None if task.repeats is None else task.repeats[slots]
+            ids = index.catalog.ids[rows]
+            requests[part] = (
+                request,
+                self.plans[part].draw(self.options.seed, task.epoch, ids, repeats),
+            )
+        return requests
+
+    def fill(
+        self, result: TaskResult, chunk: Chunk, request: ReadRequest, draws: SampleDraws
+    ) -> CpuTimes:
+        """Load one chunk into `result`. Returns the CPU time that it took."""
+        spent = CpuTimes()
+        try:
+            self._fill(result, chunk, (request, draws), spent)
+        except SampleError:
+            if not self.options.skip_bad:
+                raise
+            for slot in chunk.slots.tolist():
+                self._fill_or_substitute(result, slot, spent)
+        with contextlib.suppress(IndexError):  # other chunks take from it too
+            while True:
+                spent["storage"] += request.readers_ns.pop()
+        return spent
+
+    def _fill(
+        self,
+        result: TaskResult,
+        chunk: Chunk,
+        requested: tuple[ReadRequest, SampleDraws],
+        spent: CpuTimes,
+    ) -> None:
+        started, (request, draws) = time.thread_time_ns(), requested
+        run = self.plan_run(chunk.part, result.rows[chunk.slots], draws.take(chunk.span), spent)
+        with self.scratch() as scratch, ThreadActivity(self.sample_index, run.rows):
+            allocate = scratch if self._reads_into_scratch[chunk.part] else allocate_bytes
+            direct, columns = _read(run.plan, request, chunk.span, allocate)
+            spent["storage"] += time.thread_time_ns() - started
+
+            def write(name: str, column: Column | UnreadValues, span: slice) -> None:
+                run.write(
+                    name, column, span, BatchSlots(result.fields[name], chunk.slots[span], scratch)
+                )
+
+            for name, column in direct.items():
+                write(name, column, slice(0, len(run.rows)))
+            stepped = [name for name in run.plan.fused if name not in direct]
+            written, held_bytes = 0, 0
+            for place, slot in enumerate(chunk.slots.tolist() if columns or run.plan.steps else ()):
+                result.outputs[slot] = made = run.samples(columns, place)
+                held_bytes += sum(getattr(made[0][1][name], "nbytes", 0) for name in stepped)
+                if held_bytes > HELD_BYTES or place + 1 == len(run.rows):
+                    span, written, held_bytes = slice(written, place + 1), place + 1, 0
+                    for name in stepped:
+                        write(
+                            name,
+                            [result.outputs[it][0][1].pop(name) for it in chunk.slots[span]],
+                            span,
+                        )
+
+    def plan_run(
+        self, part: int, rows: Positions, draws: SampleDraws, spent: CpuTimes
+    ) -> "PlanRun":
+        remedy = 'on_error="skip"' if self.options.stop is None else "--on-error skip"
+        return PlanRun(self.plans[part], self.sample_index, rows, draws, spent, remedy)
+
+    def _fill_or_substitute(self, result: TaskResult, slot: int, spent: CpuTimes) -> None:
+        """Load one sample, or if it is bad, another that depends only on it, the seed and epoch."""
+        task, index = result.task, self.sample_index
+        repeats = None if task.repeats is None else task.repeats[[slot]]
+        bad = repeated_ids(index.catalog.ids[result.rows[[slot]]], repeats)
+        for draw in uniform(self.options.seed, task.epoch, "/skip", bad, SUBSTITUTES)[0]:
+            single = TaskResult(BatchTask(task.epoch, result.rows[[slot]], repeats=repeats))
+            ((part, requested),) = self.request(single).items()
+            try:
+                self._fill(result, Chunk(part, np.array([slot]), slice(None)), requested, spent)
+            except SampleError as error:
+                result.skipped.append(last := error.with_traceback(None))
+                result.outputs[slot] = []
+            else:
+                return
+            if not self.is_one_to_one:  # the batch fills up without it
+                return
+            pool = self.options.substitutes if task.substitutes is None else task.substitutes
+            others = index.source_order() if pool is None else pool
+            result.rows[slot] = others[int(draw * len(others))]
+            repeats = bad  # it comes in its own turn too, with other draws
+        remedy = f"So did the {SUBSTITUTES - 1} samples tried before it. Fix the cause."
+        raise SampleError(last.sample, last.stage, last.reason, remedy, last.traceback)
+
+    @functools.cached_property
+    def sample_bytes(self) -> list[float]:
+        """Roughly what a row of each part reads."""
+        part_of = self.sample_index.part_of
+        return [
+            part.reader.sizes(np.flatnonzero(part_of == number)[:16]).mean() + 1
+            for number, part in enumerate(self.sample_index.parts)
+        ]
+
+    @functools.cached_property
+    def chunk_sizes(self) -> list[int]:
+        """The most rows in a chunk of each part."""
+        sizes = []
+        for plan, size in zip(self.plans, self.sample_bytes, strict=True):
+            if plan.steps or any(ops.decoder for ops in plan.fused.values()):
+                most = min(CHUNK_SAMPLES, 2 * CHUNK_BYTES / size)
+            elif any(ops.kernel.resizes for ops in plan.fused.values()):
+                most = min(CHUNK_IMAGES, 4 * CHUNK_BYTES / size)
+            else:
+                most = CHUNK_BYTES / size
+            sizes.append(max(1, int(most)))
+        return sizes
+
+    def chunks(self, task: BatchTask) -> list[Chunk]:
+        chunks = []
+        for part, slots in self.sample_index.by_part(task.positions):
+            count = -(-len(slots) // self.chunk_sizes[part])
+            for number in range(count):
+                span = slice(number * len(slots) // count, (number + 1) * len(slots) // count)
+                chunks.append(Chunk(part, slots[span], span))
+        return chunks
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[ScratchMemory]:
+        """Memory for one chunk, which a later one uses again."""
+        try:
+            scratch = self._scratch.pop()
+        except IndexError:
+            scratch = ScratchMemory()
+        yield scratch
+        scratch.reset()
+        self._scratch.append(scratch)
+
+
+def _read(
+    plan: Plan, request: ReadRequest, span: slice, allocate: Allocator
+) -> tuple[dict[str, Column | UnreadValues], dict[str, Column]]:
+    """A chunk's fields: those that go straight to a fused kernel, and all others."""
+    pixels = [name for name in plan.direct_fields if not plan.fused[name].decoder]
+    columns: dict[str, Any]
+    if pixels and (located := request.locate(span)):  # the kernel reads only the rows it needs
+        columns = {
+            name: it if name in pixels else it.read(allocate) for name, it in located.items()
+        }
+    else:
+        columns = dict(request.read(span, allocate))
+    return {name: columns.pop(name) for name in plan.direct_fields}, columns
+
+
+@dataclass(frozen=True)
+class PlanRun:
+    """A plan at work on some rows. An error from here names its sample."""
+
+    plan: Plan
+    sample_index: SampleIndex
+    rows: Positions
+    draws: SampleDraws
+    spent: CpuTimes
+    skip_option: str
+    """What a user passes to skip bad samples."""
+
+    def samples(self, columns: Mapping[str, Column], place: int) -> list[tuple[int, Sample]]:
+        """What the plan's steps make of the sample at `place`, each with its id."""
+        sample = self.sample_index.sample(columns, place, self.rows[place], self.plan.takes_label)
+        return self._run_steps(self.plan.steps, sample, place)
+
+    def write(self, name: str, column: Column | UnreadValues, span: slice, to: BatchSlots) -> None:
+        """Run a field's fused ops on the rows in `span`, into the batch."""
+        ops = self.plan.fused[name]
+        if ops.write(column, self.draws.take(span), to, self.spent):
+            return
+        values = column.read(to.scratch) if isinstance(column, UnreadValues) else column
+        for number, slot in enumerate(to.slots):
+            given, place = {name: values[number]}, span.start + number
+            ((_, made),) = self._run_steps(ops.separate_steps, given, place)
+            to.array[slot] = ops.in_layout(made[name])
+
+    def _run_steps(
+        self, steps: Sequence[Step], sample: Sample, place: int
+    ) -> list[tuple[int, Sample]]:
+        current_activity().place = place
+        try:
+            return list(self.plan.run(sample, self.draws, place, self.spent, steps))
+        except SampleError as error:
+            remedy = f"Fix it, or pass {self.skip_option}."
+            raise self.sample_index.with_sample_path(error, self.rows[place], remedy) from None

@@ -1,0 +1,1 @@
+"""Executors, which spread an engine's tasks over threads or processes."""

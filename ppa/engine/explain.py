@@ -1,0 +1,46 @@
+"""A plan in words, as `ppa check` prints it: what is fused, what calls Python, and why."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ppa.engine.compile import fusion_obstacle
+from ppa.engine.plan import Plan
+from ppa.engine.python_step import PythonStep
+from ppa.engine.steps import ChoiceStep, CopyStep, FusedStep, OpStep, Step
+from ppa.pipeline.fields import Raster
+from ppa.pipeline.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class PlanLine:
+    """One step of a plan: the stages in it, how they run, and why."""
+
+    stages: list[str]
+    runs: Literal["fused", "alone", "Python", "on the batch"]
+    why: str
+
+
+def explain_plan(plan: Plan, pipeline: Pipeline) -> list[PlanLine]:
+    lines = [_explain_step(step) for step in plan.steps]
+    for field, ops in plan.fused.items():
+        if names := [step.stage.name for step in ops.steps]:
+            lines.append(PlanLine(names, "fused", f"one kernel writes {field} into the batch"))
+    batched = [stage.name for stage in pipeline.batch_stages]
+    return lines + [PlanLine([name], "on the batch", "it takes a whole batch") for name in batched]
+
+
+def _explain_step(step: Step) -> PlanLine:
+    name = step.stage.name
+    if isinstance(step, PythonStep):
+        return PlanLine([name], "Python", "it is your own code")
+    if isinstance(step, FusedStep):
+        names = [stage.name for stage in step.stages()]
+        return PlanLine(names, "fused", f"one kernel makes each {step.field}")
+    if isinstance(step, ChoiceStep):
+        return PlanLine([name], "alone", "it chooses its stages for each sample")
+    if isinstance(step, CopyStep):
+        return PlanLine([name], "alone", f"it makes the fields {', '.join(step.copies)}")
+    assert isinstance(step, OpStep)
+    has_fixed_size = isinstance(step.output, Raster) and not step.output.ragged_axes
+    otherwise = "no stage beside it can be fused" if has_fixed_size else "its output's size varies"
+    return PlanLine([name], "alone", fusion_obstacle(step) or otherwise)

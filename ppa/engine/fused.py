@@ -1,0 +1,175 @@
+"""The image ops at a pipeline's end, run as one kernel that writes straight into the batch."""
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ppa.engine.draws import SampleDraws
+from ppa.engine.read_and_write import read_and_write
+from ppa.engine.steps import CpuTimes, OpStep
+from ppa.errors import BadValueError
+from ppa.ops.color import Normalize
+from ppa.ops.decoders import jpeg
+from ppa.ops.image_decoding import DecodeImage
+from ppa.ops.image_kernel import FusibleOp, ImageFormat, ImageKernel
+from ppa.ops.kernels.windows import FloatTable
+from ppa.ops.kernels.write import write_batch
+from ppa.pipeline.fields import Image, Raster
+from ppa.sources.catalog import Positions
+from ppa.store.packed import PackedValues
+from ppa.store.store import Allocator, UnreadValues
+
+Column = PackedValues | Sequence[Any]
+"""One field's values for several samples."""
+
+
+@dataclass(frozen=True)
+class BatchSlots:
+    """The places in one field of a batch that some images are written to."""
+
+    array: NDArray[Any]
+    slots: Positions
+    scratch: Allocator
+    """Gives memory for an image on its way there."""
+
+    def only(self, row: int) -> "BatchSlots":
+        return replace(self, slots=self.slots[row : row + 1])
+
+
+@dataclass(frozen=True)
+class FusedImageOps:
+    """The last ops on an image field, run as one kernel that writes straight into the batch.
+
+    Resizing, cropping, flipping and normalising each pixel in one visit saves four copies of the
+    image. With no ops at all, the kernel only copies.
+    """
+
+    steps: tuple[OpStep, ...]
+    """The first may be a decoder, which then decodes only the rows that are needed."""
+    output: Raster
+    format: ImageFormat
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one image in the batch."""
+        height, width = self.output.size
+        return self.format.shape(self.kernel.channels, height or 0, width or 0)
+
+    @functools.cached_property
+    def decoder(self) -> DecodeImage | None:
+        first = self.steps[0].stage if self.steps else None
+        return first if isinstance(first, DecodeImage) else None
+
+    @functools.cached_property
+    def _ops(self) -> list[FusibleOp]:
+        return [step.stage for step in self.steps if isinstance(step.stage, FusibleOp)]
+
+    @property
+    def normalize(self) -> Normalize | None:
+        return next((op for op in self._ops if isinstance(op, Normalize)), None)
+
+    @functools.cached_property
+    def kernel(self) -> ImageKernel:
+        from_pixels = isinstance(self.output, Image) or self.normalize is not None
+        return ImageKernel(self._ops, self.output.channels or 0, self.format, from_pixels)
+
+    @property
+    def separate_steps(self) -> tuple[OpStep, ...]:
+        """The steps that make the same of one image, once `in_layout` has followed."""
+        skipped = self.normalize if self.format.dtype == "uint8" else None
+        return tuple(step for step in self.steps if step.stage is not skipped)
+
+    def in_layout(self, image: NDArray[Any]) -> NDArray[Any]:
+        """An image from `separate_steps`, with its channels where the batch has them."""
+        if (image.dtype == np.uint8) == self.format.channels_last:
+            return image
+        return image.transpose((1, 2, 0) if self.format.channels_last else (2, 0, 1))
+
+    def write(
+        self, column: Column | UnreadValues, draws: SampleDraws, to: BatchSlots, spent: CpuTimes
+    ) -> bool:
+        """Write a chunk's images into the batch, and add the CPU time to `spent`.
+
+        False if some image needs padding or is at fault, which `separate_steps` deal with.
+        """
+        started, apart = time.thread_time_ns(), CpuTimes()
+        own = [draws.tables[op.name] for op in self._ops]
+        table = np.concatenate(own, axis=1) if own else np.empty((len(to.slots), 0))
+        if isinstance(column, UnreadValues):
+            written = self._write_from_shards(column, table, to, apart)
+        elif self.decoder:
+            written = self._write_from_files(column, table, to, apart)
+        else:
+            written = self._write_from_memory(column, table, to)
+        kernel_ns = time.thread_time_ns() - started - apart.total()
+        spent.update(apart, **{"augment" if table.size else "transform": kernel_ns})
+        return written
+
+    def _write_from_memory(self, column: Column, draws: FloatTable, to: BatchSlots) -> bool:
+        if isinstance(column, PackedValues):
+            addresses, shapes = column.addresses, column.layout.shapes
+        else:
+            addresses = np.array([value.ctypes.data for value in column], np.int64)
+            shapes = np.array([value.shape for value in column], np.int64)
+        out = self.kernel.output_buffer(to.array)
+        if (windows := self.kernel.find_windows(out, shapes, draws)) is None:
+            return False
+        write_batch(out, self.kernel.row_writer(out, windows), windows, addresses, to.slots)
+        return True
+
+    def _write_from_shards(
+        self, column: UnreadValues, draws: FloatTable, to: BatchSlots, spent: CpuTimes
+    ) -> bool:
+        """The kernel itself reads each image's rows, just before it needs them."""
+        out = self.kernel.output_buffer(to.array)
+        if (windows := self.kernel.find_windows(out, column.layout.shapes, draws)) is None:
+            return False
+        buffer, clock = to.scratch(int(column.extents[:, 2].max())), np.zeros(3, np.int64)
+        arguments = buffer, out, self.kernel.row_writer(out, windows), windows, to.slots, clock
+        written = column.files.visit(read_and_write, column.extents, *arguments)
+        spent["storage"] += int(clock[2])
+        return written
+
+    def _write_from_files(
+        self, column: Column, draws: FloatTable, to: BatchSlots, spent: CpuTimes
+    ) -> bool:
+        """Each image is written before the next is decoded, so that only one is in memory."""
+        assert self.decoder is not None
+        started, out = time.thread_time_ns(), self.kernel.output_buffer(to.array)
+        files = [column[row] for row in range(len(to.slots))]
+        jpegs = {
+            row: it for row, data in enumerate(files) if (it := self.decoder.jpeg_header(data))
+        }
+        sizes = np.array([header[:2] for header in jpegs.values()], np.int64).reshape(-1, 2)
+        if (windows := self.kernel.find_windows(out, sizes, draws[list(jpegs)])) is None:
+            return False
+        others = [row for row in range(len(files)) if row not in jpegs]
+        if jpegs:
+            writer = self.kernel.row_writer(out, windows)
+            buffer = to.scratch(max(3 * it.height * it.width for it in jpegs.values()))
+        for number, (row, header) in enumerate(jpegs.items()):
+            rows_needed = int(windows[number]["end_row"])
+            decoded = jpeg.decode_top_rows(files[row], header, rows_needed, buffer)
+            spent["decode"] += time.thread_time_ns() - started
+            if decoded:
+                window, slot = windows[number : number + 1], to.slots[row : row + 1]
+                write_batch(out, writer, window, np.array([buffer.ctypes.data]), slot)
+            else:
+                others.append(row)
+            started = time.thread_time_ns()
+        for row in others:  # decoded whole
+            started = time.thread_time_ns()
+            try:
+                image = self.decoder.apply(files[row], draws[row, :0])
+            except BadValueError:
+                return False
+            spent["decode"] += time.thread_time_ns() - started
+            if not self._write_from_memory([image], draws[row : row + 1], to.only(row)):
+                return False
+            del image
+        return True

@@ -1,0 +1,1 @@
+"""Readers, which get samples' bytes from the source, from shards or from memory."""

@@ -1,0 +1,63 @@
+"""The reader for `cache="memory"`."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from ppa.engine.readers.base import Columns, PrefetchRows, Reader, ReadRequest
+from ppa.sources.catalog import Positions
+from ppa.store.packed import ALIGNMENT, PackedValues, ValueLayout
+from ppa.store.store import Allocator
+from ppa.store.values import ByteArray
+
+
+class MemoryReader:
+    """Holds all of another reader's samples in RAM, decompressed, and hands them over without a copy."""
+
+    _PIECE = 64
+
+    def __init__(self, reader: Reader, positions: Positions, fields: int, workers: int) -> None:
+        self._positions = positions
+        self._sizes = reader.sizes(positions)
+        firsts = range(0, len(positions), self._PIECE)
+        room = np.add.reduceat(self._sizes + ALIGNMENT * fields, firsts) & -ALIGNMENT
+        arena = np.empty(room.sum(), np.uint8)
+
+        def load(first: int, start: int) -> Columns:
+            def allocate(size: int) -> ByteArray:
+                nonlocal start
+                start += size
+                return arena[start - size : start]
+
+            return reader.request(positions[first : first + self._PIECE]).read(
+                slice(None), allocate
+            )
+
+        def joined(pieces: list[Any]) -> PackedValues | list[Any]:
+            if not isinstance(pieces[0], PackedValues):
+                return [value for piece in pieces for value in piece]
+            starts = np.concatenate([piece.addresses for piece in pieces]) - arena.ctypes.data
+            table = np.concatenate([piece.layout.table for piece in pieces])
+            return PackedValues(arena, starts, ValueLayout(pieces[0].layout.dtypes, table))
+
+        with ThreadPoolExecutor(workers) as pool:
+            pieces = list(pool.map(load, firsts, room.cumsum() - room))
+        self._fields = {name: joined([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    def sizes(self, positions: Positions) -> Positions:
+        return self._sizes[np.searchsorted(self._positions, positions)]
+
+    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+        held = np.searchsorted(self._positions, positions)
+
+        def read(rows: slice, _: Allocator) -> Columns:
+            return {
+                name: column.take(held[rows])
+                if isinstance(column, PackedValues)
+                else copy.deepcopy([column[row] for row in held[rows]])
+                for name, column in self._fields.items()
+            }
+
+        return ReadRequest(read)

@@ -1,0 +1,1 @@
+"""Worker threads and processes, and the watchdog that names a stuck one."""

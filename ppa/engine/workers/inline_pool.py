@@ -1,0 +1,36 @@
+"""Running a worker's tasks in the caller's own process, as `DataLoader(num_workers=0)` does."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ppa.engine.random_generators import RandomGenerators
+from ppa.engine.workers import watchdog
+from ppa.engine.workers.worker_main import TaskHandler
+
+INLINE = "inline"
+"""The start method that starts no process."""
+
+
+class InlinePool:
+    """Stands in for `Workers` where a dataset works only in the process that made it.
+
+    Each task runs when its result is asked for, and leaves the global generators as they were.
+    """
+
+    def __init__(self, count: int, make: Callable[[], TaskHandler]) -> None:
+        self._generators = RandomGenerators(None)
+        with self._generators.borrowed():
+            self._servers = [make() for _ in range(count)]
+
+    def map(
+        self, tasks: Iterable[Any], ahead: int, timeout_s: float | None = None
+    ) -> Iterator[Any]:
+        """The results, in order. Nothing runs ahead, and nothing can be timed out."""
+        with watchdog.watch_this_thread():
+            for number, task in enumerate(tasks):
+                with self._generators.borrowed():
+                    result = self._servers[number % len(self._servers)](task)()
+                yield result
+
+    def close(self) -> None:
+        """There is no process to end."""

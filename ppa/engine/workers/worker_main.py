@@ -1,0 +1,203 @@
+"""The inside of a worker process. It imports little, so that thread pools are limited first."""
+
+import contextlib
+import fcntl
+import functools
+import gc
+import os
+import pickle
+import queue
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import current_process
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from threadpoolctl import threadpool_limits
+
+from ppa import machine
+from ppa.engine.workers import activity
+from ppa.engine.workers.open_files import InheritedFiles
+from ppa.errors import Error
+
+TaskHandler = Callable[[Any], Callable[[], Any]]
+"""Takes a task as soon as it arrives and starts its reads. What it returns finishes the task."""
+
+LENGTH_PREFIX = struct.Struct("Q")
+"""What precedes a worker's answer: its size in bytes."""
+
+_PARENT_CHECK_S = 0.2
+
+
+class WorkerId(NamedTuple):
+    """Which of the workers that were started together a process is."""
+
+    number: int
+    workers: int
+
+
+worker_id: WorkerId | None = None
+"""This process's own, from before `make` is called. None unless it is a worker."""
+
+
+class ResultWithFiles(NamedTuple):
+    """A result, with file descriptors that go along with it."""
+
+    result: Any
+    descriptors: list[int]
+
+
+class ForkInheritance(NamedTuple):
+    """What a forked worker inherits. Any other gets `make` as its first message."""
+
+    make: Callable[[], TaskHandler]
+    open_files: InheritedFiles
+    parents_connection: Connection
+
+
+def _die_with_parent(lifeline: Connection) -> None:
+    """Have Linux kill this process when the pipe's other end closes, even if the GIL is held.
+
+    `PR_SET_PDEATHSIG` would also kill it when just the thread that started it ends.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():  # it closed before that
+        os._exit(0)
+
+
+def _keep_to_one_thread() -> None:
+    os.environ.update(dict.fromkeys(machine.THREAD_POOL_VARIABLES, "1"))
+    threadpool_limits(1)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)
+
+
+def _receive(connection: Connection, tasks: "queue.SimpleQueue[bytes]") -> None:
+    """On a thread, so that the parent never waits to send. It ends the process with its parent."""
+    parent, published = os.getppid(), 0.0
+    with contextlib.suppress(EOFError, OSError):
+        while os.getppid() == parent:  # some other fork may hold the connection open
+            if connection.poll(_PARENT_CHECK_S):
+                tasks.put(connection.recv_bytes())
+            if time.monotonic() - published >= _PARENT_CHECK_S:
+                activity.refresh_board()
+                published = time.monotonic()
+    os._exit(0)
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    """For descriptors. `send_handle` may wait for a receipt, which `_receive` would take."""
+    channel = socket.socket(fileno=os.dup(connection.fileno()))
+    channel.setblocking(True)  # a default timeout would else unblock the connection too
+    return channel
+
+
+def receive_descriptor(connection: Connection) -> int:
+    with _socket_of(connection) as channel:
+        if not (received := socket.recv_fds(channel, 1, 1)[1]):
+            raise EOFError
+    os.set_inheritable(received[0], False)
+    return received[0]
+
+
+def send_descriptor(connection: Connection, descriptor: int) -> None:
+    with _socket_of(connection) as channel:
+        socket.send_fds(channel, [b"f"], [descriptor])
+
+
+def _send(connection: Connection, message: bytes, descriptors: list[int]) -> None:
+    length = LENGTH_PREFIX.pack(len(message))
+    sent = os.writev(connection.fileno(), [length, message]) - len(length)
+    while sent < len(message):
+        sent += os.write(connection.fileno(), memoryview(message)[sent:])
+    for descriptor in descriptors:
+        send_descriptor(connection, descriptor)
+        os.close(descriptor)
+
+
+def _failure(error: BaseException) -> bytes:
+    if not isinstance(error, Exception):  # raised in the parent, it would end that in silence
+        where = "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
+        error = Error(f"code in a worker process raised {error!r}. Raise an error there.\n{where}")
+    error.add_note(f"In a worker process:\n{''.join(traceback.format_exception(error))}")
+    with contextlib.suppress(Exception):
+        pickle.loads(message := pickle.dumps((True, error, 0)))
+        return message
+    stand_in = RuntimeError(f"{type(error).__name__}: {error}")
+    stand_in.add_note(error.__notes__[-1])
+    return pickle.dumps((True, stand_in, 0))
+
+
+def run_worker(
+    connection: Connection, lifeline: Connection, forked: ForkInheritance | None = None
+) -> None:
+    """A worker's whole life: it answers each task, until its parent kills it or dies."""
+    global worker_id
+    gc.freeze()  # what a fork inherited is not ours to finalise
+    _die_with_parent(lifeline)
+    if forked:
+        forked.parents_connection.close()
+        forked.open_files.unshare()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us, in order
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.dup2(2, 1)  # standard output is kept for results
+    sys.stdout, current_process().daemon = sys.stderr, False
+    activity.report_to(activity.ActivityBoard(receive_descriptor(connection)))
+    worker_id = connection.recv()
+    _keep_to_one_thread()
+    tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(connection, tasks), daemon=True).start()
+    begun: deque[Callable[[], Any]] = deque()
+    server, sender = None, ThreadPoolExecutor(1)
+
+    def start() -> TaskHandler:
+        with activity.ThreadActivity(None, ()) as starting:
+            starting.enter("the start of a worker", is_users=True)
+            return (forked.make if forked else pickle.loads(tasks.get()))()
+
+    def begin(task: bytes) -> Callable[[], Any]:
+        """A failure waits for its task's turn."""
+        try:
+            assert server is not None
+            return server(pickle.loads(task))
+        except BaseException as error:
+            return functools.partial(_raise, error)
+
+    while True:
+        try:
+            server = server or start()
+            while not (begun and tasks.empty()):
+                begun.append(begin(tasks.get()))
+            done = begun.popleft()()
+            result, descriptors = done if isinstance(done, ResultWithFiles) else (done, [])
+            message = pickle.dumps((False, result, len(descriptors)), pickle.HIGHEST_PROTOCOL)
+        except BaseException as error:
+            message, descriptors = _failure(error), []
+        sending = sender.submit(_send, connection, message, descriptors)
+        if server is None:
+            sending.result()
+            threading.Event().wait()  # for the parent to read why, and end us
+
+
+def _raise(error: BaseException) -> None:
+    raise error
+
+
+if __name__ == "__main__":
+    from ppa.engine.workers import worker_main as itself  # so that classes have their usual names
+
+    itself.run_worker(Connection(int(sys.argv[1])), Connection(int(sys.argv[2])))

@@ -1,0 +1,75 @@
+"""What one call of an operator has to do, whichever device does it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+_MAPPED_BYTES = 32 * 2**20
+"""From this size glibc maps each allocation anew, so that every page of it faults."""
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    itemsize: int = 4
+    strides: tuple[int, ...] = ()
+    """Empty where unknown."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        """In memory, where a broadcast dimension takes no room."""
+        repeated = (size for size, step in zip(self.shape, self.strides, strict=False) if not step)
+        return self.itemsize * self.elements // max(math.prod(repeated), 1)
+
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.strides) and self.strides[-1] > 1 and self.shape[-1] > 1
+
+    def like(self, *shape: int) -> "TensorSpec":
+        return TensorSpec(shape, self.itemsize)
+
+
+class OperatorWork(NamedTuple):
+    name: str
+    """Operators that run the same kernels share one."""
+    kind: str
+    flops: float
+    bytes: float
+    """Read and written."""
+    made_bytes: float = 0
+    """Of new tensors, which are later freed."""
+    fresh_bytes: float = 0
+    """Of those so large that their pages are new."""
+    table_bytes: float = 0
+    lookups: float = 0
+    """Rows that are reached at random in that table."""
+    sizes: tuple[int, ...] = ()
+    """Whose product the work grows with. Kernels cut the first three into tiles."""
+    variant: tuple[int, ...] = ()
+    """What picks another algorithm, so that timings of one value say little of others."""
+    traits: tuple[int, ...] = ()
+    """Whatever else changes the time."""
+
+    @classmethod
+    def of(
+        cls, name: str, kind: str, flops: float, read: Iterable[TensorSpec], made: Iterable[TensorSpec],
+        **more: Any,
+    ) -> "OperatorWork":  # fmt: skip
+        new = [it.bytes for it in made]
+        moved = sum(it.bytes for it in read) + sum(new)
+        fresh = sum(it for it in new if it >= _MAPPED_BYTES)
+        return cls(name, kind, flops, moved, sum(new), fresh, **more)
+
+    def in_place(self) -> "OperatorWork":
+        return self._replace(name=self.name.rstrip("_") + "_", made_bytes=0, fresh_bytes=0)
+
+
+def tensors_in(value: Any) -> Iterator[TensorSpec]:
+    if isinstance(value, TensorSpec):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)

@@ -1,0 +1,58 @@
+"""A step's time on many ranks, from its time on one and from the link."""
+
+import math
+from dataclasses import dataclass, replace
+
+BUCKET_BYTES = 25 * 2**20
+"""DDP's default."""
+DEFAULT_LATENCY_S = 20e-6
+
+
+@dataclass(frozen=True)
+class NetworkLink:
+    latency_s: float
+    bytes_per_s: float
+    overlaps: bool
+    """Not between a CPU's own cores, where moving the bytes takes those that compute."""
+
+    def parts_ms(
+        self, method: str, ranks: int, size: int, whole: bool = False
+    ) -> tuple[float, float]:
+        """What latency and bandwidth each cost. Both methods take 2(n − 1) hops.
+
+        All-reduce cuts `size` into buckets, unless it is to go `whole`.
+        """
+        messages = 1 if whole or method == "p2p" else bucket_count(size)
+        moved = size / ranks if method == "allreduce" else size
+        hops = 2 * (ranks - 1)
+        return 1000 * hops * messages * self.latency_s, 1000 * hops * moved / self.bytes_per_s
+
+
+def bucket_count(size: int) -> int:
+    return max(math.ceil(size / BUCKET_BYTES), 1)
+
+
+@dataclass(frozen=True)
+class StepTiming:
+    step_ms: float
+    compute_ms: float
+    """Forward and backward."""
+    backward_ms: float
+    optimizer_ms: float
+
+    @property
+    def exposed_ms(self) -> float:
+        """Communication, with the copies that it needs even on one rank."""
+        return max(self.step_ms - self.compute_ms - self.optimizer_ms, 0)
+
+
+def predict_step(
+    alone: StepTiming, method: str, ranks: int, size: int, link: NetworkLink
+) -> StepTiming:
+    exposed = total = sum(link.parts_ms(method, ranks, size))
+    if method == "allreduce" and link.overlaps:
+        # Buckets fill evenly through the backward pass. The first waits for its share of that,
+        # and the last for all of it.
+        last = total / bucket_count(size)
+        exposed = max(total - alone.backward_ms * (1 - 1 / bucket_count(size)), last)
+    return replace(alone, step_ms=alone.step_ms + exposed)

@@ -1,0 +1,110 @@
+"""The process that takes readings and runs the rules beside a job, and outlives its crash."""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from ppa import machine
+from ppa.jobs.watch.hooks.jsonl_writer import SEGMENT_BYTES, JsonlWriter
+from ppa.jobs.watch.live_rules import LiveRules
+from ppa.jobs.watch.rules.rule_set import BUILT_IN_RULES, RuleSet
+from ppa.jobs.watch.system_monitor import SystemMonitor
+from ppa.jobs.watch.watched_run import WatchedRun
+from ppa.results.recorder import save_rows
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"ppa: {text}\n".encode(errors="replace"))
+
+
+class Watcher:
+    def __init__(self, plan: WatchedRun, job: psutil.Process, book: RuleSet) -> None:
+        self._plan, self._system = plan, SystemMonitor(job, plan.origin)
+        self._readings, self._alerts = (
+            JsonlWriter(str(plan.folder), it) for it in ("_readings", "_alerts")
+        )
+        node = {"cpus": machine.usable_cpus(), "gpus": self._system.gpus.uuids}
+        JsonlWriter(str(plan.folder), "_nodes").add(node)
+        self._live = LiveRules(plan.folder, node | {"node": plan.about.host}, book, plan.patience_s)
+        self._judged_s, self._faults = 0.0, set[str]()
+
+    def tick(self) -> None:
+        self._try("system use is not recorded", self._read)
+        now_s = time.monotonic() - self._plan.origin
+        if now_s - self._judged_s >= self._plan.patience_s:
+            self._judged_s = now_s
+            self._try("the rules are not run live", lambda: self._judge(now_s))
+            self._try("rows stay in the spool for now", self._drain)
+
+    def _try(self, loss: str, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            if loss not in self._faults:
+                self._faults.add(loss)
+                _say(f"{loss}: {error!r}")
+
+    def _read(self) -> None:
+        self._live.add_reading(reading := self._system.read())
+        self._readings.add(reading)
+
+    def _judge(self, now_s: float) -> None:
+        for it in self._live.alerts(now_s):
+            self._alerts.add({"at_s": round(now_s, 1), "rule": it.rule, "message": it.message})
+            if not self._plan.quiet:
+                _say(f"{it.rule}: {it.message} {it.remedy or ''}")
+
+    def _drain(self) -> None:
+        if any(file.stat().st_size >= SEGMENT_BYTES for file in self._plan.folder.iterdir()):
+            save_rows(self._plan.db, [])
+
+
+def _is_alive(job: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return job.is_running() and job.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _load_rules(pickled: bytes, settings: Any) -> RuleSet:
+    try:
+        return RuleSet(pickle.loads(pickled), settings)
+    except Exception as error:
+        _say(f"your own rules are run only at the end: {error!r}")
+        return RuleSet(BUILT_IN_RULES, settings)
+
+
+def main() -> None:
+    """It is sent its orders on standard input, and ends when anything more comes."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # a scheduler signals all of a job's processes
+    orders = Connection(0, writable=False)
+    plan, parent, pid, rules, settings = orders.recv()
+    try:
+        job = psutil.Process(pid)
+    except psutil.NoSuchProcess:  # it has ended already
+        job = psutil.Process()
+    watcher = Watcher(plan, job, book := _load_rules(rules, settings))
+    inputs, due = [orders], time.monotonic() + plan.interval_s
+    while os.getppid() == parent or (job.pid == pid and _is_alive(job)):
+        if not select.select(inputs, [], [], max(due - time.monotonic(), 0))[0]:
+            watcher.tick()
+            due = max(due + plan.interval_s, time.monotonic() + plan.interval_s / 2)
+            continue
+        with contextlib.suppress(EOFError):
+            orders.recv()
+            return
+        inputs = []  # the parent has died
+    plan.finish(None, book)
+
+
+if __name__ == "__main__":
+    main()

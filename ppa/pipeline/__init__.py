@@ -1,0 +1,1 @@
+"""Pipelines as frozen data: sources, stages, field types, splits and fingerprints."""

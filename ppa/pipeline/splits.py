@@ -1,0 +1,60 @@
+"""The places at which a pipeline can be split."""
+
+from dataclasses import dataclass
+
+from ppa.errors import InputError, unknown_name_text
+from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.strategy import NONE, PACKED, SOURCE
+
+
+@dataclass(frozen=True)
+class Split:
+    """A place in a pipeline at which offline work ends, and whose values a store keeps."""
+
+    name: str
+    offline_stages: int
+    """How many of the first stages run once, at build time. See also `Pipeline.start`."""
+    freezes: str | None = None
+    """The first random stage among them, if there is one."""
+    unstorable: str | None = None
+
+    @property
+    def objection(self) -> str | None:
+        """Why the split is never recommended; None if it can be."""
+        if self.freezes is None:
+            return self.unstorable
+        return f"it would freeze {self.freezes}, so every epoch would get the same augmentation"
+
+    def allowed(self, allow_frozen: bool) -> bool:
+        return not self.unstorable and (allow_frozen or not self.freezes)
+
+
+def splits_of(pipeline: Pipeline) -> list[Split]:
+    """Every split of the pipeline, in order, whether or not it can be used."""
+    source = pipeline.traits_of(SOURCE)
+    freezes = source.randomness and f"the source (it {source.randomness})"
+    splits = [Split(NONE, pipeline.start), Split(PACKED, 0, freezes, source.unstorable)]
+    for done, stage in enumerate(pipeline.stages, start=1):
+        traits = pipeline.traits_of(stage.name)
+        if not freezes and pipeline.is_random(stage):
+            freezes = stage.name + ("" if stage.declared_random else f" (it {traits.randomness})")
+        moved = pipeline.rewritten
+        end = moved.offline_stages if moved and moved.split == stage.name else done
+        splits.append(Split(stage.name, end, freezes, traits.unstorable))
+    return splits
+
+
+def find_split(pipeline: Pipeline, name: str, *, allow_frozen: bool = False) -> Split:
+    """The split of this name. Raises `InputError` if it can't be used."""
+    splits = {split.name: split for split in splits_of(pipeline)}
+    if name not in splits:
+        raise InputError(unknown_name_text("split", name, splits))
+    split = splits[name]
+    if split.unstorable:
+        raise InputError(f'split "{name}" is not possible: {split.unstorable}. Split elsewhere.')
+    if not split.allowed(allow_frozen):
+        raise InputError(
+            f'split "{name}" is not eligible: {split.objection}. '
+            "Split earlier, or pass --allow-frozen if you mean that."
+        )
+    return split

@@ -1,0 +1,321 @@
+"""One timed run of one strategy in one cache state, on the engine that `Loader` runs."""
+
+import contextlib
+import itertools
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ppa import machine
+from ppa.engine.batcher import Batcher, TaskResult
+from ppa.engine.buffers import BufferPool
+from ppa.engine.draws import SampleDraws
+from ppa.engine.engine import Chunk, Engine, EngineOptions
+from ppa.engine.executors.threads import ThreadExecutor
+from ppa.engine.readers.base import ReadRequest
+from ppa.engine.rewrites import apply_rewrites
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.sampler import BatchTask, EpochSampler
+from ppa.engine.steps import CpuTimes, Sample
+from ppa.engine.stream import BatchStream, StreamOptions
+from ppa.flags import DiskRating
+from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.strategy import ORIGINAL, Strategy
+from ppa.profiling import page_cache
+from ppa.profiling.gil import GilSampler
+from ppa.profiling.slow_disk import SlowDisk, SlowDiskReader
+from ppa.profiling.timing import TrialLength, TrialTiming, time_tasks
+from ppa.results.records import TrialRecord
+from ppa.sources.listing import SourceListing
+from ppa.storage.locations import Location
+from ppa.store.store import Store
+
+COLD_SHARE, WARM_SHARE = 0.9, 0.05
+"""Of its bytes, the least that a cold trial fetches from storage, and the most for a warm one."""
+
+
+@dataclass(frozen=True)
+class TrialConfig:
+    """The settings that a trial times: a strategy, a cache state, and any emulated limits."""
+
+    strategy: Strategy
+    cache: str
+    cpus: int | None = None
+    disk: DiskRating | None = None
+    """`cpus` and `disk` are limits to emulate."""
+
+    @property
+    def workers(self) -> int:
+        return self.strategy.workers or 1
+
+    @property
+    def executor(self) -> str:
+        return self.strategy.executor or "threads"
+
+    def __str__(self) -> str:
+        return f"{self.strategy.strategy_id}, {self.cache}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One timed run to be made: its pipeline, data, settings and duration."""
+
+    pipeline: Pipeline
+    sample: SourceListing | None
+    store: Location
+    cell: TrialConfig
+    batch_size: int
+    seconds: float
+    seed: int
+    round: int
+    number: int = 0
+    time_storage: bool = False
+    time_gil: bool = False
+    outputs_per_row: float = 1.0
+
+    def rewritten(self) -> "Trial":
+        """The trial with its rewrites applied, since only the exact pipeline is sent with it."""
+        return replace(self, pipeline=apply_rewrites(self.pipeline, self.cell.strategy))
+
+
+class _ReadOnlyEngine(Engine):
+    """An engine that makes the same reads and runs no stage, to time storage alone."""
+
+    def __init__(self, pipeline: Pipeline, sample_index: SampleIndex) -> None:
+        super().__init__(pipeline, sample_index, EngineOptions())
+        self.batcher = Batcher(
+            replace(pipeline, batch_stages=()), sample_index, {}, 0, True, BufferPool().lend
+        )
+
+    def fill(
+        self, result: TaskResult, chunk: Chunk, request: ReadRequest, draws: SampleDraws
+    ) -> CpuTimes:
+        with self.scratch() as scratch:
+            request.read(chunk.span, scratch)
+        return Counter()
+
+
+def _open_stream(trial: Trial, sample_index: SampleIndex) -> BatchStream:
+    origin, cell = trial.pipeline.origin, trial.cell
+    options = EngineOptions(trial.seed, collates=not (origin and origin.collate))
+    engine = Engine(trial.pipeline, sample_index, options)
+    return BatchStream(engine, StreamOptions(cell.executor, cell.workers, trial.batch_size))
+
+
+def _length(cell: TrialConfig, stream: BatchStream, at_url: bool) -> TrialLength:
+    length = TrialLength.of(stream.executor, cell.cache, stream.task_size)
+    if not (at_url and cell.cache == "cold"):
+        return length
+    blocks = stream.engine.sample_index.blocks() if cell.strategy.shuffle == "block" else None
+    return length.at_url(None if blocks is None else len(blocks) / (blocks.max() + 1))
+
+
+def _is_fetched(trial: Trial, store: Store) -> bool:
+    return (
+        store.is_remote if store.manifest.shards else bool(trial.sample and trial.sample.is_remote)
+    )
+
+
+def trial_length(trial: Trial, at_url: bool) -> TrialLength:
+    """How many tasks the trial needs. `at_url` is whether its store would be at a URL."""
+    trial = trial.rewritten()
+    sample_index = SampleIndex.from_store(trial.pipeline, Store(trial.store), trial.sample)
+    return _length(trial.cell, _open_stream(trial, sample_index), at_url)
+
+
+def _touch_buffers(stream: BatchStream) -> None:
+    """Write to every buffer now. Else the last is first written in the timed part, and is slow."""
+    task = BatchTask(0, np.arange(stream.task_size))
+    for result in [TaskResult(task) for _ in range(stream.executor.depth + 2)]:
+        stream.engine.batcher.allocate(result)
+        for array in result.fields.values():
+            array.fill(0)
+
+
+def _read_once(trial: Trial, sample_index: SampleIndex) -> bool:
+    return trial.cell.cache == "cold" and bool(
+        sample_index.store and sample_index.store.manifest.shards
+    )
+
+
+def _tasks(trial: Trial, sample_index: SampleIndex, size: int) -> Iterator[BatchTask]:
+    """Full tasks, epoch after epoch. Cold shards are read once."""
+    cell, rows = trial.cell, np.arange(len(sample_index))
+    blocks = sample_index.blocks() if cell.strategy.shuffle == "block" else None
+    order = EpochSampler(
+        sample_index.catalog.ids,
+        trial.seed * 1000 + trial.round,
+        blocks=blocks,
+        chosen=rows,
+        blocks_ahead=sample_index.blocks_ahead,
+    )
+    if _read_once(trial, sample_index):
+        yield from order.tasks(0, size, whole=True)
+        return
+    waiting = rows[:0]
+    for epoch in itertools.count():
+        # In one fixed order, a cold file is not asked for again while it is still being read.
+        waiting = np.concatenate([waiting, order.positions(0 if cell.cache == "cold" else epoch)])
+        while len(waiting) >= size:
+            yield BatchTask(epoch, waiting[:size])
+            waiting = waiting[size:]
+
+
+def _time_dataloader(trial: Trial, sample_index: SampleIndex) -> TrialTiming:
+    from ppa.profiling.dataloader import TorchExecutor
+
+    cell, origin = trial.cell, trial.pipeline.origin
+    if origin and trial.sample and cell.strategy.split == ORIGINAL:
+        executor = TorchExecutor.of_original(origin, trial.sample, cell.workers)
+    else:
+        executor = TorchExecutor.of_sample_index(trial.pipeline, sample_index, cell.workers)
+
+    def made() -> Generator[tuple[TaskResult, int], None, None]:
+        with contextlib.closing(
+            executor.run(_tasks(trial, sample_index, trial.batch_size))
+        ) as batches:
+            yield from ((batch, len(batch.rows)) for batch in batches)
+
+    length = TrialLength.of(executor, cell.cache, trial.batch_size)
+    return time_tasks(made(), length, trial.seconds, None, foreign=True)
+
+
+def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = False) -> TrialTiming:
+    """Time the trial's loading from these samples. `read_only` times its reads alone."""
+    cell, disk = trial.cell, None
+    if cell.executor == "dataloader":
+        return _time_dataloader(trial, sample_index)
+    assert sample_index.store is not None
+    at_url, in_blocks = _is_fetched(trial, sample_index.store), cell.strategy.shuffle == "block"
+    in_processes = cell.executor == "processes" and not read_only
+    shard_paths = sample_index.store.shard_paths
+    sample_index = sample_index.with_block_cache(None, in_processes and in_blocks)
+    if cell.cache == "cold":
+        page_cache.evict(() if at_url else shard_paths)
+        sample_index = sample_index.map_readers(page_cache.evicting)
+        sample_index = sample_index.with_cache("cold", in_blocks, cell.workers)
+    if limit := cell.disk if cell.cache == "cold" else None:
+        slow = disk = SlowDisk(limit, cell.workers if in_processes else 1)
+        sample_index = sample_index.map_readers(lambda reader: SlowDiskReader(slow, reader))
+    stream = _open_stream(trial, sample_index)
+    if read_only:
+        engine = _ReadOnlyEngine(trial.pipeline, sample_index)
+        stream.executor = ThreadExecutor(engine, cell.workers, stream.task_size)
+    elif cell.executor == "threads":
+        _touch_buffers(stream)
+    elif not trial.pipeline.runs_users_code(sample_index.start):
+        stream.engine.load(BatchTask(0, np.arange(1)))  # so that the forks find the kernels loaded
+
+    def made() -> Generator[tuple[TaskResult, int], None, None]:
+        tasks = _tasks(trial, sample_index, stream.task_size)
+        with contextlib.ExitStack() as stack:
+            run = stream.executor.run(tasks) if read_only else stream.run(tasks)
+            stack.callback(run.close)
+            stack.callback(disk.stopped.set if disk else lambda: None)
+            for done in run:
+                result, batches = (done, []) if isinstance(done, TaskResult) else done
+                for batch in () if stream.engine.options.collates else batches:
+                    _collate_as_the_user_does(trial.pipeline, batch.samples)
+                batches.clear()
+                yield result, result.delivered
+
+    last = len(sample_index) // stream.task_size if _read_once(trial, sample_index) else None
+    return time_tasks(made(), _length(cell, stream, at_url), trial.seconds, last, limit)
+
+
+def _collate_as_the_user_does(pipeline: Pipeline, samples: list[Sample]) -> None:
+    from ppa.pytorch.item_structure import to_item
+
+    assert pipeline.origin is not None
+    pipeline.origin.collate([to_item(sample, pipeline.origin) for sample in samples])
+
+
+def _verified(cache: str, timing: TrialTiming) -> bool:
+    if timing.disk_bytes is None or cache == "memory":
+        return cache != "cold"
+    if cache == "cold":
+        return timing.disk_bytes >= COLD_SHARE * timing.bytes_read
+    # Where the bytes asked for are not known, a little is allowed for importing and the like.
+    return timing.disk_bytes <= (WARM_SHARE * timing.bytes_read or 2**20)
+
+
+def _gil_us(trial: Trial, sample_index: SampleIndex) -> float | None:
+    """How long a sample holds the GIL, timed apart and with one worker, so that none waits."""
+    alone = replace(trial.cell, strategy=replace(trial.cell.strategy, workers=1))
+    with GilSampler() as sampler:
+        timing = time_loading(
+            replace(trial, cell=alone, batch_size=min(trial.batch_size, 32)), sample_index
+        )
+    return None if sampler.held_share is None else 1e6 * sampler.held_share / timing.rate
+
+
+def run_trial(trial: Trial) -> TrialRecord:
+    """Time a trial, and with it storage alone and the GIL if it asks for those."""
+    trial = trial.rewritten()
+    cell, strategy, sample = trial.cell, trial.cell.strategy, trial.sample
+    assert sample is not None
+    with machine.pin_to_cpus(cell.cpus):
+        began, cores = time.perf_counter(), machine.usable_cpus()
+        store = Store(trial.store)
+        if cell.cache == "cold":
+            store.files = page_cache.EvictingFiles(store.files)
+        sample_index = SampleIndex.from_store(trial.pipeline, store, sample)
+        if cell.cache == "memory":
+            sample_index = sample_index.with_cache("memory", False, cell.workers)
+        startup_s = time.perf_counter() - began
+
+        timing = time_loading(trial, sample_index)
+        if cell.cache == "warm" and not _verified(cell.cache, timing):
+            page_cache.preload(sample_index)
+            timing = time_loading(trial, sample_index)
+        brief = replace(trial, seconds=trial.seconds / 3)
+        # Taking an item from a `python` source is work that can't be told from its reading.
+        apart = cell.executor != "dataloader" and not trial.pipeline.runs_users_code(
+            sample_index.start, 0
+        )
+        storage = (
+            time_loading(brief, sample_index, read_only=True)
+            if trial.time_storage and apart
+            else None
+        )
+        gil_us = _gil_us(brief, sample_index) if trial.time_gil else None
+
+    def micros(kind: str) -> float:
+        return timing.spent[kind] / 1000 / timing.samples
+
+    return TrialRecord(
+        trial=trial.number,
+        round=trial.round,
+        strategy_id=strategy.strategy_id,
+        split=strategy.split,
+        rewrites=strategy.rewrites,
+        codec=strategy.codec,
+        shard_bytes=strategy.shard_bytes,
+        shuffle=strategy.shuffle,
+        workers=cell.workers,
+        executor=cell.executor,
+        batch_size=trial.batch_size,
+        cache=cell.cache,
+        cpus_limit=cell.cpus,
+        disk_limit=cell.disk.bytes_per_s if cell.disk else None,
+        samples_per_s=timing.rate,
+        samples=timing.samples,
+        seconds=timing.seconds,
+        startup_s=startup_s,
+        first_batch_s=timing.first_batch_s,
+        warmup_batches=timing.warmup_batches,
+        cpu_us=1e6 * timing.cpu_s / timing.samples,
+        stolen_share=timing.stolen_s / timing.seconds / min(cell.workers, cores),
+        storage_us=micros("storage"),
+        decode_us=micros("decode"),
+        transform_us=micros("transform"),
+        augment_us=micros("augment"),
+        bytes_read=timing.bytes_read,
+        disk_bytes=timing.disk_bytes,
+        cache_verified=_is_fetched(trial, store) or _verified(cell.cache, timing),
+        storage_per_s=storage.rate * trial.outputs_per_row if storage else None,
+        gil_us=gil_us,
+    )

@@ -1,0 +1,195 @@
+"""The order of a loader's epochs: from its arguments, or else its DataLoader's, or its store's."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from ppa.engine.random_generators import RandomGenerators
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.sampler import EpochSampler
+from ppa.pipeline.pipeline import Pipeline
+from ppa.pytorch import opening, subsets
+from ppa.pytorch.distributed import RankInfo, UnknownRankError, resolve_ranks
+from ppa.pytorch.options import OrderOptions
+from ppa.pytorch.samplers import DataLoaderSampling, TorchSamplerOrder
+from ppa.sources.catalog import Positions
+
+BATCH_SIZE = 64
+"""Where neither the loader nor a DataLoader gives one."""
+
+
+class EpochOrder:
+    """Chooses the sampler for each epoch. The rank and the DataLoader are looked at each time."""
+
+    def __init__(
+        self, pipeline: Pipeline, sample_index: SampleIndex, given: OrderOptions, skips: bool
+    ) -> None:
+        self._pipeline, self._sample_index, self._given, self._skips = (
+            pipeline,
+            sample_index,
+            given,
+            skips,
+        )
+        self._loader = pipeline.origin.loader if pipeline.origin else None
+        self.chosen = (
+            None if given.indices is None else subsets.rows_for_indices(sample_index, given.indices)
+        )
+        """The rows that `indices` or `weights` have chosen."""
+        self._chances, self.substitutes = None, self.chosen
+        if given.weights is not None:
+            self.chosen = sample_index.source_order() if self.chosen is None else self.chosen
+            self._chances = subsets.sampling_probabilities(sample_index, self.chosen, given.weights)
+            self.substitutes = self.chosen[self._chances > 0]
+        self._digests: dict[object, str] = {}
+        self._checked: RankInfo | None = None
+
+    @property
+    def sampling(self) -> DataLoaderSampling | None:
+        return None if self._loader is None else DataLoaderSampling.of(self._loader)
+
+    @property
+    def sampler_epoch(self) -> int | None:
+        """What the DataLoader's sampler was last given by `set_epoch`, if it shows that."""
+        return self.sampling.own_epoch() if self.sampling else None
+
+    @property
+    def samples(self) -> int:
+        return len(self._sample_index if self.chosen is None else self.chosen)
+
+    @property
+    def batch_size(self) -> int | None:
+        """None for a batch sampler's own batches, and for single items."""
+        size, sampling = self._given.batch_size, self.sampling
+        if sampling is None or (self.chosen is not None and sampling.gives_batches):
+            return size or getattr(sampling and sampling.sampler, "batch_size", None) or BATCH_SIZE
+        if sampling.gives_batches and size == getattr(sampling.sampler, "batch_size", None):
+            return None
+        return size or sampling.batch_size
+
+    @property
+    def gives_items(self) -> bool:
+        """Whether samples come one by one, as from a DataLoader with `batch_size=None`."""
+        return self.batch_size is None and not (self.sampling and self.sampling.gives_batches)
+
+    @property
+    def drop_last(self) -> bool:
+        default = self.sampling is not None and self.sampling.drop_last
+        return bool(default if self._given.drop_last is None else self._given.drop_last)
+
+    @property
+    def ranks(self) -> RankInfo:
+        own = self.sampling.own_ranks() if self.sampling and self.chosen is None else None
+        return own or resolve_ranks(self._given.rank, self._given.world_size)
+
+    @property
+    def shuffle(self) -> bool | str | None:
+        """The mode of ppa's own order. None where the DataLoader's sampler gives the order."""
+        default: bool | None = True
+        if sampling := self.sampling:
+            # Ranks need one permutation between them, and their generators may be seeded apart.
+            own_generator = self._given.shuffle is None and self.ranks.world_size == 1
+            default = sampling.plain_shuffle(self._source_size, own_generator)
+        if default is None and self.chosen is None:
+            return None
+        mode: bool | str | None = self._given.shuffle
+        if mode is None:
+            if default is False and self._chances is None:
+                return False
+            mode = self._sample_index.store.strategy.shuffle if self._sample_index.store else True
+        return True if mode == "full" else mode
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether it shuffles by blocks, as far as is known before the rank is."""
+        with contextlib.suppress(UnknownRankError):
+            return self.shuffle == "block"
+        return False
+
+    @property
+    def _source_size(self) -> int:
+        return subsets.source_size(self._sample_index)
+
+    @functools.cached_property
+    def _rows(self) -> Positions:
+        rows, every = np.full(self._source_size, -1), np.arange(len(self._sample_index))
+        rows[self._sample_index.source_positions(every)] = every
+        return rows
+
+    @functools.cached_property
+    def sampler_generators(self) -> RandomGenerators:
+        assert self.sampling is not None
+        return RandomGenerators((self.sampling.sampler, self.sampling.generator))
+
+    def order(self) -> EpochSampler | TorchSamplerOrder:
+        given, sample_index, ranks, shuffle = (
+            self._given,
+            self._sample_index,
+            self.ranks,
+            self.shuffle,
+        )
+        if given.even and ranks.world_size > 1:
+            opening.require_known_count(
+                self._pipeline, sample_index, "an even split", ", or pass even=False"
+            )
+        if shuffle is None:
+            return self._sampler_order(ranks)
+        return EpochSampler(
+            sample_index.catalog.ids,
+            given.seed,
+            bool(shuffle),
+            sample_index.blocks() if shuffle == "block" else None,
+            *ranks,
+            even=given.even,
+            drop_last=self.drop_last,
+            chosen=sample_index.source_order()
+            if self.chosen is None and not shuffle
+            else self.chosen,
+            weights=self._chances,
+            blocks_ahead=sample_index.blocks_ahead,
+        )
+
+    def _sampler_order(self, ranks: RankInfo) -> TorchSamplerOrder:
+        given, sampling = self._given, self.sampling
+        assert sampling is not None
+        batch_size = 1 if self.gives_items else self.batch_size
+        order = TorchSamplerOrder(
+            sampling,
+            self._rows,
+            batch_size,
+            drop_last=self.drop_last and batch_size is not None,
+            shuffle=None if given.shuffle is None else bool(given.shuffle),
+            seed=given.seed,
+            ranks=ranks,
+            shards=sampling.own_ranks() is None,
+            even=given.even,
+            skips=self._skips,
+        )
+        if given.world_size is None and ranks != self._checked:
+            order.refuse_if_ambiguous()
+            self._checked = ranks
+        return order
+
+    def digest(self) -> str | None:
+        """A digest of the data that ppa's own order depends on. None for a sampler's order."""
+        if (shuffle := self.shuffle) is not None and shuffle not in self._digests:
+            order = self.order()
+            assert isinstance(order, EpochSampler)
+            self._digests[shuffle] = order.digest()
+        return self._digests.get(shuffle)
+
+    def settings(self, is_one_to_one: bool) -> dict[str, Any]:
+        """What the order depends on, and so what a resumed loader must share."""
+        rank, world_size = self.ranks
+        return {
+            "samples": self.samples,
+            "seed": self._given.seed,
+            "batch_size": self.batch_size,
+            "shuffle": self.shuffle,
+            "weighted": self._chances is not None,
+            "world_size": world_size,
+            "rank": None if is_one_to_one else rank,
+            "even": self._given.even,
+            "drop_last": self.drop_last,
+        }

@@ -1,0 +1,204 @@
+"""An item's tuples, lists and dicts, taken apart into fields and put together again."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppa.engine.steps import Sample
+from ppa.errors import InputError
+from ppa.pipeline.pipeline import TorchOrigin
+
+ItemPath = tuple[Any, ...]
+"""The keys and positions that lead from an item to a value in it."""
+
+OTHER_SIZES = "has lists or dicts of other sizes than those that were tried"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """The place of a value among a transform's arguments."""
+
+    field: str
+    is_tensor: bool
+
+
+@dataclass(frozen=True)
+class ItemField:
+    """The place of a field in an item, and the type that the dataset gives it."""
+
+    name: str
+    kind: type
+
+
+@dataclass(frozen=True)
+class TypedMapping:
+    """A mapping in an item that is no plain dict, such as a tokenizer's `BatchEncoding`."""
+
+    make: Callable[[dict[Any, Any]], Any]
+    contents: dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class WholeItem:
+    """An item that is built unlike the dataset's others, and so travels in one field."""
+
+    item: Any
+
+
+def _is_sequence(value: Any) -> bool:
+    """Other subclasses, such as `torch.Size`, can't hold just anything, so they count as values."""
+    return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
+def _sequence_like(example: Any, parts: list[Any]) -> Any:
+    return type(example)(*parts) if hasattr(example, "_fields") else type(example)(parts)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same containers, with `function` applied to all else."""
+    if isinstance(value, TypedMapping):
+        return value.make(map_leaves(function, value.contents))
+    if isinstance(value, Mapping):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if _is_sequence(value):
+        return _sequence_like(value, [map_leaves(function, item) for item in value])
+    return function(value)
+
+
+def container_keys(value: Any) -> list[Any] | None:
+    """A container's keys or places; None for any other value."""
+    if isinstance(value, Mapping):
+        return list(value)
+    return list(range(len(value))) if _is_sequence(value) else None
+
+
+def common_paths(
+    items: Sequence[Any], whole_lists: bool = False, path: ItemPath = ()
+) -> list[ItemPath]:
+    """The paths to the values in the items. A container that differs between them is one value.
+
+    `whole_lists` is for a collate function of the user's, whose lists may always differ.
+    """
+    steps = container_keys(items[0])
+    varies = any(container_keys(item) != steps for item in items)
+    if not steps or varies or (whole_lists and path and isinstance(items[0], list)):
+        return [path]
+    inner = (common_paths([it[step] for it in items], whole_lists, (*path, step)) for step in steps)
+    return [found for paths in inner for found in paths]
+
+
+def value_at(value: Any, path: ItemPath) -> Any:
+    for step in path:
+        value = value[step]
+    return value
+
+
+def argument_template(item: Any, paths: Sequence[ItemPath], path: ItemPath = ()) -> Any:
+    """A transform's arguments, with a `Leaf` at each of the paths."""
+    if path in paths:
+        return Leaf("", isinstance(item, torch.Tensor))
+    if isinstance(item, Mapping):
+        return {key: argument_template(value, paths, (*path, key)) for key, value in item.items()}
+    return _sequence_like(
+        item, [argument_template(it, paths, (*path, n)) for n, it in enumerate(item)]
+    )
+
+
+def structure_of(item: Any, fields: Mapping[ItemPath, str], path: ItemPath = ()) -> Any:
+    """The item's containers, with a `ItemField` at each of the paths."""
+    if path in fields:
+        restorable = isinstance(item, torch.Tensor | np.integer)
+        return ItemField(fields[path], type(item) if restorable else object)
+    parts = {
+        key: structure_of(item[key], fields, (*path, key)) for key in container_keys(item) or ()
+    }
+    if not isinstance(item, Mapping):
+        return _sequence_like(item, list(parts.values()))
+    if isinstance(item, defaultdict):
+        return TypedMapping(defaultdict(item.default_factory).__or__, parts)
+    return parts if type(item) is dict else TypedMapping(type(item), parts)
+
+
+def as_tensor(value: Any) -> Any:
+    """An array as a tensor, without a copy; and tensors of one shape, stacked."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return torch.from_numpy(value if value.flags.writeable else value.copy())
+    alike = isinstance(value, list) and value and all(isinstance(v, torch.Tensor) for v in value)
+    return torch.stack(value) if alike and len({v.shape for v in value}) == 1 else value
+
+
+def to_item(sample: Sample, origin: TorchOrigin | None) -> Any:
+    """One sample, as a dataset gives it."""
+    if origin is None:
+        return {k: as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in sample.items()}
+    if isinstance(first := next(iter(sample.values())), WholeItem):
+        return first.item
+    swapped = bool(origin.swapped)
+
+    def restored(field: ItemField) -> Any:
+        """ppa's ops give arrays, and its listings plain integers."""
+        value = sample[field.name]
+        if swapped and issubclass(field.kind, torch.Tensor) and isinstance(value, np.ndarray):
+            return as_tensor(value).as_subclass(field.kind)
+        return (
+            field.kind(value)
+            if issubclass(field.kind, np.integer) and type(value) is int
+            else value
+        )
+
+    return map_leaves(restored, origin.structure)
+
+
+def _batched(structure: Any, columns: Sample, in_sequence: bool = False) -> Any:
+    """The columns in the containers that `default_collate` makes. They leave `columns`."""
+    if isinstance(structure, ItemField):
+        column = columns.pop(structure.name)
+        if not isinstance(column, list):
+            return column
+        if any(isinstance(value, WholeItem) for value in column):
+            raise InputError(
+                f"an item {OTHER_SIZES}. Return arrays, or give from_torch a DataLoader with "
+                "your collate function."
+            )
+        is_text = all(isinstance(value, str | bytes) for value in column)
+        return tuple(column) if in_sequence and is_text else column
+    if isinstance(structure, TypedMapping):
+        return structure.make(_batched(structure.contents, columns))
+    if isinstance(structure, Mapping):
+        return {key: _batched(inner, columns) for key, inner in structure.items()}
+    parts = [_batched(inner, columns, in_sequence=True) for inner in structure]
+    return type(structure)(*parts) if hasattr(structure, "_fields") else parts
+
+
+def to_torch_batch(fields: Sample, origin: TorchOrigin | None) -> Any:
+    """The engine's fields as tensors, and for a torch dataset in the structure of its batches."""
+    tensors = {name: as_tensor(value) for name, value in fields.items()}
+    if origin is None:
+        return tensors
+    batch = _batched(origin.structure, tensors)
+    padded = [name for name, lengths in tensors.items() if (lengths != lengths[0]).any()]
+    if isinstance(batch, MutableMapping) and origin.loader is None:
+        batch.update(tensors if padded or origin.pads else {})
+    elif padded:
+        raise InputError(
+            f'"{padded[0].removesuffix("_length")}" differs in size between the samples of a '
+            "batch. Give it one size, or give from_torch a DataLoader with your collate function."
+        )
+    return batch
+
+
+def with_index(batch: Any, index: torch.Tensor) -> Any:
+    """The batch with each sample's position in the source added."""
+    if not isinstance(batch, Mapping):
+        parts = [*batch, index] if isinstance(batch, tuple | list) else [batch, index]
+        return parts if isinstance(batch, list) else tuple(parts)
+    if "index" in batch:
+        raise InputError('with_index adds "index", but the batch has that. Rename your field.')
+    extended = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
+    extended["index"] = index
+    return extended

@@ -1,0 +1,378 @@
+"""`Loader`: batches of torch tensors from a pipeline and its store."""
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import torch
+
+from ppa import flags
+from ppa.engine.draws import derive_seed
+from ppa.engine.sampler import BatchTask, EpochSampler
+from ppa.errors import SampleError, UnsplittableItemError, require_int
+from ppa.flags import StrPath
+from ppa.pipeline.pipeline import Pipeline
+from ppa.pytorch import changes, device_transfer, loader_state, opening
+from ppa.pytorch.distributed import UnknownRankError
+from ppa.pytorch.image_format import ImageConverter
+from ppa.pytorch.loader_state import EpochPosition
+from ppa.pytorch.opened_pipeline import OpenedPipeline
+from ppa.pytorch.options import OrderOptions, ReadOptions
+
+
+class Loader:
+    """A DataLoader for ppa's pipelines: it gives batches of tensors.
+
+    Each pass is the next epoch.
+
+    A batch belongs to whoever holds it: its memory is reused only once no tensor or view
+    refers to it. For a pipeline that was made from a DataLoader, that one's batch size, order,
+    `drop_last` and samplers are the defaults.
+
+    Args:
+        pipeline: From `ppa.load` or `ppa.from_torch`, or a `ppa.Pipeline`.
+        store: A folder or URL from `ppa.build`. With None, every stage runs online.
+        batch_size: Samples in a batch; by default 64.
+        shuffle: True or "full" for a permutation, "block" for large reads through a buffer, False
+            for the source's order. By default it shuffles, in the store's mode.
+        seed: With the epoch, it decides the order and every random draw.
+        workers: By default the store's strategy's, within this rank's share of the CPUs. With 0,
+            all runs in this process.
+        executor: "threads" or "processes". By default the store's strategy's, or else
+            processes if your own code runs online.
+        start_method: "fork" (the default on Linux), "spawn" or "forkserver".
+        drop_last: Leave out a last batch that is short.
+        with_index: Add `index`, each sample's position in the source.
+        indices: Use only the samples at these positions in the source.
+        weights: One for each sample of the source. An epoch then draws by them, with replacement.
+        cache: "memory" reads every sample into RAM first, decompressed. "warm" reads a store
+            through the page cache, and "cold" past it. By default, only what fits goes through.
+        cache_dir: A local folder that keeps what is fetched of a store at a URL. Ranks share it.
+        cache_size: The most that it holds; by default half of the room that it has.
+        on_error: "skip" puts another sample in place of one that a stage fails on.
+        max_rejects: How many may be skipped in an epoch: a number, or a share such as "2%".
+        verify: Check each value's checksum as it is read.
+        device: Where batches are put. For a CUDA GPU, buffers are pinned and each copy
+            overlaps the step before.
+        dtype: Of normalised images: float32, float16 or bfloat16. With uint8 they are not
+            normalised.
+        channels_last: Lay images out as `torch.channels_last` does. Their shape stays the same.
+        image_fields: The tensors that `dtype` and `channels_last` apply to, by key, position or
+            dotted path. By default they are told from their types, classes and names.
+        normalize_on: "cpu", or "device", to which only bytes are then copied. The bits are the
+            same. By default it is the device if that is a CUDA GPU and the pipeline allows it.
+        rank: This process's number; by default `torch.distributed`'s, or the launcher's.
+        world_size: How many processes share the samples, found in the same way.
+        even: Give all ranks the same number of steps, by repeating samples, or with
+            `drop_last` by dropping them. False gives each sample exactly once.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        store: StrPath | None = None,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool | Literal["full", "block"] | None = None,
+        seed: int = 0,
+        workers: int | None = None,
+        executor: str | None = None,
+        start_method: str | None = None,
+        drop_last: bool | None = None,
+        with_index: bool = False,
+        indices: Sequence[int] | None = None,
+        weights: Sequence[float] | None = None,
+        cache: str | None = None,
+        cache_dir: StrPath | None = None,
+        cache_size: flags.Quantity | None = None,
+        on_error: str = "fail",
+        max_rejects: flags.Quantity | None = None,
+        verify: bool = True,
+        device: str | int | torch.device = "cpu",
+        dtype: str | torch.dtype = torch.float32,
+        channels_last: bool = False,
+        image_fields: str | int | Sequence[str | int] | None = None,
+        normalize_on: Literal["cpu", "device"] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even: bool = True,
+    ) -> None:
+        self.seed = require_int("seed", seed, least=0)
+        self.device = device_transfer.resolve_device(device)
+        self.skipped = 0
+        """How often a bad sample has been skipped."""
+        self.rejects: dict[str, str] = {}
+        """Why, for each such sample."""
+        order = OrderOptions(
+            None if batch_size is None else require_int("batch_size", batch_size),
+            shuffle,
+            self.seed,
+            drop_last,
+            indices,
+            weights,
+            rank,
+            world_size,
+            even,
+        )
+        reading = ReadOptions(
+            store,
+            verify,
+            cache,
+            cache_dir,
+            cache_size,
+            workers,
+            executor,
+            start_method,
+            opening.skips_bad_samples(on_error),
+        )
+        images = ImageConverter(dtype, channels_last, normalize_on, self.device, image_fields)
+        self._open = functools.partial(
+            OpenedPipeline, order=order, reading=reading, images=images, device=self.device
+        )
+        self._opened = self._open(changes.current_pipeline(pipeline))
+        self._with_index, self._max_rejects = with_index, max_rejects
+        flags.parse_reject_limit("max_rejects", max_rejects, self._opened.epochs.samples)
+        with contextlib.suppress(UnknownRankError):  # a process group may yet be joined
+            self._opened.epochs.order()
+        self._next = self._reached = EpochPosition()
+        self._sampler_epoch: int | None = 0
+        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The one that runs: with its store's rewrites, and any change to its dataset."""
+        return self._opened.pipeline
+
+    @property
+    def batch_size(self) -> int | None:
+        """None, as in torch, for a batch sampler's batches and for single items."""
+        return self._opened.epochs.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._opened.epochs.drop_last
+
+    @property
+    def shuffle(self) -> bool | str | None:
+        """True, False or "block"; None where a DataLoader's sampler gives the order."""
+        return self._opened.epochs.shuffle
+
+    @property
+    def rank(self) -> int:
+        return self._opened.epochs.ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._opened.epochs.ranks.world_size
+
+    @property
+    def workers(self) -> int:
+        return self._opened.workers
+
+    @property
+    def executor(self) -> str:
+        return self._opened.executor
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label."""
+        return self._opened.classes
+
+    @property
+    def sampler(self) -> "EpochSetter":
+        """What frameworks call `set_epoch` on."""
+        sampling = self._opened.epochs.sampling
+        return EpochSetter(self, sampling and sampling.sampler)
+
+    @property
+    def dataset(self) -> Any:
+        """The torch dataset that the pipeline was made from, if any."""
+        origin = self._opened.pipeline.origin
+        return origin and (origin.dataset if origin.loader is None else origin.loader.dataset)
+
+    @property
+    def collate_fn(self) -> Any:
+        """The DataLoader's, if the pipeline was made from one."""
+        return self._of_dataloader("collate_fn")
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The DataLoader's, if the pipeline was made from one."""
+        return self._of_dataloader("batch_sampler")
+
+    def _of_dataloader(self, name: str) -> Any:
+        origin = self._opened.pipeline.origin
+        return getattr(origin and origin.loader, name, None)
+
+    def _refresh(self) -> None:
+        """Open the pipeline anew if its dataset or code has changed."""
+        if updated := self._opened.changes.updated():
+            opened = self._open(updated)  # a store that is now stale is refused here
+            self._opened.close()
+            self._opened = opened
+
+    def __len__(self) -> int:
+        """This rank's batches in an epoch."""
+        if self._opened.changes.in_length():
+            self._refresh()
+        opening.require_known_count(self._opened.pipeline, self._opened.sample_index, "len()")
+        order = self._opened.epochs.order()
+        return (
+            order.batches(self.batch_size or 1)
+            if isinstance(order, EpochSampler)
+            else order.batches()
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. A place restored within that epoch is kept."""
+        self._go_to(require_int("epoch", epoch, least=0))
+        if sampling := self._opened.epochs.sampling:
+            sampling.set_epoch(epoch)
+            self._sampler_epoch = sampling.own_epoch()
+
+    def _go_to(self, epoch: int) -> None:
+        if epoch != self._next.epoch:
+            self._next = EpochPosition(epoch)
+        self._reached = self._next
+
+    def _follow_sampler(self) -> None:
+        """A script may call `set_epoch` on its sampler, and not on the loader."""
+        if (epoch := self._opened.epochs.sampler_epoch) != self._sampler_epoch:
+            self._sampler_epoch = epoch
+            if epoch is not None and epoch >= 0:
+                self._go_to(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._reached = self._next
+        self._passes.add(batches := self._pass_or_rest_whole())
+        return batches
+
+    def _pass_or_rest_whole(self) -> Generator[Any, None, None]:
+        """An epoch. From an item on which splitting a torch dataset fails, that runs whole."""
+        try:
+            yield from self._pass()
+        except (UnsplittableItemError, SampleError) as error:
+            split, after = self._opened, self._next
+            unstored = split.sample_index.store is None
+            if not (whole := unstored and changes.unsplit_pipeline(split.pipeline, error)):
+                raise
+            self._opened, self._next = self._open(whole), self._reached
+            with contextlib.closing(self._pass()) as rest:
+                try:
+                    first = list(itertools.islice(rest, 1))
+                except SampleError:  # it is a bad sample after all, and `error` names its stage
+                    self._opened.close()
+                    self._opened, self._next = split, after
+                    raise error from None
+                split.close()
+                changes.warn_unsplit(error)
+                while first:
+                    yield first.pop()
+                yield from rest
+
+    def _tasks(self, start: EpochPosition) -> tuple[Iterator[BatchTask], EpochPosition]:
+        """The tasks that are left of the epoch, and `start` with all that is known of it."""
+        epochs, stream = self._opened.epochs, self._opened.stream
+        if isinstance(order := epochs.order(), EpochSampler):
+            whole = order.drop_last and stream.engine.is_one_to_one
+            return order.tasks(start.epoch, stream.task_size, start.cursor.rows, whole), start
+        epochs.sampler_generators.restore(start.generators or [])
+        states = epochs.sampler_generators.states(held_only=True)
+        ids = self._opened.sample_index.catalog.ids
+        tasks, checksum = loader_state.skip_done_batches(order.tasks(start.epoch), start, ids)
+        return tasks, replace(start, checksum=checksum, generators=states)
+
+    def _pass(self) -> Generator[Any, None, None]:
+        """An epoch, which is chosen at the first batch: Lightning sets it after calling `iter`."""
+        self._refresh()
+        self._follow_sampler()
+        opened, epoch, rank = self._opened, self._next.epoch, self.rank
+        tasks, start = self._tasks(self._next)
+        self._reached, self._next = start, EpochPosition(epoch + 1)
+        opened.seed_workers(derive_seed(self.seed, epoch, f"/workers/{rank}"))
+        most = flags.parse_reject_limit("max_rejects", self._max_rejects, opened.epochs.samples)
+        positions, ids = deque[EpochPosition](), opened.sample_index.catalog.ids
+
+        def on_host(made: Iterator[Any]) -> Iterator[Any]:
+            position, allowed = start, self.skipped + most
+            for batch, finished in made:
+                self._count(batch.skipped, allowed, most)
+                while finished:  # taken out, so that only the caller holds their buffers
+                    seed = derive_seed(self.seed, epoch, f"/collate/{rank}/{position.batches}")
+                    position = position.after(finished[0].reached, ids[batch.task.positions])
+                    positions.append(position)
+                    yield opened.on_host(finished.pop(0), seed, self._with_index)
+
+        with (
+            contextlib.closing(
+                opened.stream.run(tasks, start.cursor.outputs, self.drop_last)
+            ) as made,
+            contextlib.closing(device_transfer.move_batches(on_host(made), self.device)) as batches,
+        ):
+            for contents, index in _profiled(batches):
+                self._reached = positions.popleft()
+                yield opened.finished(contents, index)
+        self._reached = EpochPosition(epoch + 1)
+
+    def _count(self, skipped: list[SampleError], allowed: int, most: int) -> None:
+        for error in skipped:
+            self.skipped += 1
+            self.rejects[error.sample] = f"{error.stage} failed: {error.reason}"
+            if self.skipped > allowed:
+                remedy = (
+                    f"More than {most:,} samples have failed in this epoch, and "
+                    "loader.rejects lists them. Fix them, or raise max_rejects."
+                )
+                raise SampleError(error.sample, error.stage, error.reason, remedy, error.traceback)
+
+    def close(self) -> None:
+        """Stop the workers now, rather than when the loader is let go. A new pass restarts them."""
+        for batches in list(self._passes):
+            batches.close()
+        self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed over, as plain data."""
+        return loader_state.to_state_dict(
+            self._reached, self._opened.epochs, self._opened.engine.is_one_to_one
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, without replaying what came before."""
+        self._refresh()
+        epochs = self._opened.epochs
+        self._next = self._reached = loader_state.from_state_dict(
+            state, epochs, self._opened.engine.is_one_to_one
+        )
+        self._sampler_epoch = epochs.sampler_epoch
+
+
+class EpochSetter:
+    """A loader's `sampler`. It sets the loader's epoch, and has the original's attributes."""
+
+    def __init__(self, loader: Loader, sampler: Any) -> None:
+        self.set_epoch, self._sampler = loader.set_epoch, sampler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_sampler"), name)
+
+
+def _profiled(batches: Iterator[Any]) -> Iterator[Any]:
+    """The same batches, with each wait marked in a profiler's trace, as a DataLoader's is."""
+    while True:
+        with torch.profiler.record_function("ppa.Loader"):
+            taken = list(itertools.islice(batches, 1))
+        if not taken:
+            return
+        yield taken.pop()

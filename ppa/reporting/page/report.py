@@ -1,0 +1,135 @@
+"""Putting the page together, and writing it."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ppa.advice.advice import Advice, why_no_advice
+from ppa.advice.run_config import run_config
+from ppa.errors import Error, InputError, os_error_text
+from ppa.jobs.watch.diagnosis import Diagnosis
+from ppa.reporting.comparison import format_config_value
+from ppa.reporting.job import summarise_job
+from ppa.reporting.page.candidate_charts import CandidateCharts
+from ppa.reporting.page.chart import Chart, SplitStyles
+from ppa.reporting.page.job_charts import JobCharts
+from ppa.reporting.page.profile_charts import ProfileCharts
+from ppa.reporting.page.stage_cards import stage_cards, stages_sql
+from ppa.reporting.page.winners import winner_map_data, winners_sql
+from ppa.reporting.summary import summarize_advice
+from ppa.results import database
+from ppa.results.records import BaseRunRecord
+from ppa.results.run import Run
+from ppa.storage.durable import atomic_output
+
+_SIGNATURE = b'<meta name="generator" content="ppa">'
+_ASSETS = resources.files(__package__) / "assets"
+_SCRIPTS = (resources.files("plotly") / "package_data" / "plotly.min.js", _ASSETS / "charts.js")
+
+
+@dataclass(frozen=True)
+class HtmlReport:
+    path: Path
+    about: BaseRunRecord
+    advice: Advice | None
+    """None for a watched job, and for a profile with no trial of ppa's loader."""
+
+
+def _render(
+    template: str, charts: Sequence[Chart], scripts: Sequence[str] = (), **values: Any
+) -> str:
+    files = (*_SCRIPTS, *(_ASSETS / name for name in scripts))
+    script = ";\n".join(file.read_text("utf-8") for file in files)
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (_ASSETS / name).read_text("utf-8")),
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
+    )  # fmt: skip
+    environment.filters["spelt"] = format_config_value
+    return environment.get_template(template).render(
+        charts=charts,
+        figures={chart.name: chart.figure for chart in charts if chart.figure},
+        style=(_ASSETS / "page.css").read_text("utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        **values,
+    )
+
+
+def _advice_page(advice: Advice) -> str:
+    run, summary, looks = advice.run, summarize_advice(advice), SplitStyles(advice.run)
+    choices = CandidateCharts(advice, looks)
+    with database.open_for_reading(run.db) as connection:
+        timings = ProfileCharts(run, looks, connection).charts()
+    return _render(
+        "profile.html",
+        [choices.splits(summary.rows), *timings, choices.front(), choices.epochs()],
+        ["winners.js"],
+        advice=advice,
+        summary=summary,
+        findings=advice.findings,
+        cards=stage_cards(run, advice.best),
+        winners=winner_map_data(advice, looks),
+        winners_sql=winners_sql(advice),
+        **_measured(run),
+    )
+
+
+def _measurements_page(run: Run) -> str:
+    with database.open_for_reading(run.db) as connection:
+        timings = ProfileCharts(run, SplitStyles(run), connection).charts()
+    return _render(
+        "profile.html",
+        timings,
+        advice=None,
+        lack=why_no_advice(run),
+        findings=run.findings,
+        cards=stage_cards(run, None),
+        **_measured(run),
+    )
+
+
+def _measured(run: Run) -> dict[str, Any]:
+    return {"run": run, "about": run.about, "strip_sql": stages_sql(run), "facts": run_config(run)}
+
+
+def _of(subject: Advice | Run | Diagnosis) -> str:
+    if isinstance(subject, Advice):
+        return _advice_page(subject)
+    return _measurements_page(subject) if isinstance(subject, Run) else _job_page(subject)
+
+
+def _job_page(job: Diagnosis) -> str:
+    with database.open_for_reading(job.db) as connection:
+        charts = JobCharts(job, connection).charts()
+    return _render("job.html", charts, job=job, about=job.about, summary=summarise_job(job))
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not path.is_file():
+        return not path.exists()
+    with path.open("rb") as file:
+        start = file.read(512)
+    return not start or _SIGNATURE in start
+
+
+def write_report(subject: Advice | Run | Diagnosis, out: Path) -> HtmlReport:
+    path = out.expanduser().resolve()
+    try:
+        if not _is_replaceable(path):
+            raise InputError(f"{out} is not a ppa report, so it stays. Name another with --out.")
+        with atomic_output(path) as partial:
+            page = _of(subject)
+            partial.write_text(page, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise Error(
+            f"{out} can't be written: {os_error_text(error)}. Name another --out."
+        ) from None
+    if isinstance(subject, Advice):
+        return HtmlReport(out, subject.run.about, subject)
+    return HtmlReport(out, subject.about, None)

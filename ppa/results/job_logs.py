@@ -1,0 +1,91 @@
+"""A watched job's rows, which its processes append to files in the spool.
+
+`RUN/TABLE.WRITER.SEGMENT.jsonl` has a JSON object on each line. How much of each file a results
+file holds is saved with the rows, so none is added twice, whoever is killed when.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ppa.results.schema import Connection, transaction
+
+NODE_FILE, ENDED_FILE = "node", "ended"
+"""Files in a run's folder: one has the node's name, and the other says that nothing will follow."""
+
+_NAME = re.compile(r"(_nodes|_ranks|_steps|_readings|_operators|_alerts)\.[\d-]+\.(\d+)\.jsonl")
+
+
+def log_table_name(file: Path) -> str | None:
+    return match[1] if (match := _NAME.fullmatch(file.name)) else None
+
+
+def read_complete_lines(file: Path, start: int) -> bytes:
+    with file.open("rb") as opened:
+        opened.seek(start)
+        data = opened.read()
+    return data[: data.rfind(b"\n") + 1]
+
+
+def _key(file: Path) -> str:
+    return f"{file.parent.name}/{file.name}"
+
+
+def _next_segment(file: Path) -> Path:
+    stem, number, _ = file.name.rsplit(".", 2)
+    return file.with_name(f"{stem}.{int(number) + 1:06d}.jsonl")
+
+
+def _insert_lines(connection: Connection, file: Path, lines: bytes) -> None:
+    """A line that a power cut has spoilt is left out."""
+    table, node = log_table_name(file), (file.parent / NODE_FILE).read_text("utf-8")
+    columns = {name: kind for name, kind, *_ in connection.sql(f"DESCRIBE {table}").fetchall()}
+    del columns["run_id"], columns["node"]
+    connection.execute(
+        f"""INSERT INTO {table} BY NAME
+        SELECT $run AS run_id, $node AS node, unnest(from_json(line, '{json.dumps(columns)}'))
+        FROM unnest(string_split($text, chr(10))) AS lines(line) WHERE json_valid(line)""",
+        {"run": file.parent.name, "node": node, "text": lines.decode(errors="replace")},
+    )
+
+
+class JobLogs:
+    def __init__(self, spool: Path) -> None:
+        self._spool = spool
+
+    def _files(self) -> list[Path]:
+        return sorted(filter(log_table_name, self._spool.glob("*/*.jsonl")))
+
+    def _fresh(self, connection: Connection) -> Iterator[tuple[Path, int, bytes]]:
+        if files := self._files():
+            held = dict(connection.execute("FROM _streams").fetchall())
+            for file in files:
+                if lines := read_complete_lines(file, start := held.get(_key(file), 0)):
+                    yield file, start + len(lines), lines
+
+    def are_ahead_of(self, connection: Connection) -> bool:
+        return any(self._fresh(connection))
+
+    def replay(self, connection: Connection) -> None:
+        for file, end, lines in self._fresh(connection):
+            with transaction(connection):
+                _insert_lines(connection, file, lines)
+                connection.execute(
+                    "INSERT OR REPLACE INTO _streams VALUES (?, ?)", [_key(file), end]
+                )
+
+    def drain(self, connection: Connection) -> None:
+        ended = [mark.parent for mark in self._spool.glob(f"*/{ENDED_FILE}")]
+        whole = [it for it in self._files() if it.parent in ended or _next_segment(it).exists()]
+        self.replay(connection)  # after that look, so that their last lines are in
+        for file in whole:
+            file.unlink()
+            connection.execute("DELETE FROM _streams WHERE file = ?", [_key(file)])
+        for folder in ended:
+            if not any(folder.glob("*.jsonl")):
+                for name in (NODE_FILE, ENDED_FILE):
+                    (folder / name).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    folder.rmdir()

@@ -1,0 +1,12 @@
+"""The pipelines that come with ppa."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def bundled_spec_text(name: str) -> str:
+    """The spec's text. A wheel has the folder inside the package, and a checkout beside it."""
+    inside = _PACKAGE / "pipelines"
+    folder = inside if inside.is_dir() else _PACKAGE.parent / "pipelines"
+    return (folder / f"{name}.yaml").read_text(encoding="utf-8")

@@ -1,0 +1,48 @@
+"""Opening Parquet and Arrow files, and reading only the columns that are wanted."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as parquet
+
+from ppa.storage.locations import Url, is_url
+
+
+def open_parquet(path: str, footer: parquet.FileMetaData | None = None) -> parquet.ParquetFile:
+    """`footer` saves parsing it again, which takes longer the more row groups there are."""
+    return parquet.ParquetFile(
+        Url(path).open(buffering=0) if is_url(path) else path,
+        metadata=footer,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+
+
+def _is_file_format(data: pa.Buffer) -> bool:
+    """Hugging Face saves Arrow's stream format, and Feather its file format."""
+    return bool(data[:6].to_pybytes() == b"ARROW1")
+
+
+def arrow_schema(data: pa.Buffer) -> pa.Schema:
+    return (pa.ipc.open_file if _is_file_format(data) else pa.ipc.open_stream)(data).schema
+
+
+def read_arrow(data: pa.Buffer, columns: Sequence[str]) -> pa.Table:
+    """These columns, which point into `data` unless the file is compressed."""
+    wanted = [n for n, name in enumerate(arrow_schema(data).names) if name in columns]
+    options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
+    if _is_file_format(data):
+        return pa.ipc.open_file(data, options=options).read_all()
+    stream = pa.BufferReader(data)
+    table = pa.ipc.open_stream(stream, options=options).read_all()
+    # Arrow stops at the first end marker, and does not miss one that is lacking.
+    if stream.tell() < data.size:
+        raise pa.ArrowInvalid("more follows the end of its stream, as if files had been joined")
+    if data[-8:].to_pybytes() != b"\xff\xff\xff\xff\0\0\0\0" and not _is_legacy(data):
+        raise pa.ArrowInvalid("its stream has no end marker, so it may have been cut short")
+    return table
+
+
+def _is_legacy(data: pa.Buffer) -> bool:
+    """Before Arrow 0.15, messages had no prefix, and the end marker was four zeros."""
+    return bool(data[:4].to_pybytes() != b"\xff\xff\xff\xff")

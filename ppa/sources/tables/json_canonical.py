@@ -1,0 +1,42 @@
+"""One spelling for JSON values that are equal, so that a store of them is not called stale."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+
+class JsonCanonicalizer:
+    """How the values at one place in a JSON column are written in their samples' stamps.
+
+    Keys come in the order of their first use, and integers among floats are floats. That is how
+    Arrow spells them, and so what stores of format 1 have recorded.
+    """
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        self._has_floats = False
+        self._ranks: dict[str, int] = {}
+        self._inner = defaultdict[str | None, JsonCanonicalizer](JsonCanonicalizer)
+        """By key, or None for the items of lists."""
+        for value in values:
+            self._learn(value)
+
+    def _learn(self, value: Any) -> None:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                self._ranks.setdefault(key, len(self._ranks))
+                self._inner[key]._learn(item)
+        elif isinstance(value, list):
+            for item in value:
+                self._inner[None]._learn(item)
+        elif isinstance(value, float):
+            self._has_floats = True
+
+    def of(self, value: Any) -> Any:
+        """One of the values that it was made from, respelt."""
+        if isinstance(value, dict):
+            keys = sorted(value, key=self._ranks.__getitem__)
+            return {key: self._inner[key].of(value[key]) for key in keys}
+        if isinstance(value, list):
+            return [self._inner[None].of(item) for item in value]
+        is_exact = type(value) is int and abs(value) <= 2**53
+        return float(value) if self._has_floats and is_exact else value

@@ -1,1 +1,0 @@
-"""Pipelines as inert, frozen values. Making one validates it and opens nothing."""

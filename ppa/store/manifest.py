@@ -1,0 +1,128 @@
+"""The manifest: what a store holds and what made it. It is written last."""
+
+import json
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel, ConfigDict
+
+from ppa.errors import StoreError
+from ppa.pipeline.strategy import Strategy
+from ppa.storage import durable
+from ppa.storage.locations import Location
+
+FORMAT = "ppa-store"
+VERSION = 2
+MANIFEST_NAME = "manifest.json"
+
+
+class DamagedManifestError(StoreError):
+    """A manifest is there, but it is not what a build wrote."""
+
+
+def damaged_manifest_error(folder: Location) -> DamagedManifestError:
+    return DamagedManifestError(
+        f"{folder / MANIFEST_NAME} is damaged, or not ppa's. Restore it, or if the folder is a store, build "
+        "it again with --overwrite."
+    )
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(data, sort_keys=True).encode())
+
+
+class _FrozenModel(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class StoreFile(_FrozenModel):
+    name: str
+    bytes: int
+
+
+class StorePart(_FrozenModel):
+    """The samples kept at one split. Those at `none` stay in the source and have no shards."""
+
+    split: str
+    codec: str
+    samples: int
+    fingerprint: str
+    recipe: list[dict[str, Any]]
+    """The source's kind and the offline stages, from which the fingerprint is made."""
+    fields: list[str]
+    shards: list[StoreFile]
+    libraries: dict[str, str] = {}
+    """The version of each installed package that the user's offline code uses."""
+
+
+class RejectedSample(_FrozenModel):
+    key: str
+    stage: str
+    reason: str
+
+
+class Manifest(_FrozenModel):
+    format: str = FORMAT
+    version: int = VERSION
+    pipeline: dict[str, Any]
+    listing: str
+    """A digest of the source's names, sizes and times of change."""
+    members: str | None
+    """A digest of the files that a torch dataset listed."""
+    strategy: dict[str, Any]
+    versions: dict[str, str]
+    source_samples: int
+    samples: int
+    classes: list[str]
+    index: StoreFile
+    parts: list[StorePart]
+    rejects: list[RejectedSample]
+    inputs: StoreFile | None = None
+    """The table of the files that it was made from. Format 1 has none."""
+
+    @property
+    def shards(self) -> list[StoreFile]:
+        """In the order by which the index numbers them."""
+        return [shard for part in self.parts for shard in part.shards]
+
+    @property
+    def files(self) -> list[StoreFile]:
+        return [self.index, *self.shards, *filter(None, [self.inputs])]
+
+    @property
+    def offline_stages(self) -> int:
+        """Of the part that has the most. −1 if every sample stays in the source."""
+        return max(len(part.recipe) - 1 if part.shards else -1 for part in self.parts)
+
+    def chosen_strategy(self) -> Strategy:
+        return Strategy.from_dict(self.strategy)
+
+    def write(self, folder: Location) -> None:
+        data = json.loads(json.dumps(self.model_dump()))
+        sealed = data | {"checksum": _checksum(data)}
+        durable.write(folder / MANIFEST_NAME, f"{json.dumps(sealed, indent=2)}\n".encode())
+
+    @classmethod
+    def read(cls, folder: Location) -> "Manifest":
+        try:
+            data = json.loads((folder / MANIFEST_NAME).read_bytes())
+            if data["format"] != FORMAT:
+                raise ValueError(FORMAT)
+            if data["version"] > VERSION:
+                raise StoreError(
+                    f"{folder} is a store of format {data['version']}, and this release reads up "
+                    f"to {VERSION}. Upgrade ppa."
+                )
+            checksum = data.pop("checksum", None)
+            if (checksum or data["version"] != 1) and checksum != _checksum(data):
+                raise ValueError("it does not match its checksum")
+            manifest = cls.model_validate(data)
+            if not all(durable.FINISHED_NAME.fullmatch(file.name) for file in manifest.files):
+                raise ValueError("a store's files lie in its folder")
+        except OSError as error:
+            raise StoreError(
+                f"{folder} is not a finished store ({MANIFEST_NAME}: {error.strerror}). Run `ppa build`."
+            ) from None
+        except (ValueError, KeyError, TypeError):
+            raise damaged_manifest_error(folder) from None
+        return manifest

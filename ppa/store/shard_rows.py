@@ -1,0 +1,83 @@
+"""What finished shards hold, and where their values lie.
+
+A file is mapped. An object would have to be fetched whole, so its rows are also kept beside it,
+without their values.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from ppa.storage.block_cache import CHECKSUM_BYTES, has_valid_checksum, trailing_checksum
+from ppa.storage.locations import Location, Url
+from ppa.storage.mapping import memory_map
+from ppa.storage.read_pool import LARGE_READS_IN_FLIGHT, threaded_map
+
+R = TypeVar("R")
+
+ROWS_FILE_NAME = re.compile(r"shard-[0-9a-f]{16}\.rows")
+
+
+def fields_of(schema: pa.Schema) -> list[str]:
+    return [name.removesuffix(".checksum") for name in schema.names if name.endswith(".checksum")]
+
+
+def map_arrow_file(path: Location) -> tuple[pa.Table, int]:
+    """The file's rows, and the address at which it lies."""
+    data = memory_map(path)
+    return pa.ipc.open_file(data).read_all(), data.address
+
+
+def _located(path: Location) -> pa.Table:
+    table, address = map_arrow_file(path)
+    for field in fields_of(table.schema):
+        offsets, lengths = [], []
+        for chunk in table[field].chunks:
+            _, bounds, data = chunk.buffers()
+            edges = np.frombuffer(bounds, np.int64, len(chunk) + 1)
+            offsets.append(edges[:-1] + (data.address - address if edges[-1] else 0))
+            lengths.append(np.diff(edges))
+        table = (
+            table.drop_columns(field)
+            .append_column(f"{field}.offset", pa.array(np.concatenate(offsets)))
+            .append_column(f"{field}.length", pa.array(np.concatenate(lengths)))
+        )
+    # Copied, since a mapping that lives on would keep the shard in the page cache.
+    return table.take(np.arange(len(table)))
+
+
+def rows_file_of(shard: Url) -> Url:
+    return shard.parent / f"{shard.name.removesuffix('.arrow')}.rows"
+
+
+def write_rows_file(copy: Path, shard: Url) -> None:
+    table, sink = _located(copy), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    data = sink.getvalue().to_pybytes()
+    rows_file_of(shard).write_bytes(data + trailing_checksum(data))
+
+
+def read_value_ranges(shard: Location) -> pa.Table:
+    """Its rows, with each value replaced by its offset and length."""
+    if isinstance(shard, Url):
+        with contextlib.suppress(FileNotFoundError):  # as when a store was copied there
+            if has_valid_checksum(data := rows_file_of(shard).read_bytes()):
+                return pa.ipc.open_stream(data[:-CHECKSUM_BYTES]).read_all()
+    return _located(shard)
+
+
+def read_shard_metadata(shard: Location) -> pa.Table:
+    """At least its schema and the columns that are not values, by the quickest way."""
+    return read_value_ranges(shard) if isinstance(shard, Url) else map_arrow_file(shard)[0]
+
+
+def map_files(look: Callable[[Location], R], paths: Sequence[Location]) -> Iterable[R]:
+    """In order. Objects are looked at several at a time."""
+    remote = paths and isinstance(paths[0], Url)
+    return threaded_map(look, paths, LARGE_READS_IN_FLIGHT) if remote else map(look, paths)

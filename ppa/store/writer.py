@@ -1,0 +1,96 @@
+"""Writing shards."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from ppa.errors import InputError
+from ppa.pipeline.type_check import name_clash
+from ppa.storage import durable
+from ppa.storage.locations import Location
+from ppa.store.codecs import Codec
+from ppa.store.shard_rows import write_rows_file
+from ppa.store.values import FlatValue
+
+KEY_COLUMN, ID_COLUMN, STAMP_COLUMN = "ppa.key", "ppa.id", "ppa.stamp"
+MAX_SHARD_ROWS = 65_536
+"""In a shard. Building and opening a store hold one shard's rows of the index at a time."""
+
+
+def encode_record_batch(
+    identity: Mapping[str, Any], samples: Sequence[Mapping[str, FlatValue]], codec: str
+) -> pa.RecordBatch:
+    """Samples as a record batch of a shard. It copies the values."""
+    columns, compress = dict(identity), Codec(codec).compress
+    for sample in samples:
+        check_fields(samples[0], sample)
+    if clash := name_clash(samples[0]):
+        raise InputError(f"{clash}. Rename that field.")
+    for field in sorted(samples[0]):
+        flats, dtypes, shapes = zip(*(sample[field] for sample in samples), strict=True)
+        stored = [compress(flat) for flat in flats]
+        offsets = np.cumsum([0, *map(len, stored)], dtype=np.int64)
+        # Arrow's allocator keeps such large blocks for reuse, where malloc's would fault them in.
+        data = pa.allocate_buffer(int(offsets[-1]))
+        np.concatenate(stored, out=np.frombuffer(data, np.uint8))
+        buffers = [None, pa.py_buffer(offsets), data]
+        columns[field] = pa.Array.from_buffers(pa.large_binary(), len(stored), buffers)
+        columns[f"{field}.dtype"] = pa.array(dtypes, pa.string())
+        columns[f"{field}.shape"] = pa.array(shapes, pa.large_list(pa.int64()))
+        checksums = map(xxhash.xxh3_64_intdigest, stored)  # type: ignore[arg-type]
+        columns[f"{field}.checksum"] = np.fromiter(checksums, np.uint64, len(stored))
+    return pa.record_batch(columns)
+
+
+def check_fields(first: Iterable[str], other: Iterable[str]) -> None:
+    if differing := set(first) ^ set(other):
+        raise InputError(f'only some samples have the field "{min(differing)}". Give it to all.')
+
+
+def write_arrow_file(
+    folder: Location, kind: str, batches: Iterable[pa.RecordBatch], schema: pa.Schema
+) -> durable.ChecksummedFile:
+    """Returns it whole, but not yet committed."""
+    sink = durable.ChecksummedFile(folder, kind)
+    with contextlib.ExitStack() as undo:
+        undo.callback(sink.close)
+        with pa.ipc.new_file(sink, schema) as writer:
+            for batch in batches:
+                check_fields(schema.names, batch.schema.names)
+                writer.write_batch(batch)
+        undo.pop_all()
+    return sink
+
+
+def write_shards(
+    folder: Location, runs: Iterable[Iterable[pa.RecordBatch]], most_bytes: int,
+    about: Mapping[str, str], before_commit: Callable[[], None] = lambda: None,
+) -> list[Location]:  # fmt: skip
+    """A shard for each run of batches, or several if it outgrows `most_bytes`.
+
+    Each is committed while the next is written. Those that were finished survive an error.
+    """
+
+    def one_shard(batch: pa.RecordBatch | None) -> Iterator[pa.RecordBatch]:
+        size = rows = 0
+        while batch is not None:
+            yield batch
+            size, rows = size + batch.get_total_buffer_size(), rows + len(batch)
+            batch = next(remaining, None) if size < most_bytes and rows < MAX_SHARD_ROWS else None
+
+    commits: list[Future[Location]] = []
+    with ThreadPoolExecutor(1) as syncer:
+        for remaining in map(iter, runs):
+            for first in remaining:
+                schema = first.schema.with_metadata(about)
+                sink = write_arrow_file(folder, "shard", one_shard(first), schema)
+                before_commit()
+                if commits:
+                    commits[-1].result()  # so that a slow or failing disk is felt at once
+                commits.append(syncer.submit(sink.commit, write_rows_file))
+    return [commit.result() for commit in commits]

@@ -1,0 +1,81 @@
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+import time
+
+import pytest
+
+import ppa
+from ppa.engine.workers.process_pool import (
+    ProcessPool,
+    WorkerDiedError,
+    WorkerTimeoutError,
+    run_in_subprocess,
+)
+
+RECORDS = b"".join(number.to_bytes(4) for number in range(5000))
+
+
+def in_turns(function, tasks):
+    """Two forked workers take the tasks alternately, one at a time."""
+    with contextlib.closing(
+        ProcessPool(2, lambda: lambda it: lambda: function(it), "fork")
+    ) as workers:
+        return list(workers.map(tasks, ahead=0))
+
+
+@pytest.mark.parametrize("buffering", [0, 64])
+@pytest.mark.parametrize("mode", ["rb", "r+b", "a+b", "temporary"])
+def test_a_forked_worker_has_its_own_position_in_an_open_file(tmp_path, mode, buffering):
+    (tmp_path / "records").write_bytes(RECORDS)
+    with contextlib.ExitStack() as stack:
+        if mode == "temporary":
+            file = stack.enter_context(tempfile.TemporaryFile(buffering=buffering))
+            file.write(RECORDS[:-4]), file.write(RECORDS[-4:])  # the last stays in the buffer
+        else:
+            file = stack.enter_context(open(tmp_path / "records", mode, buffering))
+        position = file.tell()
+
+        def step(task):
+            return file.seek(4 * task) if task else int.from_bytes(file.read(4))
+
+        assert in_turns(step, [4999, 7, None, None])[2:] == [4999, 7]
+        assert file.tell() == position
+        file.seek(0)
+        assert file.read() == RECORDS
+
+
+def test_a_forked_worker_reads_on_from_where_its_parent_was(tmp_path):
+    (tmp_path / "records").write_bytes(RECORDS)
+    with open(tmp_path / "records", "rb") as file:
+        file.read(40)
+        assert in_turns(lambda _: file.read(), range(2)) == [RECORDS[40:]] * 2
+        assert file.read() == RECORDS[40:]
+
+
+@pytest.mark.parametrize("mode", ["w", "a", "w+", "a+"])
+def test_workers_and_their_parent_do_not_overwrite_each_other_in_a_log(tmp_path, mode):
+    with open(tmp_path / "log", mode) as log:
+        print("first", file=log, flush=True)
+        in_turns(lambda number: print(number, file=log, flush=True), range(4))
+        print("last", file=log)
+    assert (tmp_path / "log").read_text().split() == ["first", "0", "1", "2", "3", "last"]
+
+
+def test_a_function_run_apart_is_given_up_at_its_timeout():
+    with pytest.raises(WorkerTimeoutError, match=r"no answer in 0\.1 s"):
+        run_in_subprocess(threading.Event().wait, timeout_s=0.1)
+    assert run_in_subprocess(os.getpid, timeout_s=60) != os.getpid()
+
+
+def test_a_worker_that_exits_raises_although_a_thread_lives_on():
+    def leave(how):
+        threading.Thread(target=time.sleep, args=(1000,)).start()
+        how(3)
+
+    with pytest.raises(ppa.Error, match=r"SystemExit\(3\)"):
+        run_in_subprocess(lambda: leave(sys.exit), timeout_s=60)
+    with pytest.raises(WorkerDiedError, match="exited with 3"):
+        run_in_subprocess(lambda: leave(os._exit), timeout_s=60)

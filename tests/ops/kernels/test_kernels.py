@@ -1,0 +1,157 @@
+"""What native code must never do, and the short cuts that it takes through JPEGs."""
+
+import ctypes
+import itertools
+import mmap
+import os
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import ppa
+from conftest import encoded, pixels
+from ppa import native
+from ppa.errors import BadValueError
+from ppa.ops import image_kernel
+from ppa.ops.decoders import image_files, jpeg
+from ppa.ops.kernels import write
+
+sides = st.integers(1, 150)
+
+
+def test_a_kernel_can_not_allocate_memory_that_numba_might_free_under_it():
+    def allocating(size):
+        return np.empty(size).ctypes.data
+
+    with pytest.raises(numba.TypingError, match="empty"):
+        native.kernel(allocating)(4)
+
+
+def test_resizing_survives_an_allocator_that_unmaps_what_is_freed():
+    code = (
+        "import numpy, ppa; from ppa.ops.image import resize;"
+        "print(resize(ppa.Resize(size=(8, 16000)), numpy.full((8, 8, 3), 7, 'u1'), ()).mean())"
+    )
+    eager = {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TOP_PAD_": "0"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | eager)
+    assert float(output) == 7
+
+
+def test_a_cached_kernel_is_compiled_again_when_a_routine_in_another_file_changes(tmp_path):
+    package = tmp_path / "more"
+    package.mkdir()
+    (package / "outer.py").write_text(
+        "from ppa.native import kernel\nfrom ppa.inner import inner\n"
+        "@kernel\ndef outer(): return inner()\n"
+    )
+    code = f"import ppa; ppa.__path__.append('{package}'); import ppa.outer as o; print(o.outer())"
+    for answer in (1, 22):
+        (package / "inner.py").write_text(
+            f"from ppa.native import subroutine\n@subroutine\ndef inner(): return {answer}\n"
+        )
+        assert int(subprocess.check_output([sys.executable, "-c", code])) == answer
+
+
+def fenced(array, at_end):
+    """A copy that touches a page which can't be read or written, so that a stray access crashes."""
+    page, pages = mmap.PAGESIZE, array.nbytes // mmap.PAGESIZE + 1
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * page), np.uint8)
+    for guard in (0, pages + 1):
+        address = ctypes.c_void_p(memory.ctypes.data + guard * page)
+        assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
+    start = (pages + 1) * page - array.nbytes if at_end else page
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+FORMATS = [
+    image_kernel.ImageFormat(*pair)
+    for pair in itertools.product(["float32", "float16", "uint8"], [False, True])
+]
+
+
+@settings(max_examples=400)
+@given(sides, sides, sides, sides, st.sampled_from([1, 3]), st.sampled_from(FORMATS), st.randoms())
+def test_writing_stays_within_the_rows_that_it_asks_for_and_the_memory_it_is_given(
+    height, width, rows, columns, channels, format_, random
+):
+    size = (random.randint(1, rows), random.randint(1, columns))
+    resizes = [ppa.Resize(size=(rows, columns)), ppa.RandomResizedCrop(size=(rows, columns)), None]
+    resize, at_end = random.choice(resizes), random.random() < 0.5
+    stages = [resize, ppa.RandomCrop(size=size), ppa.RandomFlip(), ppa.Normalize(mean=0.5)]
+    stages = [stage for stage in stages if stage]
+    image = pixels(0, *((height, width) if resize else (rows, columns)), channels)
+    draws = np.random.default_rng(height).random((1, sum(stage.draws for stage in stages)))
+    kernel = image_kernel.ImageKernel(stages, channels, format_)
+    if (expected := kernel.apply(image, size, draws[0])) is None:
+        assert max(height / rows, width / columns) > 32
+        return
+
+    out = fenced(np.zeros_like(expected)[None], at_end)
+    output = kernel.output_buffer(out)
+    (window,) = placed = kernel.find_windows(output, np.array([image.shape]), draws)
+    needed = fenced(image[window["first_row"] : window["end_row"]], at_end)
+    address = needed.ctypes.data - window["first_row"] * image[0].nbytes
+    writer = kernel.row_writer(output, placed)
+    writer = writer._replace(work=fenced(writer.work, at_end))
+    write.write_batch(output, writer, placed, np.array([address]), np.array([0]))
+    assert np.array_equal(out[0], expected)
+
+
+@pytest.mark.parametrize("before", [1, 31 * 5, 32 * 5, 33 * 5, 3000])
+def test_a_flat_image_keeps_every_level_however_far_it_shrinks(before):
+    from ppa.ops.image import resize
+
+    for level in (0, 1, 127, 254, 255):
+        flat = np.full((before, before, 1), level, np.uint8)
+        assert (resize(ppa.Resize(size=5), flat, ()) == level).all()
+
+
+def top_rows(data, rows):
+    frame = jpeg.read_jpeg_header(data)
+    out = np.zeros(frame.height * frame.width * 3, np.uint8) if frame else None
+    if not frame or not jpeg.decode_top_rows(data, frame, rows, out):
+        return None
+    return out.reshape(frame.height, frame.width, 3)[:rows]
+
+
+@settings(max_examples=200)
+@given(sides, sides, sides, st.sampled_from([0, 1, 2, "grey"]))
+def test_a_jpegs_top_rows_are_those_of_the_whole(height, width, rows, subsampling):
+    picture = Image.fromarray(pixels(rows, height, width))
+    options = {} if subsampling == "grey" else {"subsampling": subsampling}
+    data = encoded(picture if options else picture.convert("L"), **options)
+    assert np.array_equal(top_rows(data, rows), image_files.decode_image(data, 10**6)[:rows])
+
+
+def test_a_damaged_jpeg_gives_the_same_rows_as_when_it_is_decoded_whole_or_none():
+    random, compared = np.random.default_rng(0), 0
+    for number in range(1500):
+        data = bytearray(encoded(pixels(0, 70, 40)))
+        if number % 10:
+            data[random.integers(2, len(data))] = random.choice([0xFF, random.integers(256)])
+        else:
+            del data[random.integers(600, len(data)) : random.choice([-2, len(data)])]
+        frame = jpeg.read_jpeg_header(data)
+        if not frame or frame.height * frame.width > 10**6 or (top := top_rows(data, 20)) is None:
+            continue
+        try:
+            assert np.array_equal(top, image_files.decode_image(bytes(data), 10**6)[:20]), number
+        except BadValueError as error:
+            pytest.fail(f"{number}: {error}")
+        compared += 1
+    assert compared > 500
+
+
+def test_a_progressive_restarting_or_cut_off_jpeg_is_left_to_the_whole_decoder():
+    assert jpeg.read_jpeg_header(encoded(pixels(0, 40, 30)))[:2] == (40, 30)
+    assert jpeg.read_jpeg_header(encoded(pixels(0, 40, 30), progressive=True)) is None
+    assert jpeg.read_jpeg_header(encoded(pixels(0, 40, 30), restart_marker_blocks=2)) is None
+    assert jpeg.read_jpeg_header(encoded(pixels(0, 40, 30))[:-1]) is None
