@@ -34,7 +34,9 @@ def plant(
 ):  # fmt: skip
     stages = ["decode_image", {"resize": {"size": size}}]
     pipeline = ppa.Pipeline(source={"path": "."}, stages=stages)
-    options = ProfileOptions.of(pipeline, workers="1,2", codecs="none")
+    options = ProfileOptions.of(
+        pipeline, workers="1,2", codecs="none", budget="60s", batch_size=64, seed=0
+    )
     options = dataclasses.replace(options, own_workers=own_workers)
     journal, jitter = ProfileRunLog(db, "profile", pipeline, options), random.Random(seed)
     records = [
