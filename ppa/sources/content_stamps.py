@@ -1,7 +1,7 @@
-"""Hashes of a source's files, for the changes that leave a size and a time of change as they were.
+"""The part of each sample's stamp that covers its files' contents: how much of them to hash.
 
-Files out of one archive often share both, and can trade names. Some tools that edit a file put its
-time back.
+A size and a modification time are not enough. Files out of one archive often share both, and can
+trade names. Some tools that edit a file put its time back.
 """
 
 import functools
@@ -12,14 +12,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ppa.sources.file_hashes import (
-    Hashes,
-    ends_hash,
-    file_version,
-    hash_text,
-    local_status,
-    whole_hash,
-)
+from ppa.sources import file_hashes
+from ppa.sources.file_hashes import ByteRanges, Hashes, file_version, hash_text, local_status
 from ppa.storage.locations import is_url
 
 SMALL_SOURCE_BYTES = 256 * 2**20
@@ -42,7 +36,7 @@ class FileUse(NamedTuple):
 
 
 def _stat_row(path: str) -> tuple[int, int, int, int, int]:
-    """`inode` changes with any write or renaming. `shared` is the same for hard links."""
+    """A file's `_ROW`. `inode` changes with any write or renaming. Hard links have one `shared`."""
     name = hash_text(path)
     if is_url(path):
         return name, 0, hash_text(file_version(path)), 0, name
@@ -58,7 +52,7 @@ def _is_repeated(hashes: Hashes) -> NDArray[np.bool_]:
 
 
 class ContentStamper:
-    """The files that a source's samples are read from. It holds no list of their paths."""
+    """Hashes the files that a source's samples are read from, without holding their paths."""
 
     def __init__(self, uses: Callable[[], Iterator[FileUse]], samples: int) -> None:
         self._uses, self._samples = uses, samples
@@ -97,13 +91,13 @@ class ContentStamper:
         whole = filled
         if np.maximum(sizes, _OPENING_BYTES).sum() > SMALL_SOURCE_BYTES:
             ends = filled & (_is_repeated(versions) | (sizes >= LARGE_FILE_BYTES))
-            contents[ends] = self._read(ends_hash, firsts[ends])
+            contents[ends] = self._read(file_hashes.both_ends, firsts[ends])
             whole = filled & _is_repeated(versions ^ contents)
-        contents[whole] = self._read(whole_hash, firsts[whole])
+        contents[whole] = self._read(file_hashes.whole_file, firsts[whole])
         return contents[file_of]
 
-    def _read(self, read: Callable[[str], int], uses: NDArray[np.int64]) -> Hashes:
-        """What `read` gives for these uses' files. Hard links are read once."""
+    def _read(self, ranges_of: Callable[[int], ByteRanges], uses: NDArray[np.int64]) -> Hashes:
+        """Hash these uses' files. Hard links are read once."""
         _, firsts, file_of = np.unique(
             self._rows["shared"][uses], return_index=True, return_inverse=True
         )
@@ -111,6 +105,6 @@ class ContentStamper:
         wanted[uses[firsts]] = True
         if len(uses):
             pairs = zip(self._uses(), wanted, strict=True)
-            paths = (use.path for use, is_wanted in pairs if is_wanted)
-            found[wanted] = np.fromiter(map(read, paths), np.uint64)
+            hashes = (file_hashes.hash_file(use.path, ranges_of) for use, picked in pairs if picked)
+            found[wanted] = np.fromiter(hashes, np.uint64)
         return found[uses[firsts]][file_of]
