@@ -2,11 +2,17 @@
 
 from pathlib import Path
 
+import duckdb
 import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as parquet
+import pytest
 
 import ppa
 from ppa.sources.catalog import iter_strings
 from ppa.sources.dispatch import list_source
+from ppa.sources.tables.text import _SETTINGS, DuckDbParser
 
 
 def write(name, content):
@@ -27,3 +33,28 @@ def read(path, **options):
     if (labels := listing.catalog.labels) is not None:
         fields["label"] = [listing.catalog.classes[number] for number in labels]
     return fields
+
+
+def write_stream(table, path):
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table)
+
+
+WRITERS = {
+    "t.parquet": parquet.write_table,
+    "t.feather": pyarrow.feather.write_feather,
+    "t.arrow": write_stream,
+}
+
+
+def numbered_rows(count, first=0):
+    numbers = range(first, first + count)
+    return pa.table({"text": [f"row {n}" for n in numbers], "label": [n % 3 for n in numbers]})
+
+
+@pytest.fixture
+def one_connection(monkeypatch):
+    """For tests that read many small tables, each of which would open DuckDB anew."""
+    with duckdb.connect(config=dict(_SETTINGS)) as connection:
+        monkeypatch.setattr(DuckDbParser, "_connection", connection)
+        yield

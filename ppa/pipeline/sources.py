@@ -1,4 +1,4 @@
-"""The source types."""
+"""The declarations of the source types: where a pipeline's samples come from, with options."""
 
 import functools
 import hashlib
@@ -33,7 +33,7 @@ class Files(Source):
 
 
 class FileList(Source, in_specs=False):
-    """Files with their labels, as a torch dataset lists them."""
+    """A source of the files and labels that a torch dataset such as `ImageFolder` has listed."""
 
     key = "files"
     plain = True
@@ -68,6 +68,8 @@ class WebDataset(Source):
 
 
 class _ColumnSource(Source, in_specs=False):
+    """The options of sources whose records have named columns."""
+
     path: PathOption
     column: NonEmptyStr | None = Field(None, description="a column's name")
     """Which becomes the field. By default, the one of the field's name."""
@@ -116,7 +118,7 @@ class Tfds(_ColumnSource):
 
 @dataclass(frozen=True)
 class Item:
-    """Takes an item from a user's sequence, as fields."""
+    """The callable that takes an item from a user's sequence, and gives it as named fields."""
 
     items: Sequence[Any]
     field: str
@@ -131,11 +133,16 @@ class Item:
 
 
 class _Fetch(Python):
+    """The stage that takes a `python` source's item, whose time counts as reading."""
+
     work = "storage"
 
 
 class PythonSource(FunctionDefinition, Source):
-    """The items of the sequence that `call(**arguments)` returns, or `call(path, ...)`."""
+    """A source of the items in the sequence that a user's function returns.
+
+    The function is called as `call(**arguments)`, or with `path` first if there is one.
+    """
 
     model_config = FunctionDefinition.model_config
 
@@ -158,11 +165,9 @@ class PythonSource(FunctionDefinition, Source):
 
     @functools.cached_property
     def fetch(self) -> Python:
-        """Taking an item is the user's code too, and is run and watched as a stage is."""
-        return _Fetch(
-            call=Item(self.items, self.field), name=SOURCE, field=self.field, fields=("index",),
-            returns=self.returns,
-        )  # fmt: skip
+        """The stage that takes an item: that is user code too, to be run and watched as such."""
+        call, fields = Item(self.items, self.field), ("index",)
+        return _Fetch(call=call, name=SOURCE, field=self.field, fields=fields, returns=self.returns)
 
     def __getstate__(self) -> dict[Any, Any]:
         """Another process makes its own sequence, which may hold open files."""

@@ -1,4 +1,4 @@
-"""The pipelines that come with ppa."""
+"""The specs of the example pipelines that come with ppa."""
 
 from pathlib import Path
 

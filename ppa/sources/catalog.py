@@ -1,4 +1,4 @@
-"""The samples of a dataset, held in arrays."""
+"""The keys, ids and labels of a dataset's samples, held in arrays."""
 
 import array
 import hashlib
@@ -16,7 +16,7 @@ Positions = NDArray[np.int64]
 
 
 def string_array(items: Iterable[str]) -> pa.Array:
-    """Text, or bytes if some file name is not UTF-8. No list of them all is ever made."""
+    """Pack strings into an Arrow array, with no list between: of bytes if one is not UTF-8."""
     data, ends = bytearray(), array.array("q", [0])
     for item in items:
         data += os.fsencode(item)
@@ -35,7 +35,7 @@ def iter_strings(column: pa.Array) -> Iterator[str]:
 
 
 def deduplicate_keys(keys: Iterable[str]) -> Iterator[str]:
-    """A file that is listed again is another sample, with draws of its own."""
+    """Add `#2`, `#3`... to repeated keys, so that each is a sample with draws of its own."""
     seen: Counter[str] = Counter()
     for key in keys:
         seen[key] += 1
@@ -47,6 +47,8 @@ def deduplicate_keys(keys: Iterable[str]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class SampleCatalog:
+    """The key, id and label of every sample of a dataset, and the names of its classes."""
+
     keys: pa.Array
     """What the source calls each sample."""
     ids: NDArray[np.uint64]

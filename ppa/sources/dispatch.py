@@ -1,4 +1,4 @@
-"""Listing a source of any type."""
+"""The entry point for listing a pipeline's source, whatever its type."""
 
 from ppa.pipeline import sources
 from ppa.pipeline.pipeline import Pipeline
@@ -10,6 +10,7 @@ from ppa.sources.webdataset import list_tars
 
 
 def list_source(pipeline: Pipeline) -> SourceListing:
+    """Find a source's samples. The field's first stage says which file endings count."""
     source = pipeline.source
     first = next((s for s in pipeline.stages if pipeline.field_of(s) == source.field), None)
     decodable = first.endings if first else ()

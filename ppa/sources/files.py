@@ -10,7 +10,7 @@ import numpy as np
 from ppa.errors import InputError
 from ppa.pipeline.sources import FileList, Files
 from ppa.sources.catalog import SampleCatalog, deduplicate_keys, iter_strings, string_array
-from ppa.sources.listing import FileField, SourceListing
+from ppa.sources.listing import FileField, SourceListing, ignored_note
 from ppa.sources.paths import held_out
 from ppa.sources.paths.search import FileSearch, mixed_parts_error
 from ppa.sources.paths.walk import is_hidden_or_junk
@@ -22,49 +22,48 @@ def normalize_extensions(endings: Sequence[str]) -> tuple[str, ...]:
     return tuple("." + ending.lower().lstrip(".") for ending in endings)
 
 
-def _ignored_note(count: int, why: str, example: str) -> tuple[str, ...]:
-    return (f"Ignored {format_count(count, 'file')} {why}, such as {example}.",) if count else ()
-
-
 @dataclass
 class _CountingFilter:
-    """A test of keys that counts those which fail it."""
+    """A filter of keys that counts those it rejects, and keeps the first as an example."""
 
     passes: Callable[[str], bool]
-    held: int = 0
+    rejected: int = 0
     example: str = ""
 
     def __call__(self, key: str) -> bool:
         if not (passes := self.passes(key)):
-            self.held, self.example = self.held + 1, self.example or key
+            self.rejected, self.example = self.rejected + 1, self.example or key
         return passes
 
 
 def list_files(source: Files, decodable: Sequence[str]) -> SourceListing:
+    """List a `files` source. `decodable` are the endings to take if it names none."""
     wanted, tops = normalize_extensions(source.endings or decodable), set[str]()
 
     def is_sample(key: str) -> bool:
         if not wanted or key.lower().endswith(wanted):
             return True
         tops.add(key.rpartition("/")[0].partition("/")[0])
-        patterns = search.selection.patterns
+        patterns = search.matcher.patterns
         return not source.endings and any(it.selects_by_name(key) for it in patterns)
 
     search = FileSearch(source.path, endings := _CountingFilter(is_sample))
     catalog, root = SampleCatalog.of(search), search.root
     if not len(catalog):
-        seen = f"none of its {format_count(endings.held, 'file')} ends in {', '.join(wanted)}"
+        seen = f"none of its {format_count(endings.rejected, 'file')} ends in {', '.join(wanted)}"
+        reason = seen if endings.rejected else "there are no files"
         deeper = ", or end the glob in /** to look inside folders" if search.pattern else ""
         raise InputError(
-            f"{source.path} holds no samples: {seen if endings.held else 'there are no files'}. "
+            f"{source.path} holds no samples: {reason}. "
             f"Pass --data with the folder that has them{deeper}."
         )
-    notes = _ignored_note(endings.held, "with another ending", endings.example)
-    notes += _ignored_note(len(search.passed_over), "with no data", "".join(search.passed_over[:1]))
+    notes = ignored_note(endings.rejected, "file", " with another ending", endings.example)
+    empty = search.passed_over
+    notes += ignored_note(len(empty), "file", " with no data", "".join(empty[:1]))
     _refuse_mixed_parts(search, catalog, source.labels == "folders")
     if source.labels == "folders":
-        catalog, said = _label_by_folder(search, catalog, tops - {""})
-        notes += said
+        catalog, label_notes = _label_by_folder(search, catalog, tops - {""})
+        notes += label_notes
     spans = FileField(source.field, str(root), catalog.keys).listed(search.statuses)
     return SourceListing(catalog, str(root), (spans,), notes=notes)
 
@@ -104,11 +103,11 @@ def _refuse_mixed_parts(search: FileSearch, catalog: SampleCatalog, labelled: bo
 
 
 def _empty_classes(search: FileSearch, other_tops: set[str]) -> set[str]:
-    """Folders that are classes even without samples, or labels would shift between two parts.
+    """The top folders that are classes even without samples, or labels would shift.
 
     A glob leaves out those whose files it does not match, and a store's folder is none.
     """
-    root, selection = search.root, search.selection
+    root, matcher = search.root, search.matcher
     if isinstance(root, Url):
         names = set() if search.pattern else other_tops
     else:
@@ -116,7 +115,7 @@ def _empty_classes(search: FileSearch, other_tops: set[str]) -> set[str]:
             it.name
             for it in root.iterdir()
             if os.path.isdir(it)
-            and selection.inside(selection.start, it.name, is_hidden_or_junk(it.name))
+            and matcher.inside(matcher.start, it.name, is_hidden_or_junk(it.name))
             and (not search.pattern or all(map(is_hidden_or_junk, os.listdir(it))))
         }
     return names - {store.partition("/")[0] for store in search.stores}
@@ -125,40 +124,36 @@ def _empty_classes(search: FileSearch, other_tops: set[str]) -> set[str]:
 def _label_by_folder(
     search: FileSearch, catalog: SampleCatalog, other_tops: set[str]
 ) -> tuple[SampleCatalog, tuple[str, ...]]:
-    """With each sample's top folder as its class, and notes. `other_tops` hold other files."""
-    root, filed = search.root, _CountingFilter(lambda key: "/" in key)
-    folders = {key.partition("/")[0] for key in filter(filed, iter_strings(catalog.keys))}
+    """Label each sample by its top folder, with notes. `other_tops` hold only other files."""
+    root, in_folder = search.root, _CountingFilter(lambda key: "/" in key)
+    folders = {key.partition("/")[0] for key in filter(in_folder, iter_strings(catalog.keys))}
     if not folders:
         catalog = replace(catalog, labels=np.zeros(len(catalog), np.int32), classes=(root.name,))
         return catalog, (f"{root} has no class folders, so every sample has label 0.",)
-    if filed.held > max((len(catalog) - filed.held) / len(folders) / 2, 2):  # no README or cover
+    loose, example = in_folder.rejected, in_folder.example
+    if loose > max((len(catalog) - loose) / len(folders) / 2, 2):  # more than a README or cover
         raise InputError(
-            f"{root} has {format_count(filed.held, 'sample')} outside its class folders, such as "
-            f"{filed.example}. Move them into one, leave them out with {root}/*/**, or set "
-            "labels: none."
+            f"{root} has {format_count(loose, 'sample')} outside its class folders, such as "
+            f"{example}. Move them into one, leave them out with {root}/*/**, or set labels: none."
         )
-    if filed.held:
+    if loose:
         catalog = SampleCatalog.of(key for key in iter_strings(catalog.keys) if "/" in key)
     classes = sorted(folders | _empty_classes(search, other_tops))
     label_of = {name: label for label, name in enumerate(classes)}
     labels = (label_of[key.partition("/")[0]] for key in iter_strings(catalog.keys))
     catalog = replace(catalog, labels=np.fromiter(labels, np.int32), classes=tuple(classes))
-    return catalog, _ignored_note(filed.held, "outside the class folders", filed.example)
+    return catalog, ignored_note(loose, "file", " outside the class folders", example)
 
 
 def refuse_store_in_empty_class(listing: SourceListing, store: Location) -> None:
-    """A folder with a store and no samples is no class, so building in one would shift labels."""
+    """Refuse a store in an empty class's folder: that would be no class, shifting labels."""
     labels, classes = listing.catalog.labels, listing.catalog.classes
     if isinstance(store, Url) or labels is None or not listing.spans or listing.records:
         return
     root, place = Path(os.path.realpath(listing.root)), Path(os.path.realpath(store))
     name = place.relative_to(root).parts[0] if root in place.parents else ""
-    if (
-        name
-        and name in classes
-        and os.path.isdir(root / name)
-        and classes.index(name) not in labels
-    ):
+    is_class = name and name in classes and os.path.isdir(root / name)
+    if is_class and classes.index(name) not in labels:
         raise InputError(
             f"{root / name} is a class without samples, and a store in it would shift the labels. "
             "Build elsewhere, or if it is no class, remove that folder first."

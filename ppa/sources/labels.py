@@ -1,4 +1,4 @@
-"""Class numbers from a column of numbers or of names."""
+"""Turning a column of class names or class numbers into integer labels."""
 
 import re
 import unicodedata
@@ -40,7 +40,7 @@ def _two_spellings_error(where: str, one: str, other: str) -> InputError:
 
 
 def _whole_numbers(names: Sequence[str], where: str) -> dict[str, int] | None:
-    """The number that each spells, or None if they are names."""
+    """The integer that each name spells, or None if they are to be taken as names."""
     others = [name for name in names if not _NUMBER.fullmatch(name)]
     if others and len(names) > len(others) + 1 and all(it.lower() in _MISSING for it in others):
         raise InputError(
@@ -56,9 +56,9 @@ def _whole_numbers(names: Sequence[str], where: str) -> dict[str, int] | None:
         return None
     if any(map(str.isdigit, names)) and (name := next(filter(_THOUSANDS.fullmatch, names), None)):
         raise InputError(f"{where} has {name}, which may be in thousands. Write only its digits.")
-    spelt: dict[Decimal, str] = {}
+    name_of: dict[Decimal, str] = {}
     for name in filter(str.isdigit, names):
-        if (other := spelt.setdefault(numbers[name], name)) != name:
+        if (other := name_of.setdefault(numbers[name], name)) != name:
             raise _two_spellings_error(where, other, name)
     return {name: int(number) for name, number in numbers.items()}
 
@@ -70,9 +70,12 @@ def _class_name(value: object) -> str:
 def encode_labels(
     values: Sequence[Any], where: str, classes: Sequence[str] | None
 ) -> tuple[Positions, Sequence[str]]:
-    """Whole numbers stay as they are. Names are numbered as in `classes`, or in sorted order."""
-    spelt = {value: _class_name(value) for value in set(values)}
-    names = sorted(set(spelt.values()))
+    """Each value's label, and the names of the classes.
+
+    Whole numbers stay as they are. Names are numbered as in `classes`, or in sorted order.
+    """
+    name_of = {value: _class_name(value) for value in set(values)}
+    names = sorted(set(name_of.values()))
     is_listed = classes and not (
         set(classes).isdisjoint(names) and all(map(_NUMBER.fullmatch, names))
     )
@@ -90,4 +93,4 @@ def encode_labels(
         elif unknown := set(names) - set(classes):
             raise InputError(f"{where}: {unknown_name_text('class', min(unknown), classes)}")
         number_of = {name: number for number, name in enumerate(classes or names)}
-    return np.fromiter((number_of[spelt[value]] for value in values), np.int64), classes or names
+    return np.fromiter((number_of[name_of[value]] for value in values), np.int64), classes or names

@@ -1,4 +1,4 @@
-"""A source once it is listed: its samples, and where their fields are to be had."""
+"""The result of listing a source: its samples, and where to read each of their fields."""
 
 import abc
 import functools
@@ -18,6 +18,7 @@ from ppa.sources.catalog import Positions, SampleCatalog, iter_strings
 from ppa.sources.content_stamps import ContentStamper, FileUse
 from ppa.sources.file_hashes import Hashes, file_version, hash_text
 from ppa.storage.locations import ObjectStatus, Url, is_url
+from ppa.units import format_count
 
 _PATHS_AT_ONCE = 4096
 _SEPARATOR = "-"
@@ -25,7 +26,7 @@ _SEPARATOR = "-"
 
 @dataclass(frozen=True)
 class FileField:
-    """A field whose values are files, or byte ranges of them."""
+    """A field whose value in each sample is a file, or a byte range of one."""
 
     field: str
     root: str
@@ -33,13 +34,13 @@ class FileField:
     ranges: Positions | None = None
     """Each sample's offset and length. None means the whole file."""
     statuses: Positions | None = None
-    """If they are objects, each sample's object's `ObjectStatus`, so that no server is asked again."""
+    """At a URL, each sample's object's size and tag, so that no server is asked again."""
     checks: Hashes | None = None
-    """For ranges, what shows that each still is what was listed: a local file's `signature`, or
+    """For ranges, what shows that each still is what was listed: a local `file_signature`, or
     at a URL, where asking would double the requests, a hash of the range's first bytes."""
 
     def listed(self, known: Mapping[str, ObjectStatus] | None = None) -> Self:
-        """With its statuses, if it is at a URL."""
+        """Fill in `statuses`, if the files are at a URL. `known` saves asking the server."""
         if not is_url(self.root):
             return self
         known = known or Url(self.root).statuses(list(dict.fromkeys(iter_strings(self.names))))
@@ -67,7 +68,7 @@ class FileField:
 
 @dataclass(frozen=True)
 class RecordReader(abc.ABC):
-    """Fields that take work to get at, such as a table's cells."""
+    """The base of readers for fields that are no plain bytes of files, such as table cells."""
 
     rows: Positions
     """For each sample, whatever finds its record."""
@@ -102,6 +103,8 @@ class RecordReader(abc.ABC):
 
 @dataclass(frozen=True)
 class SourceListing:
+    """A source's samples, with the means to read them and to tell whether they have changed."""
+
     catalog: SampleCatalog
     root: str
     """What the keys are relative to."""
@@ -122,7 +125,7 @@ class SourceListing:
         return any(is_url(path) for path in self.paths(np.arange(1)))
 
     @property
-    def _holders(self) -> list[FileField | RecordReader]:
+    def _field_sources(self) -> list[FileField | RecordReader]:
         return [*self.spans, *filter(None, [self.records])]
 
     def take(self, positions: Positions) -> "SourceListing":
@@ -136,42 +139,41 @@ class SourceListing:
 
     def paths(self, positions: Positions) -> list[str]:
         """The files that these samples are read from."""
-        found = (path for holder in self._holders for path in holder.paths(positions))
+        found = (path for fields in self._field_sources for path in fields.paths(positions))
         return list(dict.fromkeys(found))
 
     def stamped_for(self, digest: str | None) -> "SourceListing":
-        """With the kind of stamps that the store of this digest has. None is for a new store."""
+        """Use the kind of stamps that the store of this digest has. None is for a new store."""
         by_content = digest is None or _SEPARATOR in digest
         return self if by_content == self.by_content else replace(self, by_content=by_content)
 
     def _uses(self) -> Iterator[FileUse]:
-        for role, holder in enumerate(self._holders):
-            if len(first := holder.paths(np.arange(1))) == 0 or is_url(first[0]):
+        for role, fields in enumerate(self._field_sources):
+            if len(first := fields.paths(np.arange(1))) == 0 or is_url(first[0]):
                 continue  # an object's tag, which is in its version, says enough
             pieces = np.split(
                 np.arange(len(self)), range(_PATHS_AT_ONCE, len(self), _PATHS_AT_ONCE)
             )
-            paths, start = (path for piece in pieces for path in holder.paths(piece)), 0
+            paths, start = (path for piece in pieces for path in fields.paths(piece)), 0
             for path, run in itertools.groupby(paths):
                 yield FileUse(path, start, start := start + sum(1 for _ in run), role)
         roles = Counter[int]()
         for position, path in self._named_files:
             roles[position] += 1
-            yield FileUse(path, position, position + 1, len(self._holders) + roles[position])
+            yield FileUse(path, position, position + 1, len(self._field_sources) + roles[position])
 
     @functools.cached_property
     def _named_files(self) -> list[tuple[int, str]]:
         return list(self.records.named_files()) if self.records else []
 
     @functools.cached_property
-    def _files(self) -> ContentStamper:
+    def _stamper(self) -> ContentStamper:
         return ContentStamper(self._uses, len(self))
 
     @functools.cached_property
     def _version_stamps(self) -> Hashes:
-        samples = zip(
-            iter_strings(self.catalog.keys), *(h.versions() for h in self._holders), strict=True
-        )
+        versions = (fields.versions() for fields in self._field_sources)
+        samples = zip(iter_strings(self.catalog.keys), *versions, strict=True)
         return np.fromiter((hash_text("\0".join(parts)) for parts in samples), np.uint64, len(self))
 
     @functools.cached_property
@@ -181,7 +183,7 @@ class SourceListing:
         With `by_content`, also of what `ContentStamper` reads of them.
         """
         versions = self._version_stamps
-        return versions + self._files.hashes if self.by_content else versions
+        return versions + self._stamper.hashes if self.by_content else versions
 
     def _digest_of(self, stamps: Hashes) -> str:
         digest = xxhash.xxh3_64(ascii(self.catalog.classes).encode())
@@ -191,14 +193,14 @@ class SourceListing:
         return digest.hexdigest()
 
     def digest(self) -> str:
-        """Text for `has_digest`, by which a store knows its source again."""
+        """A digest of all stamps and labels, which a store records for `has_digest`."""
         versions = self._digest_of(self._version_stamps)
         if not self.by_content:
             return versions
-        return _SEPARATOR.join((versions, self._files.inodes, self._digest_of(self.stamps)))
+        return _SEPARATOR.join((versions, self._stamper.inodes, self._digest_of(self.stamps)))
 
     def has_digest(self, digest: str) -> bool:
-        """False once a sample is added, removed, changed, moved or labelled otherwise.
+        """Whether no sample has been added, removed, changed, moved or labelled otherwise.
 
         No file is read if all are the very ones that were there, and nothing has written to them.
         """
@@ -206,6 +208,11 @@ class SourceListing:
         inodes, _, contents = rest.partition(_SEPARATOR)
         if versions != self._digest_of(self._version_stamps):
             return False
-        if not rest or inodes == self._files.inodes:
+        if not rest or inodes == self._stamper.inodes:
             return True
-        return contents == self._digest_of(self._version_stamps + self._files.hashes)
+        return contents == self._digest_of(self._version_stamps + self._stamper.hashes)
+
+
+def ignored_note(count: int, what: str, why: str, example: str) -> tuple[str, ...]:
+    """The note for `count` files or members that were passed over, or none if there are none."""
+    return (f"Ignored {format_count(count, what)}{why}, such as {example}.",) if count else ()

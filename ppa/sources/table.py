@@ -1,4 +1,4 @@
-"""The `table` source: a sample in each row."""
+"""The `table` source: CSV, JSON, Parquet or Arrow files with a sample in each row."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from ppa.sources.labels import encode_labels, is_blank
 from ppa.sources.listing import FileField, RecordReader, SourceListing
 from ppa.sources.paths.search import root_of
 from ppa.sources.tables.csv_layout import CsvDialect
-from ppa.sources.tables.csv_numbers import has_decimal_commas, parse_numeric_column
+from ppa.sources.tables.csv_numbers import has_decimal_commas, parse_numeric_column, stays_text_note
 from ppa.sources.tables.discovery import find_tables
 from ppa.sources.tables.json_rows import parse_json_column
 from ppa.sources.tables.records import InMemoryCellReader, RowGroupCellReader
@@ -52,89 +52,89 @@ def _columns_by_field(source: Table) -> dict[str, str]:
 
 
 def list_table(source: Table, decodable: Sequence[str]) -> SourceListing:
+    """List a `table` source. Cells that end in one of `decodable` are taken for files' names."""
     root, columns = str(root_of(source.path)), _columns_by_field(source)
-    tables, main, base = find_tables(source.path), columns[source.field], source.root or root
+    found, main, base = find_tables(source.path), columns[source.field], source.root or root
     dialect = CsvDialect(source.encoding, source.header, source.separator, source.quoted)
     with DuckDbParser() as parser:
-        opened = (open_table_file(f"{root}/{name}", parser, main, dialect) for name in tables.names)
-        if not (sheets := [sheet for sheet in opened if len(sheet)]):
+        opened = (open_table_file(f"{root}/{name}", parser, main, dialect) for name in found.names)
+        if not (tables := [table for table in opened if len(table)]):
             raise InputError(f"{source.path} has no rows. Pass --data with the table that does.")
         if (paths := source.paths) is None:
-            paths = (main,) if _names_files(sheets[0], main, source.root, decodable) else ()
-        spelt = [sheets[0].name_of(column) for column in paths]
+            paths = (main,) if _names_files(tables[0], main, source.root, decodable) else ()
+        path_columns = [tables[0].name_of(column) for column in paths]
         files = {
-            field: _file_names(sheets, column, source.root, root)
+            field: _file_names(tables, column, source.root, root)
             for field, column in columns.items()
-            if sheets[0].name_of(column) in spelt
+            if tables[0].name_of(column) in path_columns
         }
-        labels = _read_labels(sheets, source.labels, source.classes) if source.labels else ()
+        labels = _read_labels(tables, source.labels, source.classes) if source.labels else ()
         cells = {field: column for field, column in columns.items() if field not in files}
-        records = _cell_reader(sheets, cells, source, base, parser) if cells else None
-    keys = (
-        deduplicate_keys(files[source.field]) if source.field in files else _row_keys(sheets, root)
-    )
+        notes = (*found.notes, *next((table.notes for table in tables if table.notes), ()))
+        records: RecordReader | None = None
+        if cells and (columnar := [it for it in tables if isinstance(it, ColumnarFile)]):
+            records = RowGroupCellReader.of([it for file in columnar for it in file.groups(cells)])
+        elif cells:
+            typed, type_notes = _typed_text_cells(tables, cells, source, parser)
+            notes += tuple(type_notes)
+            records = InMemoryCellReader(np.arange(len(typed)), typed, base)
+    names = files.get(source.field)
+    keys = deduplicate_keys(names) if names else _row_keys(tables, root)
+    spans = tuple(FileField(field, base, string_array(it)).listed() for field, it in files.items())
     catalog = SampleCatalog.of(keys, *labels)
-    spans = tuple(
-        FileField(field, base, string_array(names)).listed() for field, names in files.items()
-    )
-    notes = (*tables.notes, *next((sheet.notes for sheet in sheets if sheet.notes), ()))
-    return SourceListing(catalog, base if source.field in files else root, spans, records, notes)
+    return SourceListing(catalog, base if names else root, spans, records, notes)
 
 
-def _row_keys(sheets: list[TableFile], root: str) -> Iterator[str]:
-    for sheet in sheets:
-        name = os.path.relpath(sheet.path, root)
-        yield from (f"{name}#{row}" for row in range(1, len(sheet) + 1))
+def _row_keys(tables: list[TableFile], root: str) -> Iterator[str]:
+    for table in tables:
+        name = os.path.relpath(table.path, root)
+        yield from (f"{name}#{row}" for row in range(1, len(table) + 1))
 
 
-def _names_files(sheet: TableFile, column: str, root: str | None, endings: Sequence[str]) -> bool:
+def _names_files(table: TableFile, column: str, root: str | None, endings: Sequence[str]) -> bool:
     """Whether most of the first cells name a file that exists, or that a stage would decode."""
 
     def names_a_file(cell: str) -> bool:
         if "\n" in cell.strip() or len(cell) >= _LONGEST_NAME:
             return False
-        folder, name = root or os.path.dirname(sheet.path), as_path(cell)
+        folder, name = root or os.path.dirname(table.path), as_path(cell)
         if name.lower().endswith(tuple(endings)) or is_file(os.path.join(folder, name)):
             return True
         return name.startswith("/") and is_file(folder + name)
 
-    if not isinstance(sheet.values(column, 1)[0], str | None):
+    if not isinstance(table.values(column, 1)[0], str | None):
         return False
-    cells = [
-        it for it in sheet.values(column, _CELLS_CHECKED) if isinstance(it, str) and it.strip()
-    ]
+    first = table.values(column, _CELLS_CHECKED)
+    cells = [it for it in first if isinstance(it, str) and it.strip()]
     return 2 * sum(map(names_a_file, cells)) >= max(len(cells), 1)
 
 
-def _required_values(sheet: TableFile, column: str) -> list[Any]:
+def _required_values(table: TableFile, column: str) -> list[Any]:
     """The values of a column that must have exactly one in each row."""
-    values = sheet.values(column)
+    values = table.values(column)
     for row, value in enumerate(values, 1):
         if is_blank(value):
-            raise InputError(f'{sheet.path}: row {row} has no "{column}". Fill or remove the row.')
+            raise InputError(f'{table.path}: row {row} has no "{column}". Fill or remove the row.')
         if isinstance(value, list | dict | np.ndarray):
             raise InputError(
-                f'{sheet.path}: the column "{column}" holds several values in a cell. '
+                f'{table.path}: the column "{column}" holds several values in a cell. '
                 "List it under extras."
             )
     return values
 
 
 def _file_names(
-    sheets: list[TableFile], column: str, given_root: str | None, root: str
+    tables: list[TableFile], column: str, given_root: str | None, root: str
 ) -> list[str]:
     """The files that a column names, relative to `given_root` or else to `root`."""
     base, names = given_root or root, list[str]()
-    for sheet in sheets:
-        beside = "" if given_root else os.path.dirname(os.path.relpath(sheet.path, root))
-        cells = list(map(as_path, _required_values(sheet, column)))
+    for table in tables:
+        beside = "" if given_root else os.path.dirname(os.path.relpath(table.path, root))
+        cells = list(map(as_path, _required_values(table, column)))
         # Some manifests write /images/a.png for a file below their root.
-        slashed = next((cell for cell in cells if cell.startswith("/")), None)
-        if (
-            slashed
-            and not is_file(slashed)
-            and is_file(os.path.join(base, beside, slashed.lstrip("/")))
-        ):
+        slashed = next((cell for cell in cells if cell.startswith("/")), "")
+        below_root = os.path.join(base, beside, slashed.lstrip("/"))
+        if slashed and not is_file(slashed) and is_file(below_root):
             cells = [cell.lstrip("/") for cell in cells]
         names += [os.path.join(beside, cell) for cell in cells]
     if not is_file(first := os.path.join(base, names[0])):
@@ -142,24 +142,24 @@ def _file_names(
             "Restore it, or correct the source's root" if given_root else "Give the source a root"
         )
         raise InputError(
-            f'{sheets[0].path}: the first file that "{column}" names, {first}, does not exist. '
+            f'{tables[0].path}: the first file that "{column}" names, {first}, does not exist. '
             f"{remedy}: the folder that the names are relative to."
         )
     return names
 
 
 def _read_labels(
-    sheets: list[TableFile], column: str, given: Sequence[str] | None
+    tables: list[TableFile], column: str, given: Sequence[str] | None
 ) -> tuple[np.ndarray, Sequence[str]]:
-    where = f'{sheets[0].path}: the column "{column}"'
-    recorded, values = sheets[0].class_names(column), list[Any]()
-    for sheet in sheets:
-        if (own := sheet.class_names(column)) and (recorded := recorded or own) != own:
+    where = f'{tables[0].path}: the column "{column}"'
+    recorded, values = tables[0].class_names(column), list[Any]()
+    for table in tables:
+        if (own := table.class_names(column)) and (recorded := recorded or own) != own:
             raise InputError(
-                f'{sheet.path} numbers the classes in "{column}" otherwise than the tables before '
+                f'{table.path} numbers the classes in "{column}" otherwise than the tables before '
                 "it. Save them with one list of classes."
             )
-        values += _required_values(sheet, column)
+        values += _required_values(table, column)
     labels, classes = encode_labels(values, where, given if not recorded else None)
     if given and recorded and not set(given).isdisjoint(recorded):
         known = np.flatnonzero((labels >= 0) & (labels < len(recorded)))  # -1 is "no label"
@@ -167,39 +167,23 @@ def _read_labels(
     return labels, given or recorded or classes
 
 
-def _cell_reader(
-    sheets: list[TableFile],
-    columns: dict[str, str],
-    source: Table,
-    folder: str,
-    parser: DuckDbParser,
-) -> RecordReader:
-    """The reader of these columns, by field."""
-    if binary := [sheet for sheet in sheets if isinstance(sheet, ColumnarFile)]:
-        groups, counts = zip(*(pair for s in binary for pair in s.groups(columns)), strict=True)
-        within = np.concatenate([np.arange(count) for count in counts])
-        rows = np.stack([np.repeat(np.arange(len(groups)), counts), within], axis=1)
-        return RowGroupCellReader(rows, list(groups))
-    separators = {s.separator for s in sheets if isinstance(s, CsvFile)}
-    # All files together decide a column's type, so that it is the same in each.
-    spelt = {
-        name: pa.chunked_array([chunk for sheet in sheets for chunk in sheet.column(column).chunks])
-        for name, column in columns.items()
+def _typed_text_cells(
+    tables: list[TableFile], columns: dict[str, str], source: Table, parser: DuckDbParser
+) -> tuple[pa.Table, list[str]]:
+    """These columns of CSV or JSON files, and notes. All files together decide a column's type."""
+    texts = {
+        field: pa.chunked_array([chunk for it in tables for chunk in it.column(column).chunks])
+        for field, column in columns.items()
     }
-    extras = [cells for name, cells in spelt.items() if separators and name != source.field]
-    among_commas = any(map(has_decimal_commas, extras))
-    fields, arrays = [], []
-    for name, cells in spelt.items():
-        if not separators:
-            field, cells = parse_json_column(name, cells, parser)
-        else:
-            if name != source.field:
-                where = f'{source.path}: the column "{columns[name]}"'
-                cells = parse_numeric_column(
-                    cells, where, ";" in separators, source.decimal, among_commas
-                )
-            field = pa.field(name, cells.type)
-        fields.append(field)
-        arrays.append(cells)
-    table = pa.table(arrays, pa.schema(fields))
-    return InMemoryCellReader(np.arange(len(table)), table, folder)
+    if not (separators := {it.separator for it in tables if isinstance(it, CsvFile)}):
+        parsed = [parse_json_column(field, cells, parser) for field, cells in texts.items()]
+        return pa.table([it for _, it in parsed], pa.schema(field for field, _ in parsed)), []
+    extras = {field: cells for field, cells in texts.items() if field != source.field}
+    semicolons, commas = ";" in separators, any(map(has_decimal_commas, extras.values()))
+    notes = []
+    for field, cells in extras.items():
+        where = f'{source.path}: the column "{columns[field]}"'
+        texts[field] = parse_numeric_column(cells, where, semicolons, source.decimal, commas)
+        if texts[field].type == cells.type:
+            notes += stays_text_note(cells, where, semicolons)
+    return pa.table(texts), notes

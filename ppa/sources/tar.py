@@ -1,4 +1,4 @@
-"""Where the members of an uncompressed tar file lie."""
+"""Finding where the members of an uncompressed tar file lie, and noticing damage to it."""
 
 import bisect
 import contextlib
@@ -29,7 +29,7 @@ class TarMember(NamedTuple):
 
 
 class _TarEntry(NamedTuple):
-    """What is kept of a header, since a `TarInfo` takes several times the memory."""
+    """The few values kept of a member's header, since a `TarInfo` takes several times as much."""
 
     offset: int
     size: int
@@ -80,11 +80,14 @@ def _headers(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
 
 
 class TarReader(contextlib.ExitStack):
-    """An open tar file. Within its `with` block, any failure to read it is an error naming it."""
+    """An open tar file, whose members can be listed and read.
+
+    Within its `with` block, any failure to read it is an error that names it.
+    """
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._path, self._place = path, 0
+        self._path, self._offset = path, 0
 
     def __enter__(self) -> "TarReader":
         self.enter_context(self._named_errors())
@@ -109,12 +112,12 @@ class TarReader(contextlib.ExitStack):
 
     @functools.cached_property
     def _seeker(self) -> IO[bytes]:
-        """For links' targets: at a URL, each jump in `_file` would fetch megabytes."""
+        """A second handle, for links' targets: at a URL, each jump in `_file` fetches megabytes."""
         return self.enter_context(storage_path(self._path).open("rb", tarfile.BLOCKSIZE))
 
     @functools.cached_property
     def _entries(self) -> dict[str, list[_TarEntry]]:
-        """By name, in the file's order. Only a tar file that has links pays for this."""
+        """All headers by name, in the file's order. Only a tar file with links pays for this."""
         entries = defaultdict[str, list[_TarEntry]](list)
         with storage_path(self._path).open("rb") as file:
             for header in _headers(file):
@@ -124,7 +127,7 @@ class TarReader(contextlib.ExitStack):
         return {".": [_FOLDER], **entries}
 
     def _through_folders(self, name: str) -> str:
-        """With the first of its folders that is a symbolic link replaced by the target."""
+        """Replace the first of a name's folders that is a symbolic link by its target."""
         parts = name.split("/")
         for depth in range(1, len(parts)):
             entry = self._entries.get("/".join(parts[:depth]), [_FOLDER])[-1]
@@ -153,9 +156,9 @@ class TarReader(contextlib.ExitStack):
         return None
 
     def members(self) -> Iterator[TarMember]:
-        """All but folders and links to folders, in order."""
+        """The members in order, without folders and links to folders."""
         for header in _headers(self._file):
-            self._place, own = header.offset_data, _normalize_name(header.name)
+            self._offset, own = header.offset_data, _normalize_name(header.name)
             if (
                 header.islnk()
                 and _normalize_name(header.linkname) == own
@@ -184,7 +187,7 @@ class TarReader(contextlib.ExitStack):
 
     def read(self, member: TarMember, most: int) -> bytes:
         """The start of a member. It is quickest for the one that `members` has just given."""
-        file = self._file if member.offset == self._place else self._seeker
+        file = self._file if member.offset == self._offset else self._seeker
         file.seek(member.offset)
         if len(data := file.read(size := min(member.size, most))) < size:
             raise tarfile.ReadError("it ends early")

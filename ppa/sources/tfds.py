@@ -1,4 +1,4 @@
-"""The `tfds` source. It needs no TensorFlow, and leaves decoding to a stage of ours."""
+"""The `tfds` source: a dataset that tensorflow-datasets has prepared, read without TensorFlow."""
 
 import functools
 import os
@@ -88,10 +88,10 @@ def _index_records(path: str, kind: str, count: int) -> NDArray[np.uint64]:
 
 @dataclass(frozen=True)
 class TfdsReader(RecordReader):
-    """The records of a prepared dataset.
+    """Reads a prepared TFDS dataset's examples, and leaves their media encoded.
 
     `rows` has each sample's file, and then a TFRecord's offset, length and checksum, or an
-    ArrayRecord's number, 0 and its file's `signature`.
+    ArrayRecord's number, 0 and its `file_signature`.
     """
 
     kind: str
@@ -124,7 +124,7 @@ class TfdsReader(RecordReader):
 
     @functools.cached_property
     def _reader(self) -> Callable[[str, int, int], Any]:
-        """One for each process and thread, since a reader has a place."""
+        """Opens an ArrayRecord file once for each process and thread, as a reader has a cursor."""
         return functools.lru_cache(_OPEN_READERS)(lambda path, *_: _open_array_record(path))
 
     def _record(self, path: str, place: int, length: int, check: int) -> bytes:

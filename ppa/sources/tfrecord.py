@@ -1,4 +1,4 @@
-"""TFRecord files. A record is its length, a checksum of that, its bytes, and their checksum."""
+"""Reading TFRecord files: each record is its length, its bytes, and a checksum after each."""
 
 import os
 import struct
@@ -66,7 +66,7 @@ def scan_records(path: str) -> Iterator[tuple[int, int, int]]:
 
 
 def read_record(path: str, offset: int, length: int, crc: int) -> bytes:
-    """The checksum is the one that was listed, so a file that was replaced fails it too."""
+    """Read a record, and check it against the listed checksum, which a replaced file fails too."""
     if is_url(path):
         data = Url(path).read(offset, length)
     else:

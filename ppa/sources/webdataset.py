@@ -1,12 +1,12 @@
-"""The `webdataset` source. Its members are read in place, by their offsets in the tar files."""
+"""The `webdataset` source: tar files whose members are read in place, by their offsets."""
 
 import array
 import contextlib
+import functools
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -19,23 +19,22 @@ from ppa.sources.catalog import SampleCatalog, deduplicate_keys, iter_strings, s
 from ppa.sources.file_hashes import CHECKED_BYTES, changed_error, file_signature
 from ppa.sources.files import normalize_extensions
 from ppa.sources.labels import encode_labels
-from ppa.sources.listing import FileField, SourceListing
+from ppa.sources.listing import FileField, SourceListing, ignored_note
 from ppa.sources.paths import held_out
 from ppa.sources.paths.search import find_containers, mixed_parts_error, root_of
 from ppa.sources.paths.walk import is_hidden_or_junk
 from ppa.sources.tar import TarMember, TarReader
 from ppa.storage.locations import Location, Url, is_url, storage_path
 from ppa.storage.read_pool import LARGE_READS_IN_FLIGHT, threaded_map
-from ppa.units import format_count
 
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
 ENDINGS = (".tar", *_COMPRESSED)
 """Compressed files are among them so that they are refused, and not passed over."""
-_PACKED = re.compile(f"({'|'.join(map(re.escape, _COMPRESSED))})$", re.I)
+_COMPRESSED_ENDING = re.compile(f"({'|'.join(map(re.escape, _COMPRESSED))})$", re.I)
 
 
 class SampleMember(NamedTuple):
-    """A sample's member, with its first bytes if they were asked for."""
+    """A tar member that belongs to a sample, with its first bytes if they were asked for."""
 
     member: TarMember
     start: bytes
@@ -43,6 +42,7 @@ class SampleMember(NamedTuple):
 
 SampleMembers = dict[str, SampleMember]
 """By ending."""
+Endings = tuple[str, ...]
 
 
 def iter_tar_samples(
@@ -77,9 +77,7 @@ def iter_tar_samples(
         yield stem, members
 
 
-def _choose_member(
-    path: str, stem: str, members: SampleMembers, endings: tuple[str, ...]
-) -> SampleMember:
+def _choose_member(path: str, stem: str, members: SampleMembers, endings: Endings) -> SampleMember:
     exact = [ending for ending in members if ending in endings]
     found = exact or [ending for ending in members if not endings or ending.endswith(endings)]
     if len(found) != 1:
@@ -103,26 +101,23 @@ def _read_label(path: str, found: SampleMember) -> str:
     )
 
 
-@dataclass
 class _TarScan:
-    """The samples of one tar file, held in arrays."""
+    """The keys, labels and byte ranges of the samples in one tar file, held in arrays.
 
-    path: str
-    fields: list[tuple[str, ...]]
-    """Each field's endings."""
-    label: tuple[str, ...]
-    rows: "array.array[int]" = field(default_factory=lambda: array.array("Q"))
-    """For each sample and field: the offset, the length and the check of `FileField`."""
-    labels: list[str] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)
+    `fields` has each field's endings, and `label` those of the label's member.
+    """
 
-    def run(self, name: str) -> "_TarScan":
-        before = self._version()
-        self.keys = string_array(deduplicate_keys(f"{name}/{stem}" for stem in self._stems(before)))
-        if self._version() != before:
+    def __init__(self, root: str, name: str, fields: list[Endings], label: Endings) -> None:
+        self.path = f"{root}/{name}"
+        self.rows = array.array("Q")
+        """For each sample and field: the offset, the length and the check of `FileField`."""
+        self.labels: list[str] = []
+        self.passed_over: list[str] = []
+        self.version = self._version()
+        keys = (f"{name}/{stem}" for stem in self._scan(fields, label))
+        self.keys = string_array(deduplicate_keys(keys))
+        if self._version() != self.version:
             raise changed_error(self.path)
-        self.version = before
-        return self
 
     def _version(self) -> tuple[int, ...]:
         if not is_url(self.path):
@@ -131,26 +126,24 @@ class _TarScan:
             return status
         raise changed_error(self.path)
 
-    def _stems(self, version: tuple[int, ...]) -> Iterator[str]:
+    def _scan(self, fields: list[Endings], label: Endings) -> Iterator[str]:
         path, remote = self.path, is_url(self.path)
         for stem, members in iter_tar_samples(
-            path, lambda ending: remote or ending.endswith(self.label), self.passed_over.append
+            path, lambda ending: remote or ending.endswith(label), self.passed_over.append
         ):
-            for endings in self.fields:
+            for endings in fields:
                 member, start = _choose_member(path, stem, members, endings)
-                check = xxhash.xxh3_64_intdigest(start) if remote else version[0]
+                check = xxhash.xxh3_64_intdigest(start) if remote else self.version[0]
                 self.rows.extend((member.offset, member.size, check))
-            if self.label:
-                self.labels.append(
-                    _read_label(path, _choose_member(path, stem, members, self.label))
-                )
+            if label:
+                self.labels.append(_read_label(path, _choose_member(path, stem, members, label)))
             yield stem
 
 
 def _without_compressed_copies(names: list[str]) -> list[str]:
-    """Without the compressed files that lie beside what was unpacked from them."""
-    listed = set(names)
-    return [it for it in names if not (_PACKED.search(it) and _PACKED.sub(".tar", it) in listed)]
+    """Leave out the compressed files that lie beside what was unpacked from them."""
+    unpacked = {name for name in names if name.endswith(".tar")}
+    return [n for n in names if n in unpacked or _COMPRESSED_ENDING.sub(".tar", n) not in unpacked]
 
 
 def _refuse_mixed_parts(root: Location, names: list[str], scans: list[_TarScan]) -> None:
@@ -168,17 +161,13 @@ def _refuse_mixed_parts(root: Location, names: list[str], scans: list[_TarScan])
 
 
 def list_tars(source: WebDataset, decodable: Sequence[str]) -> SourceListing:
-    root, names = (
-        str(root_of(source.path)),
-        _without_compressed_copies(find_containers(source.path, ENDINGS)),
-    )
+    """List a `webdataset` source. `decodable` are the field's endings if it names none."""
+    root = str(root_of(source.path))
+    names = _without_compressed_copies(find_containers(source.path, ENDINGS))
     wanted = {source.field: normalize_extensions(source.endings or decodable)}
     wanted |= {extra: normalize_extensions([extra]) for extra in source.extras}
     label = normalize_extensions([source.labels] if source.labels else [])
-
-    def scan(name: str) -> _TarScan:
-        return _TarScan(f"{root}/{name}", list(wanted.values()), label).run(name)
-
+    scan = functools.partial(_TarScan, root, fields=list(wanted.values()), label=label)
     # A thread would go on scanning a large local file after Ctrl-C.
     scans = list(
         threaded_map(scan, names, LARGE_READS_IN_FLIGHT) if is_url(root) else map(scan, names)
@@ -187,9 +176,8 @@ def list_tars(source: WebDataset, decodable: Sequence[str]) -> SourceListing:
         raise InputError(f"{source.path} holds no samples. Pass --data with the files that do.")
     _refuse_mixed_parts(storage_path(root), names, scans)
     labels = [label for it in scans for label in it.labels]
-    classes = (
-        encode_labels(labels, f'the member "{source.labels}"', source.classes) if labels else ()
-    )
+    where = f'the member "{source.labels}"'
+    classes = encode_labels(labels, where, source.classes) if labels else ()
     catalog = SampleCatalog.of((key for it in scans for key in iter_strings(it.keys)), *classes)
 
     tars = np.repeat(np.arange(len(names)), counts)
@@ -201,7 +189,5 @@ def list_tars(source: WebDataset, decodable: Sequence[str]) -> SourceListing:
         for n, field in enumerate(wanted)
     )
     others = [f"{it.path}/{name}" for it in scans for name in it.passed_over]
-    note = f"Ignored {format_count(len(others), 'member')} with no ending, such as"
-    return SourceListing(
-        catalog, root, spans, notes=tuple(f"{note} {name}." for name in others[:1])
-    )
+    notes = ignored_note(len(others), "member", " with no ending", "".join(others[:1]))
+    return SourceListing(catalog, root, spans, notes=notes)

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_source_types import framed, masked_crc
 
 import ppa
 from ppa.sources.tfrecord import checksum, read_record, scan_records
+from source_checks import framed, masked_crc
 
 RECORDS = [b"", b"first", bytes(range(40))]
 FILE = b"".join(map(framed, RECORDS))

@@ -1,4 +1,4 @@
-"""A folder with a bundled spec and generated data for it."""
+"""Writing the folder of `ppa demo`: a bundled spec, and generated data for it."""
 
 import functools
 import re
@@ -17,6 +17,8 @@ from ppa.sources.demo import images, pages, waves
 
 
 class DemoDataset(NamedTuple):
+    """A generated dataset: the function that makes each file, their number and their kind."""
+
     make: Callable[[np.random.Generator], bytes]
     files: int
     ending: str
@@ -40,7 +42,6 @@ _CLASSES = 4
 
 
 def _write_if_absent(path: Path, make: Callable[[], bytes]) -> None:
-    """A file that is already there stays as it is."""
     if not path.exists():
         partial = path.with_name(f".{path.name}")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -64,8 +65,9 @@ def _generate(data: DemoDataset, folder: Path, progress: Progress) -> None:
 
 
 def write_demo(name: str, folder: Path, generate: bool, progress: Progress) -> Path:
-    """Returns the spec's path."""
-    text, spec = bundled_spec_text(name), folder / f"{'generated-' * generate}{name}.yaml"
+    """Write a demo's spec and, if `generate`, its data. Returns the spec's path."""
+    text = bundled_spec_text(name)
+    spec = folder / (f"generated-{name}.yaml" if generate else f"{name}.yaml")
     try:
         if generate:
             text = text.replace("path: ", "path: generated-")

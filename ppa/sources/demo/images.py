@@ -1,4 +1,4 @@
-"""Photo-like images."""
+"""Generating photo-like images for the demos."""
 
 import io
 import struct
@@ -47,7 +47,7 @@ def large_png(random: np.random.Generator) -> bytes:
 
 
 def png16(pixels: NDArray[np.uint16]) -> bytes:
-    """Pillow writes no 16-bit colour. Each row is stored as its difference from the one above."""
+    """Encode a 16-bit colour PNG, which Pillow can't. Rows are stored as differences."""
     height, width, _ = pixels.shape
     rows = pixels.astype(">u2").reshape(height, -1).view(np.uint8)
     filtered = np.insert(np.diff(rows, axis=0, prepend=np.uint8(0)), 0, 2, axis=1)

@@ -1,4 +1,4 @@
-"""Web pages in a made-up language, and a byte-pair vocabulary for it."""
+"""Generating web pages in a made-up language, and a byte-pair vocabulary for it."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""Speech-like audio, and mains voltage and current."""
+"""Generating speech-like audio, and recordings of mains voltage and current."""
 
 import io
 

@@ -1,4 +1,7 @@
-"""Globs, lists such as `{a,b}` and ranges such as `{000..127}`, matched one name at a time."""
+"""Globs, lists such as `{a,b}` and ranges such as `{000..127}`, matched one name at a time.
+
+So a walk skips folders in which nothing can match, and no long range is ever expanded.
+"""
 
 import fnmatch
 import glob
@@ -37,6 +40,8 @@ def escape(name: str) -> str:
 
 @dataclass(frozen=True)
 class _NumberRange:
+    """A range in a glob, such as `{000..127}`, and the width that its numbers are padded to."""
+
     numbers: range
     width: int
 
@@ -46,7 +51,7 @@ class _NumberRange:
         numbers = range(int(first), int(last) + sign, sign * int(step or 1))
         return cls(numbers, len(first if sign > 0 else last))
 
-    def spell(self, number: int) -> str:
+    def format(self, number: int) -> str:
         return str(number).zfill(self.width)
 
 
@@ -70,12 +75,15 @@ class _GlobSegment:
             if (digits := _DIGITS.match(name, start)) and self._globs[piece](name[:start]):
                 for stop in range(start + span.width, digits.end() + 1):
                     number = int(spelt := name[start:stop])
-                    if number in span.numbers and span.spell(number) == spelt:
+                    if number in span.numbers and span.format(number) == spelt:
                         yield from ((number, *it) for it in self.matches(name[stop:], piece + 1))
 
 
 class GlobPattern:
-    """A relative pattern without lists. If it ends in no wildcard, it may name whole folders."""
+    """One relative glob, with ranges but no `{a,b}` lists, matched a path's name at a time.
+
+    If it ends in no wildcard, it may name whole folders.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -90,28 +98,28 @@ class GlobPattern:
             self._segments.append(_GlobSegment("**"))
 
     def _next(
-        self, states: MatchStates, name: str, is_litter: bool
+        self, states: MatchStates, name: str, hidden: bool
     ) -> Iterator[tuple[int, RangeNumbers]]:
         for used, numbers in states:
             for place in range(used, len(self._segments)):
                 segment = self._segments[place]
                 if segment.text != "**":
-                    if not (is_litter and segment.is_wild):
+                    if not (hidden and segment.is_wild):
                         yield from ((place + 1, numbers + it) for it in segment.matches(name))
                     break
-                if not is_litter:
+                if not hidden:
                     yield from ((place, numbers), (place + 1, numbers))
 
-    def inside(self, states: MatchStates, folder: str, is_litter: bool) -> MatchStates:
-        """The states within a folder; none if nothing there can match. Wildcards skip litter."""
-        following = self._next(states, folder, is_litter)
+    def inside(self, states: MatchStates, folder: str, hidden: bool) -> MatchStates:
+        """The states within a folder; none if nothing there can match. Wildcards skip `hidden`."""
+        following = self._next(states, folder, hidden)
         return frozenset(it for it in following if it[0] < len(self._segments))
 
-    def file_matches(self, states: MatchStates, name: str, is_litter: bool) -> list[RangeNumbers]:
+    def file_matches(self, states: MatchStates, name: str, hidden: bool) -> list[RangeNumbers]:
         """The numbers of each way in which a file matches."""
         if not self.text:  # a whole folder, the usual case, needs no matching
-            return [] if is_litter else [()]
-        return [it for used, it in self._next(states, name, is_litter) if used >= self._named]
+            return [] if hidden else [()]
+        return [it for used, it in self._next(states, name, hidden) if used >= self._named]
 
     def selects_by_name(self, key: str) -> bool:
         """Whether it says how this file's name ends, as `*.img` does, and `*` or a folder don't."""
@@ -120,7 +128,7 @@ class GlobPattern:
 
     @property
     def count(self) -> int:
-        """How many names `spellings` gives."""
+        """How many names `expansions` gives."""
         return math.prod(len(span.numbers) for span in self.ranges)
 
     def _combinations(self, first: int = 0) -> Iterator[RangeNumbers]:
@@ -131,17 +139,17 @@ class GlobPattern:
         for number in self.ranges[first].numbers:
             yield from ((number, *rest) for rest in self._combinations(first + 1))
 
-    def _spell(self, numbers: RangeNumbers) -> str:
-        spelt = map(_NumberRange.spell, self.ranges, numbers)
-        return _RANGE.sub(lambda _: next(spelt), self.text)
+    def _expand(self, numbers: RangeNumbers) -> str:
+        digits = map(_NumberRange.format, self.ranges, numbers)
+        return _RANGE.sub(lambda _: next(digits), self.text)
 
-    def spellings(self) -> Iterator[str]:
+    def expansions(self) -> Iterator[str]:
         """Its text with each number of its ranges."""
-        return map(self._spell, self._combinations())
+        return map(self._expand, self._combinations())
 
     def missing(self, matched: set[RangeNumbers]) -> str | None:
-        """The first spelling whose numbers are not among these."""
-        return next((self._spell(it) for it in self._combinations() if it not in matched), None)
+        """The first expansion whose numbers are not among these."""
+        return next((self._expand(it) for it in self._combinations() if it not in matched), None)
 
 
 def _first_list(text: str) -> tuple[int, int, Iterable[str]] | None:
@@ -159,11 +167,8 @@ def _first_list(text: str) -> tuple[int, int, Iterable[str]] | None:
             if not depth:
                 break
         if not depth and len(cuts) > 2:
-            return (
-                start,
-                cuts[-1] + 1,
-                [text[a + 1 : b].strip() for a, b in itertools.pairwise(cuts)],
-            )
+            choices = [text[a + 1 : b].strip() for a, b in itertools.pairwise(cuts)]
+            return start, cuts[-1] + 1, choices
     return None
 
 
@@ -175,23 +180,23 @@ def _alternatives(text: str) -> list[list[GlobPattern]]:
     groups: dict[str, list[GlobPattern]] = {}
     waiting, made = [(text, "")], 0
     while waiting:
-        spelt, group = waiting.pop()
-        if not (found := _first_list(spelt)):
-            groups.setdefault(group or spelt, []).append(GlobPattern(spelt))
+        pattern, group = waiting.pop()
+        if not (found := _first_list(pattern)):
+            groups.setdefault(group or pattern, []).append(GlobPattern(pattern))
             if (made := made + 1) > MOST_ALTERNATIVES:
                 raise InputError(
                     f"{text} has over {MOST_ALTERNATIVES:,} choices. Use a range or a wildcard."
                 )
             continue
         start, end, choices = found
-        if not group and glob.has_magic(spelt[:start]):
-            group = spelt
-        waiting += [(spelt[:start] + it + spelt[end:], group) for it in reversed(list(choices))]
+        if not group and glob.has_magic(pattern[:start]):
+            group = pattern
+        waiting += [(pattern[:start] + it + pattern[end:], group) for it in choices][::-1]
     return list(groups.values())
 
 
 class GlobMatcher:
-    """All that a source's path asks for below its root. It keeps track of what has been found."""
+    """Matches files against a whole glob, and notes which of its choices have matched none."""
 
     def __init__(self, text: str) -> None:
         self.patterns: list[GlobPattern] = []
@@ -204,22 +209,22 @@ class GlobMatcher:
             (n, frozenset({(0, ())})) for n in range(len(self.patterns))
         )
 
-    def inside(self, progress: MatchProgress, folder: str, is_litter: bool) -> MatchProgress:
-        """Empty if nothing in the folder can match."""
-        states = ((n, self.patterns[n].inside(it, folder, is_litter)) for n, it in progress)
+    def inside(self, progress: MatchProgress, folder: str, hidden: bool) -> MatchProgress:
+        """The progress within a subfolder. It is empty if nothing there can match."""
+        states = ((n, self.patterns[n].inside(it, folder, hidden)) for n, it in progress)
         return tuple(pair for pair in states if pair[1])
 
     def matches(
-        self, progress: MatchProgress, name: str, is_litter: bool
+        self, progress: MatchProgress, name: str, hidden: bool
     ) -> list[tuple[int, RangeNumbers]]:
         """Each pattern that matches a file, with its numbers."""
         return [
             (n, numbers)
             for n, states in progress
-            for numbers in self.patterns[n].file_matches(states, name, is_litter)
+            for numbers in self.patterns[n].file_matches(states, name, hidden)
         ]
 
-    def count(self, matches: list[tuple[int, RangeNumbers]]) -> None:
+    def record(self, matches: list[tuple[int, RangeNumbers]]) -> None:
         """Note that a file with these matches is part of the source."""
         for n, numbers in matches:
             self._matched[n].add(numbers)

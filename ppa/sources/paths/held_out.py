@@ -1,4 +1,7 @@
-"""Telling training data from held-out data by the names of folders and files."""
+"""Telling training data from held-out data by the names of folders and files.
+
+A name's purpose is `train`, `val` or `test`. A part is a folder or file that has one.
+"""
 
 import re
 from collections import defaultdict
@@ -79,12 +82,12 @@ def training_part(names: Iterable[str]) -> str | None:
 
 
 def purposes_named(pattern: str) -> set[str]:
-    """All that a glob speaks of, as `{train,val}/*.jpg` does of two. Mixing those is meant."""
+    """The purposes that a glob names, and so means to mix, as `{train,val}/*.jpg` does."""
     return purposes(re.split("[/,{}]", pattern))
 
 
 def _held_out_beside_unnamed(siblings: Collection[str]) -> list[str]:
-    """Such as `val` beside `cat` and `dog`, or `photos_test` beside `photos`."""
+    """Held-out names among others: `val` beside `cat`, or `photos_test` beside `photos`."""
     held = [name for name in siblings if purpose_of(name) in ("val", "test")]
     if not held or "control" in map(str.lower, siblings):  # whose partner is the class `test`
         return []
@@ -120,10 +123,10 @@ def _repeats_siblings(inside: Mapping[str, set[str]], prefix: str) -> list[str]:
     )
 
 
-def mixed_folders(keys: Iterable[str], meant: Collection[str] = ()) -> list[str]:
+def mixed_folders(keys: Iterable[str], allowed: Collection[str] = ()) -> list[str]:
     """Folders, at any depth, by which these files would mix training and held-out data.
 
-    One alone is a held-out folder among others. Those whose purposes are all `meant` don't count.
+    One alone is a held-out folder among others. Those whose purposes are all `allowed` don't count.
     """
     inside = _subfolders(keys)
     top = ""
@@ -133,26 +136,26 @@ def mixed_folders(keys: Iterable[str], meant: Collection[str] = ()) -> list[str]
         names = parts_among(inside[prefix]) or _repeats_siblings(inside, prefix)
         if not names and prefix == top:  # further down, `test` is as often a name like any other
             names = _held_out_beside_unnamed(inside[prefix])
-        if not purposes(names) <= set(meant):
+        if not purposes(names) <= set(allowed):
             return [prefix + name for name in names]
     return []
 
 
-def mixed_files(names: Iterable[str], meant: Collection[str] = ()) -> list[str]:
+def mixed_files(names: Iterable[str], allowed: Collection[str] = ()) -> list[str]:
     """A file of each purpose, if samples in one folder are named alike but for their purposes."""
     alike = defaultdict[tuple[str, ...], dict[str, str]](dict)
     for name in filter(_HINT.search, names):
         purpose, others = _parse_name(name)
         if purpose:
             alike[others].setdefault(purpose, name)
-    mixed = (it for it in alike.values() if len(it) > 1 and not it.keys() <= set(meant))
+    mixed = (it for it in alike.values() if len(it) > 1 and not it.keys() <= set(allowed))
     return sorted(next(mixed, {}).values())
 
 
-def mixed_containers(names: Collection[str], meant: Collection[str] = ()) -> list[str]:
+def mixed_containers(names: Collection[str], allowed: Collection[str] = ()) -> list[str]:
     """A file of each purpose, if these tables or tar files mix training and held-out data."""
     examples = {purpose: name for name in reversed(list(names)) if (purpose := purpose_of(name))}
-    if examples.keys() <= set(meant):
+    if examples.keys() <= set(allowed):
         return []
     if len(examples) > 1:
         return sorted(examples.values())

@@ -26,16 +26,16 @@ def root_of(path: str, ask: bool = True) -> Location:
     """
     if is_url(path):
         url = Url(path)
-        while url != url.parent and _is_open(url.text.split("/", 3)[3], path):
+        while url != url.parent and _is_in_pattern(url.text.split("/", 3)[3], path):
             url = url.parent
         return url.parent if ask and url.text == path and url.is_file() else url
     root = Path(path)
-    while not os.path.isdir(root) and (_is_open(str(root), path) or os.path.isfile(root)):
+    while not os.path.isdir(root) and (_is_in_pattern(str(root), path) or os.path.isfile(root)):
         root = root.parent
     return root
 
 
-def _is_open(start: str, path: str) -> bool:
+def _is_in_pattern(start: str, path: str) -> bool:
     """Whether the start of a path is a pattern, or ends within a list such as `{a/b,c}`."""
     return is_pattern(start) or (start.count("{") > start.count("}") and is_pattern(path))
 
@@ -49,14 +49,14 @@ def pattern_of(path: str) -> str:
 
 
 class FileSearch:
-    """The wanted files of a folder, a glob or a single path, relative to its root and sorted.
+    """Iterates over the wanted files of a folder, glob or single path, locally or at a URL.
 
-    A URL gives the same keys in the same order as a folder of the same files.
+    They are sorted, and relative to `root`. A URL gives the same keys as a folder of its files.
     """
 
     def __init__(self, path: str, is_wanted: IsWanted | None = None) -> None:
         self.path, self.root, self.pattern = path, root_of(path), pattern_of(path)
-        self.selection = GlobMatcher(self.pattern)
+        self.matcher = GlobMatcher(self.pattern)
         self._is_wanted = is_wanted or (lambda key: True)
         self._has_unwanted = False
         self.statuses: dict[str, ObjectStatus] = {}
@@ -71,42 +71,42 @@ class FileSearch:
         for key in self._objects(self.root) if isinstance(self.root, Url) else self._files():
             found = True
             yield key
-        first, *others = self.selection.patterns
+        first, *others = self.matcher.patterns
         is_plain_glob = not (others or first.ranges)
         if not found and (self._has_unwanted or is_plain_glob):
             return  # the caller says what it was looking for
-        if missing := self.selection.missing():
-            raise self._lacks(missing)
+        if missing := self.matcher.missing():
+            raise self._missing_name_error(missing)
 
-    def _lacks(self, name: str) -> InputError:
+    def _missing_name_error(self, name: str) -> InputError:
         return InputError(
             f"{self.root / name} does not exist, or has no samples. Restore it, or correct the "
             "range or list in the source's path."
         )
 
-    def _absent(self) -> InputError:
+    def _missing_root_error(self) -> InputError:
         return InputError(
             f"{self.root} does not exist. Correct the source's path, or pass --data PATH."
         )
 
-    def _takes(self, key: str) -> bool:
+    def _accepts(self, key: str) -> bool:
         self._has_unwanted |= not (wanted := self._is_wanted(key))
         return wanted
 
     def _files(self) -> Iterator[str]:
         if not os.path.isdir(root := str(self.root)):
-            raise self._absent()
+            raise self._missing_root_error()
         if os.path.isfile(self.path):  # whose folder need not be listed
-            self.selection.count([(0, ())])
-            return filter(self._takes, [os.path.basename(self.path)])
-        walk = FolderWalk(root, self.selection, self._takes)
+            self.matcher.record([(0, ())])
+            return filter(self._accepts, [os.path.basename(self.path)])
+        walk = FolderWalk(root, self.matcher, self._accepts)
         self.stores, self.passed_over = walk.stores, walk.passed_over
         return iter(walk)
 
     def _objects(self, root: Url) -> Iterator[str]:
         listed = self._objects_by_name(root) or root.find()
         if not listed:
-            raise self._absent()
+            raise self._missing_root_error()
         names_in = defaultdict[str, list[str]](list)
         for key in listed:
             names_in[key[: key.rfind("/") + 1]].append(key.rpartition("/")[2])
@@ -115,25 +115,25 @@ class FileSearch:
 
         @functools.lru_cache(1)
         def progress_in(folder: str) -> MatchProgress:
-            progress = self.selection.start
+            progress = self.matcher.start
             for name in folder.split("/") if folder else ():
-                progress = self.selection.inside(progress, name, is_hidden_or_junk(name))
+                progress = self.matcher.inside(progress, name, is_hidden_or_junk(name))
             return progress
 
         for key in sorted(listed, key=lambda key: key.split("/")):
             folder, _, name = key.rpartition("/")
-            found = self.selection.matches(progress_in(folder), name, is_hidden_or_junk(name))
-            if found and not key.startswith(stores) and self._takes(key):
-                self.selection.count(found)
+            found = self.matcher.matches(progress_in(folder), name, is_hidden_or_junk(name))
+            if found and not key.startswith(stores) and self._accepts(key):
+                self.matcher.record(found)
                 self.statuses[key] = listed[key]
                 yield key
 
     def _objects_by_name(self, root: Url) -> dict[str, ObjectStatus]:
-        """Those that a path without wildcards names, which a server need not be able to list.
+        """Ask for the objects that a path without wildcards names, which needs no right to list.
 
-        It is empty if the path has wildcards, or names folders.
+        The result is empty if the path has wildcards, or names folders.
         """
-        patterns = self.selection.patterns
+        patterns = self.matcher.patterns
         if any(it.is_wild for it in patterns):
             return {}
         if sum(it.count for it in patterns) > MOST_OBJECTS_BY_NAME:
@@ -141,17 +141,15 @@ class FileSearch:
                 f"{self.path} names over {MOST_OBJECTS_BY_NAME:,} objects. Correct the range, or "
                 "use a wildcard."
             )
-        names, found = (
-            (name for it in patterns for name in it.spellings()),
-            dict[str, ObjectStatus](),
-        )
-        # In growing lots, so that a range which is far too long is soon found out.
-        while lot := list(itertools.islice(names, _FIRST_ASKED + 8 * len(found))):
-            found |= root.statuses(lot)
-            if gone := next((name for name in lot if name not in found), None):
+        names = (name for it in patterns for name in it.expansions())
+        found: dict[str, ObjectStatus] = {}
+        # In growing batches, so that a range which is far too long is soon found out.
+        while batch := list(itertools.islice(names, _FIRST_ASKED + 8 * len(found))):
+            found |= root.statuses(batch)
+            if gone := next((name for name in batch if name not in found), None):
                 if _has_objects(root / gone):
                     return {}
-                raise self._lacks(gone)
+                raise self._missing_name_error(gone)
         return found
 
 
@@ -182,7 +180,7 @@ def mixed_parts_error(root: Location, names: list[str], remedy: str) -> InputErr
 def find_containers(
     path: str, endings: tuple[str, ...], is_wanted: IsWanted | None = None
 ) -> list[str]:
-    """The files that each hold many samples, such as tables."""
+    """Find the files that each hold many samples, such as tables. Refuses mixed parts."""
     search = FileSearch(
         path, lambda name: name.lower().endswith(endings) and (not is_wanted or is_wanted(name))
     )

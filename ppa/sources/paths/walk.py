@@ -1,4 +1,4 @@
-"""Walking a local folder: through links, never round a loop, and past stores and litter."""
+"""Walking a local folder: through links, never round a loop, and past stores and hidden files."""
 
 import mimetypes
 import os
@@ -19,7 +19,7 @@ _Inode = tuple[int, int]
 
 
 def is_hidden_or_junk(name: str) -> bool:
-    """Whether it is hidden, or what a system leaves in folders."""
+    """Whether a name is hidden, or is one that a system leaves in folders, as `Thumbs.db` is."""
     return name.startswith((".", "~$")) or name.lower() in _JUNK_NAMES
 
 
@@ -42,7 +42,7 @@ def _folders_above(path: str) -> frozenset[_Inode]:
 
 @dataclass
 class _OpenFolder:
-    """A folder that is being walked."""
+    """A folder on the walk's stack, with the entries that are still to be looked at."""
 
     prefix: str
     inode: _Inode
@@ -54,16 +54,16 @@ class _OpenFolder:
 
 
 class FolderWalk:
-    """The wanted files below a folder that a selection matches, relative and sorted."""
+    """Iterates over the wanted files below a local folder that a glob matches, sorted."""
 
-    def __init__(self, root: str, selection: GlobMatcher, is_wanted: Callable[[str], bool]) -> None:
-        self._root, self._selection, self._is_wanted = root, selection, is_wanted
+    def __init__(self, root: str, matcher: GlobMatcher, is_wanted: Callable[[str], bool]) -> None:
+        self._root, self._matcher, self._is_wanted = root, matcher, is_wanted
         self.stores: list[str] = []
         self.passed_over: list[str] = []
         """Links to themselves, pipes and devices: names that stand for no data."""
         self._found = 0
         self._prefix_of: dict[_Inode, str] = {}
-        self._barren: set[tuple[_Inode, MatchProgress]] = set()
+        self._without_matches: set[tuple[_Inode, MatchProgress]] = set()
 
     def __iter__(self) -> Iterator[str]:
         try:
@@ -75,42 +75,41 @@ class FolderWalk:
             ) from None
 
     def _keys(self) -> Iterator[str]:
-        visits = self._enter(self._root, "", self._selection.start, _folders_above(self._root))
-        while visits:
-            visit = visits[-1]
-            for entry in visit.entries:
-                key, litter = visit.prefix + entry.name, is_hidden_or_junk(entry.name)
-                kind = self._kind(entry, key, visit)
+        stack = self._enter(self._root, "", self._matcher.start, _folders_above(self._root))
+        while stack:
+            folder = stack[-1]
+            for entry in folder.entries:
+                key, hidden = folder.prefix + entry.name, is_hidden_or_junk(entry.name)
+                kind = self._kind(entry, key, folder)
                 if kind == stat.S_IFDIR:
-                    if progress := self._selection.inside(visit.progress, entry.name, litter):
+                    if progress := self._matcher.inside(folder.progress, entry.name, hidden):
                         linked = _folders_above(entry.path) if entry.is_symlink() else ()
-                        visits += self._enter(
-                            entry.path, f"{key}/", progress, visit.above.union(linked)
-                        )
+                        above = folder.above.union(linked)
+                        stack += self._enter(entry.path, f"{key}/", progress, above)
                         break
-                elif kind and (found := self._matches(key, entry.name, visit)):
+                elif kind and (found := self._matches(key, entry.name, folder)):
                     if kind != stat.S_IFREG:
                         self.passed_over.append(key)
                         continue
-                    self._refuse_second_path(visit)
-                    self._selection.count(found)
+                    self._refuse_second_path(folder)
+                    self._matcher.record(found)
                     self._found += 1
                     yield key
             else:
-                if visits.pop().found_before == self._found:  # or links could multiply the walk
-                    self._barren.add((visit.inode, visit.progress))
+                if stack.pop().found_before == self._found:  # or links could multiply the walk
+                    self._without_matches.add((folder.inode, folder.progress))
 
     def _matches(
-        self, key: str, name: str, visit: _OpenFolder
+        self, key: str, name: str, folder: _OpenFolder
     ) -> list[tuple[int, tuple[int, ...]]]:
-        found = self._selection.matches(visit.progress, name, is_hidden_or_junk(name))
+        found = self._matcher.matches(folder.progress, name, is_hidden_or_junk(name))
         return found if found and self._is_wanted(key) else []
 
     def _enter(
         self, path: str, prefix: str, progress: MatchProgress, above: frozenset[_Inode]
     ) -> list[_OpenFolder]:
-        """A visit to the folder, or none if it is to be left out."""
-        if (inode := _inode(path)) in above or (inode, progress) in self._barren:
+        """The folder for the stack, or none if it is to be left out."""
+        if (inode := _inode(path)) in above or (inode, progress) in self._without_matches:
             return []
         with os.scandir(path) as scan:
             entries = {entry.name: entry for entry in scan}
@@ -120,7 +119,7 @@ class FolderWalk:
         in_order = map(entries.pop, sorted(entries))
         return [_OpenFolder(prefix, inode, progress, above | {inode}, in_order, self._found)]
 
-    def _kind(self, entry: os.DirEntry[str], key: str, visit: _OpenFolder) -> int | None:
+    def _kind(self, entry: os.DirEntry[str], key: str, folder: _OpenFolder) -> int | None:
         """The `stat` type of an entry or of its target. None for a broken link of no concern."""
         if not entry.is_symlink():
             if entry.is_file():
@@ -131,21 +130,20 @@ class FolderWalk:
         except OSError as error:
             if (target := os.readlink(entry)) in (entry.name, entry.path):
                 return stat.S_IFLNK
-            inside = self._selection.inside(
-                visit.progress, entry.name, is_hidden_or_junk(entry.name)
-            )
+            hidden = is_hidden_or_junk(entry.name)
+            inside = self._matcher.inside(folder.progress, entry.name, hidden)
             may_be_folder = inside and not mimetypes.guess_type(entry.name)[0]
-            if may_be_folder or self._matches(key, entry.name, visit):
+            if may_be_folder or self._matches(key, entry.name, folder):
                 raise InputError(
                     f"{entry.path} is a link to {target}, which can't be reached: "
                     f"{error.strerror}. Restore that, or remove the link."
                 ) from None
         return None
 
-    def _refuse_second_path(self, visit: _OpenFolder) -> None:
-        first = self._prefix_of.setdefault(visit.inode, visit.prefix)
-        if first != visit.prefix:
+    def _refuse_second_path(self, folder: _OpenFolder) -> None:
+        first = self._prefix_of.setdefault(folder.inode, folder.prefix)
+        if first != folder.prefix:
             raise InputError(
-                f"{self._root}/{first} and {self._root}/{visit.prefix} are one folder, so its "
+                f"{self._root}/{first} and {self._root}/{folder.prefix} are one folder, so its "
                 "samples would come twice. Remove the link, or use a glob that leaves it out."
             )

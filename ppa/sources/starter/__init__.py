@@ -1,1 +1,1 @@
-"""Writing a first spec for a folder, as `ppa init` does."""
+"""`ppa init`: detecting what a folder or file holds, and writing a first spec for it."""

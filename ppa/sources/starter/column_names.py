@@ -1,4 +1,4 @@
-"""For `ppa init`: whether a text table lacks a header row, and what to call its columns then."""
+"""Deciding whether a text table lacks a header row, and what to call its columns then."""
 
 from collections.abc import Sequence
 

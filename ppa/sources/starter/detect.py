@@ -1,4 +1,4 @@
-"""What kind of source a folder or file is, and what its samples are."""
+"""Detecting which type of source a folder or file is, with its options and its kind of media."""
 
 import ast
 import contextlib
@@ -45,6 +45,8 @@ _MOST_MANIFESTS, _MANIFEST_BYTES = 16, 4096
 
 
 class DetectedSource(NamedTuple):
+    """The spec options of a source that was detected, and the medium of its samples."""
+
     source: dict[str, Any]
     medium: str | None
     """A key of `_ENDINGS`, or None if no stage of ours decodes it."""
@@ -70,7 +72,7 @@ def _medium_of_value(value: object) -> str | None:
 
 
 def _are_classes(values: Sequence[Any]) -> bool:
-    """Scores and lists of classes are not."""
+    """Whether a column may hold labels. Scores and lists of classes are none."""
     return not any(
         re.fullmatch(r"[-+]?\d*[.,]\d*[1-9]\d*", str(value).strip())
         or (hasattr(value, "__len__") and not isinstance(value, str | bytes))
@@ -79,18 +81,18 @@ def _are_classes(values: Sequence[Any]) -> bool:
 
 
 def _choose_columns(columns: dict[str, list[Any]]) -> DetectedSource:
-    """From each column's first values. Media come before text, and longer text before shorter."""
+    """Pick the main and label columns. Media come before text, and longer text before shorter."""
     label = next((name for name in columns if name.casefold() in _LABELS), None)
     others = [name for name in columns if name != label] or list(columns)
     first = {name: next((it for it in columns[name] if not is_blank(it)), None) for name in others}
     media = {name: _medium_of_value(first[name]) for name in others}
 
-    def merit(name: str) -> tuple[bool, bool, bool, int]:
+    def preference(name: str) -> tuple[bool, bool, bool, int]:
         is_file = isinstance(value := first[name], str) and cell_kind(value) == "file"
         is_known = media[name] is not None
         return is_known or is_file, is_known and media[name] != "text", is_file, len(str(value))
 
-    main = max(others, key=merit)
+    main = max(others, key=preference)
     source: dict[str, Any] = {"column": main}
     if label:
         source |= {"labels": label} if _are_classes(columns[label]) else {"extras": [label]}
@@ -207,9 +209,9 @@ def _detect_files(path: str, names: list[str], medium: str) -> DetectedSource:
             return detect_source(folder)
         if not any("/" in name for name in names) and all(map(purpose_of, names)):
             path = path_for(path, training_files(names), names)
-    filed = medium in ("image", "audio", "text") and any("/" in name for name in names)
+    has_classes = medium in ("image", "audio", "text") and any("/" in name for name in names)
     return DetectedSource(
-        {"type": "files", "path": path, "labels": "folders" if filed else "none"}, medium
+        {"type": "files", "path": path, "labels": "folders" if has_classes else "none"}, medium
     )
 
 
@@ -254,7 +256,7 @@ def _detect_tfds(path: str) -> DetectedSource:
 
 
 def _detect_python(path: str) -> DetectedSource:
-    """The file is parsed, and not run."""
+    """Pick the function in a Python file that returns the samples, without running the file."""
     try:
         body = ast.parse(Path(path).read_bytes()).body
     except SyntaxError as error:
@@ -268,6 +270,7 @@ def _detect_python(path: str) -> DetectedSource:
 
 
 def detect_source(path: str) -> DetectedSource:
+    """Work out the source for a path, leaving out its held-out data."""
     if path.endswith(".py") and os.path.isfile(path):
         return _detect_python(path)
     names = list(find_files(path))

@@ -1,4 +1,4 @@
-"""For `ppa init`: the first values of a table's columns, and where the files that it lists are."""
+"""Reading the first values of a table's columns, and finding the files that it lists."""
 
 import contextlib
 import glob
@@ -27,7 +27,7 @@ _ROWS, _MOST_COLUMNS = 9, 256
 
 
 class TablePreview(NamedTuple):
-    """The top of a source's first table."""
+    """The first values in each column of a source's first table."""
 
     path: str
     header: list[str] | None
@@ -40,7 +40,7 @@ def _media_or_value(value: Any) -> Any:
 
 
 def preview_table(path: str, whole: Collection[str] = ()) -> TablePreview:
-    """Columns whose names, in lower case, are in `whole` are read to their ends."""
+    """Read a table's first rows, and all of the columns whose lower-case names are in `whole`."""
     for name in find_tables(path).names:
         file, header, columns = f"{root_of(path)}/{name}", None, {}
         if is_delimited(file):
@@ -48,10 +48,10 @@ def preview_table(path: str, whole: Collection[str] = ()) -> TablePreview:
                 layout = find_layout(read_text(file, None), None, CsvDialect(), ending_of(file))
             header = missing_header(layout)
         with DuckDbParser() as parser:
-            sheet = open_table_file(file, parser, dialect=CsvDialect(header=header))
-            for column in filter(None, sheet.names[:_MOST_COLUMNS] if len(sheet) else ()):
+            opened = open_table_file(file, parser, dialect=CsvDialect(header=header))
+            for column in filter(None, opened.names[:_MOST_COLUMNS] if len(opened) else ()):
                 with contextlib.suppress(InputError):  # a column that can't be read is not chosen
-                    values = sheet.values(column, None if column.casefold() in whole else _ROWS)
+                    values = opened.values(column, None if column.casefold() in whole else _ROWS)
                     columns[column] = list(map(_media_or_value, values))
         if columns:
             return TablePreview(file, header, columns)

@@ -1,4 +1,4 @@
-"""For `ppa init`: the folder or glob that leaves a dataset's held-out files out."""
+"""Finding the folder or glob that has a dataset's training files, and no held-out ones."""
 
 import glob
 import os

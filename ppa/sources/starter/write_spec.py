@@ -1,4 +1,4 @@
-"""A first spec for what is in a folder."""
+"""Writing a first spec for what is in a folder."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ _WORD = re.compile(r"(?!(true|false|null)$)[a-z_]+")
 
 
 def _to_yaml(value: Any) -> str:
-    """JSON's values are YAML's too, once bytes that are not UTF-8 are escaped."""
+    """A value as YAML. JSON's values are YAML's too, once bytes that are not UTF-8 are escaped."""
     if isinstance(value, str) and _WORD.fullmatch(value):
         return value
     if isinstance(value, list):
@@ -58,7 +58,7 @@ def _stages_yaml(medium: str | None, listing: SourceListing | None) -> str:
 
 
 def _list_detected(found: DetectedSource) -> SourceListing | None:
-    """A `python` source is not listed, since that would run it."""
+    """List the source, unless it is a `python` one, which that would run."""
     if found.source["type"] == "python":
         return None
     stages = [_DECODERS[found.medium]] if found.medium else []
@@ -67,7 +67,7 @@ def _list_detected(found: DetectedSource) -> SourceListing | None:
 
 
 def write_starter_spec(place: str | os.PathLike[str], spec: Path) -> SourceListing | None:
-    """Never replaces a file."""
+    """Write a spec for the data at `place`, and return its listing. Never replaces a file."""
     found = detect_source(path := str(absolute_path(place or ".")))
     listing, beside = _list_detected(found), spec.absolute().parent
     field = {"html": "text", None: "value"}.get(found.medium, found.medium)

@@ -9,7 +9,7 @@ from ppa.storage.locations import Url, is_url
 
 
 def open_parquet(path: str, footer: parquet.FileMetaData | None = None) -> parquet.ParquetFile:
-    """`footer` saves parsing it again, which takes longer the more row groups there are."""
+    """Open a Parquet file. `footer` saves parsing that again, which is slow with many groups."""
     return parquet.ParquetFile(
         Url(path).open(buffering=0) if is_url(path) else path,
         metadata=footer,
@@ -28,7 +28,7 @@ def arrow_schema(data: pa.Buffer) -> pa.Schema:
 
 
 def read_arrow(data: pa.Buffer, columns: Sequence[str]) -> pa.Table:
-    """These columns, which point into `data` unless the file is compressed."""
+    """Read these columns of an Arrow file. They point into `data` unless it is compressed."""
     wanted = [n for n, name in enumerate(arrow_schema(data).names) if name in columns]
     options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
     if _is_file_format(data):
@@ -38,11 +38,7 @@ def read_arrow(data: pa.Buffer, columns: Sequence[str]) -> pa.Table:
     # Arrow stops at the first end marker, and does not miss one that is lacking.
     if stream.tell() < data.size:
         raise pa.ArrowInvalid("more follows the end of its stream, as if files had been joined")
-    if data[-8:].to_pybytes() != b"\xff\xff\xff\xff\0\0\0\0" and not _is_legacy(data):
+    is_legacy = data[:4].to_pybytes() != b"\xff\xff\xff\xff"  # before 0.15, with another marker
+    if data[-8:].to_pybytes() != b"\xff\xff\xff\xff\0\0\0\0" and not is_legacy:
         raise pa.ArrowInvalid("its stream has no end marker, so it may have been cut short")
     return table
-
-
-def _is_legacy(data: pa.Buffer) -> bool:
-    """Before Arrow 0.15, messages had no prefix, and the end marker was four zeros."""
-    return bool(data[:4].to_pybytes() != b"\xff\xff\xff\xff")

@@ -1,7 +1,8 @@
-"""Where the rows of a CSV or TSV file start, and what separates their cells.
+"""Detecting the separator and the header row of a CSV or TSV file.
 
-DuckDB parses the rows, but its sniffer is not asked. It takes `a;b` above `1,5;2,5` for three
-columns, and silently drops the first rows if later ones have a comma too many.
+DuckDB parses the rows, but its sniffer is not asked. In 2.0 it takes `a;b` above `1,5;2,5` for
+three columns, drops rows that start with `#` or lie above a wider one, and joins those between
+apostrophes. Told to skip nothing, it fails on a title, and reads ragged rows as one column.
 """
 
 import csv
@@ -40,7 +41,7 @@ CellKind = Literal["blank", "number", "file", "text"]
 
 @dataclass(frozen=True)
 class CsvDialect:
-    """What a spec says of how its text tables are written. None leaves that to the file."""
+    """A spec's options for how its text tables are written. None leaves that to the file."""
 
     encoding: str | None = None
     header: Sequence[str] | None = None
@@ -63,7 +64,7 @@ class CsvRow(NamedTuple):
 
 @dataclass(frozen=True)
 class CsvLayout:
-    """The top of a file: its title, its header and its first samples."""
+    """A CSV file's separator and first rows: any title, the header and the first samples."""
 
     separator: str
     title: list[CsvRow]
@@ -154,7 +155,7 @@ def _refuse_samples_in_title(layout: CsvLayout) -> None:
 
 
 def _is_spaced(line: str, columns: int | None) -> bool:
-    """True of `a.png 0` and `a.png A dog, asleep`, and not of `a.png , 0` or `0,a.png dog`.
+    """Whether spaces separate a line's cells: in `a.png A dog, asleep`, not in `a.png , 0`.
 
     A line that ends with the file's name counts only if it is said to have several `columns`.
     """
@@ -177,7 +178,7 @@ def _spaced_rows(head: str, names: Sequence[str] | None) -> list[CsvRow]:
 
 
 def find_layout(text: str, wanted: str | None, dialect: CsvDialect, ending: str) -> CsvLayout:
-    """The header is the row that names the `wanted` column, or else the first full one.
+    """Detect a file's layout. The header is the row that names `wanted`, or the first full one.
 
     A table of one column gets the separator that is usual for its file's `ending`.
     """

@@ -1,4 +1,7 @@
-"""A column of CSV or TSV cells as numbers, where that loses nothing."""
+"""Converting a column of CSV or TSV cells to numbers, where that loses nothing.
+
+DuckDB's casts do lose: they make 7 of `007`, 31 of `0x1F` and infinity of the hash `12e4567`.
+"""
 
 import contextlib
 import re
@@ -71,7 +74,7 @@ def parse_numeric_column(
     decimal: str | None = None,
     among_commas: bool = False,
 ) -> pa.ChunkedArray:
-    """The column as integers, or floats with NaN for blanks, if all cells spell one. Else as it is.
+    """Convert to integers, or to floats with NaN for blanks, if every cell is a number.
 
     `semicolons` says that they separate the cells, as they do where the decimal mark is a comma,
     and `among_commas` that another column has decimal commas.
@@ -94,3 +97,17 @@ def parse_numeric_column(
             f'{cell.replace(".", "")}. Give the source its decimal mark: decimal: "," or ".".'
         )
     return numbers
+
+
+def stays_text_note(column: pa.ChunkedArray, where: str, semicolons: bool) -> list[str]:
+    """A note naming the cell, such as `1,500` or `n/a`, that keeps a column of numbers as text."""
+    cells = pc.utf8_trim_whitespace(column)
+    if 2 * len(_matching(cells, r"^[-+]?\d[\d.,\pZ]*$")) <= len(cells):
+        return []
+    points = pc.replace_substring(cells, ",", ".") if semicolons else cells
+    if (row := pc.index(pc.match_substring_regex(points, _REAL), False).as_py()) < 0:
+        return []
+    return [
+        f"{where} stays text, since row {row + 1} has {cells[row].as_py()!a}. Correct that, or if "
+        "a point or comma sets off thousands, give the source its decimal mark."
+    ]

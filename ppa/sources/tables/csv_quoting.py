@@ -1,6 +1,7 @@
-"""Whether the quotation marks in a CSV or TSV file enclose cells, or are part of the text.
+"""Deciding whether the quotation marks in a CSV or TSV file enclose cells, or are text.
 
-One that is taken for the start of a cell by mistake joins all rows up to the next one.
+One that is taken for the start of a cell by mistake joins all rows up to the next one. DuckDB's
+sniffer does that unseen, as with `"It was` in one row and `only 15"` in a later one.
 """
 
 import re
@@ -10,7 +11,7 @@ from ppa.sources.tables.csv_layout import CellKind, CsvLayout, column_kinds, has
 from ppa.sources.tables.text import TableSyntaxError, line_at
 
 _FEW_LINES = 3
-"""In a table of one column, a cell of more lines needs other signs that the file is quoted."""
+"""In a table of one column, a cell of more lines needs other evidence that the file is quoted."""
 _NEEDS_QUOTES = re.compile(r'[\t\r\n",;]|\A\s|\s\Z|\A\Z')
 
 
@@ -37,7 +38,7 @@ def _holds_rows(
 
 @dataclass
 class _QuotingEvidence:
-    """What a table's quotation marks show of how it was written."""
+    """What a table's quotation marks show about whether its writer quoted cells."""
 
     cells: int = 0
     """How many cells open with one."""
@@ -54,49 +55,49 @@ class _QuotingEvidence:
 
 
 def _gather_evidence(body: str, layout: CsvLayout) -> _QuotingEvidence:
-    signs, marks, kinds = _QuotingEvidence(), 0, column_kinds(layout.first_rows)
+    evidence, marks, kinds = _QuotingEvidence(), 0, column_kinds(layout.first_rows)
     for cell in re.finditer(quoted_cell_pattern(layout.separator), body):
-        signs.cells, marks = signs.cells + 1, marks + cell[0].count('"')
+        evidence.cells, marks = evidence.cells + 1, marks + cell[0].count('"')
         if cell[2] is None:
-            signs.unclosed = signs.unclosed or cell
+            evidence.unclosed = evidence.unclosed or cell
         elif "\n" in cell[1] and _holds_rows(body, cell, layout, kinds):
-            signs.joining = max(signs.joining or cell, cell, key=lambda it: it[1].count("\n"))
+            evidence.joining = max(evidence.joining or cell, cell, key=lambda it: it[1].count("\n"))
         else:
-            signs.needed = signs.needed or bool(_NEEDS_QUOTES.search(cell[1]))
-            signs.has_paragraphs |= "\n" in cell[1]
-    signs.has_bare_marks = bool(signs.unclosed) or marks < body.count('"')
-    return signs
+            evidence.needed = evidence.needed or bool(_NEEDS_QUOTES.search(cell[1]))
+            evidence.has_paragraphs |= "\n" in cell[1]
+    evidence.has_bare_marks = bool(evidence.unclosed) or marks < body.count('"')
+    return evidence
 
 
-def _may_join_rows(signs: _QuotingEvidence, layout: CsvLayout, lines: int) -> bool:
+def _may_join_rows(evidence: _QuotingEvidence, layout: CsvLayout, lines: int) -> bool:
     """Whether a cell of so many `lines` that look like rows leaves the quoting in doubt."""
-    if signs.has_bare_marks:
+    if evidence.has_bare_marks:
         return True
     if len(layout.header.cells) == 1:  # where any line looks like a row
-        return lines > _FEW_LINES and not signs.needed
-    return not signs.has_paragraphs
+        return lines > _FEW_LINES and not evidence.needed
+    return not evidence.has_paragraphs
 
 
 def uses_quoting(body: str, layout: CsvLayout, header_is_quoted: bool, stated: bool | None) -> bool:
-    """Whether to read the rows in `body` with quoting. Raises `TableSyntaxError` if that is in doubt."""
+    """Whether to read `body` with quoting. Raises `TableSyntaxError` if that is in doubt."""
     if stated is False or '"' not in body:
         return False
-    signs = _gather_evidence(body, layout)
-    signs.needed |= header_is_quoted
+    evidence = _gather_evidence(body, layout)
+    evidence.needed |= header_is_quoted
     # Many programs write TSV with no quoting at all.
-    if layout.separator == "\t" and not (stated or header_is_quoted or signs.has_paragraphs):
-        on_every_row = signs.cells >= body.strip().count("\n") + 1
-        if signs.has_bare_marks or not (signs.needed or signs.joining or on_every_row):
+    if layout.separator == "\t" and not (stated or header_is_quoted or evidence.has_paragraphs):
+        on_every_row = evidence.cells >= body.strip().count("\n") + 1
+        if evidence.has_bare_marks or not (evidence.needed or evidence.joining or on_every_row):
             return False
-    if signs.unclosed:
+    if evidence.unclosed:
         raise TableSyntaxError(
-            layout.header.line + line_at(body, signs.unclosed.start()),
+            layout.header.line + line_at(body, evidence.unclosed.start()),
             "a quotation mark opens a cell here, and does not close at its end. Correct it, or if "
             "quotation marks are just text in this table, give the source quoted: false.",
         )
-    if signs.joining and not stated:
-        first = layout.header.line + line_at(body, signs.joining.start())
-        if _may_join_rows(signs, layout, lines := signs.joining[1].count("\n") + 1):
+    if evidence.joining and not stated:
+        first = layout.header.line + line_at(body, evidence.joining.start())
+        if _may_join_rows(evidence, layout, lines := evidence.joining[1].count("\n") + 1):
             raise TableSyntaxError(
                 first,
                 f"quotation marks make one cell of this line to line {first + lines - 1}, which "

@@ -1,4 +1,4 @@
-"""CSV, TSV and text manifests, as people and spreadsheets save them."""
+"""Parsing the rows of a CSV, TSV or text manifest with DuckDB, every cell as text."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ _READ = """FROM read_csv(
 
 
 def _normalize_rows(body: str, layout: CsvLayout, spaced: bool, quoted: bool) -> str:
-    """The rows with one kind of line end, and without the spaces of `a, b`. Cells stay whole."""
+    """Unify the line ends, as DuckDB refuses a mix, and drop the spaces of `a, b`."""
     cell = f"(?P<cell>{quoted_cell_pattern(layout.separator)})" if quoted else "(?P<cell>(?!))"
     if spaced and layout.separator != " ":
         gap = f"(?<={re.escape(layout.separator)})"
@@ -31,7 +31,7 @@ def _normalize_rows(body: str, layout: CsvLayout, spaced: bool, quoted: bool) ->
 
 
 def _find_fault(body: str, layout: CsvLayout, quoted: bool, otherwise: str) -> TableSyntaxError:
-    """The row that DuckDB rejected, whose own line numbers leave out breaks inside cells."""
+    """The error for the row that DuckDB rejected, whose line numbers skip breaks in cells."""
     width = len(layout.header.cells)
     for row in iter_rows(body, layout.separator, quoted):
         if any(row.cells[width:]):
@@ -46,8 +46,8 @@ def _find_fault(body: str, layout: CsvLayout, quoted: bool, otherwise: str) -> T
 
 
 def _parse(body: str, layout: CsvLayout, quoted: bool, parser: DuckDbParser) -> pa.Table:
-    # With short rows allowed, DuckDB drops all that follows an open quotation mark, and raises
-    # nothing. A last row of our own shows that it read to the end.
+    # DuckDB 2.0 drops all that follows an open quotation mark, and raises nothing even in strict
+    # mode. A last row of our own shows that it read to the end.
     last = uuid.uuid4().hex
     try:
         table = parser.parse(

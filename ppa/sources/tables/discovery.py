@@ -1,13 +1,13 @@
-"""Which files a `table` source's path stands for."""
+"""Finding the table files that a `table` source's path stands for."""
 
 import os
 from typing import NamedTuple
 
 from ppa.errors import InputError
+from ppa.sources.listing import ignored_note
 from ppa.sources.paths.search import find_containers, find_files, pattern_of
 from ppa.sources.tables.table_file import ending_of
 from ppa.sources.tables.text import COMPRESSIONS, uncompressed_name
-from ppa.units import format_count
 
 _FORMATS = {
     ".csv": "CSV",
@@ -32,14 +32,14 @@ _METADATA = (
 
 
 class FoundTables(NamedTuple):
-    """The names of a source's files, and notes on those that were passed over."""
+    """The names of a source's table files, and notes on those that were passed over."""
 
     names: list[str]
     notes: tuple[str, ...] = ()
 
 
 def _with_compressions(*endings: str) -> tuple[str, ...]:
-    return tuple(ending + packed for ending in endings for packed in ("", *COMPRESSIONS))
+    return tuple(ending + compression for ending in endings for compression in ("", *COMPRESSIONS))
 
 
 SURE_ENDINGS = (
@@ -82,8 +82,5 @@ def find_tables(path: str) -> FoundTables:
     taken = [
         it for it in names if uncompressed_name(it) == it or uncompressed_name(it) not in listed
     ]
-    if left := sorted({*sure, *maybe} - set(taken)):
-        return FoundTables(
-            taken, (f"Ignored {format_count(len(left), 'file')}, such as {left[0]}.",)
-        )
-    return FoundTables(taken)
+    left = sorted({*sure, *maybe} - set(taken))
+    return FoundTables(taken, ignored_note(len(left), "file", "", "".join(left[:1])))

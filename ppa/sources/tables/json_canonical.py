@@ -1,4 +1,4 @@
-"""One spelling for JSON values that are equal, so that a store of them is not called stale."""
+"""One form for JSON values that are equal, so that a store of them is not called stale."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,10 +6,10 @@ from typing import Any
 
 
 class JsonCanonicalizer:
-    """How the values at one place in a JSON column are written in their samples' stamps.
+    """Rewrites a JSON column's values into the one form that their samples' stamps hash.
 
     Keys come in the order of their first use, and integers among floats are floats. That is how
-    Arrow spells them, and so what stores of format 1 have recorded.
+    Arrow gives them, and so what stores of format 1 have recorded.
     """
 
     def __init__(self, values: Iterable[Any] = ()) -> None:
@@ -31,12 +31,12 @@ class JsonCanonicalizer:
         elif isinstance(value, float):
             self._has_floats = True
 
-    def of(self, value: Any) -> Any:
-        """One of the values that it was made from, respelt."""
+    def apply(self, value: Any) -> Any:
+        """Rewrite one of the values that it was made from."""
         if isinstance(value, dict):
             keys = sorted(value, key=self._ranks.__getitem__)
-            return {key: self._inner[key].of(value[key]) for key in keys}
+            return {key: self._inner[key].apply(value[key]) for key in keys}
         if isinstance(value, list):
-            return [self._inner[None].of(item) for item in value]
+            return [self._inner[None].apply(item) for item in value]
         is_exact = type(value) is int and abs(value) <= 2**53
         return float(value) if self._has_floats and is_exact else value

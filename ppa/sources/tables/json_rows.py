@@ -1,7 +1,8 @@
-"""JSON Lines, or a JSON array, with an object for each row.
+"""Parsing JSON Lines, or a JSON array, with an object for each row.
 
-DuckDB only cuts out the cells that are wanted. Its guesses at types are not used: they turn text
-into dates and large integers into floats, and give every object the keys of all the others.
+DuckDB splits the rows and cuts out the wanted cells, but does not guess their types. In 2.0
+`read_json` makes a date of "2024-01-01", rounds 2**53 + 1 beside 0.5, gives every object the keys
+of all the others, and even with fixed columns takes a line `null` for a row.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ _HIDDEN_ESCAPE = "\ufdd0\ufdd1"
 
 
 def _find_fault(text: str, otherwise: str) -> TableSyntaxError:
-    """The line that DuckDB rejected, whose own numbers for lines are not the file's."""
+    """The error for the line that DuckDB rejected, which counts records and not lines."""
     decoder, place = json.JSONDecoder(parse_int=str), 0
     try:
         while (place := _SPACE.match(text, place).end()) < len(text):  # type: ignore[union-attr]
@@ -52,19 +53,19 @@ def _find_fault(text: str, otherwise: str) -> TableSyntaxError:
 
 
 class JsonRows:
-    """The objects of one file, as JSON text from which columns are cut when they are needed."""
+    """The rows of one JSON file, kept as text from which columns are cut when they are needed."""
 
     def __init__(self, text: str, parser: DuckDbParser) -> None:
         self._parser, parsed = parser, text
         if re.search(r"\\u[dD][89a-fA-F]", text):
             parsed = _ESCAPE.sub(lambda found: found[1] or _HIDDEN_ESCAPE, text)
         self.is_array = bool(re.match(r"\s*\[", text))
-        size = min(utf8_size_bound(parsed), 2**32 - 1)
         form = "array" if self.is_array else "unstructured"
         try:
             try:
                 self._objects = parser.parse(_READ, parsed, format=form, size=_USUAL_SIZE)
             except ValueError:  # DuckDB's buffers are as large as the largest object it expects
+                size = min(utf8_size_bound(parsed), 2**32 - 1)
                 self._objects = parser.parse(_READ, parsed, format=form, size=size)
         except ValueError as error:
             raise _find_fault(text, str(error)) from None
@@ -76,29 +77,29 @@ class JsonRows:
         return len(self._objects)
 
     def _select(self, expression: str, **parameters: str) -> pa.ChunkedArray:
-        with self._parser.view("objects", self._objects):
-            return self._parser.query(f"SELECT {expression} FROM objects", **parameters)[0]
+        sql = f"SELECT {expression} FROM cells"
+        return self._parser.query(sql, self._objects[0], **parameters)[0]
 
     def names(self) -> list[str]:
         """The keys of all rows, in the order of their first use."""
-        return list(pc.unique(self._select("unnest(json_keys(json))")).to_pylist())
+        return list(pc.unique(self._select("unnest(json_keys(cell))")).to_pylist())
 
     def is_one_document(self) -> bool:
         """Whether it is a single object with lists or objects in it, as COCO's annotations are."""
         if self.is_array or len(self) != 1:
             return False
-        kinds = self._select("json_type(json, '$.*')")[0].as_py()
+        kinds = self._select("json_type(cell, '$.*')")[0].as_py()
         return not {"ARRAY", "OBJECT"}.isdisjoint(kinds)
 
     def row_that_repeats(self, name: str) -> int | None:
         """The number of the first row that has this key twice."""
-        twice = "len(list_filter(json_keys(json), lambda key: key = $name)) > 1"
+        twice = "len(list_filter(json_keys(cell), lambda key: key = $name)) > 1"
         return pc.index(self._select(twice, name=name), True).as_py() + 1 or None
 
     def cells(self, name: str) -> pa.ChunkedArray:
         """A column as JSON text, with null for `null` and for a row that lacks the key."""
         pointer = "/" + name.replace("~", "~0").replace("/", "~1")
-        return self._select("nullif(json_extract(json, $key)::VARCHAR, 'null')", key=pointer)
+        return self._select("nullif(json_extract(cell, $key)::VARCHAR, 'null')", key=pointer)
 
 
 def _sql_types(structures: Sequence[str], has_long_integers: bool) -> list[str]:
@@ -124,16 +125,15 @@ def _sql_types(structures: Sequence[str], has_long_integers: bool) -> list[str]:
 def parse_json_column(
     name: str, cells: pa.ChunkedArray, parser: DuckDbParser
 ) -> tuple[pa.Field, pa.ChunkedArray]:
-    """A column of JSON text in the Arrow type that holds all its values, if there is one."""
+    """Convert a column of JSON text to the Arrow type that holds all its values, if one does."""
     if not pc.any(pc.match_substring(cells, _HIDDEN_ESCAPE)).as_py():
-        with parser.view("cells", pa.table({"cell": cells})):
-            query = "SELECT DISTINCT if(cell ^@ '{', '{', json_structure(cell)::VARCHAR) FROM cells"
-            structures = parser.query(query)[0].drop_null().to_pylist()
-            long = pc.any(pc.match_substring_regex(cells, _LONG_INTEGER)).as_py()
-            for kind in _sql_types(structures, long):
-                value = "cell ->> '$'" if kind == "VARCHAR" else f"cell::JSON::{kind}"
-                with contextlib.suppress(ValueError):
-                    column = parser.query(f"SELECT {value} FROM cells")[0]
-                    return pa.field(name, column.type), column
+        query = "SELECT DISTINCT if(cell ^@ '{', '{', json_structure(cell)::VARCHAR) FROM cells"
+        structures = parser.query(query, cells)[0].drop_null().to_pylist()
+        long = pc.any(pc.match_substring_regex(cells, _LONG_INTEGER)).as_py()
+        for kind in _sql_types(structures, long):
+            value = "cell ->> '$'" if kind == "VARCHAR" else f"cell::JSON::{kind}"
+            with contextlib.suppress(ValueError):
+                column = parser.query(f"SELECT {value} FROM cells", cells)[0]
+                return pa.field(name, column.type), column
     cells = pc.replace_substring(cells, _HIDDEN_ESCAPE, "\\u")
     return pa.field(name, cells.type, metadata=AS_JSON), cells

@@ -1,4 +1,4 @@
-"""A table's cells as fields: held in memory, or read from Parquet and Arrow files as needed."""
+"""The readers of table cells: from memory, or from Parquet and Arrow files as needed."""
 
 import functools
 import os
@@ -11,40 +11,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ppa.errors import ReadError, os_error_text
+from ppa.errors import ReadError
 from ppa.sources.catalog import Positions
 from ppa.sources.file_hashes import changed_error, file_signature, file_version, refuse_if_changed
 from ppa.sources.listing import RecordReader
+from ppa.sources.tables import values
 from ppa.sources.tables.arrow_io import open_parquet, read_arrow
 from ppa.sources.tables.json_canonical import JsonCanonicalizer
 from ppa.sources.tables.json_rows import AS_JSON
-from ppa.sources.tables.values import (
-    cell_value,
-    field_value,
-    is_media_type,
-    named_file,
-    saved_value,
-)
 from ppa.storage.locations import is_url, storage_path
 from ppa.storage.mapping import memory_map
 
 _CACHE_BYTES, _MOST_OPEN, _FOOTERS, _MOST_MAPPED = 2**30, 16, 64, 2**13
 
 
-def _load_cell(value: Any, folder: str) -> Any:
-    """`field_value`, with an error that names a missing file."""
-    try:
-        return field_value(value, folder)
-    except OSError as error:
-        path = named_file(value, folder)
-        raise ReadError(
-            f"{path} can't be read: {os_error_text(error)}. Restore the file."
-        ) from error
-
-
 @dataclass(frozen=True)
 class InMemoryCellReader(RecordReader):
-    """The cells of text tables, which are read once and then held in memory."""
+    """Reads the cells of CSV and JSON tables, which were parsed once and are held in memory."""
 
     table: pa.Table
     """A column for each field, and a row for each sample."""
@@ -56,7 +39,7 @@ class InMemoryCellReader(RecordReader):
     def read(self, positions: Positions) -> dict[str, list[Any]]:
         return {
             field.name: [
-                _load_cell(cell_value(column, field, row), self.folder)
+                values.field_value(values.cell_value(column, field, row), self.folder)
                 for row in positions.tolist()
             ]
             for field, column in zip(self.table.schema, self.table.columns, strict=True)
@@ -67,28 +50,26 @@ class InMemoryCellReader(RecordReader):
         return [field for field in self.table.schema if field.metadata == AS_JSON]
 
     def versions(self) -> Iterator[str]:
-        spellings = {
-            it: JsonCanonicalizer(
-                cell_value(self.table[it.name], it, n) for n in range(len(self.table))
-            )
-            for it in self._as_json
-        }
+        canonical = {it: JsonCanonicalizer(self._parsed(it)) for it in self._as_json}
         for batch in self.table.to_batches(4096):
             for number, row in enumerate(batch.to_pylist()):
-                for field, spelling in spellings.items():
-                    row[field.name] = spelling.of(cell_value(batch[field.name], field, number))
+                for it, form in canonical.items():
+                    row[it.name] = form.apply(values.cell_value(batch[it.name], it, number))
                 yield ascii(row)
+
+    def _parsed(self, field: pa.Field) -> Iterator[Any]:
+        return (values.cell_value(self.table[field.name], field, n) for n in range(len(self.table)))
 
     def named_files(self) -> Iterator[tuple[int, str]]:
         for field in self._as_json:
             column = self.table[field.name]
             for row in pc.indices_nonzero(pc.match_substring(column, '"bytes"')).to_pylist():
-                if path := named_file(cell_value(column, field, row), self.folder):
+                if path := values.named_file(values.cell_value(column, field, row), self.folder):
                     yield row, path
 
 
 class ListedFile(NamedTuple):
-    """A Parquet or Arrow file as it was when it was listed."""
+    """A Parquet or Arrow file's path, with what shows whether it changed after it was listed."""
 
     path: str
     version: str
@@ -107,10 +88,11 @@ class ListedFile(NamedTuple):
 
 
 class RowGroup(NamedTuple):
-    """What is read at once: a Parquet row group, or a whole Arrow file, which is only mapped."""
+    """The rows that are read at once: a Parquet row group, or a whole, mapped Arrow file."""
 
     file: ListedFile
     number: int | None
+    rows: int
     bytes: int
     columns: dict[str, str]
     """By field."""
@@ -119,14 +101,14 @@ class RowGroup(NamedTuple):
 
 
 class RowGroupCache:
-    """The groups that were read last, up to `_CACHE_BYTES` of them.
+    """A cache of the row groups that were read last, up to `_CACHE_BYTES` of them.
 
     Threads share it without a lock, which a fork could leave held. At worst two read one group.
     """
 
     def __init__(self, groups: Sequence[RowGroup]) -> None:
         self._groups, self._bytes = groups, 0
-        self._held = OrderedDict[int, tuple[pa.Table, int]]()
+        self._cached = OrderedDict[int, tuple[pa.Table, int]]()
         self._footer = functools.lru_cache(_FOOTERS)(lambda path: open_parquet(path).metadata)
 
     def _load(self, group: RowGroup) -> tuple[pa.Table, int]:
@@ -140,8 +122,8 @@ class RowGroupCache:
         return table, table.get_total_buffer_size()
 
     def get(self, number: int) -> pa.Table:
-        if held := self._held.get(number):
-            return held[0]
+        if cached := self._cached.get(number):
+            return cached[0]
         group = self._groups[number]
         try:
             loaded = self._load(group)
@@ -149,68 +131,74 @@ class RowGroupCache:
             group.file.refuse_if_changed()
             raise ReadError(f"{group.file.path} can't be read: {error}. Restore it.") from error
         group.file.refuse_if_changed()
-        if self._held.setdefault(number, loaded) is loaded:
+        if self._cached.setdefault(number, loaded) is loaded:
             self._bytes += loaded[1]
-        while self._bytes > _CACHE_BYTES and len(self._held) > 2:
-            freed = self._held.popitem(last=False)[1][1]
+        while self._bytes > _CACHE_BYTES and len(self._cached) > 2:
+            freed = self._cached.popitem(last=False)[1][1]
             self._bytes -= freed
         return loaded[0]
 
 
 @dataclass(frozen=True)
 class RowGroupCellReader(RecordReader):
-    """The cells of Parquet or Arrow files. `rows` has each sample's group, and its row in that."""
+    """Reads cells of Parquet or Arrow files. `rows` has each sample's group and row in it."""
 
-    every_group: list[RowGroup]
+    row_groups: list[RowGroup]
+
+    @classmethod
+    def of(cls, groups: list[RowGroup]) -> Self:
+        counts = [group.rows for group in groups]
+        within = np.concatenate([np.arange(count) for count in counts])
+        return cls(np.stack([np.repeat(np.arange(len(groups)), counts), within], axis=1), groups)
 
     @functools.cached_property
     def _cache(self) -> RowGroupCache:
-        return RowGroupCache(self.every_group)
+        return RowGroupCache(self.row_groups)
 
     def read(self, positions: Positions) -> dict[str, list[Any]]:
         places: dict[int, list[tuple[int, int]]] = {}
         for place, (number, row) in enumerate(self.rows[positions].tolist()):
             places.setdefault(number, []).append((place, row))
         # Before, not after: touching a mapped file that has shrunk would kill the process.
-        for file in {self.every_group[number].file for number in places}:
+        for file in {self.row_groups[number].file for number in places}:
             if not is_url(file.path):
                 file.refuse_if_changed()
         fields: dict[str, list[Any]] = {
-            it: [None] * len(positions) for it in self.every_group[0].columns
+            it: [None] * len(positions) for it in self.row_groups[0].columns
         }
         for number, wanted in places.items():
-            group, table = self.every_group[number], self._cache.get(number)
+            group, table = self.row_groups[number], self._cache.get(number)
             folder = os.path.dirname(group.file.path)
             for field, name in group.columns.items():
-                column, values = table[name], fields[field]
+                column, cells = table[name], fields[field]
                 for place, row in wanted:
-                    values[place] = _load_cell(saved_value(column[row]), folder)
+                    cells[place] = values.field_value(values.saved_value(column[row]), folder)
         return fields
 
     def paths(self, positions: Positions) -> list[str]:
-        return [self.every_group[number].file.path for number in self.rows[positions, 0]]
+        return [self.row_groups[number].file.path for number in self.rows[positions, 0]]
 
     def _named_files(self, number: int) -> dict[int, list[str]]:
         """By row, the files that a group's media cells name."""
-        group, named = self.every_group[number], dict[int, list[str]]()
+        group, named = self.row_groups[number], dict[int, list[str]]()
         table, folder = RowGroupCache([group]).get(0), os.path.dirname(group.file.path)
-        for column in filter(lambda it: is_media_type(it.type), table.columns):
+        for column in filter(lambda it: values.is_media_type(it.type), table.columns):
             for row in pc.indices_nonzero(pc.struct_field(column, "bytes").is_null()).to_pylist():
-                if path := named_file(column[row].as_py(), folder):
+                if path := values.named_file(column[row].as_py(), folder):
                     named.setdefault(row, []).append(path)
         return named
 
     def named_files(self) -> Iterator[tuple[int, str]]:
         in_group = functools.cache(self._named_files)
-        may_name = np.array([group.names_files for group in self.every_group])
+        may_name = np.array([group.names_files for group in self.row_groups])
         for position in np.flatnonzero(may_name[self.rows[:, 0]]).tolist():
             number, row = self.rows[position].tolist()
             yield from ((position, path) for path in in_group(number).get(row, ()))
 
     def versions(self) -> Iterator[str]:
-        return (self.every_group[number].file.version for number in self.rows[:, 0])
+        return (self.row_groups[number].file.version for number in self.rows[:, 0])
 
     def groups(self) -> tuple[Positions, int] | None:
-        if not (largest := max(group.bytes for group in self.every_group)):
+        if not (largest := max(group.bytes for group in self.row_groups)):
             return None
         return self.rows[:, 0], int(np.clip(_CACHE_BYTES // (2 * largest + 1), 1, _MOST_OPEN))

@@ -1,4 +1,4 @@
-"""One file of a `table` source, whatever its format."""
+"""The classes for one file of a `table` source: CSV, JSON, Parquet or Arrow."""
 
 import abc
 import contextlib
@@ -28,12 +28,12 @@ _NAME_THE_COLUMNS = "If the table has no header row, name its columns, as in hea
 
 
 def ending_of(path: str) -> str:
-    """In lower case, and the one before `.gz`."""
+    """A file's extension in lower case: `.csv` for `a.CSV.gz`."""
     return os.path.splitext(uncompressed_name(path))[1].lower()
 
 
 class TableFile(abc.ABC):
-    """A file's rows. Its columns are found by name, in any letter case."""
+    """One table file, whose columns are found by name in any letter case."""
 
     def __init__(self, path: str, names: Sequence[str], rows: int = 0) -> None:
         self.path, self.names, self._rows = path, names, rows
@@ -106,7 +106,7 @@ class CsvFile(TableFile):
 
 
 class JsonTableFile(TableFile):
-    """JSON Lines, or a JSON array. `column` gives JSON text, and `values` what that spells."""
+    """A JSON Lines or JSON array file. `column` gives JSON text, and `values` parses it."""
 
     def __init__(self, path: str, encoding: str | None, parser: DuckDbParser) -> None:
         self._objects, self._parser = JsonRows(read_text(path, encoding), parser), parser
@@ -140,7 +140,7 @@ class ColumnarFile(TableFile):
         self._file, self._schema = file, schema
 
     def class_names(self, wanted: str) -> list[str]:
-        """As Hugging Face records them."""
+        """The names that Hugging Face has recorded for a column's numbers."""
         with contextlib.suppress(KeyError, TypeError, ValueError):
             features = json.loads(self._schema.metadata[b"huggingface"])["info"]["features"]
             return [str(name) for name in features[self.name_of(wanted)]["names"]]
@@ -150,8 +150,8 @@ class ColumnarFile(TableFile):
         return [name for name in names if is_media_type(self._schema.field(name).type)]
 
     @abc.abstractmethod
-    def groups(self, columns: dict[str, str]) -> list[tuple[RowGroup, int]]:
-        """What is read at once of these columns, by field, each with its number of rows."""
+    def groups(self, columns: dict[str, str]) -> list[RowGroup]:
+        """The file's row groups, for reading these columns, which are given by field."""
 
 
 class ParquetTableFile(ColumnarFile):
@@ -176,9 +176,9 @@ class ParquetTableFile(ColumnarFile):
             batch = next(file.iter_batches(rows, columns=[name], use_threads=False))
         return list(map(saved_value, batch[name]))
 
-    def groups(self, columns: dict[str, str]) -> list[tuple[RowGroup, int]]:
-        spelt = {field: self.name_of(column) for field, column in columns.items()}
-        names = list(spelt.values())
+    def groups(self, columns: dict[str, str]) -> list[RowGroup]:
+        by_field = {field: self.name_of(column) for field, column in columns.items()}
+        names = list(by_field.values())
         leaves = [self._footer.schema.column(n).path for n in range(self._footer.num_columns)]
         within = tuple(f"{name}." for name in names)
         used = [n for n, leaf in enumerate(leaves) if f"{leaf}.".startswith(within)]
@@ -189,7 +189,7 @@ class ParquetTableFile(ColumnarFile):
             size = sum(group.column(n).total_uncompressed_size for n in used)
             counts = (group.column(n).statistics for n in media)
             names_files = any(it is None or it.null_count != 0 for it in counts)
-            found.append((RowGroup(self._file, number, size, spelt, names_files), group.num_rows))
+            found.append(RowGroup(self._file, number, group.num_rows, size, by_field, names_files))
         return found
 
 
@@ -205,10 +205,10 @@ class ArrowTableFile(ColumnarFile):
         with naming_table_errors(self.path):
             return read_arrow(self._data, [self.name_of(wanted)])[0]
 
-    def groups(self, columns: dict[str, str]) -> list[tuple[RowGroup, int]]:
-        spelt = {field: self.name_of(column) for field, column in columns.items()}
+    def groups(self, columns: dict[str, str]) -> list[RowGroup]:
+        by_field = {field: self.name_of(column) for field, column in columns.items()}
         with naming_table_errors(self.path):
-            table = read_arrow(self._data, list(spelt.values()))
+            table = read_arrow(self._data, list(by_field.values()))
         mapped = range(self._data.address, self._data.address + self._data.size)
         buffers = (
             it for column in table.columns for chunk in column.chunks for it in chunk.buffers()
@@ -217,7 +217,7 @@ class ArrowTableFile(ColumnarFile):
             it.size for it in buffers if it and (is_url(self.path) or it.address not in mapped)
         )
         names_files = bool(self._media(table.column_names))
-        return [(RowGroup(self._file, None, size, spelt, names_files), len(self))]
+        return [RowGroup(self._file, None, len(self), size, by_field, names_files)]
 
 
 @contextlib.contextmanager
@@ -239,7 +239,7 @@ def is_delimited(path: str) -> bool:
 def open_table_file(
     path: str, parser: DuckDbParser, main: str | None = None, dialect: CsvDialect | None = None
 ) -> TableFile:
-    """The file, by its ending. `main` is a column that it must have, which shows its header."""
+    """Open a table by its ending. `main` is a column that it must have, which shows its header."""
     ending, dialect = ending_of(path), dialect or CsvDialect()
     with naming_table_errors(path):
         if ending == ".parquet":

@@ -1,11 +1,9 @@
-"""The text of a table's file, and the DuckDB connection that parses it."""
+"""Decoding a CSV or JSON file's text, and the DuckDB connection that parses it."""
 
-import codecs
 import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -39,20 +37,23 @@ def uncompressed_name(path: str) -> str:
 
 
 def read_text(path: str, encoding: str | None) -> str:
-    """The whole file, decompressed and decoded, without a byte-order mark."""
+    """The whole file, decompressed and decoded, without a byte-order mark.
+
+    DuckDB 2.0 is not left to do it: it misses a wrong gzip checksum, and reads neither bzip2 nor,
+    without downloading an extension, cp1252.
+    """
     data = storage_path(path).read_bytes()
     if compression := COMPRESSIONS.get(os.path.splitext(path)[1].lower()):
         try:
             data = pa.input_stream(pa.py_buffer(data), compression).read()
         except OSError as error:
             raise InputError(f"{path} is damaged: {error}. Copy it again.") from None
-    marked = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else None
     try:
-        return data.decode(marked or encoding or "utf-8").removeprefix("\ufeff")
+        return data.decode(encoding or "utf-8").removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise InputError(
             f"{path} is not {encoding or 'UTF-8'} text ({error}). Save it as UTF-8, or give the "
-            "source its encoding, such as encoding: cp1252."
+            "source its encoding, such as encoding: cp1252 or encoding: utf-16."
         ) from None
 
 
@@ -78,26 +79,18 @@ class DuckDbParser(contextlib.ExitStack):
 
         return self.enter_context(duckdb.connect(config=dict(_SETTINGS)))
 
-    def query(self, sql: str, **parameters: Any) -> pa.Table:
-        """The result of a query. Raises `ValueError` if DuckDB rejects the data."""
+    def query(self, sql: str, cells: pa.ChunkedArray | None = None, **parameters: Any) -> pa.Table:
+        """Run a query, which may read `cell FROM cells`. Raises `ValueError` for bad data."""
         import duckdb
 
         try:
-            result = self._connection.sql(sql, params=parameters)
-            return pa.table({}) if result is None else result.to_arrow_table()
+            if cells is not None:
+                self._connection.register("cells", pa.table({"cell": cells}))
+            return self._connection.sql(sql, params=parameters).to_arrow_table()
         except duckdb.OutOfMemoryException:
             raise MemoryError from None
         except duckdb.Error as error:
             raise ValueError(str(error).partition("\n")[0]) from None
-
-    @contextlib.contextmanager
-    def view(self, name: str, table: pa.Table) -> Iterator[None]:
-        """Let queries read `table` by this name."""
-        self._connection.register(name, table)
-        try:
-            yield
-        finally:
-            self._connection.unregister(name)
 
     def parse(self, sql: str, *texts: str, **parameters: Any) -> pa.Table:
         """The result of a query in which `$file` holds these texts, one after the other.

@@ -1,4 +1,4 @@
-"""A table's cell as the value that was saved, with its dtype."""
+"""Converting an Arrow cell to the Python or NumPy value that was saved, with its dtype."""
 
 import functools
 import json
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ppa.errors import ReadError, os_error_text
 from ppa.sources.tables.json_rows import AS_JSON
 from ppa.storage.locations import is_url, storage_path
 
@@ -25,11 +26,8 @@ def _as_array(items: pa.Array) -> np.ndarray | None:
     """Numbers, or lists of them that are equally long, as one array."""
     shape = [len(items)]
     while _is_list(items.type):
-        lengths = (
-            {items.type.list_size}
-            if hasattr(items.type, "list_size")
-            else set(items.value_lengths().to_pylist())
-        )
+        is_fixed = hasattr(items.type, "list_size")
+        lengths = {items.type.list_size} if is_fixed else set(items.value_lengths().to_pylist())
         if items.null_count or len(lengths) > 1:
             return None
         shape += lengths
@@ -58,14 +56,10 @@ def saved_value(cell: pa.Scalar) -> Any:
     A flat or empty list of numbers is always an array.
     """
     if _is_list(cell.type) and cell.is_valid:
-        is_flat = not (_is_list(cell.type.value_type) and any(map(_length, cell.values)))
+        is_flat = not (_is_list(cell.type.value_type) and len(cell.values.flatten()))
         if is_flat and (array := _as_array(cell.values)) is not None:
             return array
     return _convert_cell(cell)
-
-
-def _length(cell: pa.Scalar) -> int:
-    return len(cell.values) if cell.is_valid else 0
 
 
 def _convert_cell(cell: pa.Scalar) -> Any:
@@ -97,6 +91,7 @@ def _convert_cell(cell: pa.Scalar) -> Any:
 
 
 def cell_value(column: pa.ChunkedArray, field: pa.Field, row: int) -> Any:
+    """A row's value in a column that may be kept as JSON text."""
     value = saved_value(column[row])
     return json.loads(value) if value is not None and field.metadata == AS_JSON else value
 
@@ -116,9 +111,14 @@ def named_file(value: Any, folder: str) -> str | None:
 
 def field_value(value: Any, folder: str) -> Any:
     """What a sample gets for a cell: the bytes of media, and any other value as it is."""
-    if path := named_file(value, folder):
+    if not (path := named_file(value, folder)):
+        return value["bytes"] if is_media(value) else value
+    try:
         return storage_path(path).read_bytes()
-    return value["bytes"] if is_media(value) else value
+    except OSError as error:
+        raise ReadError(
+            f"{path} can't be read: {os_error_text(error)}. Restore the file."
+        ) from error
 
 
 def is_media_type(kind: pa.DataType) -> bool:

@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppa
-from ppa.reporting.tables import write_csv
-from table_files import on_table, read, write
+from table_files import on_table, one_connection, read, write  # noqa: F401
 
 CLEAN = 'text,label,n\none,cat,1\n"two, too",dog,2\ncafé,cat,3\n'
 EXPECTED = {"text": ["one", "two, too", "café"], "n": [1, 2, 3], "label": ["cat", "dog", "cat"]}
@@ -24,7 +23,6 @@ SAVED = {
     "mixed ends.csv": CLEAN.replace("\n", "\r\n", 2),
     "no last end.csv": CLEAN.rstrip(),
     "bom.csv": "\ufeff" + CLEAN,
-    "utf16.csv": CLEAN.encode("utf-16"),
     "title.csv": "Pets, 2024\n\n" + CLEAN,
     "blank rows.csv": "\n" + CLEAN.replace("1\n", "1\n\n,,\n  \n") + "\n\n",
     "capitals.CSV": CLEAN.replace("text,label,n", " Text,LABEL ,N"),
@@ -47,6 +45,14 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_table_gives_the_same_however_it_was_saved(name):
     assert read(write(name, SAVED[name]), labels="label", extras=["n"]) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_table_that_is_not_utf8_needs_its_encoding(encoding):
+    path = write("t.csv", CLEAN.encode(encoding))
+    with pytest.raises(ppa.InputError, match=f"not UTF-8.*encoding: {encoding}"):
+        read(path)
+    assert read(path, labels="label", extras=["n"], encoding=encoding) == EXPECTED
 
 
 def test_a_title_and_a_repeated_header_are_mentioned():
@@ -93,6 +99,15 @@ def test_an_extra_becomes_numbers_only_if_that_loses_nothing(cells, expected):
     got, expected = read(path, extras=["n"])["n"], expected or cells
     assert got == expected
     assert [isinstance(it, float) for it in got] == [isinstance(it, float) for it in expected]
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_noted"), [("1,500", True), ("1\xa0500", True), ("n/a", True), ("007", False)]
+)
+def test_the_cell_that_keeps_a_column_of_numbers_as_text_is_named(cell, is_noted):
+    path = write("t.csv", f'text,n\na,1\nb,"{cell}"\nc,3\n')
+    notes = ppa.check(on_table(path, extras=["n"])).notes
+    assert any(f'"n" stays text, since row 2 has {cell!a}' in it for it in notes) == is_noted
 
 
 def test_a_blank_among_numbers_is_nan():
@@ -172,7 +187,6 @@ def test_quotation_marks_in_a_tsv_without_quoting_are_text():
         ("text,text\na,b\n", '2 columns called "text"'),
         ("text,n\n", "has no rows"),
         ("\n\n", "empty"),
-        ("text\ncafé\n".encode("cp1252"), "not UTF-8.*encoding"),
     ],
 )
 def test_a_table_that_is_in_doubt_is_refused_with_the_cause(content, message):
@@ -223,6 +237,7 @@ def assert_reads_or_asks(path, texts, quoted):
     assert got == {"text": texts, "n": list(range(len(texts)))}
 
 
+@pytest.mark.usefixtures("one_connection")
 @settings(max_examples=150)
 @given(ROWS, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
 def test_whatever_pythons_csv_writes_comes_back(rows, separator, quoting):
@@ -231,16 +246,10 @@ def test_whatever_pythons_csv_writes_comes_back(rows, separator, quoting):
     assert_reads_or_asks(write("t.csv", file.getvalue()), [row[0] for row in rows], quoted=True)
 
 
+@pytest.mark.usefixtures("one_connection")
 @settings(max_examples=150)
 @given(st.lists(st.text(st.sampled_from(list('ab "')), max_size=6), min_size=1, max_size=8))
 def test_a_tsv_without_quoting_keeps_all_its_rows(texts):
     texts = [*texts, 'a 5" nail']
     path = write("t.tsv", "text\tn\n" + "".join(f"{it}\t{n}\n" for n, it in enumerate(texts)))
     assert_reads_or_asks(path, texts, quoted=False)
-
-
-def test_a_querys_text_stays_in_its_cell_of_a_csv():
-    names = ["a\r=1+1", "b\nc", 'd,"e', "f\r\n"]
-    write_csv(file := io.StringIO(newline=""), pa.table({"name": names}))
-    file.seek(0)
-    assert list(csv.reader(file)) == [[name] for name in ["name", *names]]

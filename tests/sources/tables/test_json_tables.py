@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ppa
 from conftest import only_batch, same
-from table_files import on_table, read, write
+from table_files import on_table, one_connection, read, write  # noqa: F401
 
 ROWS = [{"text": "one", "label": "cat"}, {"label": "dog", "text": "twö"}]
 
@@ -95,6 +95,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.usefixtures("one_connection")
 @settings(max_examples=150)
 @given(
     st.lists(VALUES, min_size=1, max_size=3), st.sampled_from(["x", "a/b", "~0", "$.x", "0", "*"])

@@ -3,11 +3,11 @@
 import re
 
 import pytest
-from test_globs import keys, listing_of, touch
 
 import ppa
 from ppa.sources.paths.search import find_containers
-from test_tar import values, write_tar
+from source_checks import keys, listing_of, touch
+from tar_files import tar_values, write_tar
 
 
 @pytest.mark.parametrize("labels", ["folders", "none"])
@@ -106,5 +106,5 @@ def test_parts_inside_a_tar_file_are_refused_unless_its_name_says_which_it_is():
     for name in ("all.tar", "train.tar"):
         write_tar(name, {"data/train/1.bin": b"1", "data/val/2.bin": b"2"})
     with pytest.raises(ppa.InputError, match=r"all\.tar holds data/train and data/val"):
-        values("all.tar")
-    assert values("train.tar") == [b"1", b"2"]
+        tar_values("all.tar")
+    assert tar_values("train.tar") == [b"1", b"2"]
