@@ -16,9 +16,16 @@ SECONDS = 1.0
 def compare(name: str, data: Path, scratch: Path, rounds: int) -> dict[str, Any]:
     pipeline = ppa.load(PIPELINES[name], data)
     run = ppa.profile(
-        pipeline, allow_lossy=True, codecs="none", cache="warm", workers=2, budget="30s",
-        scratch=scratch, db=scratch / "results.duckdb", quiet=True,
-    )  # fmt: skip
+        pipeline,
+        allow_lossy=True,
+        codecs="none",
+        cache="warm",
+        workers=2,
+        budget="30s",
+        scratch=scratch,
+        db=scratch / "results.duckdb",
+        quiet=True,
+    )
     lossy = [it for it in ppa.recommend(run).candidates if it.rewrites and it.eligible]
     inexact = [ppa.Strategy.at(it.split, rewrites=it.rewrites) for it in lossy]
     exact = list(dict.fromkeys(replace(it, rewrites="") for it in inexact))

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Error(Exception):
-    """The work failed."""
+    """The base of every error that ppa raises on purpose. By itself, it says that work failed."""
 
     exit_status = 1
 
@@ -36,7 +36,7 @@ class StoreError(InputError):
 
 
 class UnsplittableItemError(InputError):
-    """An item of a torch dataset does not use its transform as those that were tried do."""
+    """An item of a torch dataset uses its transform differently from the items that were tried."""
 
 
 class UncountedError(InputError, TypeError):
@@ -77,7 +77,7 @@ class SampleError(Error):
 
 
 def install_command(name: str) -> str:
-    """It names the extra's packages, since ppa may have come from a wheel, a folder or a URL."""
+    """The pip command for an extra. It lists the packages, since ppa may come from no index."""
     from importlib import metadata  # which is slow to load
 
     listed = (it.partition(";") for it in metadata.requires("ppa") or ())
@@ -95,7 +95,7 @@ def import_extra(module: str, name: str) -> Any:
 
 
 def os_error_text(error: OSError) -> str:
-    """The system's own words, which Arrow buries in a longer message."""
+    """The system's own words for an error, which Arrow buries in a longer message."""
     return os.strerror(error.errno) if error.errno else str(error)
 
 

@@ -1,9 +1,12 @@
-"""Reading the values that commands and their Python twins share. Errors name the flag."""
+"""Options that a command shares with its Python function: declaring them, and parsing values.
+
+A parser's error names the flag.
+"""
 
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 from ppa.errors import InputError, require_int, unknown_name_text
 from ppa.units import parse_number, parse_rate
@@ -16,11 +19,39 @@ CommaList = str | int | Iterable[Any]
 """A list, or one comma-separated string."""
 
 
+class Flag(NamedTuple):
+    """How an argument of a public function shows in its command's help."""
+
+    metavar: str | None
+    help: str
+    panel: str | None = None
+
+
+SCRATCH = Flag("DIR", "A folder on the disk that the store would use; else this one.")
+ALLOW_FROZEN = Flag(None, "Also take splits after a random stage.")
+
+
+def declares_flags(function: T) -> T:
+    """Move each `Flag` from the annotations to `function.flags`, so that `help` stays readable."""
+    declared = vars(function)["flags"] = {}
+    for name, hint in function.__annotations__.items():
+        if get_origin(hint) is Annotated:
+            function.__annotations__[name], declared[name] = get_args(hint)
+    return function
+
+
+def flag_name(argument: str) -> str:
+    return f"--{argument.replace('_', '-')}"
+
+
 class DiskRating(NamedTuple):
+    """A disk's bandwidth and, if it has such a limit, its reads a second."""
+
     bytes_per_s: float
     iops: float | None = None
 
     def busy_s(self, bytes_read: int, reads: int) -> float:
+        """How long the disk takes to serve these reads."""
         return max(bytes_read / self.bytes_per_s, reads / self.iops if self.iops else 0)
 
 
@@ -34,6 +65,7 @@ DISK_PRESETS = {
 
 
 def parse_value(flag: str, parse: Callable[[Any], T], value: Any) -> T:
+    """Call `parse`, and turn its `ValueError` into an error that names the flag."""
     try:
         return parse(value)
     except ValueError as error:
@@ -77,17 +109,16 @@ def parse_choice(flag: str, value: Any, valid: Collection[str]) -> str:
 
 
 def parse_choices(flag: str, value: CommaList, valid: Collection[str]) -> tuple[str, ...]:
-    whole = (
-        [value] if isinstance(value, str) and value in valid else value
-    )  # a name may have commas
-    return parse_list(flag, whole, lambda item: parse_choice(flag, item, valid))
+    if isinstance(value, str) and value in valid:  # a name may have commas
+        return (value,)
+    return parse_list(flag, value, lambda item: parse_choice(flag, item, valid))
 
 
 def parse_disk(flag: str, value: Quantity) -> DiskRating:
-    if isinstance(value, str) and value[:1].isalpha():
-        if value.lower() not in DISK_PRESETS:
-            raise InputError(
-                f"{unknown_name_text(flag, value, DISK_PRESETS)} Or give a rate, such as 200MB/s."
-            )
-        return DISK_PRESETS[value.lower()]
-    return DiskRating(parse_value(flag, parse_rate, value))
+    """A rate, or the name of a preset."""
+    if not (isinstance(value, str) and value[:1].isalpha()):
+        return DiskRating(parse_value(flag, parse_rate, value))
+    if value.lower() not in DISK_PRESETS:
+        unknown = unknown_name_text(flag, value, DISK_PRESETS)
+        raise InputError(f"{unknown} Or give a rate, such as 200MB/s.")
+    return DISK_PRESETS[value.lower()]

@@ -1,4 +1,4 @@
-"""What this process may use of the machine, and how it keeps to that."""
+"""The CPUs and memory that this process may use, and counters of what it has used."""
 
 import contextlib
 import datetime
@@ -17,9 +17,9 @@ from typing import Any
 import psutil
 
 _LIBRARIES = (
-    "ppa", "numpy", "numba", "pillow", "pillow-simd", "simplejpeg", "pyarrow", "duckdb", "torch",
-    "torchvision", "soundfile", "soxr", "scipy", "selectolax", "tokenizers", "h5py",
-)  # fmt: skip
+    "ppa numpy numba pillow pillow-simd simplejpeg pyarrow duckdb torch torchvision soundfile soxr "
+    "scipy selectolax tokenizers h5py"
+)
 THREAD_POOL_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -46,6 +46,12 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace")
     except OSError:
         return ""
+
+
+def _proc_value(path: Path, key: str) -> str | None:
+    """The value on the first `key: value` line of a file in /proc."""
+    found = re.search(rf"^{key}\s*:(.*)", _read(path), re.MULTILINE)
+    return found[1].strip() if found else None
 
 
 def _cgroups(controller: str, root: Path, process: str = "self") -> Iterator[Path]:
@@ -82,9 +88,9 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def _affinity_of(process: str, root: Path) -> set[int]:
-    """Empty if the process can't be seen."""
-    listed = re.search(r"Cpus_allowed_list:\s*(\S+)", _read(root / "proc" / process / "status"))
-    spans = (span.split("-") for span in listed[1].split(",")) if listed else ()
+    """The CPUs that a process may use; none if it can't be seen."""
+    listed = _proc_value(root / "proc" / process / "status", "Cpus_allowed_list")
+    spans = (span.split("-") for span in listed.split(",")) if listed else ()
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
@@ -163,51 +169,42 @@ def pin_to_cpus(cpus: int | None) -> Iterator[None]:
         os.sched_setaffinity(0, allowed)
 
 
-def _io_count(name: str) -> int | None:
-    """It includes children that have ended."""
-    for line in _read(Path("/proc/self/io")).splitlines():
-        if line.startswith(f"{name}:"):
-            return int(line.split()[1])
-    return None
-
-
 def disk_bytes_read() -> int | None:
-    """What this process has fetched from storage, the page cache aside; None where unknown."""
-    return _io_count("read_bytes")
+    """Bytes that this process and its ended children fetched from storage; None where unknown."""
+    count = _proc_value(Path("/proc/self/io"), "read_bytes")
+    return int(count) if count else None
 
 
 def logical_bytes_read() -> int:
-    """What this process has read, from the page cache too; 0 where unknown."""
-    return _io_count("rchar") or 0
+    """Bytes that this process and its ended children read, cached or not; 0 where unknown."""
+    return int(_proc_value(Path("/proc/self/io"), "rchar") or 0)
 
 
 def cpu_steal_s() -> float:
     """For how long a hypervisor has kept this thread's CPUs waiting, added up; 0 if unknown."""
-    allowed = {f"cpu{number}" for number in os.sched_getaffinity(0)} if can_pin() else set()
+    allowed = {f"cpu{number}" for number in _allowed_cpus()}
     lines = (line.split(None, 9) for line in _read(Path("/proc/stat")).splitlines())
     ticks = sum(int(words[8]) for words in lines if len(words) > 8 and words[0] in allowed)
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def cpu_model() -> str:
-    for line in _read(Path("/proc/cpuinfo")).splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    named = _proc_value(Path("/proc/cpuinfo"), "model name")
+    return named or platform.processor() or platform.machine()
 
 
 @functools.cache
 def library_versions() -> dict[str, str]:
     """The versions of Python and of the libraries on which samples and timings depend."""
     found = {"python": platform.python_version()}
-    for name in _LIBRARIES:
+    for name in _LIBRARIES.split():
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
 
 
 def new_run_metadata() -> dict[str, Any]:
-    """What every run records of its start."""
+    """A new run's id, and what it records of the machine and the time at its start."""
     return {
         "run_id": uuid.uuid4().hex[:8],
         "host": platform.node(),

@@ -1,15 +1,17 @@
-"""How long work tells of its progress. This base says nothing; the terminal's shows a bar."""
+"""The interface through which long work reports its progress."""
 
 
 class Progress:
+    """A receiver of progress reports that shows nothing. The terminal's subclass draws a bar."""
+
     def begin(self, task: str, total: float | None = None, *, timed: bool = False) -> None:
-        """A new task replaces the last. A `timed` one counts seconds, and advances itself."""
+        """Start a task in place of the last. A `timed` one counts seconds, and advances itself."""
 
     def describe(self, task: str) -> None:
-        """The same task, in new words."""
+        """Change the current task's label."""
 
     def advance(self, amount: float) -> None:
-        """That much more of the task's total is done."""
+        """Count that much more of the task's total as done."""
 
     def note(self, message: str) -> None:
-        """Something that the user should know, and that needs no answer."""
+        """Tell the user something that needs no answer."""

@@ -1,3 +1,5 @@
+"""The tutorial's commands and edits work as they are written."""
+
 import os
 import shlex
 import sys
@@ -19,7 +21,7 @@ def test_its_commands_run_and_the_second_watch_is_of_the_built_store(data, tmp_p
     def run(line):
         program, command, *rest = shlex.split(line)
         assert program == "ppa"
-        ok(command, *rest, *["--budget", "15s"] * (command == "profile"))
+        ok(command, *rest, *(["--budget", "6s"] if command == "profile" else []))
 
     before, after = walk(tmp_path, run)
     assert ("DataLoader" in before, "DataLoader" in after) == (True, False)

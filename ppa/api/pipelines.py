@@ -1,17 +1,15 @@
-"""Pipelines: making, profiling and choosing a strategy."""
-
-from __future__ import annotations
+"""The public functions that load, check and profile a pipeline, and recommend a strategy."""
 
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from ppa import flags
 from ppa.api.results import report
 from ppa.errors import InputError
-from ppa.flags import CommaList, Quantity, StrPath
+from ppa.flags import CommaList, Flag, Quantity, StrPath
 from ppa.reporting.progress import show_progress
 from ppa.units import parse_time
 
@@ -22,11 +20,11 @@ if TYPE_CHECKING:
     from ppa.results.run import Run
     from ppa.sources.listing import SourceListing
 
-
 DEMO_REPORT = "report.html"
+_AXES, _LIMITS = "What to time (lists take commas)", "Limits to emulate"
 
 
-def load(spec: StrPath, data: StrPath | None = None, *, swap: bool = True) -> Pipeline:
+def load(spec: StrPath, data: StrPath | None = None, *, swap: bool = True) -> "Pipeline":
     """Read a YAML spec, whose source's path `data` replaces.
 
     `FILE.py:FUNCTION` instead calls that function, for a dataset, a DataLoader or a pipeline.
@@ -54,7 +52,7 @@ def from_torch(
     whole: bool = False,
     name: str | None = None,
     quiet: bool = False,
-) -> Pipeline:
+) -> "Pipeline":
     """A pipeline that gives a map-style dataset's items, with each transform as a stage.
 
     A few items are run through it and compared with the dataset's own. Where they differ, the
@@ -72,7 +70,8 @@ def from_torch(
     return pipeline
 
 
-def as_pipeline(given: Pipeline | StrPath) -> Pipeline:
+def as_pipeline(given: "Pipeline | StrPath") -> "Pipeline":
+    """The pipeline that a public function was given, as an object or as a spec's path."""
     from ppa.pipeline.pipeline import Pipeline
 
     if not isinstance(given, Pipeline | str | os.PathLike):
@@ -86,61 +85,82 @@ def as_pipeline(given: Pipeline | StrPath) -> Pipeline:
     return reconvert_if_changed(given)
 
 
-def init(folder: StrPath, out: StrPath = "pipeline.yaml") -> SourceListing | None:
+def init(folder: StrPath, out: StrPath = "pipeline.yaml") -> "SourceListing | None":
     """Write to `out` a starter spec for what is in `folder`, and return what was found."""
     from ppa.sources.starter.write_spec import write_starter_spec
 
     return write_starter_spec(folder, Path(out))
 
 
-def check(pipeline: Pipeline | StrPath, *, samples: Quantity = 8) -> Check:
+def check(pipeline: "Pipeline | StrPath", *, samples: Quantity = 8) -> "Check":
     """Run a few samples, and describe each stage's output."""
     from ppa.engine.check import check
 
     return check(as_pipeline(pipeline), flags.parse_count("--samples", samples))
 
 
+# The one declaration of a profile's options. `ppa profile` takes its flags and help from it.
+@flags.declares_flags
 def profile(
-    pipeline: Pipeline | StrPath,
+    pipeline: "Pipeline | StrPath",
     *,
-    samples: Quantity | None = None,
-    budget: Quantity = "60s",
-    batch_size: int = 64,
-    splits: CommaList | None = None,
-    codecs: CommaList | None = None,
-    workers: CommaList | None = None,
-    executors: CommaList | None = None,
-    cache: CommaList | None = None,
-    shard_sizes: CommaList | None = None,
-    shuffles: CommaList | None = None,
-    cpus: Quantity | None = None,
-    disk: Quantity | None = None,
-    scratch: StrPath | None = None,
-    allow_frozen: bool = False,
-    allow_lossy: bool = False,
-    rewrites: CommaList | None = None,
-    seed: int = 0,
+    samples: Annotated[
+        Quantity | None, Flag("N", "How many to profile; else up to 1,000, by the budget.")
+    ] = None,
+    budget: Annotated[Quantity, Flag("TIME", "How long to take, materialising included.")] = "60s",
+    batch_size: Annotated[int, Flag("N", "Samples in a batch.")] = 64,
+    splits: Annotated[
+        CommaList | None, Flag("A,B", "none, packed or stage names; else all.", _AXES)
+    ] = None,
+    codecs: Annotated[
+        CommaList | None, Flag("A,B", "none, lz4, zstd, gzip; else those that may win.", _AXES)
+    ] = None,
+    workers: Annotated[
+        CommaList | None, Flag("1,2", "Worker counts; else 1, 2, 4 up to the cores.", _AXES)
+    ] = None,
+    executors: Annotated[
+        CommaList | None,
+        Flag("A,B", "threads, processes, dataloader; else those that may win.", _AXES),
+    ] = None,
+    cache: Annotated[
+        CommaList | None, Flag("A,B", "cold, warm, memory; else cold and warm.", _AXES)
+    ] = None,
+    shard_sizes: Annotated[CommaList | None, Flag("A,B", "Such as 16MB,256MB.", _AXES)] = None,
+    shuffles: Annotated[CommaList | None, Flag("A,B", "full, block.", _AXES)] = None,
+    cpus: Annotated[Quantity | None, Flag("N", "Run on only this many cores.", _LIMITS)] = None,
+    disk: Annotated[
+        Quantity | None, Flag("RATE", "Pace cold reads: 200MB/s, or a preset.", _LIMITS)
+    ] = None,
+    scratch: Annotated[StrPath | None, flags.SCRATCH] = None,
+    allow_frozen: Annotated[bool, flags.ALLOW_FROZEN] = False,
+    allow_lossy: Annotated[
+        bool, Flag(None, "Also time inexact rewrites, with their error.")
+    ] = False,
+    rewrites: Annotated[
+        CommaList | None, Flag("A,B", "Inexact ones, such as jpeg75,cap320+jpeg95.", _AXES)
+    ] = None,
+    seed: Annotated[int, Flag("N", "Decides the sample and the order of trials.")] = 0,
     db: StrPath | None = None,
     quiet: bool = False,
-) -> Run:
+) -> "Run":
     """Time the pipeline's strategies on a sample of its source, saving each trial as it ends."""
+    arguments = _without(locals(), "pipeline", "db", "quiet")
     from ppa.profiling.options import ProfileOptions
-    from ppa.profiling.profile import profile
+    from ppa.profiling.profile import run_profile
     from ppa.results.database import database_path
 
     pipeline = as_pipeline(pipeline)
-    options = ProfileOptions.of(
-        pipeline, samples=samples, budget=budget, batch_size=batch_size, splits=splits,
-        codecs=codecs, workers=workers, cache=cache, shard_sizes=shard_sizes, shuffles=shuffles,
-        executors=executors, cpus=cpus, disk=disk, scratch=scratch, allow_frozen=allow_frozen,
-        allow_lossy=allow_lossy, rewrites=rewrites, seed=seed,
-    )  # fmt: skip
+    options = ProfileOptions.of(pipeline, **arguments)
     with show_progress(quiet) as progress:
-        return profile(pipeline, options, database_path(db), progress)
+        return run_profile(pipeline, options, database_path(db), progress)
+
+
+def _without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in names}
 
 
 def recommend(
-    run: Run | str | None = None,
+    run: "Run | str | None" = None,
     *,
     cpus: Quantity | None = None,
     disk: Quantity | None = None,
@@ -159,35 +179,30 @@ def recommend(
     mix: bool = False,
     exact: bool = False,
     confirm: bool = False,
-    pipeline: Pipeline | StrPath | None = None,
+    pipeline: "Pipeline | StrPath | None" = None,
     scratch: StrPath | None = None,
     db: StrPath | None = None,
     quiet: bool = False,
-) -> Advice:
+) -> "Advice":
     """Choose a strategy from a run: by default the latest profile, for the machine it ran on."""
+    query = _without(locals(), "run", "confirm", "pipeline", "scratch", "db", "quiet")
     from ppa.advice.advice import advise
     from ppa.advice.query import AdviceQuery
     from ppa.results.database import database_path
     from ppa.results.run import Run, find_run
 
-    question = AdviceQuery.of(
-        cpus=cpus, disk=disk, source_disk=source_disk, iops=iops, ram=ram, storage=storage,
-        dataset_size=dataset_size, target=target, objective=objective, weights=weights,
-        epochs=epochs, cpu_price=cpu_price, storage_price=storage_price,
-        request_price=request_price, mix=mix, exact=exact,
-    )  # fmt: skip
+    checked = AdviceQuery.of(**query)
     found = run if isinstance(run, Run) else find_run(database_path(db), run)
-    advice = advise(found, question)
+    advice = advise(found, checked)
     if not confirm:
         return advice
 
-    from ppa.profiling.confirm import confirm as time_pick
+    from ppa.profiling.confirm import confirm_advice
 
     with show_progress(quiet) as progress:
         pipeline = None if pipeline is None else as_pipeline(pipeline)
-        return replace(
-            advice, confirmation=time_pick(advice, pipeline, scratch, found.db, progress)
-        )
+        confirmation = confirm_advice(advice, pipeline, scratch, progress)
+    return replace(advice, confirmation=confirmation)
 
 
 def demo(
@@ -198,15 +213,14 @@ def demo(
     budget: Quantity = "60s",
     db: StrPath | None = None,
     quiet: bool = False,
-) -> Run:
+) -> "Run":
     """Profile a bundled pipeline on `data` or generated data. `folder` gets spec and report."""
     from ppa.sources.demo.folder import DEMOS, write_demo
 
     flags.parse_value("--budget", parse_time, budget)
+    flags.parse_choice("demo", name, DEMOS)
     with show_progress(quiet) as progress:
-        spec = write_demo(
-            flags.parse_choice("demo", name, DEMOS), Path(folder), data is None, progress
-        )
+        spec = write_demo(name, Path(folder), data is None, progress)
     run = profile(load(spec, data), budget=budget, scratch=folder, db=db, quiet=quiet)
     report(run, Path(folder, DEMO_REPORT))
     return run

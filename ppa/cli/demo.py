@@ -1,3 +1,5 @@
+"""The `ppa demo` command."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -25,10 +27,7 @@ def command(
     """Profile a bundled pipeline. Without --data it generates its own, and needs no network."""
     advice = ppa.recommend(ppa.demo(name, data=data, folder=folder, budget=budget, db=db))
     show_advice(advice, as_json, measurements=True)
-    print_line(
-        make_console(stderr=as_json), f"\nThe report, with charts: {Path(folder, DEMO_REPORT)}"
-    )
+    terminal = make_console(stderr=as_json)
+    print_line(terminal, f"\nThe report, with charts: {Path(folder, DEMO_REPORT)}")
     if not (as_json or data):
-        print_line(
-            make_console(), "This data was generated. For your own, start with: ppa init FOLDER"
-        )
+        print_line(terminal, "This data was generated. For your own, start with: ppa init FOLDER")

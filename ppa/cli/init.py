@@ -1,3 +1,5 @@
+"""The `ppa init` command."""
+
 import shlex
 from typing import Annotated
 
@@ -33,6 +35,5 @@ def command(
     print_line(terminal, f"Wrote {out} for {found}.", "bold green")
     for note in notes:
         print_line(terminal, f"! {note}", "yellow")
-    print_line(
-        terminal, f"Make its stages match your training, then: ppa profile {shlex.quote(out)}"
-    )
+    next_step = f"ppa profile {shlex.quote(out)}"
+    print_line(terminal, f"Make its stages match your training, then: {next_step}")

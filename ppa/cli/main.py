@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -13,30 +14,6 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli import (
-    build,
-    calibrate,
-    check,
-    clean,
-    compare,
-    demo,
-    diagnose,
-    export,
-    forecast,
-    import_,
-    init,
-    learn,
-    merge,
-    profile,
-    recommend,
-    report,
-    runs,
-    scale,
-    sql,
-    trace,
-    verify,
-    watch,
-)
 from ppa.cli.shared import format_examples
 from ppa.errors import Error, os_error_text
 from ppa.reporting.console import make_console, print_line
@@ -54,18 +31,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for _panel, _modules in {
-    "The main three": (profile, recommend, sql),
-    "Get started": (demo, init, check),
-    "Build and look after": (build, verify, clean),
-    "Saved runs": (runs, report, compare, export, import_),
-    "Watch and explain a training job": (watch, diagnose, merge, trace),
-    "Predict a training job": (scale, calibrate, forecast, learn),
-}.items():
-    for _module in _modules:
-        _name = _module.__name__.rpartition(".")[2].rstrip("_")
+_MODULES_BY_PANEL = {
+    "The main three": ("profile", "recommend", "sql"),
+    "Get started": ("demo", "init", "check"),
+    "Build and look after": ("build", "verify", "clean"),
+    "Saved runs": ("runs", "report", "compare", "export", "import_"),
+    "Watch and explain a training job": ("watch", "diagnose", "merge", "trace"),
+    "Predict a training job": ("scale", "calibrate", "forecast", "learn"),
+}
+for _panel, _names in _MODULES_BY_PANEL.items():
+    for _name in _names:
+        _module = importlib.import_module(f"ppa.cli.{_name}")
         app.command(
-            _name,
+            _name.rstrip("_"),
             epilog=format_examples(*_module.EXAMPLES),
             rich_help_panel=_panel,
             context_settings=getattr(_module, "CONTEXT", None),
@@ -87,7 +65,7 @@ def _options(
     """Typer takes the options that come before a command from this signature."""
 
 
-def _in_words(error: BaseException) -> str:
+def _error_message(error: BaseException) -> str:
     """The cause and a remedy, also for an error that ppa did not raise on purpose."""
     if isinstance(error, Error):
         return str(error)
@@ -101,15 +79,14 @@ def _in_words(error: BaseException) -> str:
     return f"{cause.rstrip('.: ')}. {TRACEBACK_VARIABLE}=1 shows how it came about."
 
 
-def _complain(text: str) -> None:
+def _print_error(text: str) -> None:
     with contextlib.suppress(OSError):  # standard error may be what failed
         print_line(make_console(stderr=True), text, "red")
 
 
-def _run() -> int:
-    """Run the command, and return its exit status."""
+def _run_app(arguments: list[str]) -> int:
     try:
-        app(prog_name="ppa")
+        app(arguments, prog_name="ppa")
     except SystemExit as ending:
         cause: BaseException | None = ending
         while cause := cause.__context__ if cause else None:
@@ -121,36 +98,42 @@ def _run() -> int:
     return 0
 
 
-def _leave_stuck_threads(status: int) -> None:
-    """Python's exit waits for every thread, even for a read that will never end."""
+def _exit_despite_stuck_threads(status: int) -> None:
+    """End the process by force, since Python's exit waits even for a read that will never end."""
     time.sleep(_EXIT_PATIENCE_S)
     if any(not it.daemon for it in threading.enumerate() if it is not threading.main_thread()):
         atexit._run_exitfuncs()
         os._exit(status)
 
 
+def run_command(arguments: list[str]) -> int:
+    """Run a command in this process, print any error in one line, and return the exit status."""
+    try:
+        status = _run_app(arguments)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt as interrupt:
+        for stuck_stage in getattr(interrupt, "__notes__", ()):
+            _print_error(stuck_stage)
+        return INTERRUPTED
+    except BrokenPipeError:
+        return 1
+    except Exception as error:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            traceback.print_exc()
+        _print_error(_error_message(error))
+        return error.exit_status if isinstance(error, Error) else 1
+
+
 def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):  # clean up as for Ctrl-C, unless under nohup
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
-    try:
-        status = _run()
-        sys.stdout.flush()
-    except KeyboardInterrupt as interrupt:
-        status = INTERRUPTED
-        for stuck_stage in getattr(interrupt, "__notes__", ()):
-            _complain(stuck_stage)
-    except BrokenPipeError:
-        status = 1
-    except Exception as error:
-        if os.environ.get(TRACEBACK_VARIABLE):
-            traceback.print_exc()
-        status = error.exit_status if isinstance(error, Error) else 1
-        _complain(_in_words(error))
+    status = run_command(sys.argv[1:])
     try:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or closing it fails again
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # from here on, Ctrl-C would give a traceback
-    threading.Thread(target=_leave_stuck_threads, args=[status], daemon=True).start()
+    threading.Thread(target=_exit_despite_stuck_threads, args=[status], daemon=True).start()
     sys.exit(status)

@@ -1,14 +1,18 @@
-"""The arguments that several commands take, and how those that give advice end."""
+"""The arguments and options that several commands take, and the output that they share."""
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ppa import flags
 from ppa.jobs.models import BUILT_IN_MODELS
 from ppa.reporting.console import make_console, print_line
 from ppa.units import format_count
@@ -19,8 +23,30 @@ if TYPE_CHECKING:
     from ppa.results.exchange import RunTransfer
 
 
-def option(metavar: str, help_text: str, panel: str | None = None) -> Any:
+def option(metavar: str | None, help_text: str, panel: str | None = None) -> Any:
     return typer.Option(metavar=metavar, help=help_text, rich_help_panel=panel)
+
+
+def _flag_option(name: str, flag: flags.Flag) -> Any:
+    names = [] if flag.metavar else [flags.flag_name(name)]  # or a switch gets a --no- twin
+    return typer.Option(*names, metavar=flag.metavar, help=flag.help, rich_help_panel=flag.panel)
+
+
+def with_flags_of(function: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Give a command the flags that `function` declares, which it receives as `**options`."""
+
+    def as_option(name: str, flag: flags.Flag) -> inspect.Parameter:
+        declared = inspect.signature(function).parameters[name]
+        kind = declared.annotation if declared.annotation in (bool, int) else str | None
+        return declared.replace(annotation=Annotated[kind, _flag_option(name, flag)])
+
+    def decorate(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = itertools.starmap(as_option, vars(function)["flags"].items())
+        command.__signature__ = inspect.Signature(sorted([*added, *own], key=lambda it: it.kind))
+        return command
+
+    return decorate
 
 
 def format_examples(*commands: str) -> str:
@@ -46,18 +72,14 @@ DataOption = Annotated[
 ]
 DbOption = Annotated[str | None, option("FILE", "The results file; else $PPA_DB, else ppa.duckdb.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-ScratchOption = Annotated[
-    str | None, option("DIR", "A folder on the disk that the store would use; else this one.")
-]
+ScratchOption = Annotated[str | None, option(*flags.SCRATCH)]
 NoSwapOption = Annotated[
     bool, typer.Option("--no-swap", help="Run a torch dataset's transforms as they are.")
 ]
 SpecOption = Annotated[
     str | None, option("SPEC", "The pipeline: a YAML file, or FILE.py:FUNCTION.")
 ]
-AllowFrozenOption = Annotated[
-    bool, typer.Option("--allow-frozen", help="Also take splits after a random stage.")
-]
+AllowFrozenOption = Annotated[bool, _flag_option("allow_frozen", flags.ALLOW_FROZEN)]
 ThresholdsOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -77,13 +99,13 @@ def print_json(data: object) -> None:
 
 
 def show_transfer(verb: str, transfer: RunTransfer, as_json: bool) -> None:
+    """Print which runs were exported or imported."""
     if as_json:
         print_json(asdict(transfer))
         return
     ids = f": {', '.join(transfer.runs)}" if transfer.runs else ""
-    print_line(
-        make_console(), f"{verb} {format_count(len(transfer.runs), 'run')} to {transfer.path}{ids}."
-    )
+    runs = format_count(len(transfer.runs), "run")
+    print_line(make_console(), f"{verb} {runs} to {transfer.path}{ids}.")
     if transfer.skipped:
         print_line(make_console(), f"There already: {', '.join(transfer.skipped)}.")
 

@@ -1,4 +1,4 @@
-"""How much each codec would save at each split, and what it would cost."""
+"""Measuring how much each codec would save at each split, and what it would cost."""
 
 import itertools
 import time
@@ -22,11 +22,13 @@ CodecCosts = dict[tuple[int, str], NDArray[np.float64]]
 
 _FEWEST, _MOST = 2, 64
 _GAUGE = "lz4"
-"""The quickest codec."""
+"""The quickest codec, which is tried on more samples to correct the others' sizes."""
 
 
 @dataclass
-class _Total:
+class _CodecTotals:
+    """One codec's bytes and times at one split, summed over the values tried."""
+
     raw: int = 0
     stored: int = 0
     compress_s: float = 0.0
@@ -52,7 +54,7 @@ def measure_codecs(
     codecs: Sequence[str],
     seconds: float,
 ) -> CodecCosts:
-    """Every codec for half the time, and then the gauge alone on further samples.
+    """Time every codec for half of `seconds`, and then run the gauge alone on further samples.
 
     A few photographs can misjudge a saving by as much as its size. But those that flatter one codec
     flatter the others alike, so the gauge's correction holds for all.
@@ -63,10 +65,10 @@ def measure_codecs(
         return {}
     stepper, gauge = StageStepper(pipeline, sample), Codec(_GAUGE)
     order = iter(np.random.default_rng(0).permutation(len(sample)).tolist())
-    few = _values(stepper, itertools.islice(order, _MOST), wanted, seconds / 2)
-    totals = _squeeze(few, coders | {_GAUGE: gauge})
+    few = _stored_values(stepper, itertools.islice(order, _MOST), wanted, seconds / 2)
+    totals = _time_codecs(few, coders | {_GAUGE: gauge})
     gauged = {done: replace(totals[done, _GAUGE]) for done, _ in totals}
-    for done, flat in _values(stepper, order, gauged, seconds / 2) if gauged else ():
+    for done, flat in _stored_values(stepper, order, gauged, seconds / 2) if gauged else ():
         gauged[done].add(flat, gauge.compress(flat))
     return {
         (done, codec): total.per_byte(gauged[done].share / totals[done, _GAUGE].share)
@@ -75,7 +77,7 @@ def measure_codecs(
     }
 
 
-def _values(
+def _stored_values(
     stepper: StageStepper, positions: Iterator[int], wanted: Collection[int], seconds: float
 ) -> Iterator[tuple[int, ByteArray]]:
     """What would be stored after each wanted number of stages, until the time is up."""
@@ -88,10 +90,10 @@ def _values(
             return
 
 
-def _squeeze(
+def _time_codecs(
     values: Iterator[tuple[int, ByteArray]], coders: dict[str, Codec]
-) -> dict[tuple[int, str], _Total]:
-    totals = defaultdict[tuple[int, str], _Total](_Total)
+) -> dict[tuple[int, str], _CodecTotals]:
+    totals = defaultdict[tuple[int, str], _CodecTotals](_CodecTotals)
     kept: list[tuple[int, str, ByteArray, int]] = []
     for (done, flat), codec in ((value, codec) for value in values for codec in coders):
         started = time.thread_time()

@@ -1,4 +1,4 @@
-"""What each stage costs, and what each split would store under each codec."""
+"""The records of each stage's cost, and of what each split would store under each codec."""
 
 from dataclasses import replace
 
@@ -18,13 +18,13 @@ _MANY_CORES = 8
 _UNCHANGED = np.array([1.0, 0.0, 0.0])
 
 
-def stage_records(pipeline: Pipeline, survey: StageProfile) -> list[StageRecord]:
-    """A type that the spec settles shows which axes vary. For others, an example stands in."""
+def stage_records(pipeline: Pipeline, profile: StageProfile) -> list[StageRecord]:
+    """A record for each stage. Its output is the declared type, or else an example's."""
     records = []
-    for ordinal, cost in enumerate(survey.costs(pipeline)):
+    for ordinal, cost in enumerate(profile.costs(pipeline)):
         kinds = pipeline.fields(ordinal).values()
         output = cost.output if any(kind.guessed for kind in kinds) else ", ".join(map(str, kinds))
-        variation = _variation(survey.cpu_us[:, ordinal])
+        variation = _variation(profile.cpu_us[:, ordinal])
         records.append(StageRecord(ordinal, *cost._replace(output=output), variation))
     return records
 
@@ -34,32 +34,34 @@ def _variation(values: NDArray[np.float64]) -> float:
 
 
 def _executors(pipeline: Pipeline, split: Split, options: ProfileOptions) -> str:
-    """Those worth timing at this split, with the plainest first."""
+    """The executors worth timing at this split, the plainest first, joined by commas."""
     start, starts_workers = split.offline_stages, pipeline.origin and pipeline.origin.worker_init
     if options.inline:  # the executor of processes then starts none
         return "processes" if starts_workers or pipeline.runs_users_code(start) else "threads"
     in_processes = starts_workers or pipeline.barring_threads(start)
     possible = ["processes"] if in_processes else ["threads", "processes"]
-    kinds = pipeline.fields().values()
-    ragged = any(pipeline.inspection.ragged.values() if pipeline.inspection else ()) or any(
-        k.ragged_axes for k in kinds if not k.guessed
-    )
-    collatable = not ragged or bool(pipeline.origin and pipeline.origin.collate)
-    possible += ["dataloader"] * (collatable and not pipeline.recounting(start))
+    seen_ragged = pipeline.inspection and any(pipeline.inspection.ragged.values())
+    ragged = seen_ragged or any(k.ragged_axes for k in pipeline.fields().values() if not k.guessed)
+    collatable = not ragged or (pipeline.origin and pipeline.origin.collate)
+    if collatable and not pipeline.recounting(start):
+        possible.append("dataloader")
     if options.executors:
         return ",".join([name for name in possible if name in options.executors] or possible[:1])
     contended = options.cores >= _MANY_CORES or any(s.holds_gil for s in pipeline.between(start))
-    return ",".join(possible[: 1 + (contended and possible[0] == "threads" and options.cores > 1)])
+    both = contended and options.cores > 1 and not in_processes
+    return "threads,processes" if both else possible[0]
 
 
 def split_records(
-    pipeline: Pipeline, options: ProfileOptions, survey: StageProfile, squeezed: CodecCosts
+    pipeline: Pipeline, options: ProfileOptions, profile: StageProfile, codecs: CodecCosts
 ) -> list[SplitRecord]:
+    """A record for each split and codec to consider, estimated from the stages' profile."""
     records = []
     for ordinal, split in enumerate(splits_of(pipeline)):
         done, in_source = max(split.offline_stages, 0), split.name == NONE
-        raw = survey.source_bytes if in_source else float(survey.bytes_out[:, done].mean())
-        offline_us = float(survey.cpu_us[:, : done + 1].sum(axis=1).mean())
+        raw = profile.source_bytes if in_source else float(profile.bytes_out[:, done].mean())
+        offline_us = float(profile.cpu_us[:, : done + 1].sum(axis=1).mean())
+        online_us = profile.cpu_us[:, max(split.offline_stages + 1, 0) :].sum(axis=1)
         plain = SplitRecord(
             split=split.name,
             codec="none",
@@ -69,35 +71,24 @@ def split_records(
             reason=split.objection,
             bytes_per_sample=max(raw, 1),
             raw_bytes_per_sample=max(raw, 1),
-            bytes_variation=_variation(survey.bytes_out[:, done]),
-            cpu_variation=_variation(survey.cpu_us[:, split.offline_stages + 1 :].sum(axis=1)),
+            bytes_variation=_variation(profile.bytes_out[:, done]),
+            cpu_variation=_variation(profile.cpu_us[:, split.offline_stages + 1 :].sum(axis=1)),
             decompress_us=0.0,
-            online_us=float(
-                survey.cpu_us[:, max(split.offline_stages + 1, 0) :].sum(axis=1).mean()
-            ),
+            online_us=float(online_us.mean()),
             build_cpu_us=0.0 if in_source else offline_us,
-            rows_per_sample=float(survey.rows_out[:, done].mean()),
+            rows_per_sample=float(profile.rows_out[:, done].mean()),
             executors=_executors(pipeline, split, options),
         )
         if in_source and pipeline.origin:
-            own = {
-                "split": ORIGINAL,
-                "ordinal": -1,
-                "offline_stages": -2,
-                "executors": "dataloader",
-            }
-            records.append(replace(plain, **own))  # type: ignore[arg-type]
+            original = replace(plain, split=ORIGINAL, ordinal=-1, offline_stages=-2)
+            records.append(replace(original, executors="dataloader"))
         if split.name not in options.splits:
             continue
-        tried = [codec for codec in options.codecs if codec == "none" or (done, codec) in squeezed]
+        tried = [codec for codec in options.codecs if codec == "none" or (done, codec) in codecs]
         for codec in tried if tried and not in_source else ["none"]:
-            stored, compress_us, decompress_us = (
-                raw * squeezed.get((done, codec), _UNCHANGED)
-            ).tolist()
-            records.append(
-                replace(
-                    plain, codec=codec, bytes_per_sample=max(stored, 1),
-                    decompress_us=decompress_us, build_cpu_us=plain.build_cpu_us + compress_us,
-                )
-            )  # fmt: skip
+            per_byte = codecs.get((done, codec), _UNCHANGED)
+            stored, compress_us, decompress_us = (raw * per_byte).tolist()
+            sized = replace(plain, codec=codec, bytes_per_sample=max(stored, 1))
+            build_us = plain.build_cpu_us + compress_us
+            records.append(replace(sized, decompress_us=decompress_us, build_cpu_us=build_us))
     return records

@@ -1,4 +1,4 @@
-"""The rules that judge a profile's own trustworthiness."""
+"""The findings that say how far a profile's own results can be trusted."""
 
 import math
 import os
@@ -16,53 +16,50 @@ from ppa.units import format_count, format_size, format_time
 
 NOISY = 0.15
 """A typical strategy's interval may reach this far each way before a run is called noisy."""
+_SHM = "/dev/shm"
 
 
-def bad_samples(failures: Sequence[SampleError], tried: int) -> Finding:
+def judge_samples(failures: Sequence[SampleError], tried: int) -> Finding:
+    """Name the samples on which a stage failed."""
+    samples = format_count(tried, "sample")
     if not failures:
-        return Finding(
-            "bad_samples", "passed", f"All {format_count(tried, 'sample')} tried were good."
-        )
+        return Finding("bad_samples", "passed", f"All {samples} tried were good.")
     named = "; ".join(f"{f.sample}: {f.stage} failed: {f.reason}" for f in failures[:5])
     more = f"; and {len(failures) - 5} more" if len(failures) > 5 else ""
-    message = f"{len(failures)} of {format_count(tried, 'sample')} failed and were left out. {named}{more}."
+    message = f"{len(failures)} of {samples} failed and were left out. {named}{more}."
     return Finding("bad_samples", "fired", message, "Fix them, or build with --on-error skip.")
 
 
-def of_pipeline(pipeline: Pipeline, remarks: Mapping[str, tuple[str, str]]) -> list[Finding]:
-    found = [Finding(rule, "fired", *said) for rule, said in remarks.items()]
+def judge_pipeline(pipeline: Pipeline, warnings: Mapping[str, tuple[str, str]]) -> list[Finding]:
+    """Findings from the warnings, each a message and a remedy, and from swapped transforms."""
+    found = [Finding(rule, "fired", *said) for rule, said in warnings.items()]
     if pipeline.origin and pipeline.origin.summary:
         found.append(Finding("transforms", "passed", pipeline.origin.summary))
     return found
 
 
-def shared_memory(
-    cell: TrialConfig, batch_bytes: float, folder: str = "/dev/shm"
-) -> Finding | None:
-    """torch's workers pass batches through that folder, and die of a bus error if it is full."""
-    needed = batch_bytes * (2 * cell.workers + 2)
-    if cell.executor != "dataloader" or not os.path.isdir(folder):
+def judge_shared_memory(config: TrialConfig, batch_bytes: float) -> Finding | None:
+    """A finding if a DataLoader's batches would fill shared memory, which kills its workers."""
+    needed = batch_bytes * (2 * config.workers + 2)
+    if config.executor != "dataloader" or not os.path.isdir(_SHM):
         return None
-    if (free := shutil.disk_usage(folder).free) >= needed:
+    if (free := shutil.disk_usage(_SHM).free) >= needed:
         return None
     message = (
-        f"torch's DataLoader was not timed: it needs {format_size(needed)} in {folder}, which has "
+        f"torch's DataLoader was not timed: it needs {format_size(needed)} in {_SHM}, which has "
         f"{format_size(free)} free. ppa.Loader needs none of it."
     )
     return Finding("shared_memory", "fired", message, "Enlarge it, as with docker run --shm-size.")
 
 
 def _cache(run: Run, cache: str, fault: str, remedy: str) -> Finding:
-    trials = [trial for trial in run.trials if trial.cache == cache]
+    rule, trials = f"{cache}_cache", [trial for trial in run.trials if trial.cache == cache]
     if not trials:
-        return Finding(f"{cache}_cache", "not_applicable", f"No {cache} trial ran.")
+        return Finding(rule, "not_applicable", f"No {cache} trial ran.")
     if splits := ", ".join(dict.fromkeys(t.split for t in trials if not t.cache_verified)):
-        return Finding(f"{cache}_cache", "fired", f"The {cache} trials of {splits} {fault}", remedy)
-    return Finding(
-        f"{cache}_cache",
-        "passed",
-        f"The bytes read from storage show that every {cache} trial was {cache}.",
-    )
+        return Finding(rule, "fired", f"The {cache} trials of {splits} {fault}", remedy)
+    message = f"The bytes read from storage show that every {cache} trial was {cache}."
+    return Finding(rule, "passed", message)
 
 
 def _noise(run: Run) -> Finding:
@@ -73,60 +70,45 @@ def _noise(run: Run) -> Finding:
     message = f"A typical interval reaches ±{reach:.0%}."
     if reach <= NOISY:
         return Finding("noise", "passed", message)
-    return Finding(
-        "noise", "fired", f"The timings are noisy. {message}", "Stop other work, or raise --budget."
-    )
+    remedy = "Stop other work, or raise --budget."
+    return Finding("noise", "fired", f"The timings are noisy. {message}", remedy)
 
 
 def _budget(run: Run, untimed: Sequence[str]) -> Finding:
-    budget, rounds = (
-        format_time(run.options["budget_s"]),
-        len({trial.round for trial in run.trials}),
-    )
+    budget, rounds = format_time(run.options["budget_s"]), len({it.round for it in run.trials})
     if untimed:
         message = f"Time or scratch space was too short for: {'; '.join(untimed)}."
     elif rounds < 3:
-        message = (
-            f"{budget} allowed only {format_count(rounds, 'round')}, so the intervals are wide."
-        )
+        only = format_count(rounds, "round")
+        message = f"{budget} allowed only {only}, so the intervals are wide."
     else:
         return Finding("budget", "passed", f"{budget} allowed {rounds} rounds.")
     return Finding("budget", "fired", message, "Raise --budget, or name fewer --splits.")
 
 
 def _sample_size(run: Run) -> Finding:
-    about = run.about
-    variation = max(
-        max(cost["bytes_variation"], cost["cpu_variation"])
-        for cost in run.costs
-        if cost["eligible"]
-    )
+    about, costs = run.about, [cost for cost in run.costs if cost["eligible"]]
+    variation = max(max(cost["bytes_variation"], cost["cpu_variation"]) for cost in costs)
     margin = sampling_margin(variation, about.sampled, about.source_samples - about.bad_samples)
-    message = (
-        f"The {about.sampled:,} samples give the source's mean costs to ±{math.expm1(margin):.0%}."
-    )
+    reach = math.expm1(margin)
+    message = f"The {about.sampled:,} samples give the source's mean costs to ±{reach:.0%}."
     if margin <= 0.1:
         return Finding("sample_size", "passed", message)
-    return Finding(
-        "sample_size", "fired", message, "Raise --samples; four times as many halve that."
+    remedy = "Raise --samples; four times as many halve that."
+    return Finding("sample_size", "fired", message, remedy)
+
+
+def judge_trials(run: Run, untimed: Sequence[str]) -> list[Finding]:
+    """Whether the cache states held, and whether noise, budget and sample allow an answer."""
+    not_cold = (
+        "were not cold: their bytes did not come from storage. That happens on tmpfs, outside "
+        "Linux, and to a source of only a few batches."
     )
-
-
-def judge(run: Run, untimed: Sequence[str]) -> list[Finding]:
+    use_a_disk = "Keep the source and --scratch on a real disk, or use `ppa recommend --disk RATE`."
+    not_warm = "read from storage, so the sample does not fit in memory."
     return [
-        _cache(
-            run,
-            "cold",
-            "were not cold: their bytes did not come from storage. That happens on tmpfs, outside "
-            "Linux, and to a source of only a few batches.",
-            "Keep the source and --scratch on a real disk, or use `ppa recommend --disk RATE`.",
-        ),
-        _cache(
-            run,
-            "warm",
-            "read from storage, so the sample does not fit in memory.",
-            "Pass fewer --samples.",
-        ),
+        _cache(run, "cold", not_cold, use_a_disk),
+        _cache(run, "warm", not_warm, "Pass fewer --samples."),
         _noise(run),
         _budget(run, untimed),
         _sample_size(run),

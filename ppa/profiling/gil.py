@@ -1,4 +1,4 @@
-"""How much of the time other threads hold the GIL, which no number of cores can share out."""
+"""Measuring how much of the time the GIL is held, which no number of cores can share out."""
 
 import random
 import resource
@@ -8,7 +8,10 @@ from typing import Self
 
 
 class GilSampler:
-    """Naps again and again. A nap that ends in a second wait has found the GIL taken."""
+    """A thread that samples whether other threads hold the GIL.
+
+    It sleeps briefly, again and again. A sleep that ends in a second wait found the GIL taken.
+    """
 
     def __init__(self) -> None:
         self._naps = self._blocked = 0
@@ -34,5 +37,5 @@ class GilSampler:
 
     @property
     def held_share(self) -> float | None:
-        """None where the system does not count a thread's waits."""
+        """The share of samples that found the GIL taken. None where waits are not counted."""
         return self._blocked / self._naps if self._naps >= 20 else None

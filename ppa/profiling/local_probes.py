@@ -1,5 +1,6 @@
-"""What the disks and the memory can do, apart from any pipeline."""
+"""Measuring the speed of local disks and of memory, apart from any pipeline."""
 
+import functools
 import os
 import threading
 import time
@@ -26,7 +27,7 @@ _SUSTAINED, _MOST_PASSES = 8, 101
 _COPY_BYTES = 64 * 2**20  # each way, for each thread: well past any CPU's share of its caches
 
 
-def _timed(
+def _time_work(
     work: Callable[[Any], int], items: Sequence[Any], threads: int, seconds: float
 ) -> tuple[float, float, bool]:
     """Bytes and operations a second, and whether the bytes came from storage.
@@ -52,12 +53,12 @@ def _timed(
     return sum(moved) / elapsed, sum(done) / elapsed, verified
 
 
-def _sustained(
+def _cap_at_sustained(
     brief: list[ProbeRecord], work: Callable[[Any], int], items: Sequence[Any], seconds: float
 ) -> list[ProbeRecord]:
-    """Capped at the rate of a longer read, since a limit on a disk lets a burst through."""
+    """Cap the rates at that of a longer read, since a limit on a disk lets a burst through."""
     threads = max(brief, key=lambda record: record.bytes_per_s).concurrency
-    most, most_ops, _ = _timed(work, list(items) * _MOST_PASSES, threads, seconds)
+    most, most_ops, _ = _time_work(work, list(items) * _MOST_PASSES, threads, seconds)
     return [
         replace(it, bytes_per_s=most, ops_per_s=most_ops) if it.bytes_per_s > most else it
         for it in brief
@@ -70,7 +71,7 @@ def _read_file(path: str, most: int) -> int:
 
 
 def probe_source(paths: Sequence[str], seconds: float) -> list[ProbeRecord]:
-    """On the source's own files, since nothing is written to its disk."""
+    """Time reads from the source's disk, on its own files, since nothing is written there."""
     shuffled = [paths[place] for place in np.random.default_rng(0).permutation(len(paths))]
     patterns: dict[Any, Callable[[str], int]] = {
         "small_files": lambda path: _read_file(path, _PAGE),
@@ -82,70 +83,63 @@ def probe_source(paths: Sequence[str], seconds: float) -> list[ProbeRecord]:
         # Opening a few large files says nothing of how many reads a second their disk serves.
         enough = len(paths) >= (2 * max(CONCURRENCIES) if pattern == "small_files" else 1)
         for threads in CONCURRENCIES if enough else ():
-            records.append(
-                ProbeRecord("source", pattern, threads, *_timed(work, shuffled, threads, seconds))
-            )
+            figures = _time_work(work, shuffled, threads, seconds)
+            records.append(ProbeRecord("source", pattern, threads, *figures))
             evict(paths, sync=False)
     return records
 
 
-def probe_store(scratch: Path, seconds: float, most_bytes: int) -> list[ProbeRecord]:
-    path, random = scratch / "probe", np.random.default_rng(0)
-    block = random.bytes(_BLOCK)  # some file systems compress
+def _write_file(path: Path, block: bytes, most_bytes: int, seconds: float) -> ProbeRecord:
     started = time.perf_counter()
     with path.open("wb") as file:
-        while not file.tell() or (
-            file.tell() < min(most_bytes, _MOST_BYTES)
-            and time.perf_counter() - started < 6 * seconds
-        ):
+        while True:
             file.writelines([block] * 16)
             file.flush()
             os.fsync(file.fileno())
-        size = file.tell()
-    rate = size / (time.perf_counter() - started)
-    records = []
+            size, elapsed = file.tell(), time.perf_counter() - started
+            if size >= most_bytes or elapsed >= seconds:
+                rate = size / elapsed
+                return ProbeRecord("store", "write", 1, rate, rate / _BLOCK, True)
 
-    small = [str(scratch / f"probe-{number}") for number in range(256)]
+
+def probe_store(scratch: Path, seconds: float, most_bytes: int) -> list[ProbeRecord]:
+    """Time writes to the scratch disk, and sequential, random and small-file reads from it."""
+    path, random = scratch / "probe", np.random.default_rng(0)
+    block = random.bytes(_BLOCK)  # some file systems compress
+    writing = _write_file(path, block, min(most_bytes, _MOST_BYTES), 6 * seconds)
+    size, small = path.stat().st_size, [str(scratch / f"probe-{number}") for number in range(256)]
     for name in small:
         Path(name).write_bytes(block[:_PAGE])
+
+    def read(pattern: Any, work: Callable[[Any], int], items: Sequence[Any]) -> list[ProbeRecord]:
+        records = []
+        for threads in CONCURRENCIES:
+            evict(small if items is small else [path], sync=threads == CONCURRENCIES[0])
+            figures = _time_work(work, items, threads, seconds)
+            records.append(ProbeRecord("store", pattern, threads, *figures))
+        return records
+
     # Past the page cache where possible, as the loader reads what does not fit in it.
     direct = supports_direct_io(path)
-    flags = os.O_RDONLY | (os.O_DIRECT if direct else 0)
-    with open(os.open(path, flags), "rb", buffering=0) as opened:
-        sink = aligned_memory(
-            4 * _BLOCK, 2 * _BLOCK
-        )  # shared, since nobody looks at it; in huge pages
-
-        def read(offset: int, length: int) -> int:
-            return os.preadv(opened.fileno(), [sink[:length]], offset)
-
+    with open(os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0)), "rb", 0) as file:
+        sink = aligned_memory(4 * _BLOCK, 2 * _BLOCK)  # in huge pages; shared, and never looked at
+        read_block = functools.partial(os.preadv, file.fileno(), [sink[:_BLOCK]])
+        read_page = functools.partial(os.preadv, file.fileno(), [sink[:_PAGE]])
+        records = read("sequential", read_block, blocks := range(0, size, _BLOCK))
+        if direct:
+            records = _cap_at_sustained(records, read_block, blocks, _SUSTAINED * seconds)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         pages = (random.permutation(size // _PAGE) * _PAGE).tolist()
-        patterns: dict[Any, tuple[Callable[[Any], int], Sequence[Any], list[str]]] = {
-            "sequential": (
-                lambda offset: read(offset, _BLOCK),
-                range(0, size, _BLOCK),
-                [str(path)],
-            ),
-            "random": (lambda offset: read(offset, _PAGE), pages[: len(pages) // 8], [str(path)]),
-            "small_files": (lambda name: _read_file(name, _PAGE), small, small),
-        }
-        for pattern, (work, items, files) in patterns.items():
-            if pattern == "random" and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            for threads in CONCURRENCIES:
-                evict(files, sync=threads == CONCURRENCIES[0])
-                records.append(
-                    ProbeRecord("store", pattern, threads, *_timed(work, items, threads, seconds))
-                )
-            if pattern == "sequential" and direct:
-                records = _sustained(records, work, items, _SUSTAINED * seconds)
+        records += read("random", read_page, pages[: len(pages) // 8])
+    records += read("small_files", lambda name: _read_file(name, _PAGE), small)
     for name in (str(path), *small):
         os.unlink(name)
-    return [*records, ProbeRecord("store", "write", 1, rate, rate / _BLOCK, True)]
+    return [*records, writing]
 
 
 def probe_memory(cores: int, seconds: float) -> list[ProbeRecord]:
-    """Counts the bytes read and the bytes written."""
+    """Time copying in memory, counting both the bytes read and the bytes written."""
     size = min(_COPY_BYTES, machine.usable_ram_bytes() // (8 * cores))
     pairs = [(np.ones(size, np.uint8), np.ones(size, np.uint8)) for _ in range(cores)]
 
@@ -156,6 +150,6 @@ def probe_memory(cores: int, seconds: float) -> list[ProbeRecord]:
     records = []
     for threads in powers_of_two_up_to(cores):
         turns = [thread for thread in range(threads) for _ in range(1000)]
-        bytes_per_s, ops_per_s, _ = _timed(copy, turns, threads, seconds)
+        bytes_per_s, ops_per_s, _ = _time_work(copy, turns, threads, seconds)
         records.append(ProbeRecord("memory", "copy", threads, bytes_per_s, ops_per_s, True))
     return records

@@ -1,130 +1,118 @@
-"""What `profile` is asked, checked."""
+"""The checked options of a profile. `ppa.profile` declares them, with their defaults and help."""
 
-import os
+import functools
 from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
 from ppa import flags, machine
 from ppa.engine.workers.inline_pool import INLINE
 from ppa.errors import InputError, require_int
 from ppa.flags import CommaList, Quantity
+from ppa.pipeline import strategy
 from ppa.pipeline.paths import absolute_path
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import find_split, splits_of
-from ppa.pipeline.strategy import (
-    CACHES,
-    CODECS,
-    EXECUTORS,
-    NONE,
-    SHARD_BYTES,
-    SHUFFLES,
-    format_rewrites,
-    parse_rewrites,
-)
 from ppa.units import parse_size, parse_time
 
 MAX_WORKERS = 1024
+_NARROWED_AXES = ("codecs", "cache", "workers", "executors")
+"""The axes of which the planner times only the promising values, unless the user lists them."""
 
 
-@dataclass(frozen=True)
+def _list_of(parse: Any) -> Any:
+    return lambda flag, value: flags.parse_list(flag, value, functools.partial(parse, flag))
+
+
+def _among(valid: tuple[str, ...]) -> Any:
+    return functools.partial(flags.parse_choices, valid=valid)
+
+
+def _parse_workers(flag: str, value: Quantity) -> int:
+    if (count := flags.parse_count(flag, value)) > MAX_WORKERS:
+        raise InputError(f"{flag} takes at most {MAX_WORKERS}, not {count}.")
+    return count
+
+
+def _parse_size(flag: str, value: Quantity) -> int:
+    return max(1, round(flags.parse_value(flag, parse_size, value)))
+
+
+def _parse_rewrites(_: str, value: str) -> str:
+    return strategy.format_rewrites(strategy.parse_rewrites(value))
+
+
+def _parse_cpus(flag: str, value: Quantity) -> int:
+    if (count := flags.parse_count(flag, value)) > machine.usable_cpus() or not machine.can_pin():
+        cause = f"has only {machine.usable_cpus()}" if machine.can_pin() else "can't pin a process"
+        raise InputError(
+            f"{flag} {count} can't be timed, since this machine {cause}. "
+            f"Profile without it, then ask `ppa recommend {flag} {count}`."
+        )
+    return count
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProfileOptions:
-    samples: int | None
+    """The options of a profile once they are parsed, as its run saves them.
+
+    A field's annotation holds the parser for the argument of its name, and its default is what
+    None stands for. An axis that is empty is left to the planner.
+    """
+
+    samples: Annotated[int | None, flags.parse_count] = None
     budget_s: float
-    batch_size: int
-    seed: int
+    batch_size: Annotated[int, flags.parse_count]
+    seed: Annotated[int, functools.partial(require_int, least=0)]
     scratch: str
     splits: tuple[str, ...]
-    codecs: tuple[str, ...]
-    cache: tuple[str, ...]
-    workers: tuple[int, ...]
-    executors: tuple[str, ...]
-    """Empty leaves them to the planner."""
-    shard_sizes: tuple[int, ...]
-    shuffles: tuple[str, ...]
-    """Empty leaves the mode to the advice."""
+    codecs: Annotated[tuple[str, ...], _among(strategy.CODECS)] = strategy.CODECS
+    cache: Annotated[tuple[str, ...], _among(strategy.CACHES)] = ("cold", "warm")
+    workers: Annotated[tuple[int, ...], _list_of(_parse_workers)] = ()
+    executors: Annotated[tuple[str, ...], _among(strategy.EXECUTORS)] = ()
+    shard_sizes: Annotated[tuple[int, ...], _list_of(_parse_size)] = (strategy.SHARD_BYTES,)
+    shuffles: Annotated[tuple[str, ...], _among(strategy.SHUFFLES)] = ()
     given: tuple[str, ...]
-    """The axes that the user listed. All their values are timed, not only the promising ones."""
-    allow_frozen: bool
-    allow_lossy: bool
-    rewrites: tuple[str, ...]
-    """Empty leaves them to the planner."""
-    cpus: int | None
-    disk_bytes_per_s: float | None
-    iops: float | None
+    """The axes that the user listed, of which every value is timed."""
+    allow_frozen: bool = False
+    allow_lossy: bool = False
+    rewrites: Annotated[tuple[str, ...], _list_of(_parse_rewrites)] = ()
+    cpus: Annotated[int | None, _parse_cpus] = None
+    disk_bytes_per_s: float | None = None
+    iops: float | None = None
     swap: bool
     own_workers: int | None
-    """Of the user's own DataLoader, if that was given."""
+    """The workers of the user's own DataLoader, if that was given."""
     inline: bool
     """Whether the user's code works only in the process that made it, and so on one core."""
 
     @classmethod
-    def of(
-        cls,
-        pipeline: Pipeline,
-        *,
-        samples: Quantity | None = None,
-        budget: Quantity = "60s",
-        batch_size: int = 64,
-        seed: int = 0,
-        scratch: str | os.PathLike[str] | None = None,
-        splits: CommaList | None = None,
-        codecs: CommaList | None = None,
-        cache: CommaList | None = None,
-        workers: CommaList | None = None,
-        executors: CommaList | None = None,
-        shard_sizes: CommaList | None = None,
-        shuffles: CommaList | None = None,
-        allow_frozen: bool = False,
-        allow_lossy: bool = False,
-        rewrites: CommaList | None = None,
-        cpus: Quantity | None = None,
-        disk: Quantity | None = None,
-    ) -> "ProfileOptions":
-        limit = None if cpus is None else _cpus(flags.parse_count("--cpus", cpus))
-        rating = None if disk is None else flags.parse_disk("--disk", disk)
-        axes = {"codecs": codecs, "cache": cache, "workers": workers, "executors": executors}
-        origin = pipeline.origin
+    def of(cls, pipeline: Pipeline, **arguments: Any) -> Self:
+        """Parse the arguments of `ppa.profile`."""
+        values = {k: it for k, it in arguments.items() if it is not None or not hasattr(cls, k)}
+        for name, hint in cls.__annotations__.items():
+            for parse in getattr(hint, "__metadata__", ()) if name in values else ():
+                values[name] = parse(flags.flag_name(name), values[name])
+        given = tuple(axis for axis in _NARROWED_AXES if axis in values)
+        values["budget_s"] = flags.parse_value("--budget", parse_time, values.pop("budget"))
+        if (disk := values.pop("disk", None)) is not None:
+            values["disk_bytes_per_s"], values["iops"] = flags.parse_disk("--disk", disk)
+        values["scratch"] = str(absolute_path(values.get("scratch") or "."))
+        values["splits"] = _splits(pipeline, values.get("splits"), bool(values.get("allow_frozen")))
+        values["allow_lossy"] = values.get("allow_lossy") or "rewrites" in values
+        values.setdefault("workers", powers_of_two_up_to(values.get("cpus", machine.usable_cpus())))
         return cls(
-            samples=None if samples is None else flags.parse_count("--samples", samples),
-            budget_s=flags.parse_value("--budget", parse_time, budget),
-            batch_size=flags.parse_count("--batch-size", batch_size),
-            seed=require_int("--seed", seed, least=0),
-            scratch=str(absolute_path(scratch or ".")),
-            splits=_splits(pipeline, splits, allow_frozen),
-            codecs=CODECS if codecs is None else flags.parse_choices("--codecs", codecs, CODECS),
-            cache=("cold", "warm")
-            if cache is None
-            else flags.parse_choices("--cache", cache, CACHES),
-            workers=powers_of_two_up_to(limit or machine.usable_cpus())
-            if workers is None
-            else flags.parse_list("--workers", workers, _workers),
-            executors=()
-            if executors is None
-            else flags.parse_choices("--executors", executors, EXECUTORS),
-            swap=origin is None or origin.swap,
-            own_workers=origin.workers if origin else None,
+            **values,
+            given=given,
+            swap=pipeline.origin is None or pipeline.origin.swap,
+            own_workers=pipeline.origin.workers if pipeline.origin else None,
             inline=pipeline.start_method == INLINE,
-            shard_sizes=(SHARD_BYTES,)
-            if shard_sizes is None
-            else flags.parse_list("--shard-sizes", shard_sizes, _shard_size),
-            shuffles=()
-            if shuffles is None
-            else flags.parse_choices("--shuffles", shuffles, SHUFFLES),
-            given=tuple(axis for axis, value in axes.items() if value is not None),
-            allow_frozen=allow_frozen,
-            allow_lossy=allow_lossy or rewrites is not None,
-            rewrites=()
-            if rewrites is None
-            else flags.parse_list("--rewrites", rewrites, _rewrites),
-            cpus=limit,
-            disk_bytes_per_s=rating.bytes_per_s if rating else None,
-            iops=rating.iops if rating else None,
         )
 
-    def with_known(self, inspected: Pipeline) -> "ProfileOptions":
-        """With `none`, if no other split that was asked for can be recommended."""
+    def with_eligible_split(self, inspected: Pipeline) -> Self:
+        """These options, with the split `none` added if no other of them can be recommended."""
         if any(split.name in self.splits and not split.objection for split in splits_of(inspected)):
             return self
-        return replace(self, splits=(NONE, *self.splits))
+        return replace(self, splits=(strategy.NONE, *self.splits))
 
     @property
     def cores(self) -> int:
@@ -141,37 +129,10 @@ def powers_of_two_up_to(most: int) -> tuple[int, ...]:
     return (*(2**power for power in range((most - 1).bit_length())), most)
 
 
-def _workers(value: Quantity) -> int:
-    if (count := flags.parse_count("--workers", value)) > MAX_WORKERS:
-        raise InputError(f"--workers takes at most {MAX_WORKERS}, not {count}.")
-    return count
-
-
-def _rewrites(value: str) -> str:
-    return format_rewrites(parse_rewrites(value))
-
-
-def _shard_size(value: Quantity) -> int:
-    return max(1, round(flags.parse_value("--shard-sizes", parse_size, value)))
-
-
-def _cpus(count: int) -> int:
-    if count > machine.usable_cpus() or not machine.can_pin():
-        cause = f"has only {machine.usable_cpus()}" if machine.can_pin() else "can't pin a process"
-        raise InputError(
-            f"--cpus {count} can't be timed, since this machine {cause}. "
-            f"Profile without it, then ask `ppa recommend --cpus {count}`."
-        )
-    return count
-
-
 def _splits(pipeline: Pipeline, wanted: CommaList | None, allow_frozen: bool) -> tuple[str, ...]:
-    names = [split.name for split in splits_of(pipeline)]
+    names = tuple(split.name for split in splits_of(pipeline))
     if wanted is None:
-        return tuple(names)
-    chosen = [
-        find_split(pipeline, name, allow_frozen=allow_frozen)
-        for name in flags.parse_choices("--splits", wanted, names)
-    ]
-    kept = {split.name for split in chosen}
+        return names
+    listed = flags.parse_choices("--splits", wanted, names)
+    kept = {find_split(pipeline, name, allow_frozen=allow_frozen).name for name in listed}
     return tuple(name for name in names if name in kept)

@@ -1,11 +1,10 @@
-"""What Pillow-SIMD, kept in a side folder, would give the stages that use PIL."""
+"""Measuring how much Pillow-SIMD, kept in a side folder, would speed up stages that use PIL."""
 
 import contextlib
 import os
 import shlex
 import sys
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -27,16 +26,16 @@ _WORTH_IT = 1.1
 _RULE = "pillow_simd"
 
 
-def side_folder() -> Path:
+def _side_folder() -> Path:
     return Path(os.environ.get("PPA_PILLOW_SIMD") or "~/.cache/ppa/pillow-simd").expanduser()
 
 
-def _version() -> str | None:
-    """Pillow-SIMD's, if that is this process's PIL."""
+def _simd_version() -> str | None:
+    """Pillow-SIMD's version, if that is this process's PIL."""
     return PIL.__version__ if ".post" in PIL.__version__ else None
 
 
-def _using_pil(pipeline: Pipeline, sample: SourceListing) -> set[int]:
+def _stages_using_pil(pipeline: Pipeline, sample: SourceListing) -> set[int]:
     """The ordinals of the stages that call into PIL, on the first few samples."""
     stepper, found, calls = StageStepper(pipeline, sample), set(), list[bool]()
 
@@ -48,58 +47,54 @@ def _using_pil(pipeline: Pipeline, sample: SourceListing) -> set[int]:
     try:
         for position in range(min(len(sample), 4)):
             for ordinal, _ in enumerate(stepper.steps(position)):
-                found |= {ordinal} if calls else set()
+                if calls:
+                    found.add(ordinal)
                 calls.clear()
     finally:
         sys.setprofile(None)
     return found
 
 
-def _times(pipeline: Pipeline, sample: SourceListing) -> NDArray[np.int64]:
+def _stage_times_ns(pipeline: Pipeline, sample: SourceListing) -> NDArray[np.int64]:
     stepper = StageStepper(pipeline, sample)
     list(stepper.steps(0))  # a new process has much to load
     rows = [[ns for ns, _ in stepper.steps(position)] for position in range(len(sample))]
     return np.array(np.sum(rows, axis=0) + 1)
 
 
-def _ratios(
-    pipeline: Pipeline, sample: SourceListing, stock: MeasuringProcess, seconds: float
-) -> Sequence[float]:
+def _time_ratios(stock: MeasuringProcess, sample: SourceListing, seconds: float) -> list[float]:
     """Each stage's time with Pillow-SIMD ÷ its time without, from paired rounds."""
-    with contextlib.closing(MeasuringProcess(pipeline, first_on_path=side_folder())) as simd:
-        if not simd.call(_version):
+    pipeline = stock.pipeline
+    with contextlib.closing(MeasuringProcess(pipeline, first_on_path=_side_folder())) as simd:
+        if not simd.call(_simd_version):
             raise Error("the PIL there is not Pillow-SIMD")
         started, first = time.monotonic(), sample.take(np.arange(1))
-        stock.run_stages(_times, pipeline, first)
+        stock.run_stages(_stage_times_ns, pipeline, first)
         count = seconds / (2 * ROUNDS) / (time.monotonic() - started)
         few = sample.take(np.arange(int(np.clip(count, 1, min(_SAMPLES, len(sample))))))
-        rounds = [
-            simd.run_stages(_times, pipeline, few) / stock.run_stages(_times, pipeline, few)
-            for _ in range(ROUNDS)
-        ]
+        rounds = []
+        for _ in range(ROUNDS):
+            with_simd = simd.run_stages(_stage_times_ns, pipeline, few)
+            rounds.append(with_simd / stock.run_stages(_stage_times_ns, pipeline, few))
         return list(np.median(rounds, axis=0))
 
 
-def compare(
-    pipeline: Pipeline,
-    sample: SourceListing,
-    stages: list[StageRecord],
-    stock: MeasuringProcess,
-    seconds: float,
+def compare_with_pillow(
+    stock: MeasuringProcess, sample: SourceListing, stages: list[StageRecord], seconds: float
 ) -> tuple[list[StageRecord], Finding]:
-    """The stages with their `pillow_simd_us`, and what that comes to."""
-    if version := _version():
+    """The stages with their `pillow_simd_us`, and a finding on whether the change is worth it."""
+    if version := _simd_version():
         return stages, Finding(_RULE, "passed", f"Pillow-SIMD {version} is in use.")
-    if not (users := stock.run_stages(_using_pil, pipeline, sample)):
+    if not (users := stock.run_stages(_stages_using_pil, stock.pipeline, sample)):
         return stages, Finding(_RULE, "not_applicable", "No stage uses PIL.")
-    folder = shlex.quote(str(side_folder()))
+    folder = shlex.quote(str(_side_folder()))
     install = f'CC="cc -mavx2" pip install --no-deps --upgrade --target {folder} pillow-simd'
-    if not (side_folder() / "PIL").is_dir():
+    if not (_side_folder() / "PIL").is_dir():
         names = ", ".join(stages[ordinal].stage for ordinal in sorted(users))
         message = f"Pillow-SIMD may speed up {names}."
         return stages, Finding(_RULE, "not_applicable", message, f"To have it timed: {install}")
     try:
-        ratios = _ratios(pipeline, sample, stock, seconds)
+        ratios = _time_ratios(stock, sample, seconds)
     except Exception as error:  # a broken side folder must not end the profile
         message = f"Pillow-SIMD in {folder} could not be timed: {error}".rstrip(".")
         return stages, Finding(_RULE, "fired", f"{message}.", f"To build it again: {install}")

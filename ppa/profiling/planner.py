@@ -1,9 +1,9 @@
-"""Which trials each round holds. All axes together are hundreds of cells, so it must choose."""
+"""Choosing each round's trials, out of the hundreds that all axes together would make."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ppa.advice.advice import candidate_search
 from ppa.advice.choice import choose_best
@@ -23,14 +23,9 @@ CLOSE = 0.8
 MAX_CONTENDERS = 4
 
 
-@dataclass(frozen=True)
-class PlannedTrial:
-    cell: TrialConfig
-    rate: float
-    """Samples a second, as the model expects so far."""
-
-
 class TrialPlanner:
+    """Chooses the trials of a profile's next round, from what the run has measured so far."""
+
     def __init__(self, options: ProfileOptions, run: Run, cold_source: bool) -> None:
         """`cold_source` is whether the source's reads can be made cold, and paced."""
         self._options, self._cold_source = options, cold_source
@@ -41,38 +36,30 @@ class TrialPlanner:
         disk = options.disk_bytes_per_s
         self._disk = DiskRating(disk, options.iops) if disk else None
 
-    def round(self, number: int) -> list[PlannedTrial]:
-        """The cells, most important first."""
-        field = [candidate for candidate in self._search.singles() if candidate.eligible]
-        choice = choose_best(field, AdviceQuery(), self._search.model.setting)
-        leader = max(field, key=lambda candidate: candidate.samples_per_s)
-        state = self._state(leader.cache)
-        cells = list(self._screening(state))
+    def plan_round(self, number: int) -> dict[TrialConfig, float]:
+        """The round's trials, most important first, each with the samples a second expected."""
+        eligible = [candidate for candidate in self._search.singles() if candidate.eligible]
+        leader = max(eligible, key=lambda candidate: candidate.samples_per_s)
+        configs = list(self._screening(self._cache_state(leader.cache)))
         if number:
-            close = [
-                c
-                for c in field
-                if c.ratio_to(leader).high >= CLOSE
-                and c.samples_per_s >= CLOSE**2 * leader.samples_per_s
-            ]
-            close.sort(
-                key=lambda candidate: (candidate is not choice.best, -candidate.samples_per_s)
-            )
-            contenders = [
-                self._cell(c.strategy, self._state(c.cache)) for c in close[:MAX_CONTENDERS]
-            ]
+            choice = choose_best(eligible, AdviceQuery(), self._search.model.setting)
+            fast = (it for it in eligible if it.samples_per_s >= CLOSE**2 * leader.samples_per_s)
+            close = [it for it in fast if it.ratio_to(leader).high >= CLOSE]
+            close.sort(key=lambda it: (it is not choice.best, -it.samples_per_s))
+            del close[MAX_CONTENDERS:]
+            contenders = [self._config(it.strategy, self._cache_state(it.cache)) for it in close]
             if number >= SCREENING_ROUNDS and choice.verdict == "undecided":
-                cells = contenders
+                configs = contenders
             else:
-                cells = [*contenders, *cells, *self._side_axes(choice.best.strategy)]
-        return [PlannedTrial(cell, self._rate(cell)) for cell in dict.fromkeys(cells)]
+                configs = [*contenders, *configs, *self._side_axes(choice.best.strategy)]
+        return {config: self._expected_rate(config) for config in dict.fromkeys(configs)}
 
-    def _state(self, cache: str) -> str:
-        """The state to time for a candidate whose dataset would be in `cache`."""
+    def _cache_state(self, cache: str) -> str:
+        """The cache state to time for a candidate whose dataset would be in `cache`."""
         wanted = "cold" if cache == "partial" else cache
         return wanted if wanted in self._options.cache else self._options.cache[0]
 
-    def _cell(self, strategy: Strategy, cache: str) -> TrialConfig:
+    def _config(self, strategy: Strategy, cache: str) -> TrialConfig:
         in_source = strategy.split == NONE
         at_url = self._remote_source if in_source else is_url(self._options.scratch)
         # A trial at a URL takes seconds to settle, and the probe tells as much sooner.
@@ -89,9 +76,8 @@ class TrialPlanner:
         options = self._options
         for key, cost in self._costs.items():
             frozen = "freeze" in (cost.reason or "") and options.allow_frozen
-            if not (cost.eligible or frozen) or (
-                cost.codec != "none" and "codecs" not in options.given
-            ):
+            unasked_codec = cost.codec != "none" and "codecs" not in options.given
+            if unasked_codec or not (cost.eligible or frozen):
                 continue
             layouts = itertools.product(options.shard_sizes, options.shuffles or ["full"])
             for size, shuffle in [(SHARD_BYTES, "full")] if cost.in_source else layouts:
@@ -101,14 +87,15 @@ class TrialPlanner:
                     yield replace(plain, workers=self._search.worker_counts(plain)[0])
 
     def _screening(self, deciding: str) -> Iterator[TrialConfig]:
+        """Every strategy, first in the `deciding` cache state, then in others and by workers."""
         options, strategies = self._options, list(self._strategies())
-        yield from (self._cell(strategy, deciding) for strategy in strategies)
-        if "executors" not in options.given:  # the other cells go to the one that leads
+        yield from (self._config(strategy, deciding) for strategy in strategies)
+        if "executors" not in options.given:  # the other trials go to the one that leads
             strategies = [s for s in strategies if s.executor == self._costs[s.variant].executor]
         if not {"cache", "workers"} & set(options.given):  # a rewrite gets more as a contender
             strategies = [strategy for strategy in strategies if not strategy.rewrites]
         for cache in options.cache:
-            yield from (self._cell(strategy, cache) for strategy in strategies)
+            yield from (self._config(strategy, cache) for strategy in strategies)
         caches = options.cache
         if "workers" not in options.given:  # one speed-up curve for each amount of online work
             caches = ("warm",) if "warm" in caches else caches[:1]
@@ -122,28 +109,24 @@ class TrialPlanner:
             for strategy in strategies
             for workers in self._search.worker_counts(strategy)
         ]
-        cells = (self._cell(strategy, cache) for cache in caches for strategy in counted)
-        yield from sorted(cells, key=lambda cell: cell.workers)
+        configs = (self._config(strategy, cache) for cache in caches for strategy in counted)
+        yield from sorted(configs, key=lambda config: config.workers)
 
     def _side_axes(self, best: Strategy) -> Iterator[TrialConfig]:
-        """What else can be learnt from the best's store without building another."""
+        """Further trials that need only the best strategy's store."""
         if "cache" not in self._options.given:
-            yield self._cell(best, "memory")
-        if (
-            best.split not in (NONE, ORIGINAL)
-            and not self._options.shuffles
-            and "cold" in self._options.cache
-        ):
-            yield self._cell(
-                replace(best, shuffle="full" if best.shuffle == "block" else "block"), "cold"
-            )
+            yield self._config(best, "memory")
+        stored = best.split not in (NONE, ORIGINAL)
+        if stored and not self._options.shuffles and "cold" in self._options.cache:
+            other = "full" if best.shuffle == "block" else "block"
+            yield self._config(replace(best, shuffle=other), "cold")
 
-    def _rate(self, cell: TrialConfig) -> float:
-        model, strategy = self._search.model, cell.strategy
-        setting = replace(model.setting, ram_bytes=0 if cell.cache == "cold" else float("inf"))
-        if cell.cache != "cold":  # then it is read here
+    def _expected_rate(self, config: TrialConfig) -> float:
+        model, strategy = self._search.model, config.strategy
+        setting = replace(model.setting, ram_bytes=0 if config.cache == "cold" else float("inf"))
+        if config.cache != "cold":  # then it is read here
             here = DiskModel(math.inf, math.inf, math.inf)
             setting = replace(setting, store=here, source=here)
         blend = [(self._costs[strategy.variant], 1.0)]
-        cores = min(cell.workers, setting.cpus)
+        cores = min(config.workers, setting.cpus)
         return replace(model, setting=setting).predict(blend, cores, strategy.shuffle).rate.value

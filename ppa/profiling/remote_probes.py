@@ -97,7 +97,7 @@ def probe_source(sample: SourceListing, seconds: float) -> list[ProbeRecord]:
     return _reading("source", objects, seconds) if objects else []
 
 
-def copied(sample: SourceListing, folder: Path) -> SourceListing:
+def download_sample(sample: SourceListing, folder: Path) -> SourceListing:
     """With each value that is an object, or a range of one, in a file of its own."""
     readers, everything = ReadThreadPool(), np.arange(len(sample))
 

@@ -1,4 +1,4 @@
-"""A run's own row, kept true from its start to its end, however it ends."""
+"""The saved record of a profile's run, kept true from its start to its end, however it ends."""
 
 import contextlib
 import json
@@ -18,6 +18,8 @@ _LAST_PATIENCE_S = 2.0
 
 
 class ProfileRunLog:
+    """Saves a profile's run with its status and elapsed time. Its `recorder` saves the rest."""
+
     def __init__(self, db: Path, kind: str, pipeline: Pipeline, options: ProfileOptions) -> None:
         self._started = time.monotonic()
         self._about = ProfileRunRecord(

@@ -1,4 +1,4 @@
-"""The seeded random sample of the source that a profile works on."""
+"""Choosing the seeded random sample of the source that a profile works on."""
 
 import contextlib
 import os
@@ -19,15 +19,15 @@ def _size(path: str) -> int:
 
 
 def _sizes(spans: FileField, positions: Positions) -> Positions:
-    if spans.ranges is None and spans.statuses is not None:
+    if spans.ranges is not None:
+        return np.asarray(spans.ranges[positions, 1])
+    if spans.statuses is not None:
         return np.asarray(spans.statuses[positions, 0])
-    if spans.ranges is None:
-        return np.array(list(map(_size, spans.paths(positions))))
-    return np.asarray(spans.ranges[positions, 1])
+    return np.array(list(map(_size, spans.paths(positions))))
 
 
 def choose_sample(listing: SourceListing, count: int, seed: int) -> SourceListing:
-    """Every file is as likely as any other, and large and small come in their true proportion.
+    """Draw `count` samples, each as likely as any other, spread evenly over the files' sizes.
 
     Costs follow file sizes, whose long tail a plain random sample often gets wrong.
     """

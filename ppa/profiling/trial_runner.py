@@ -1,4 +1,4 @@
-"""A sample of the source, its scratch stores, and the process that times them."""
+"""Running trials on a sample of the source: their workspace, scratch stores and process."""
 
 import contextlib
 import itertools
@@ -9,10 +9,13 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from ppa.engine.stage_profile import StageProfile, profile_stages
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy
 from ppa.profiling import remote_probes, scratch
+from ppa.profiling.options import ProfileOptions
 from ppa.profiling.process import MeasuringProcess
 from ppa.profiling.scratch import ScratchStore
 from ppa.profiling.trial import Trial, TrialConfig, run_trial, trial_length
@@ -23,47 +26,70 @@ from ppa.storage.locations import Location, Url, is_url
 STOLEN_SHARE = 0.1
 """A trial that loses more of its CPU time to a hypervisor says little about its strategy."""
 
-_SLOWEST_BATCH_S = {True: 0.15, False: 0.06}
-"""For threads, and for processes, which need more batches for a trial."""
+_SLOWEST_THREADS_BATCH_S, _SLOWEST_PROCESS_BATCH_S = 0.15, 0.06  # processes need more batches
 _LARGEST_BATCH = 96 * 2**20
-
 _DISK_SHARE = 0.8
 """Scratch stores take at most this share of the space that is free."""
 
 
 @dataclass(frozen=True)
+class ProfiledSample:
+    """The source samples that a profile works on, without those that failed, and their costs."""
+
+    original: SourceListing
+    local: SourceListing
+    """The same samples, or a copy of them if they are on a server."""
+    stages: StageProfile
+
+
+@dataclass(frozen=True)
 class ProfileWorkspace:
+    """The scratch folders of a pipeline's profile, and the process that does its measuring."""
+
+    pipeline: Pipeline
     folder: Path
     cold: Location
     """Where the stores of cold trials lie: that folder, or the URL that was named for them."""
     process: MeasuringProcess
 
-    def near(self, sample: SourceListing) -> SourceListing:
-        """The sample where the page cache can hold it."""
-        return (
-            self.process.call(remote_probes.copied, sample, self.folder)
-            if sample.is_remote
-            else sample
+    def free_bytes(self) -> int:
+        """How much more may be written to the folder."""
+        return int(_DISK_SHARE * shutil.disk_usage(self.folder).free)
+
+    def profile_sample(self, sample: SourceListing, **options: Any) -> ProfiledSample:
+        """Measure each stage on the sample. `options` are those of `profile_stages`."""
+        local = sample
+        if sample.is_remote:  # warm trials need it where the page cache can hold it
+            local = self.process.call(remote_probes.download_sample, sample, self.folder)
+        stages = self.process.call(profile_stages, self.pipeline, local, **options)
+        return ProfiledSample(sample.take(stages.good), local.take(stages.good), stages)
+
+    def runner(
+        self, sample: ProfiledSample, options: ProfileOptions, trial_s: float
+    ) -> "TrialRunner":
+        return TrialRunner(
+            self.pipeline,
+            sample.original,
+            sample.local,
+            self,
+            cores=options.cores,
+            batch_size=options.batch_size,
+            trial_s=trial_s,
+            seed=options.seed,
+            outputs_per_sample=sample.stages.outputs_per_sample,
         )
 
 
 @contextlib.contextmanager
 def open_workspace(parent: str, pipeline: Pipeline) -> Iterator[ProfileWorkspace]:
-    """The measuring process ends first, so nothing is left."""
+    """Make a workspace in `parent`. Its process ends before its folders go, so nothing is left."""
     with contextlib.ExitStack() as stack:
         cold = stack.enter_context(scratch.scratch_prefix(Url(parent))) if is_url(parent) else None
         folder = stack.enter_context(
             scratch.scratch_folder(tempfile.gettempdir() if cold else parent)
         )
-        yield ProfileWorkspace(
-            folder,
-            cold or folder,
-            stack.enter_context(contextlib.closing(MeasuringProcess(pipeline))),
-        )
-
-
-def free_bytes(folder: Path) -> int:
-    return int(_DISK_SHARE * shutil.disk_usage(folder).free)
+        process = stack.enter_context(contextlib.closing(MeasuringProcess(pipeline)))
+        yield ProfileWorkspace(pipeline, folder, cold or folder, process)
 
 
 def _stored_as(strategy: Strategy) -> Strategy:
@@ -71,92 +97,96 @@ def _stored_as(strategy: Strategy) -> Strategy:
 
 
 class TrialRunner:
+    """Builds the scratch stores that trials read, and times trials in the measuring process."""
+
     def __init__(
-        self, pipeline: Pipeline, sample: SourceListing, near: SourceListing, space: ProfileWorkspace, *,
-        cores: int, batch_size: int, trial_s: float, seed: int = 0, outputs_per_sample: float = 1,
-    ) -> None:  # fmt: skip
-        """Only cold trials read `sample`. All else reads `near`, which may be a copy of it."""
-        self._pipeline, self._sample, self._near = pipeline, sample, near
-        self._folder, self._cold, self._process = space.folder, space.cold, space.process
+        self,
+        pipeline: Pipeline,
+        sample: SourceListing,
+        local: SourceListing,
+        space: ProfileWorkspace,
+        *,
+        cores: int,
+        batch_size: int,
+        trial_s: float,
+        seed: int = 0,
+        outputs_per_sample: float = 1,
+    ) -> None:
+        """Only cold trials read `sample`. All else reads `local`, which may be a copy of it."""
+        self._pipeline, self._sample, self._local = pipeline, sample, local
+        self._space, self._process = space, space.process
         self._cores, self._batch_size, self._trial_s, self._seed = cores, batch_size, trial_s, seed
         self._built: dict[Strategy, ScratchStore] = {}
         self._copies: dict[Strategy, int] = {}
         self._numbers, self._outputs = itertools.count(), outputs_per_sample * len(sample)
         self._batch_sizes: dict[TrialConfig, int] = {}
 
-    def batch_size(self, cell: TrialConfig, rate: float, sample_bytes: float = 1) -> int:
-        """Slow or large batches are made smaller: that gives the same rate, sooner."""
-        most = min(
-            rate * _SLOWEST_BATCH_S[cell.executor == "threads"], _LARGEST_BATCH / sample_bytes
-        )
+    def batch_size(self, config: TrialConfig, rate: float, sample_bytes: float = 1) -> int:
+        """Settle a trial's batch size. Smaller slow or large batches give the same rate, sooner."""
+        threads = config.executor == "threads"
+        slowest_s = _SLOWEST_THREADS_BATCH_S if threads else _SLOWEST_PROCESS_BATCH_S
+        most = min(rate * slowest_s, _LARGEST_BATCH / sample_bytes)
         size = self._batch_size if self._batch_size <= most else 2 ** int(math.log2(max(most, 2)))
-        return self._batch_sizes.setdefault(cell, min(size, self._batch_size))
+        return self._batch_sizes.setdefault(config, min(size, self._batch_size))
 
     def is_built(self, strategy: Strategy) -> bool:
         return _stored_as(strategy) in self._built
 
     def build(self, strategy: Strategy) -> ScratchStore:
+        """The strategy's scratch store, which is built on first use."""
         stored = _stored_as(strategy)
         if stored not in self._built:
-            path = self._folder / f"store-{len(self._built)}"
+            path = self._space.folder / f"store-{len(self._built)}"
             self._built[stored] = self._process.call(
-                scratch.build_scratch_store, self._pipeline, self._near, stored, path, self._cores
+                scratch.build_scratch_store, self._pipeline, self._local, stored, path, self._cores
             )
         return self._built[stored]
 
-    def prepare(self, cell: TrialConfig, rate: float) -> bool:
-        """Make what the cell reads, given its likely rate. False if the disk has no room."""
-        built, stored = self.build(cell.strategy), _stored_as(cell.strategy)
-        if cell.cache != "cold" or not built.bytes_total:
+    def prepare(self, config: TrialConfig, rate: float) -> bool:
+        """Make what the trial reads, given its likely rate. False if the disk has no room."""
+        built, stored = self.build(config.strategy), _stored_as(config.strategy)
+        if config.cache != "cold" or not built.bytes_total:
             return True
-        at_url = isinstance(self._cold, Url)
-        shape = self._process.call(trial_length, self._trial(cell, built.path, 0), at_url)
+        at_url = isinstance(self._space.cold, Url)
+        length = self._process.call(trial_length, self._trial(config, built.path, 0), at_url)
         have = self._copies.get(stored, 0)
-        if have * built.rows >= shape.rows():
+        if have * built.rows >= length.rows():
             return True
-        wanted = shape.rows(timed=rate * built.rows / self._outputs * self._trial_s / 2)
-        room = sys.maxsize if at_url else have + free_bytes(self._folder) // built.bytes_total
-        if (copies := min(math.ceil(wanted / built.rows), room)) * built.rows < shape.rows():
+        wanted = length.rows(timed=rate * built.rows / self._outputs * self._trial_s / 2)
+        room = sys.maxsize if at_url else have + self._space.free_bytes() // built.bytes_total
+        if (copies := min(math.ceil(wanted / built.rows), room)) * built.rows < length.rows():
             return False
         self._process.call(scratch.replicate_store, built.path, self._replica(built), copies)
         self._copies[stored] = copies
         return True
 
     def new_round(self) -> None:
-        """Timings from one process share its luck with memory, so each round gets a new one."""
+        """Start the next trial in a new process, since one's timings share its luck with memory."""
         self._process.close()
 
     def time(
-        self,
-        cell: TrialConfig,
-        round_: int,
-        *,
-        storage: bool = False,
-        gil: bool = False,
-        tries: int = 3,
+        self, config: TrialConfig, round_: int, tries: int = 3, **extras: Any
     ) -> list[TrialRecord]:
-        """Time a cell that has been prepared, and again while a hypervisor takes its CPUs away.
+        """Time a trial that has been prepared, and again while a hypervisor takes its CPUs away.
 
-        The least disturbed try comes last, and the others are marked.
+        The least disturbed try comes last, and the others are marked. `extras` ask the first try
+        for further timings, as `time_storage` and `time_gil` do in `Trial`.
         """
-        built = self.build(cell.strategy)
-        path = self._replica(built) if cell.cache == "cold" and built.bytes_total else built.path
-        trial = replace(self._trial(cell, path, round_), time_storage=storage, time_gil=gil)
-        records = [self._process.call(run_trial, replace(trial, number=next(self._numbers)))]
-        while records[-1].stolen_share > STOLEN_SHARE and len(records) < tries:
-            again = replace(trial, number=next(self._numbers), time_storage=False, time_gil=False)
-            records.append(self._process.call(run_trial, again))
+        built = self.build(config.strategy)
+        path = self._replica(built) if config.cache == "cold" and built.bytes_total else built.path
+        trial, records = self._trial(config, path, round_), list[TrialRecord]()
+        while not records or (records[-1].stolen_share > STOLEN_SHARE and len(records) < tries):
+            numbered = replace(trial, number=next(self._numbers), **({} if records else extras))
+            records.append(self._process.call(run_trial, numbered))
         *others, kept = sorted(records, key=lambda record: -record.stolen_share)
         kept = replace(kept, storage_per_s=records[0].storage_per_s, gil_us=records[0].gil_us)
         return [*(replace(record, disturbed=True) for record in others), kept]
 
     def _replica(self, built: ScratchStore) -> Location:
-        return self._cold / f"{built.path.name}.cold"
+        return self._space.cold / f"{built.path.name}.cold"
 
-    def _trial(self, cell: TrialConfig, store: Location, round_: int) -> Trial:
-        sample = self._sample if cell.cache == "cold" else self._near
-        size = self._batch_sizes.get(cell, self._batch_size)
-        return Trial(
-            self._pipeline, sample, store, cell, size, self._trial_s, self._seed, round_,
-            outputs_per_row=self._outputs / self.build(cell.strategy).rows,
-        )  # fmt: skip
+    def _trial(self, config: TrialConfig, path: Location, round_: int) -> Trial:
+        sample = self._sample if config.cache == "cold" else self._local
+        size = self._batch_sizes.get(config, self._batch_size)
+        trial = Trial(self._pipeline, sample, path, config, size, self._trial_s, self._seed, round_)
+        return replace(trial, outputs_per_row=self._outputs / self.build(config.strategy).rows)

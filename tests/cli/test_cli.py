@@ -1,6 +1,8 @@
+import gc
 import io
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -9,11 +11,26 @@ import pytest
 
 from conftest import ok, run_ppa, write_photos
 from planted import plant
+from ppa.cli.main import run_command
 
-CANDIDATE_KEYS = {
-    "strategy_id", "split", "shares", "codec", "workers", "executor", "cache", "samples_per_s",
-    "low", "high", "basis", "bottleneck", "bytes_total", "build_s", "eligible", "reason",
-}  # fmt: skip
+CANDIDATE_KEYS = (
+    "strategy_id split shares codec workers executor cache samples_per_s low high basis bottleneck "
+    "bytes_total build_s eligible reason"
+)
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    return plant(tmp_path_factory.mktemp("planted") / "ppa.duckdb")
+
+
+@pytest.fixture
+def command_line(planted, capfdbinary):
+    """Runs a command in this process, on the planted run, for its status, output and errors."""
+    shutil.copy(planted.db, "ppa.duckdb")
+    yield lambda *arguments: (run_command(list(arguments)), *capfdbinary.readouterr())
+    gc.unfreeze()  # `ppa recommend` expects its process to end
+    gc.enable()
 
 
 @pytest.mark.slow
@@ -42,22 +59,26 @@ def test_the_demo_says_that_its_images_are_generated_and_writes_its_report(tmp_p
     assert f"run {result['run']}" in (tmp_path / "ppa-demo/report.html").read_text()
 
 
-def test_recommend_prints_only_json_with_the_promised_keys(tmp_path):
-    run = plant(tmp_path / "ppa.duckdb")
-    result = json.loads(ok("recommend", "--cpus", "2", "--disk", "2Gbit/s", "--mix", "--json"))
-    assert (result["run"], result["verdict"]) == (run.run_id, "clear")
-    assert all(set(c) >= CANDIDATE_KEYS for c in [result["best"], *result["candidates"]])
+def test_recommend_prints_only_json_with_the_promised_keys(planted, command_line):
+    status, out, _ = command_line("recommend", "--cpus=2", "--disk=2Gbit/s", "--mix", "--json")
+    result, keys = json.loads(out), set(CANDIDATE_KEYS.split())
+    assert (status, result["run"], result["verdict"]) == (0, planted.run_id, "clear")
+    assert all(set(it) >= keys for it in [result["best"], *result["candidates"]])
     assert len(result["best"]["shares"]) == 2
 
 
-def test_sql_gives_each_format_and_text_stays_text(tmp_path):
-    plant(tmp_path / "ppa.duckdb", rounds=1)
-    query = "SELECT '=1+1' AS a, '[red]x' || chr(27) AS b, -2 AS c"
+def test_sql_gives_each_format_and_text_stays_text(command_line):
+    def printed(*flags):
+        query = "SELECT '=1+1' AS a, '[red]x' || chr(27) AS b, -2 AS c"
+        status, out, _ = command_line("sql", query, *flags)
+        assert status == 0
+        return out
+
     row = {"a": "=1+1", "b": "[red]x\x1b", "c": -2}
-    assert json.loads(ok("sql", query, "--format", "json")) == [row]
-    assert ok("sql", query, "--format", "csv") == "a,b,c\n'=1+1,[red]x\x1b,-2\n"
-    assert r"[red]x\x1b" in ok("sql", query)
-    parquet = ok("sql", query, "--format", "parquet", text=False)
+    assert json.loads(printed("--format", "json")) == [row]
+    assert printed("--format", "csv") == b"a,b,c\n'=1+1,[red]x\x1b,-2\n"
+    assert rb"[red]x\x1b" in printed()
+    parquet = printed("--format", "parquet")
     assert pyarrow.parquet.read_table(io.BytesIO(parquet)).to_pylist() == [row]
 
 
@@ -83,14 +104,18 @@ def test_sql_gives_each_format_and_text_stays_text(tmp_path):
         ("sql 'DROP VIEW runs'", "--write"),
     ],
 )
-def test_bad_input_gets_one_message_and_status_2(tmp_path, photos, command, message):
-    plant(tmp_path / "ppa.duckdb", rounds=1)
+def test_bad_input_gets_one_message_and_status_2(tmp_path, photos, command_line, command, message):
     for name, stage in (("good", "decode_image"), ("typo", "decode_imag")):
         (tmp_path / f"{name}.yaml").write_text(f"source: {{path: {photos}}}\nstages: [{stage}]")
-    done = run_ppa(*shlex.split(command))
+    status, out, errors = command_line(*shlex.split(command))
+    assert (status, out) == (2, b"")
+    assert message in errors.decode()
+    assert b"Traceback" not in errors
+
+
+def test_the_process_exits_with_the_status_of_its_command():
+    done = run_ppa("init", "nowhere")
     assert (done.returncode, done.stdout) == (2, "")
-    assert message in done.stderr
-    assert "Traceback" not in done.stderr
 
 
 def test_help_loads_neither_torch_nor_duckdb():

@@ -8,13 +8,14 @@ import pytest
 
 COMMAND = """
 import errno, sys, threading, time, ppa
-from ppa.cli.main import main
+from ppa.cli import main
 
 def runs(**options):
     {body}
 
 ppa.runs, sys.argv[1:] = runs, ["runs"]
-main()
+main._EXIT_PATIENCE_S = 0.2
+main.main()
 """
 
 

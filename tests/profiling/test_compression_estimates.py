@@ -23,11 +23,9 @@ def test_a_saving_is_right_even_if_the_first_samples_mislead(tmp_path, codecs):
         Image.fromarray(picture).save(tmp_path / f"photos/cat/{position:03}.png")
     pipeline = pipeline_on(tmp_path / "photos", ["decode_image"])
 
-    squeezed = measure_codecs(
-        pipeline, list_source(pipeline), splits_of(pipeline), codecs, math.inf
-    )
+    costs = measure_codecs(pipeline, list_source(pipeline), splits_of(pipeline), codecs, math.inf)
 
-    assert {codec for _, codec in squeezed} == set(codecs) - {"none"}
+    assert {codec for _, codec in costs} == set(codecs) - {"none"}
     for codec in set(codecs) - {"none"}:
         shares = [len(Codec(codec).compress(it.ravel())) / it.size for it in pictures]
-        assert squeezed[1, codec][0] == pytest.approx(np.mean(shares), rel=0.02)
+        assert costs[1, codec][0] == pytest.approx(np.mean(shares), rel=0.02)

@@ -162,11 +162,8 @@ def test_an_output_that_failed_is_written_at_the_next_try(output):
     assert os.listdir("out") == []
     write()
     assert os.listdir("out") or names("ppa.duckdb") == ["trace.json"]
-
-
-def test_a_failed_report_leaves_the_earlier_one():
-    (write := _report())()
-    before = files_of("out")
-    with pytest.raises(ppa.Error, match="can't be written"), files_limited_to(50):
-        write()
-    assert files_of("out") == before
+    if output == "report":  # the one that replaces an earlier output, which a failure must leave
+        before = files_of("out")
+        with pytest.raises(ppa.Error, match="can't be written"), files_limited_to(50):
+            write()
+        assert files_of("out") == before
