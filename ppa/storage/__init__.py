@@ -1,1 +1,1 @@
-"""Objects at URLs: naming, fetching, caching and locking them."""
+"""Local files and object stores behind one interface. Start at `interface.py`."""

@@ -20,7 +20,7 @@ import xxhash
 
 from ppa.errors import InputError, os_error_text
 from ppa.storage.client import ReadCancelledError
-from ppa.storage.locks import has_flock, lease_for
+from ppa.storage.locks import has_flock, soft_lock
 
 CHECKSUM_BYTES = 8
 _POLL_S = 0.005
@@ -54,7 +54,7 @@ def _flocked(file: IO[bytes], stop: Future[None] | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leased(path: Path, stop: Future[None] | None) -> Iterator[None]:
-    lease, is_given_up = lease_for(path), stop.done if stop else None
+    lease, is_given_up = soft_lock(path), stop.done if stop else None
     try:
         held = lease.acquire(poll_interval=_POLL_S, cancel_check=is_given_up)
     except filelock.Timeout:

@@ -20,6 +20,7 @@ from ppa.units import format_time, parse_time
 
 HTTP = ("http", "https")
 S3 = ("s3", "s3a")
+AZURE = ("az", "abfs", "abfss")
 CONNECTIONS = 64
 
 _PATIENCE, _QUIET_S = "120s", 10.0

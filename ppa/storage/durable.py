@@ -3,15 +3,16 @@
 import contextlib
 import os
 import re
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import xxhash
 
-from ppa.storage.locations import Location, Url, descriptor_path
+from ppa.storage.local import fsync_path as fsync_path
+from ppa.storage.local import replace_durably
+from ppa.storage.locations import Location, descriptor_path, storage_path
 
 _FLUSH_BYTES = 16 * 2**20
 
@@ -24,65 +25,41 @@ def partial_name(kind: str) -> str:
     return f"{kind}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
 
 
-def fsync_path(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def commit(partial: Path, path: Path) -> None:
-    """Put `partial` in place, such that even a power cut leaves no torn `path`."""
-    fsync_path(partial)
-    partial.replace(path)
-    fsync_path(path.parent)
-
-
 @contextlib.contextmanager
 def atomic_output(path: Path) -> Iterator[Path]:
-    """A file to write, which takes `path`'s place only if the block ends well."""
+    """Give a temporary path to write, which replaces `path` only if the block raises nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.parent / partial_name(".ppa")
     try:
         yield partial
-        commit(partial, path)
+        replace_durably(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write(path: Location, data: bytes) -> None:
-    if isinstance(path, Url):
-        path.write_bytes(data)
-        return
-    (partial := path.with_name(path.name + PARTIAL_SUFFIX)).write_bytes(data)
-    commit(partial, path)
+def write_atomically(path: Location, data: bytes) -> None:
+    target = storage_path(path)
+    with target.parent.staging_file(target.name + PARTIAL_SUFFIX) as file:
+        file.write(data)
+        target.commit(file)
 
 
 def matches_checksum(path: Location, name: str | None = None) -> bool:
-    """`name` is that of the file of which `path` is a copy."""
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(2**20))
-    if isinstance(path, Url):
-        for piece in path.pieces():
-            digest.update(piece)
-    else:
-        with path.open("rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                digest.update(buffer[:count])
+    """Whether a file has the checksum that is in its name, or in `name` if it is a copy."""
+    digest = xxhash.xxh3_64()
+    for chunk in storage_path(path).read_chunks():
+        digest.update(chunk)
     return digest.hexdigest() in (name or path.name)
 
 
 class ChecksummedFile:
-    """A file being written. It has as much of a file's interface as Arrow needs."""
+    """An output file for Arrow, which appears as `KIND-CHECKSUM.arrow` once it is committed."""
 
     def __init__(self, folder: Location, kind: str) -> None:
-        self._folder, self._kind, self._digest = folder, kind, xxhash.xxh3_64()
+        self._folder, self._kind, self._digest = storage_path(folder), kind, xxhash.xxh3_64()
+        self._file = self._folder.staging_file(partial_name(kind))
+        self._writes_back = hasattr(os, "posix_fadvise") and not self._folder.is_remote
         self._written = self._flushed = 0
-        self._file: IO[bytes]
-        if isinstance(folder, Url):  # its name, and so its upload, has to wait for its last byte
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        else:
-            self._file = (folder / partial_name(kind)).open("xb")
 
     @property
     def closed(self) -> bool:
@@ -91,23 +68,19 @@ class ChecksummedFile:
     def write(self, data: Any) -> None:
         self._digest.update(data)
         self._written += self._file.write(data)
-        fresh, stays = self._written - self._flushed, isinstance(self._folder, Path)
-        if fresh > _FLUSH_BYTES and stays and hasattr(os, "posix_fadvise"):
+        if (dirty := self._written - self._flushed) > _FLUSH_BYTES and self._writes_back:
             # On dirty pages this only starts writing them, so that the last sync has little to do.
-            os.posix_fadvise(self._file.fileno(), self._flushed, fresh, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self._file.fileno(), self._flushed, dirty, os.POSIX_FADV_DONTNEED)
             self._flushed = self._written
 
     def close(self) -> None:
         self._file.close()
 
-    def commit(self, uploaded: Callable[[Path, Url], None] = lambda *_: None) -> Location:
-        """After an upload, `uploaded` is given the local copy and the object."""
+    def commit(self, on_upload: Callable[[Path, Location], None] | None = None) -> Location:
+        """Give the file its name. At a URL, `on_upload` then gets the local copy and the object."""
         path = self._folder / f"{self._kind}-{self._digest.hexdigest()}.arrow"
         with self._file:
-            self._file.flush()
-            if isinstance(path, Url):
-                path.upload(self._file)
-                uploaded(Path(descriptor_path(self._file)), path)
-            else:
-                commit(Path(self._file.name), path)
+            path.commit(self._file)
+            if on_upload and path.is_remote:
+                on_upload(Path(descriptor_path(self._file)), path)
         return path

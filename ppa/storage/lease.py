@@ -14,11 +14,14 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import psutil
 
 from ppa.errors import Error
-from ppa.storage.locations import ObjectStatus, Url
+
+if TYPE_CHECKING:
+    from ppa.storage.url import ObjectStatus, Url
 
 CLAIMS_FOLDER = ".ppa-claims"
 RENEW_S, EXPIRY_S = 4.0, 40.0
@@ -38,7 +41,7 @@ def _has_ended(claim: str) -> bool:
 
 
 class ObjectLease:
-    def __init__(self, folder: Url) -> None:
+    def __init__(self, folder: "Url") -> None:
         self._folder, self._claims = folder, folder / CLAIMS_FOLDER
         self._own = self._claims / f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
         self._seen: dict[str, tuple[ObjectStatus, float]] = {}

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 from numba import types
+from numpy.typing import NDArray
 
 from ppa.errors import ReadError
 from ppa.native import kernel, subroutine
-from ppa.store.packed import Int64Array
-from ppa.store.values import ByteArray
 
+ByteArray = NDArray[np.uint8]
+Int64Array = NDArray[np.int64]
 Extents = Int64Array
 """A row for each range: the file's number, the offset and the length."""
 
@@ -189,7 +190,7 @@ class LocalRangeReader:
         self._read_with(_read, extents, buffer, starts)
 
     def read_blocks(self, extents: Extents, buffer: ByteArray, starts: Int64Array) -> None:
-        """`buffer` begins at a multiple of `DIRECT_IO_ALIGNMENT`, and `starts` is from `block_starts`."""
+        """Read with direct I/O, into an aligned `buffer`, at `starts` from `direct_io_starts`."""
         self._read_with(_read_blocks, extents, buffer, starts)
 
     def _read_with(

@@ -1,14 +1,13 @@
-"""An exclusive lock on a file, for any file system. `lease.py` is the same for URLs."""
+"""Exclusive locks on local files, also where the file system lacks `flock`."""
 
 import contextlib
 import errno
-import fcntl
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
-LEASE_SUFFIX = ".lease"
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
@@ -19,34 +18,41 @@ def has_flock(path: Path) -> bool:
     """
     with path.open("a+") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            fcntl.flock(file, fcntl.LOCK_UN)
+            if filelock.lock_descriptor(file.fileno(), blocking=False):
+                filelock.unlock_descriptor(file.fileno())
         except OSError as error:
             return error.errno not in _UNSUPPORTED
     return True
 
 
-def lease_for(path: Path) -> filelock.SoftFileLease:
+def soft_lock(path: Path) -> filelock.SoftFileLease:
     """A lock that needs no `flock`: a file beside `path`, which its holder keeps renewing.
 
     It is taken over at once from a dead process here, and after 30 s from another host.
     """
-    return filelock.SoftFileLease(f"{path}{LEASE_SUFFIX}")
+    return filelock.SoftFileLease(f"{path}.lease")
+
+
+@dataclass(frozen=True)
+class LocalLock:
+    """The `FolderLock` of a local folder: a lock on a file, which forked workers don't inherit."""
+
+    path: Path
+
+    @contextlib.contextmanager
+    def held(self, *, wait: bool) -> Iterator[bool]:
+        native = has_flock(path := self.path)
+        lock = filelock.FileLock(path, preserve_lock_file=True) if native else soft_lock(path)
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(filelock.Timeout):
+                stack.enter_context(lock.acquire(blocking=wait))
+            yield lock.is_locked
+
+    def confirm(self) -> None:
+        pass
 
 
 @contextlib.contextmanager
 def file_lock(path: Path, *, wait: bool) -> Iterator[bool]:
-    """Hold the lock, and give whether it was had. Forked workers don't inherit it.
-
-    It is free again however its holder ends. Without `flock` it is a lease.
-    """
-    lock = filelock.FileLock(path, preserve_lock_file=True) if has_flock(path) else lease_for(path)
-    try:
-        lock.acquire(blocking=wait)
-    except filelock.Timeout:
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        lock.release()
+    with LocalLock(path).held(wait=wait) as had:
+        yield had

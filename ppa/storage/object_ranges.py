@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from ppa.errors import ReadError
-from ppa.storage.local_ranges import Extents
-from ppa.storage.locations import Url
+from ppa.storage.local_ranges import ByteArray, Extents, Int64Array
 from ppa.storage.read_pool import ReadThreadPool
-from ppa.store.packed import Int64Array
-from ppa.store.values import ByteArray
+from ppa.storage.url import Url
 
 Extent = tuple[int, int, int]
 FetchedBytes = bytes | memoryview
@@ -22,7 +20,7 @@ def fetch_range(
     url: Url, offset: int, length: int, stop: Future[None], whole: bool = False
 ) -> bytes:
     try:
-        return url.read(offset, length, whole=whole, stop=stop)
+        return url.read_range(offset, length, whole=whole, stop=stop)
     except FileNotFoundError:
         raise ReadError(f"{url} can't be read: it does not exist. Restore it.") from None
 

@@ -22,8 +22,8 @@ class DamagedManifestError(StoreError):
 
 def damaged_manifest_error(folder: Location) -> DamagedManifestError:
     return DamagedManifestError(
-        f"{folder / MANIFEST_NAME} is damaged, or not ppa's. Restore it, or if the folder is a store, build "
-        "it again with --overwrite."
+        f"{folder / MANIFEST_NAME} is damaged, or not ppa's. Restore it, or if the folder is a "
+        "store, build it again with --overwrite."
     )
 
 
@@ -100,7 +100,9 @@ class Manifest(_FrozenModel):
     def write(self, folder: Location) -> None:
         data = json.loads(json.dumps(self.model_dump()))
         sealed = data | {"checksum": _checksum(data)}
-        durable.write(folder / MANIFEST_NAME, f"{json.dumps(sealed, indent=2)}\n".encode())
+        durable.write_atomically(
+            folder / MANIFEST_NAME, f"{json.dumps(sealed, indent=2)}\n".encode()
+        )
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
@@ -121,7 +123,8 @@ class Manifest(_FrozenModel):
                 raise ValueError("a store's files lie in its folder")
         except OSError as error:
             raise StoreError(
-                f"{folder} is not a finished store ({MANIFEST_NAME}: {error.strerror}). Run `ppa build`."
+                f"{folder} is not a finished store ({MANIFEST_NAME}: {error.strerror}). "
+                "Run `ppa build`."
             ) from None
         except (ValueError, KeyError, TypeError):
             raise damaged_manifest_error(folder) from None

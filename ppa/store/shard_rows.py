@@ -14,9 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from ppa.storage.block_cache import CHECKSUM_BYTES, has_valid_checksum, trailing_checksum
-from ppa.storage.locations import Location, Url
-from ppa.storage.mapping import memory_map
-from ppa.storage.read_pool import LARGE_READS_IN_FLIGHT, threaded_map
+from ppa.storage.locations import Location, is_url, storage_path
 
 R = TypeVar("R")
 
@@ -29,7 +27,7 @@ def fields_of(schema: pa.Schema) -> list[str]:
 
 def map_arrow_file(path: Location) -> tuple[pa.Table, int]:
     """The file's rows, and the address at which it lies."""
-    data = memory_map(path)
+    data = storage_path(path).memory_map()
     return pa.ipc.open_file(data).read_all(), data.address
 
 
@@ -51,11 +49,11 @@ def _located(path: Location) -> pa.Table:
     return table.take(np.arange(len(table)))
 
 
-def rows_file_of(shard: Url) -> Url:
+def rows_file_of(shard: Location) -> Location:
     return shard.parent / f"{shard.name.removesuffix('.arrow')}.rows"
 
 
-def write_rows_file(copy: Path, shard: Url) -> None:
+def write_rows_file(copy: Path, shard: Location) -> None:
     table, sink = _located(copy), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
@@ -65,7 +63,7 @@ def write_rows_file(copy: Path, shard: Url) -> None:
 
 def read_value_ranges(shard: Location) -> pa.Table:
     """Its rows, with each value replaced by its offset and length."""
-    if isinstance(shard, Url):
+    if is_url(shard):
         with contextlib.suppress(FileNotFoundError):  # as when a store was copied there
             if has_valid_checksum(data := rows_file_of(shard).read_bytes()):
                 return pa.ipc.open_stream(data[:-CHECKSUM_BYTES]).read_all()
@@ -74,10 +72,9 @@ def read_value_ranges(shard: Location) -> pa.Table:
 
 def read_shard_metadata(shard: Location) -> pa.Table:
     """At least its schema and the columns that are not values, by the quickest way."""
-    return read_value_ranges(shard) if isinstance(shard, Url) else map_arrow_file(shard)[0]
+    return read_value_ranges(shard) if is_url(shard) else map_arrow_file(shard)[0]
 
 
 def map_files(look: Callable[[Location], R], paths: Sequence[Location]) -> Iterable[R]:
     """In order. Objects are looked at several at a time."""
-    remote = paths and isinstance(paths[0], Url)
-    return threaded_map(look, paths, LARGE_READS_IN_FLIGHT) if remote else map(look, paths)
+    return storage_path(paths[0]).map_reads(look, paths, large=True) if paths else ()

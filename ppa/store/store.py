@@ -18,7 +18,7 @@ from ppa.errors import ReadError, StoreError, os_error_text
 from ppa.pipeline.strategy import BLOCK_BYTES, NONE, Strategy
 from ppa.storage import durable
 from ppa.storage.local_ranges import Extents, LocalRangeReader, RangeReader
-from ppa.storage.locations import Location, Url, descriptor_path, parse_location
+from ppa.storage.locations import Location, Url, is_url, parse_location, storage_path
 from ppa.storage.object_ranges import ObjectRangeReader
 from ppa.storage.read_pool import ReadThreadPool
 from ppa.store.codecs import Codec
@@ -132,14 +132,12 @@ class Store:
 
     @property
     def is_remote(self) -> bool:
-        return isinstance(self.path, Url)
+        return is_url(self.path)
 
     @functools.cached_property
     def _index_file(self) -> Path:
-        if isinstance(path := self.path / self.manifest.index.name, Path):
-            return path
-        weakref.finalize(self, (copy := path.download()).close)
-        return Path(descriptor_path(copy))
+        weakref.finalize(self, (stack := contextlib.ExitStack()).close)
+        return stack.enter_context(storage_path(self.path / self.manifest.index.name).local_file())
 
     @functools.cached_property
     def index(self) -> StoreIndex:
