@@ -1,4 +1,5 @@
 import functools
+import gc
 import io
 import os
 import shutil
@@ -140,6 +141,11 @@ def ok(*arguments, **options):
     done = run_ppa(*arguments, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def pytest_collection_finish():
+    """Spare the collector, here and in every forked worker, the libraries' millions of objects."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

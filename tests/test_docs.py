@@ -12,7 +12,7 @@ from planted import plant
 from ppa.cli.main import app
 from ppa.flags import DISK_PRESETS
 from ppa.jobs.watch.rules.rule_set import BUILT_IN_RULES, RuleSet, thresholds_of
-from ppa.pipeline.definitions import SOURCES, Stage, registered_ops
+from ppa.pipeline.definitions import SOURCES, Stage, is_built_in, registered_ops
 from ppa.results.records import Finding
 from training_jobs import record
 
@@ -45,6 +45,8 @@ def test_every_command_and_flag_is_documented(name):
 def test_every_op_source_and_option_is_documented():
     text = page("specs") + page("sources") + page("tables") + page("python")
     for key, declared in {**registered_ops(), **SOURCES}.items():
+        if not is_built_in(declared):  # other tests define ops
+            continue
         options = set(declared.model_fields) - set(Stage.model_fields)
         assert [word for word in (key, *options) if f"`{word}`" not in text] == []
     assert all(f"`{preset}`" in section("model", "Disks") for preset in DISK_PRESETS)
@@ -73,7 +75,7 @@ def test_every_view_and_column_is_documented_and_every_query_runs(tmp_path):
     assert [query for query in blocks(page("sql"), "sql") if not len(ppa.sql(query))] == []
 
 
-@pytest.mark.parametrize("name", ["specs", "loader", "stores", "python", "watch"])
+@pytest.mark.parametrize("name", ["specs", "loader", "stores", "python", "own-ops", "watch"])
 def test_the_python_examples_run(name, tmp_path):
     (tmp_path / "pipelines").symlink_to(ROOT / "pipelines")
     ppa.build(

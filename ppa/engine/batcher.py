@@ -152,14 +152,17 @@ class Batcher:
             seed = derive_seed(self.seed, result.task.epoch, stage.name)
             rng = np.random.default_rng([seed, xxhash.xxh3_64_intdigest(ids.data)])
             stage = stage.model_copy(update={"field": self.pipeline.field_of(stage)})
+            made: Sample = {}
             try:
-                batch.update(stage.apply(batch, rng))
+                for name, value in stage.apply(batch, rng).items():
+                    made[name] = value if value is batch.get(name) else copy_if_view(value)
             except Exception as error:
                 fault = error if isinstance(error, Error) else explain_user_error(stage.name, error)
                 if not isinstance(fault, BadValueError):
                     raise fault from None
                 said = f"{stage.name} failed on a batch: {fault}.\n{fault.traceback}"
                 raise InputError(said.rstrip()) from None
+            batch |= made
             result.spent[self.pipeline.work_of(stage)] += time.thread_time_ns() - started
 
 

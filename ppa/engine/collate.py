@@ -62,7 +62,7 @@ def collate(
     lend: Lend,
     stack: Stack | None = None,
 ) -> Sample:
-    """The samples as one batch. A field that is ragged, here or by `ragged`, gains `<field>_length`.
+    """The samples as a batch. A field that is ragged, here or by `ragged`, gains `<field>_length`.
 
     Numbers of differing types are promoted by `stack` if it is given, and otherwise as in NumPy.
     """

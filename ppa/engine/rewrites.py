@@ -106,7 +106,7 @@ _APPLY: dict[str, Callable[[_PipelineDraft, int], str | None]] = {
 
 
 def apply_rewrites(pipeline: Pipeline, strategy: Strategy) -> Pipeline:
-    """The pipeline with the strategy's rewrites. Its split keeps its name, and gains their stages."""
+    """The pipeline with the strategy's rewrites. Its split keeps its name."""
     if not strategy.rewrites or pipeline.rewritten:
         return pipeline
     split = find_split(pipeline, strategy.split, allow_frozen=True)

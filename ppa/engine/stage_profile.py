@@ -126,7 +126,7 @@ def _describe(samples: list[Sample]) -> str:
 def profile_stages(
     pipeline: Pipeline, listing: SourceListing, workers: int = 1, seconds: float = math.inf
 ) -> StageProfile:
-    """Measure every stage on the listing's samples. After `seconds`, those that are left go untried."""
+    """Measure every stage on the listing's samples. Those left after `seconds` go untried."""
     if pipeline.runs_users_code():
         return run_in_subprocess(
             lambda: _profile_stages(pipeline, listing, workers, seconds), pipeline.start_method

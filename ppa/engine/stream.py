@@ -38,7 +38,7 @@ class BatchStream:
             self.executor = ProcessExecutor(engine, options.workers, method, options.on_map)
 
     def run(self, tasks: Iterable[BatchTask], skip: int = 0, drop_last: bool = False) -> Batches:
-        """`skip` leaves out the first row's first samples, where a state resumes in an expansion."""
+        """`skip` leaves out the first row's first samples, to resume within an expansion."""
         with contextlib.closing(self.executor.run(tasks)) as results:
             yield from self.engine.batcher.batches(
                 results, self.options.batch_size, skip, drop_last

@@ -160,8 +160,8 @@ class Python(FunctionDefinition, Stage):
             signature.bind(*self.fields or "x", **self.arguments, **{"rng": None} if wanted else {})
         except TypeError as error:
             raise SpecError(
-                f"{self.name}: {user_code.callable_name(self.call)}{signature} does not fit this stage's "
-                f"fields and options: {error}. Correct either."
+                f"{self.name}: {user_code.callable_name(self.call)}{signature} does not fit "
+                f"this stage's fields and options: {error}. Correct either."
             ) from None
         return wanted
 

@@ -103,7 +103,7 @@ def time_tasks(
 ) -> TrialTiming:
     """Time the tasks that `made` gives, each with its samples' count, up to the `last`.
 
-    A stall in the warm-up lets `disk` run ahead, so the timed tasks take at least its time for them.
+    A stall in the warm-up lets `disk` run ahead, so the timed tasks are charged its time.
     `foreign` workers don't report their CPU time, so the system is asked.
     """
     timing, disk_before, began = TrialTiming(), machine.disk_bytes_read(), time.perf_counter()

@@ -69,6 +69,6 @@ def require_known_count(
     if stages := pipeline.recounting(sample_index.start):
         raise UncountedError(
             f"{what} needs the number of samples, which is unknown while {' and '.join(stages)} "
-            f'{"runs" if len(stages) == 1 else "run"} online. Build a store with split="{stages[-1]}" or '
-            f"later{instead}."
+            f"{'runs' if len(stages) == 1 else 'run'} online. Build a store with "
+            f'split="{stages[-1]}" or later{instead}.'
         )

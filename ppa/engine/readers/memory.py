@@ -14,7 +14,7 @@ from ppa.store.values import ByteArray
 
 
 class MemoryReader:
-    """Holds all of another reader's samples in RAM, decompressed, and hands them over without a copy."""
+    """Holds another reader's samples in RAM, decompressed, and gives them without a copy."""
 
     _PIECE = 64
 

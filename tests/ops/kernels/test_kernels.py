@@ -35,8 +35,8 @@ def test_a_kernel_can_not_allocate_memory_that_numba_might_free_under_it():
 
 def test_resizing_survives_an_allocator_that_unmaps_what_is_freed():
     code = (
-        "import numpy, ppa; from ppa.ops.image import resize;"
-        "print(resize(ppa.Resize(size=(8, 16000)), numpy.full((8, 8, 3), 7, 'u1'), ()).mean())"
+        "import numpy, ppa;"
+        "print(ppa.Resize(size=(8, 16000)).apply(numpy.full((8, 8, 3), 7, 'u1'), ()).mean())"
     )
     eager = {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TOP_PAD_": "0"}
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | eager)
@@ -107,11 +107,9 @@ def test_writing_stays_within_the_rows_that_it_asks_for_and_the_memory_it_is_giv
 
 @pytest.mark.parametrize("before", [1, 31 * 5, 32 * 5, 33 * 5, 3000])
 def test_a_flat_image_keeps_every_level_however_far_it_shrinks(before):
-    from ppa.ops.image import resize
-
     for level in (0, 1, 127, 254, 255):
         flat = np.full((before, before, 1), level, np.uint8)
-        assert (resize(ppa.Resize(size=5), flat, ()) == level).all()
+        assert (ppa.Resize(size=5).apply(flat, ()) == level).all()
 
 
 def top_rows(data, rows):
