@@ -57,6 +57,8 @@ from .ops.geometry import RandomFlip as RandomFlip
 from .ops.geometry import RandomResizedCrop as RandomResizedCrop
 from .ops.geometry import Resize as Resize
 from .ops.image_decoding import DecodeImage as DecodeImage
+from .ops.mask import DecodeMask as DecodeMask
+from .ops.mask import Mask as Mask
 from .ops.signal import DecodeHdf5 as DecodeHdf5
 from .ops.signal import MainsFeatures as MainsFeatures
 from .ops.signal import Windows as Windows
