@@ -59,6 +59,7 @@ from .ops.geometry import Resize as Resize
 from .ops.image_decoding import DecodeImage as DecodeImage
 from .ops.mask import DecodeMask as DecodeMask
 from .ops.mask import Mask as Mask
+from .ops.mixup import MixUp as MixUp
 from .ops.signal import DecodeHdf5 as DecodeHdf5
 from .ops.signal import MainsFeatures as MainsFeatures
 from .ops.signal import Windows as Windows

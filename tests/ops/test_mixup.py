@@ -1,0 +1,83 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from torchvision.transforms import v2
+
+import ppa
+from conftest import STAGES, only_batch, pipeline_on, same
+
+
+def mixing(photos, *before, **options):
+    return pipeline_on(photos, [*STAGES, *before, {"mixup": {"classes": 3, **options}}])
+
+
+def weight_of(mixed, plain):
+    """Read from a sample whose neighbour is of another class."""
+    slot = int((plain["label"] != plain["label"].roll(1)).nonzero()[0])
+    return float(mixed["label"][slot, plain["label"][slot]])
+
+
+def test_for_one_weight_the_batch_is_torchvisions(pipeline, photos):
+    plain, mixed = only_batch(pipeline), only_batch(mixing(photos))
+    theirs, weight = v2.MixUp(num_classes=3), weight_of(mixed, plain)
+    with mock.patch.object(theirs._dist, "sample", return_value=torch.tensor(weight)):
+        images, labels = theirs(plain["image"], plain["label"])
+    assert 0 < weight < 1
+    torch.testing.assert_close(mixed, {"image": images, "label": labels})
+
+
+def test_the_weights_follow_the_beta_distribution(pipeline, photos, store):
+    loaders = (ppa.Loader(it, store, batch_size=8) for it in (mixing(photos, alpha=0.3), pipeline))
+    mixed, plain = ([batch for _ in range(60) for batch in loader] for loader in loaders)
+    weights = list(map(weight_of, mixed, plain))
+    assert scipy.stats.kstest(weights, scipy.stats.beta(0.3, 0.3).cdf).pvalue > 0.001
+    assert scipy.stats.kstest(weights, "uniform").pvalue < 0.001
+
+
+def test_splits_workers_and_resuming_change_no_bit(photos, store):
+    pipeline = mixing(photos)
+    expected = list(ppa.Loader(pipeline, batch_size=5, workers=1))
+    assert same(list(ppa.Loader(pipeline, store, batch_size=5, executor="processes")), expected)
+    first, second = (ppa.Loader(pipeline, store, batch_size=5) for _ in range(2))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert same(list(second), expected[1:])
+
+
+def test_a_filter_gives_the_same_mixed_batches_online_and_offline(photos):
+    keep = ppa.Python(lambda data: len(data) % 3 > 0, kind="filter", name="keep")
+    pipeline = pipeline_on(photos, [keep, *STAGES, ppa.MixUp(classes=3)])
+    stores = None, ppa.build(pipeline, "store", split="keep")
+    assert same(*(list(ppa.Loader(pipeline, it, batch_size=4)) for it in stores))
+
+
+def test_other_formats_hold_the_mixed_values(photos):
+    expected = only_batch(mixing(photos))
+    batch = only_batch(mixing(photos), dtype="float16", channels_last=True)
+    assert same(batch, {"image": expected["image"].half(), "label": expected["label"]})
+    assert batch["image"].is_contiguous(memory_format=torch.channels_last)
+    with pytest.raises(ppa.InputError, match="no batch stage"):
+        only_batch(mixing(photos), dtype="uint8")
+
+
+def test_what_can_not_be_mixed_is_refused(photos):
+    with pytest.raises(ppa.SpecError, match="Put normalize before it"):
+        pipeline_on(photos, ["decode_image", ppa.MixUp(classes=3)])
+    with pytest.raises(ppa.SpecError, match="random_flip works on single samples"):
+        pipeline_on(photos, [*STAGES[:-1], ppa.MixUp(classes=3), "random_flip"])
+    with pytest.raises(ppa.InputError, match="there is a label 2, but classes is 2"):
+        ppa.check(mixing(photos, classes=2))
+    with pytest.raises(ppa.InputError, match="differ in size"):
+        only_batch(pipeline_on(photos, ["decode_image", "normalize", ppa.MixUp(classes=3)]))
+    with pytest.raises(ppa.InputError, match=r"Use ppa\.Loader"):
+        ppa.Dataset(mixing(photos))
+
+
+def test_a_batch_of_one_is_left_as_it_is():
+    batch = {"image": np.full((1, 3, 2, 2), 0.5, np.float32), "label": np.array([1])}
+    made = ppa.MixUp(classes=2, field="image").apply(batch, np.random.default_rng(0))
+    assert np.allclose(made["label"], [[0, 1]])
+    assert np.allclose(batch["image"], 0.5)
