@@ -120,11 +120,14 @@ class StoreWriter:
         return manifest
 
     def _part(self, split: Split, positions: Positions) -> StorePart:
-        paths = [] if split.name == NONE else sorted(self._shards(split, positions))
-        rows, fields = 0, list[str]()
-        for table in map_files(read_shard_metadata, paths):
+        paths = [] if split.name == NONE else self._shards(split, positions)
+        rows, fields, by_first_sample = 0, list[str](), {}
+        for path, table in zip(paths, map_files(read_shard_metadata, paths), strict=True):
             check_fields(fields or fields_of(table.schema), fields_of(table.schema))
             rows, fields = rows + len(table), fields_of(table.schema)
+            by_first_sample[self._stamps.positions(table[STAMP_COLUMN][:1])[0]] = path
+        # In write order. A shard's name would not do: it hashes the source files' times too.
+        paths = [by_first_sample[it] for it in positions[np.isin(positions, [*by_first_sample])]]
         return StorePart(
             split=split.name,
             codec=self.strategy.codec if paths else "none",

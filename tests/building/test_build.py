@@ -1,5 +1,7 @@
+import os
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,20 @@ def test_a_store_is_the_same_bytes_with_any_number_of_builders(pipeline, tmp_pat
     for workers in (1, 3):
         ppa.build(pipeline, f"w{workers}", split="resize", workers=workers, shard_size="20kB")
     assert contents(tmp_path / "w1") == contents(tmp_path / "w3")
+
+
+@pytest.mark.parametrize("split", ["packed", "none=0.2,packed=0.4,resize=0.4"])
+def test_the_layout_depends_on_neither_the_sources_path_nor_its_files_times(photos, split):
+    def layout(name, modified_s):
+        for path in shutil.copytree(photos, Path(name)).glob("*/*"):
+            os.utime(path, (modified_s, modified_s))
+        pipeline = pipeline_on(name)
+        store = ppa.build(pipeline, f"{name}-store", split=split, shard_size="8kB")
+        assert len(store.manifest.shards) > 8
+        loader = ppa.Loader(pipeline, store, shuffle="block", with_index=True)
+        return store.rows.drop_columns("ppa.stamp"), epoch_of(loader, "index").tolist()
+
+    assert layout("first", 1e9) == layout("second", 2e9)
 
 
 def test_a_mix_keeps_each_share_at_its_split(pipeline):
