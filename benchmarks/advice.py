@@ -84,9 +84,14 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Case:
     profiled, others = divide(name, data, folder)
     listing = list_source(others)
     profile = functools.partial(
-        ppa.profile, profiled, samples=len(listing), scratch=folder, db=folder / "runs.duckdb",
-        batch_size=64 if name in PIPELINES else BATCH_SIZE, quiet=True,
-    )  # fmt: skip
+        ppa.profile,
+        profiled,
+        samples=len(listing),
+        scratch=folder,
+        db=folder / "runs.duckdb",
+        batch_size=64 if name in PIPELINES else BATCH_SIZE,
+        quiet=True,
+    )
     runs = [profile(), *(profile(budget="20s", seed=seed + 1) for seed in range(repeats))]
     case = Case(name, runs, len(listing), {}, {})
 

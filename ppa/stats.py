@@ -1,4 +1,4 @@
-"""90% intervals. Timing noise multiplies, so they are worked out on logarithms."""
+"""90% confidence intervals. Timing noise multiplies, so they are worked out on logarithms."""
 
 import math
 import statistics
@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 Z90 = 1.645
-T90 = (6.314, 2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833, 1.812)
-"""Student's t at 0.95, from one degree of freedom on. Importing SciPy for it would take 0.4 s."""
 
 SINGLE_TIMING_MARGIN = 0.3
 """The margin given to a single timing, which has no spread of its own."""
@@ -26,17 +24,16 @@ class Estimate(NamedTuple):
         return cls(value, value * math.exp(-margin), value * math.exp(margin))
 
 
-def t90(degrees: int) -> float:
-    return T90[degrees - 1] if degrees <= len(T90) else Z90 + 1.65 / degrees
-
-
 def median_with_interval(values: Sequence[float]) -> Estimate:
     """The median of independent timings or ratios, with Student's interval."""
+    from scipy.special import stdtrit  # here, since importing it takes 0.15 s
+
     median = statistics.median(values)
     if len(values) == 1:
         return Estimate.around(median, SINGLE_TIMING_MARGIN)
     logs = [math.log(value) for value in values]
-    margin = t90(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    t = float(stdtrit(len(logs) - 1, 0.95))
+    margin = t * statistics.stdev(logs) / math.sqrt(len(logs))
     mean = Estimate.around(math.exp(statistics.fmean(logs)), margin)
     return Estimate(median, min(mean.low, median), max(mean.high, median))
 

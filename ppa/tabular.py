@@ -17,6 +17,8 @@ Row = dict[str, Any]
 
 
 class TabularResult(abc.ABC):
+    """Base class of results that show as a table in Jupyter, and convert to Arrow or pandas."""
+
     @abc.abstractmethod
     def _rows(self) -> list[Row]: ...
 
@@ -36,7 +38,10 @@ class TabularResult(abc.ABC):
     def _repr_html_(self) -> str:
         (caption, columns), rows = self._shown(), self._rows()
         columns = columns or list(rows[0] if rows else ())
-        lines = [_line("th", columns), *(_line("td", [row[it] for it in columns]) for row in rows)]
+        lines = [
+            _html_row("th", columns),
+            *(_html_row("td", [row[it] for it in columns]) for row in rows),
+        ]
         # The classes keep Jupyter from reading dollar signs as mathematics.
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
@@ -44,14 +49,14 @@ class TabularResult(abc.ABC):
         )
 
 
-def _line(tag: str, values: Sequence[Any]) -> str:
+def _html_row(tag: str, values: Sequence[Any]) -> str:
     texts = (format_number(it) if isinstance(it, float) else it for it in values)
     cells = (f"<{tag}>{html.escape('' if it is None else str(it))}</{tag}>" for it in texts)
     return f"<tr>{''.join(cells)}</tr>"
 
 
 class RowList(TabularResult):
-    """A list of dicts."""
+    """A query's result, which reads as a list of dicts."""
 
     def __init__(self, table: pa.Table) -> None:
         self._table = table
@@ -68,8 +73,8 @@ class RowList(TabularResult):
     def __iter__(self) -> Iterator[Row]:
         return iter(self._rows())
 
-    def __getitem__(self, place: int) -> Row:
-        return self._rows()[place]
+    def __getitem__(self, index: int) -> Row:
+        return self._rows()[index]
 
     def __repr__(self) -> str:
         return repr(self._rows())

@@ -1,4 +1,4 @@
-"""Sizes, rates and times: read with their units, and written for people.
+"""Parsing and formatting sizes, rates and times with their units.
 
 The parsers raise `ValueError` with a message that reads on from the option's name.
 """
@@ -89,5 +89,5 @@ def format_duration(seconds: float) -> str:
 
 
 def format_count(count: float, noun: str) -> str:
-    """`1 core`, `1,200 samples`."""
+    """A count with its noun: `1 core`, `1,200 samples`."""
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"

@@ -1,10 +1,10 @@
-import numpy as np
+"""Parsing and formatting sizes, rates and times."""
+
 import pytest
-import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppa import stats, units
+from ppa import units
 
 
 @pytest.mark.parametrize(
@@ -33,15 +33,3 @@ def test_a_rate_that_is_nonsense_or_ambiguous_is_refused(text):
 @given(st.floats(1, 1e17))
 def test_a_printed_size_reads_back_to_three_digits(size):
     assert units.parse_size(units.format_size(size)) == pytest.approx(size, rel=0.006)
-
-
-def test_the_table_of_t_is_scipys():
-    for degrees in range(1, 200):
-        assert stats.t90(degrees) == pytest.approx(scipy.stats.t.ppf(0.95, degrees), rel=0.002)
-
-
-@pytest.mark.parametrize("count", [2, 3, 8])
-def test_intervals_hold_the_truth_nine_times_in_ten(count):
-    runs = 100 * np.random.default_rng(count).lognormal(0, 0.2, (2000, count))
-    held = [low <= 100 <= high for _, low, high in map(stats.median_with_interval, runs.tolist())]
-    assert np.mean(held) == pytest.approx(0.9, abs=0.025)

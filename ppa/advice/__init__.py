@@ -1,1 +1,1 @@
-"""From a profile to a choice: the cost model, objectives, mixes. See docs/model.md."""
+"""Choosing a strategy from a profile: the cost model, objectives and mixes. See docs/model.md."""

@@ -1,21 +1,15 @@
-"""Advice: the answer to a question about a run."""
+"""The result of `ppa recommend`, and the function that works it out from a saved profile."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ppa.advice.candidate import NOT_TIMED, Candidate, first_per_split
-from ppa.advice.choice import (
-    CandidateChoice,
-    ChoiceVerdict,
-    choose_best,
-    effective_objective,
-    make_scorer,
-    reaching_target,
-)
+from ppa.advice.choice import CandidateChoice, ChoiceVerdict, choose_best
 from ppa.advice.cost_model import CostModel
 from ppa.advice.crossovers import DiskSpeedRange, explain_missed_target, winners_by_disk_speed
 from ppa.advice.mix import best_mixes
+from ppa.advice.objective import Objective
 from ppa.advice.query import AdviceQuery
 from ppa.advice.scenario import TrainingScenario
 from ppa.advice.search import MIN_SPEEDUP, CandidateSearch, find_baseline
@@ -26,22 +20,29 @@ from ppa.results.records import Finding
 from ppa.results.run import Run
 from ppa.stats import Estimate
 from ppa.tabular import Row, TabularResult
-from ppa.units import format_count, format_number
+from ppa.units import format_number
 
 
 @dataclass(frozen=True)
 class ConfirmationResult:
-    """The pick, timed under the limits that the advice is for."""
+    """The result of `--confirm`: the best strategy, timed under the query's limits."""
 
     run_id: str | None
     rate: Estimate | None
     reason: str | None = None
     """Why this machine could not time it."""
 
+    def to_dict(self) -> dict[str, Any]:
+        rate = zip(("samples_per_s", "low", "high"), self.rate or [None] * 3, strict=True)
+        return {"run": self.run_id, "reason": self.reason, **dict(rate)}
+
 
 @dataclass(frozen=True)
 class Advice(TabularResult):
-    """As a table, it is its `candidates`."""
+    """The recommended strategy for a profiled pipeline, with all the others that were weighed.
+
+    As a table, it has a row for each of its `candidates`.
+    """
 
     run: Run
     verdict: ChoiceVerdict
@@ -54,6 +55,7 @@ class Advice(TabularResult):
     mix: Candidate | None = field(repr=False)
     """The fastest mix, if it beats every single split."""
     flips: list[DiskSpeedRange] = field(repr=False)
+    """Which split wins at which disk speeds."""
     assumptions: list[str] = field(repr=False)
     findings: list[Finding] = field(repr=False)
     question: AdviceQuery = field(repr=False)
@@ -67,6 +69,7 @@ class Advice(TabularResult):
 
     @property
     def baseline(self) -> Candidate | None:
+        """What the user has today: their own DataLoader, or reading the source every epoch."""
         return find_baseline(self.candidates)
 
     def remember(self) -> None:
@@ -82,9 +85,7 @@ class Advice(TabularResult):
         return f"The best is {self}.", [*columns.split(), "reason"]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        confirmed = self.confirmation
-        rate = (confirmed and confirmed.rate) or (None, None, None)
+        """The advice as `--json` prints it."""
         return {
             "run": self.run.run_id,
             "verdict": self.verdict,
@@ -93,26 +94,20 @@ class Advice(TabularResult):
             "rivals": [candidate.strategy_id for candidate in self.rivals],
             "objective": self.objective,
             "mix": self.mix and self.mix.to_dict(),
-            "flips": [asdict(band) for band in self.flips],
+            "flips": [asdict(speeds) for speeds in self.flips],
             "assumptions": self.assumptions,
             "findings": [asdict(finding) for finding in self.findings],
-            "confirmation": confirmed
-            and {
-                "run": confirmed.run_id,
-                "reason": confirmed.reason,
-                **dict(zip(("samples_per_s", "low", "high"), rate, strict=True)),
-            },
+            "confirmation": self.confirmation and self.confirmation.to_dict(),
             "stages": [asdict(stage) for stage in self.run.stages],
             "strategies": self.run.strategies,
         }
 
 
-def candidate_search(run: Run, question: AdviceQuery) -> CandidateSearch:
+def candidate_search(run: Run, query: AdviceQuery) -> CandidateSearch:
+    """A search over the run's strategies, for the machine and dataset that the query describes."""
     if not run.costs:
         raise InputError(f"run {run.run_id} ended before it measured anything. Profile again.")
-    return CandidateSearch(
-        CostModel(run, TrainingScenario.of(run, question)), question, split_costs(run)
-    )
+    return CandidateSearch(CostModel(run, TrainingScenario.of(run, query)), query, split_costs(run))
 
 
 def why_no_advice(run: Run) -> str | None:
@@ -122,19 +117,15 @@ def why_no_advice(run: Run) -> str | None:
     return f"it holds no trial of ppa's loader. {_why_untimed(run)}"
 
 
-def advise(run: Run, question: AdviceQuery) -> Advice:
-    search = candidate_search(run, question)
-    if lack := why_no_advice(run):
-        raise InputError(f"run {run.run_id} gives no advice: {lack}")
+def advise(run: Run, query: AdviceQuery) -> Advice:
+    """Rate every strategy of a profile for the query, and pick the best."""
+    search = candidate_search(run, query)
+    if reason := why_no_advice(run):
+        raise InputError(f"run {run.run_id} gives no advice: {reason}")
     setting, candidates = search.model.setting, search.singles()
-    fastest = max((c.samples_per_s for c in candidates if c.eligible), default=0)
-    mixed = best_mixes(search)
-    if not (question.mix and reaching_target(mixed)):
-        mixed = [c for c in mixed if c.samples_per_s > MIN_SPEEDUP * fastest]
-    mix = _preferred_mix(mixed)
-    if question.mix and mix:
+    mix = _worthwhile_mix(search, candidates)
+    if query.mix and mix:
         candidates.append(mix)
-
     eligible = [candidate for candidate in candidates if candidate.eligible]
     if not eligible:
         nearest = min(candidates, key=lambda c: (not c.blend[0][0].eligible, c.bytes_total))
@@ -142,19 +133,17 @@ def advise(run: Run, question: AdviceQuery) -> Advice:
             f"no strategy fits. The nearest is {nearest.split}, but {nearest.reason}. "
             'Raise that limit, or profile with the split "none", which stores nothing.'
         )
-    objective = effective_objective(question, eligible)
-    score, plain = make_scorer(objective, question, setting, eligible), find_baseline(candidates)
-    candidates = [
-        replace(
-            c,
-            score=score(c, c.samples_per_s),
-            break_even_epochs=_break_even_epochs(c, plain, setting),
-        )
-        if c.eligible
-        else c
-        for c in candidates
-    ]
-    choice = choose_best([c for c in candidates if c.eligible], question, setting)
+    objective, baseline = Objective(eligible, query, setting), find_baseline(candidates)
+
+    def with_score(it: Candidate) -> Candidate:
+        epochs = None
+        if baseline and it.samples_per_s > baseline.samples_per_s:
+            saved_s = setting.samples * (1 / baseline.samples_per_s - 1 / it.samples_per_s)
+            epochs = it.build_s / saved_s
+        return replace(it, score=objective.score(it), break_even_epochs=epochs)
+
+    candidates = [with_score(c) if c.eligible else c for c in candidates]
+    choice = choose_best([c for c in candidates if c.eligible], query, setting)
     untimed = _untimed_rivals(run, candidates, choice.best)
     findings = [*run.findings, *_findings(search, choice, eligible)]
     if untimed:
@@ -167,12 +156,12 @@ def advise(run: Run, question: AdviceQuery) -> Advice:
         best=choice.best,
         candidates=candidates,
         rivals=[*choice.rivals, *untimed],
-        objective=objective,
+        objective=objective.name,
         mix=mix,
         flips=[] if untimed else winners_by_disk_speed(search),
-        assumptions=setting.assumptions(run) + _objective_assumptions(objective, question, setting),
+        assumptions=[*setting.assumptions(run), *objective.assumptions()],
         findings=findings,
-        question=question,
+        question=query,
         setting=setting,
     )
 
@@ -182,14 +171,14 @@ def _shared_memory_finding(run: Run) -> Finding | None:
 
 
 def _why_untimed(run: Run) -> str:
-    if lack := _shared_memory_finding(run):
-        return f"{lack.message} {lack.remedy}"
+    if finding := _shared_memory_finding(run):
+        return f"{finding.message} {finding.remedy}"
     return "Profile again, to the end, with a larger --budget and room in --scratch."
 
 
 def _untimed_rivals(run: Run, candidates: list[Candidate], best: Candidate) -> list[Candidate]:
-    """The splits that only the lack of a trial keeps from being picked."""
-    if best.bottleneck == "target" and best is find_baseline(candidates):  # nothing is cheaper
+    """The splits that only the finding of a trial keeps from being picked."""
+    if best.meets_target and best is find_baseline(candidates):  # nothing is cheaper
         return []
     untimed = [candidate for candidate in candidates if candidate.reason == NOT_TIMED]
     if _shared_memory_finding(run):  # torch's DataLoader can't run here
@@ -197,66 +186,40 @@ def _untimed_rivals(run: Run, candidates: list[Candidate], best: Candidate) -> l
     return first_per_split(untimed)
 
 
-def _preferred_mix(mixed: list[Candidate]) -> Candidate | None:
-    """The first codec's mix, unless another's is surely faster."""
-    best = None
-    for candidate in mixed:
-        if best is None or candidate.cautious_rate > MIN_SPEEDUP * best.samples_per_s:
-            best = candidate
+def _worthwhile_mix(search: CandidateSearch, singles: list[Candidate]) -> Candidate | None:
+    """The mix worth offering: the first codec's, unless another's is surely faster."""
+    mixes, best = best_mixes(search), None
+    if not (search.query.mix and any(mix.meets_target for mix in mixes)):
+        fastest = max((c.samples_per_s for c in singles if c.eligible), default=0)
+        mixes = [mix for mix in mixes if mix.samples_per_s > MIN_SPEEDUP * fastest]
+    for mix in mixes:
+        if best is None or mix.cautious_rate > MIN_SPEEDUP * best.samples_per_s:
+            best = mix
     return best
-
-
-def _break_even_epochs(
-    candidate: Candidate, plain: Candidate | None, setting: TrainingScenario
-) -> float | None:
-    if plain is None or candidate.samples_per_s <= plain.samples_per_s:
-        return None
-    saved_s = setting.samples * (1 / plain.samples_per_s - 1 / candidate.samples_per_s)
-    return candidate.build_s / saved_s
-
-
-def _objective_assumptions(
-    objective: str, question: AdviceQuery, setting: TrainingScenario
-) -> list[str]:
-    said = (
-        [f"{format_count(question.epochs, 'epoch')} (--epochs)."]
-        if objective in ("time", "cost")
-        else []
-    )
-    if objective == "cost":
-        said.append(
-            f"A core costs {question.prices.cpu_hour:g} an hour (--cpu-price), and a GB "
-            f"{question.prices.gb_month:g} a month (--storage-price), for at least one month."
-        )
-    if objective == "cost" and (setting.store.remote or setting.source.remote):
-        said.append(f"1,000 requests cost {question.prices.thousand_requests:g} (--request-price).")
-    return said
 
 
 def _findings(
     search: CandidateSearch, choice: CandidateChoice, eligible: list[Candidate]
-) -> list[Finding]:
-    findings, best, target = [], choice.best, search.question.target
+) -> Iterator[Finding]:
+    """Warnings about the choice itself, beyond those of the profile."""
+    best, query = choice.best, search.query
+    fastest = max(eligible, key=lambda candidate: candidate.samples_per_s)
     if choice.verdict == "undecided":
         rivals = ", ".join(rival.strategy_id for rival in first_per_split(choice.rivals))
         remedy = "Profile with a larger --budget and more --samples, on a quiet machine."
         message = f"{best.strategy_id} can't be told from {rivals} to within 10%."
-        findings.append(Finding("undecided", "fired", message, remedy))
-    risky = max(eligible, key=lambda candidate: candidate.samples_per_s)
-    passed_over = risky.samples_per_s > max(risky.cautious_rate, MIN_SPEEDUP * best.samples_per_s)
-    if passed_over and search.question.objective == "speed":
-        message = f"{risky.strategy_id} may be faster, but it would leave the CPU little to spare."
-        remedy = f"To time it, profile with --codecs none,{risky.codec} and this --disk."
-        findings.append(Finding("risky_codec", "fired", message, remedy))
-    if best.beyond_cores:
+        yield Finding("undecided", "fired", message, remedy)
+    is_risky = fastest.samples_per_s > max(fastest.cautious_rate, MIN_SPEEDUP * best.samples_per_s)
+    if is_risky and query.objective == "speed" and not query.weights:
+        name = fastest.strategy_id
+        message = f"{name} may be faster, but it would leave the CPU little to spare."
+        remedy = f"To time it, profile with --codecs none,{fastest.codec} and this --disk."
+        yield Finding("risky_codec", "fired", message, remedy)
+    if timed := best.beyond_cores:
         message = (
-            f"The figures for {best.workers} cores are extrapolated from the "
-            f"{best.beyond_cores} that were timed."
+            f"The figures for {best.workers} cores are extrapolated from the {timed} that were "
+            "timed."
         )
-        findings.append(
-            Finding("beyond_cores", "fired", message, "Profile on that machine to be sure.")
-        )
-    if target and not reaching_target(eligible):
-        fastest = max(eligible, key=lambda candidate: candidate.samples_per_s)
-        findings.append(Finding("target", "fired", explain_missed_target(search, fastest, target)))
-    return findings
+        yield Finding("beyond_cores", "fired", message, "Profile on that machine to be sure.")
+    if query.target and not any(candidate.meets_target for candidate in eligible):
+        yield Finding("target", "fired", explain_missed_target(search, fastest, query.target))

@@ -1,4 +1,4 @@
-"""A strategy with its figures, measured where a trial matches the setting and else predicted."""
+"""A strategy with its throughput, size and build time: measured if possible, else predicted."""
 
 import math
 from collections.abc import Mapping
@@ -15,13 +15,16 @@ NOT_TIMED = "no trial timed it"
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to store and load the dataset. `low` and `high` are 90% intervals."""
+    """One way to store and load the dataset, with its throughput, size and build time.
+
+    Each `low` and `high` bounds a 90% interval.
+    """
 
     strategy_id: str
     split: str
     shares: dict[str, float]
     rewrites: str
-    """The inexact ones, if any."""
+    """The inexact rewrites that it applies, such as `jpeg90`, if any."""
     psnr_db: float | None
     worst_error: float | None
     """How far those take the output from the exact one, against the range of its values."""
@@ -48,31 +51,29 @@ class Candidate:
     build_low_s: float
     build_high_s: float
     requests_per_epoch: int
-    """To object storage, where they are paid for."""
+    """Requests to object storage, which are paid for."""
     eligible: bool
     reason: str | None
     """Why it is not eligible."""
     break_even_epochs: float | None = None
-    """After how many epochs it has saved its build time, against `none`."""
+    """After how many epochs it has saved its build time, against the advice's baseline."""
     score: float | None = None
     """Under the objective: samples a second, seconds, money, or the weighted sum."""
     cautious_rate: float = field(default=0.0, repr=False, compare=False)
     """The rate if a codec that was only predicted takes the most CPU time that it may."""
     blend: SplitShares = field(default=(), repr=False, compare=False)
-    doubts: Uncertainty = field(default_factory=dict, repr=False, compare=False)
+    uncertainty: Uncertainty = field(default_factory=dict, repr=False, compare=False)
     rounds: Mapping[int, float] = field(default_factory=dict, repr=False, compare=False)
+    """The measured rates, by round."""
+
+    @property
+    def meets_target(self) -> bool:
+        return self.bottleneck == "target"
 
     @property
     def strategy(self) -> Strategy:
-        return Strategy(
-            tuple(self.shares.items()),
-            self.codec,
-            self.shard_bytes,
-            self.shuffle,
-            self.workers,
-            self.executor,
-            self.rewrites,
-        )
+        stored = (tuple(self.shares.items()), self.codec, self.shard_bytes, self.shuffle)
+        return Strategy(*stored, self.workers, self.executor, self.rewrites)
 
     def to_dict(self) -> dict[str, Any]:
         row = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
@@ -81,19 +82,12 @@ class Candidate:
 
     def without_rate(self) -> "Candidate":
         """This candidate with only its size and build time, which need no trial."""
-        return replace(
-            self,
-            samples_per_s=math.nan,
-            low=math.nan,
-            high=math.nan,
-            basis="untimed",
-            bottleneck="unknown",
-            eligible=False,
-            reason=self.reason or NOT_TIMED,
-        )
+        reason, nan = self.reason or NOT_TIMED, math.nan
+        untimed = replace(self, samples_per_s=nan, low=nan, high=nan, basis="untimed")
+        return replace(untimed, bottleneck="unknown", eligible=False, reason=reason)
 
-    def capped(self, target: float) -> "Candidate":
-        """As a consumer that takes `target` samples a second would see it."""
+    def cap_rate(self, target: float) -> "Candidate":
+        """This candidate as it would run for a model that takes `target` samples a second."""
         if self.samples_per_s < target:
             return self
         low = min(self.low, target)
@@ -103,16 +97,14 @@ class Candidate:
         """This rate ÷ the other's. Trials of one round are paired, so that drift cancels."""
         shared = self.rounds.keys() & other.rounds.keys()
         if len(shared) > 1:
-            return median_with_interval(
-                [self.rounds[round_] / other.rounds[round_] for round_ in shared]
-            )
-        sources = self.doubts.keys() | other.doubts.keys()
-        margin = math.hypot(*(self.doubts.get(s, 0) - other.doubts.get(s, 0) for s in sources))
+            return median_with_interval([self.rounds[it] / other.rounds[it] for it in shared])
+        ours, theirs = self.uncertainty, other.uncertainty
+        margin = math.hypot(*(ours.get(it, 0) - theirs.get(it, 0) for it in {*ours, *theirs}))
         return Estimate.around(self.samples_per_s / other.samples_per_s, margin)
 
 
 def first_per_split(candidates: list[Candidate]) -> list[Candidate]:
-    """The first of each split, which is its plainest, so that a sentence can list them."""
+    """The first, and so plainest, candidate of each split, so that a sentence can list them."""
     return list({(c.split, c.rewrites): c for c in reversed(candidates)}.values())[::-1]
 
 
@@ -123,12 +115,10 @@ def _cache_state(prediction: ThroughputPrediction) -> str:
 
 
 def _measured_rates(model: CostModel, strategy: Strategy, cache: str) -> dict[int, float]:
-    """By round, the rates of the trials that ran just this, in just this setting."""
-    if cache == "cold" and not model.setting.as_profiled:
-        return {}
-    if strategy.workers and min(strategy.workers, model.run.about.cpus) > model.setting.cpus:
-        return {}
-    if strategy.workers and model.run.about.cpus < min(strategy.workers, model.setting.cpus):
+    """By round, the rates of the trials that ran this strategy on the same cores and disk."""
+    workers = strategy.workers or 0
+    other_cores = min(workers, model.run.about.cpus) != min(workers, model.setting.cpus)
+    if other_cores or (cache == "cold" and not model.setting.as_profiled):
         return {}
     wanted = strategy.strategy_id
     return {
@@ -142,14 +132,15 @@ def _measured_rates(model: CostModel, strategy: Strategy, cache: str) -> dict[in
 def evaluate_strategy(
     model: CostModel, blend: SplitShares, strategy: Strategy, in_memory: bool = False
 ) -> Candidate:
+    """Work out a strategy's figures, from its own trials if it has any and else from the model."""
     workers = strategy.workers or model.setting.cpus
     prediction = model.predict(blend, min(workers, model.setting.cpus), strategy.shuffle, in_memory)
     cache = "memory" if in_memory else _cache_state(prediction)
-    rate, doubts = prediction.rate, prediction.binding.doubts
+    rate, uncertainty = prediction.rate, prediction.bottleneck.uncertainty
     if rounds := _measured_rates(model, strategy, cache):
         rate = median_with_interval(list(rounds.values()))
-        doubts = {f"{strategy.strategy_id} {cache}": math.log(rate.high / rate.low) / 2}
-    size, build = model.size(blend), model.build_time(blend)
+        uncertainty = {f"{strategy.strategy_id} {cache}": math.log(rate.high / rate.low) / 2}
+    size, build = model.store_size(blend), model.build_time(blend)
     reason = next((cost.reason for cost, _ in blend if not cost.eligible), None)
     return Candidate(
         strategy_id=strategy.strategy_id,
@@ -170,18 +161,18 @@ def evaluate_strategy(
         high=rate.high,
         basis="measured" if rounds else "predicted",
         beyond_cores=prediction.beyond_cores,
-        bottleneck=prediction.binding.kind,
+        bottleneck=prediction.bottleneck.kind,
         bytes_total=round(size.value),
         bytes_low=round(size.low),
         bytes_high=round(size.high),
         build_s=build.value,
         build_low_s=build.low,
         build_high_s=build.high,
-        requests_per_epoch=round(model.requests(blend, strategy.shuffle, in_memory)),
+        requests_per_epoch=round(model.requests_per_epoch(blend, strategy.shuffle, in_memory)),
         eligible=reason is None,
         reason=reason,
         cautious_rate=rate.value if rounds else prediction.cautious_rate,
         blend=blend,
-        doubts=doubts,
+        uncertainty=uncertainty,
         rounds=rounds,
     )

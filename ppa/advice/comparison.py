@@ -1,10 +1,10 @@
-"""How each stage and strategy changed between two runs. docs/compare.md has the method."""
+"""`ppa compare`: how each stage's and strategy's speed changed. docs/compare.md has the method."""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ FASTEST = "fastest"
 
 @dataclass(frozen=True)
 class SpeedChange:
+    """The speed of one stage or strategy in two runs, `a` and `b`, and the ratio between them."""
+
     kind: str
     """`stage`, `strategy`, or `fastest` for each run's fastest strategy in a cache state."""
     name: str
@@ -51,6 +53,8 @@ class SpeedChange:
 
 @dataclass(frozen=True)
 class Comparison(TabularResult):
+    """The result of `ppa compare`: how run `b` differs from run `a`, in setup and in speed."""
+
     a: Run
     b: Run
     differences: list[ConfigDifference] = field(repr=False)
@@ -59,10 +63,11 @@ class Comparison(TabularResult):
 
     @property
     def ok(self) -> bool:
+        """Whether no strategy is surely below `fail_below` times its rate in `a`."""
         return not any(change.fails for change in self.changes)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """The comparison as `--json` prints it."""
         return {
             "a": self.a.run_id,
             "b": self.b.run_id,
@@ -81,6 +86,8 @@ class Comparison(TabularResult):
 
 
 class _Speed(NamedTuple):
+    """The throughput of a stage or strategy in one run, with its errors and bytes a sample."""
+
     name: str
     rate: float
     error: float
@@ -105,16 +112,15 @@ def _sum_of_squares(values: list[float]) -> float:
 
 
 def _pooled_noise(timings: Collection[list[float]]) -> float:
-    """How far a trial strays from its repeats. A whole run may stray as far from the next."""
+    """The deviation of trials from their repeats. A whole run may drift as far from the next."""
     if not (freedom := sum(len(values) - 1 for values in timings)):
         return SINGLE_TIMING_MARGIN / Z90
     return max(math.sqrt(sum(map(_sum_of_squares, timings)) / freedom), _MIN_NOISE)
 
 
 def _strategy_speed(row: Row, values: list[float], noise: float) -> _Speed:
-    variance = (_sum_of_squares(values) + _POOLED_DEGREES * noise**2) / (
-        len(values) - 1 + _POOLED_DEGREES
-    )
+    freedom = len(values) - 1 + _POOLED_DEGREES
+    variance = (_sum_of_squares(values) + _POOLED_DEGREES * noise**2) / freedom
     # Three trials that agree are more often luck than a sign of steadiness.
     error = _MEDIAN_ERROR_RATIO * max(math.sqrt(variance), noise) / math.sqrt(len(values))
     rate = math.exp(statistics.median(values))
@@ -127,22 +133,23 @@ def _speeds(run: Run) -> _Speeds:
     noise = _pooled_noise(logs.values())
     frozen = {split.split for split in run.splits if not (split.eligible or split.rewrites)}
     for cache in CACHES:
-        rows = [row for row in run.strategies if row["cache"] == cache]
-        timed = [
-            (row, _strategy_speed(row, logs[row["strategy_id"], cache], noise)) for row in rows
-        ]
-        exact = [it for row, it in timed if not (row["split"] in frozen or row["rewrites"])]
+        timed, exact = [], []
+        for row in (row for row in run.strategies if row["cache"] == cache):
+            timed.append(_strategy_speed(row, logs[row["strategy_id"], cache], noise))
+            if not (row["split"] in frozen or row["rewrites"]):
+                exact.append(timed[-1])
         if exact:
-            found[FASTEST, "", cache] = max(exact, key=lambda figure: figure.rate)
-        found |= {("strategy", figure.name, cache): figure for _, figure in timed}
+            found[FASTEST, "", cache] = max(exact, key=lambda speed: speed.rate)
+        found |= {("strategy", speed.name, cache): speed for speed in timed}
     for it in run.stages:
         rate, error = 1e6 / max(it.cpu_us, 0.001), it.cpu_variation / math.sqrt(run.about.sampled)
-        figure = _Speed(it.stage, rate, error, _STAGE_DRIFT * noise, it.bytes_out)
-        found["stage", it.stage, None] = figure
+        speed = _Speed(it.stage, rate, error, _STAGE_DRIFT * noise, it.bytes_out)
+        found["stage", it.stage, None] = speed
     return found
 
 
 def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
+    """Compare two profiles, and mark the strategies that surely fell below `fail_below`."""
     before, after = _speeds(a), _speeds(b)
     gated = sum(kind != "stage" for kind, _, _ in before.keys() & after.keys())
     if fail_below and not gated:
@@ -163,13 +170,11 @@ def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
         error, drift = math.hypot(old.error, new.error), math.hypot(old.drift, new.drift)
         ratio = Estimate.around(new.rate / old.rate, Z90 * math.hypot(error, drift))
         verdict = "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "unclear"
+        found = SpeedChange(kind, name, cache, *rates, *sizes, *ratio, verdict)
         if kind == "stage" or not fail_below:
-            return SpeedChange(kind, name, cache, *rates, *sizes, *ratio, verdict)
+            return found
         limit = fail_below / math.exp(math.hypot(z_error * error, z_drift * drift))
-        return SpeedChange(
-            kind, name, cache, *rates, *sizes, *ratio, verdict, ratio.value < limit, limit
-        )
+        return replace(found, fails=ratio.value < limit, fails_under=limit)
 
-    return Comparison(
-        a, b, config_differences(a, b), [change(*it) for it in after | before], fail_below
-    )
+    changes = [change(*key) for key in after | before]
+    return Comparison(a, b, config_differences(a, b), changes, fail_below)

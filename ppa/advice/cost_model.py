@@ -1,8 +1,8 @@
-"""Throughput as the lowest of its bounds: CPU, bandwidth, IOPS, and what runs serially."""
+"""The cost model: throughput as the lowest of the CPU, bandwidth, IOPS and serial bounds."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from ppa.advice.scenario import TrainingScenario
 from ppa.advice.split_costs import SplitCost, memory_bandwidth
@@ -12,10 +12,10 @@ from ppa.stats import Estimate, sampling_margin
 from ppa.storage.read_pool import LARGE_READS_IN_FLIGHT
 
 SplitShares = Sequence[tuple[SplitCost, float]]
-"""Splits with their shares of the samples."""
+"""The splits of a strategy, each with its share of the samples. A mix has several."""
 
-Uncertainty = Mapping[str, float]
-"""Independent sources of error, with margins. One that two figures share cancels in a ratio."""
+Uncertainty = dict[str, float]
+"""A margin for each independent source of error. Those that two rates share cancel in a ratio."""
 
 CPU_MARGIN = 0.08
 """The machine's drift between a profile and the run that it predicts."""
@@ -34,33 +34,34 @@ BUILD_MARGIN = 0.35
 
 @dataclass(frozen=True)
 class ThroughputBound:
+    """The most samples a second that one resource, such as the CPU or the disk, allows."""
+
     kind: str
     samples_per_s: float
-    doubts: Uncertainty = field(default_factory=dict)
-    shortfall: float = 0.0
+    uncertainty: Uncertainty
+    downside: float
     """A further margin that reaches down only."""
 
     @property
     def estimate(self) -> Estimate:
-        value, low, high = Estimate.around(self.samples_per_s, math.hypot(*self.doubts.values()))
-        return Estimate(value, low * math.exp(-self.shortfall), high)
+        rate = Estimate.around(self.samples_per_s, math.hypot(*self.uncertainty.values()))
+        return rate._replace(low=rate.low * math.exp(-self.downside))
 
 
 @dataclass(frozen=True)
 class ThroughputPrediction:
+    """A strategy's predicted throughput: a bound for each resource, of which the lowest holds."""
+
     bounds: list[ThroughputBound]
     cached_share: float
     beyond_cores: int | None
     """The most cores timed, if this is for more."""
-    drag: float = 1.0
+    cautious_rate: float
+    """The rate if a codec takes as much CPU time as it may."""
 
     @property
-    def binding(self) -> ThroughputBound:
+    def bottleneck(self) -> ThroughputBound:
         return min(self.bounds, key=lambda bound: bound.samples_per_s)
-
-    @property
-    def cautious_rate(self) -> float:
-        return min(b.samples_per_s / (self.drag if b.kind == "cpu" else 1) for b in self.bounds)
 
     @property
     def rate(self) -> Estimate:
@@ -72,12 +73,8 @@ def lru_hit_rate(fits: float) -> float:
     return 1.0 if fits >= 1 else max(0.0, fits + (1 - fits) * math.log1p(-fits))
 
 
-def _weighted_mean(blend: SplitShares, of: Callable[[SplitCost], float]) -> float:
+def _mean(blend: SplitShares, of: Callable[[SplitCost], float]) -> float:
     return sum(share * of(cost) for cost, share in blend)
-
-
-def _ratio(capacity: float, demand: float) -> float:
-    return capacity / demand if demand else math.inf
 
 
 def _reads_per_sample(cost: SplitCost, shuffle: str) -> float:
@@ -88,7 +85,7 @@ def _reads_per_sample(cost: SplitCost, shuffle: str) -> float:
 
 @dataclass(frozen=True)
 class ResourceDemand:
-    """What one sample takes of each resource. Every figure adds up over a mix."""
+    """A resource's capacity in a second, and what one sample takes of it. It adds up over a mix."""
 
     name: str
     kind: str
@@ -98,37 +95,37 @@ class ResourceDemand:
 
 @dataclass(frozen=True)
 class CostModel:
+    """Predicts throughput, store size and build time from a profile, for a given machine."""
+
     run: Run
     setting: TrainingScenario
 
-    def sampling(self, variation: float) -> float:
-        about = self.run.about
-        population = self.setting.source_samples
+    def _sampling_margin(self, blend: SplitShares, of: Callable[[SplitCost], float]) -> float:
+        about, samples = self.run.about, self.setting.source_samples
         # Any other size than the source's means other samples, of which none has been seen.
-        unseen = population if population == about.source_samples else 10**12
-        return sampling_margin(variation, about.sampled, unseen)
+        population = samples if samples == about.source_samples else 10**12
+        return sampling_margin(_mean(blend, of), about.sampled, population)
 
     def cacheable_bytes(self, cost: SplitCost) -> float:
         return 0 if self.setting.disk_of(cost).remote else cost.bytes_per_sample
 
-    def _fits(self, blend: SplitShares) -> float:
-        footprint = self.setting.samples * _weighted_mean(blend, self.cacheable_bytes)
+    def _ram_share(self, blend: SplitShares) -> float:
+        footprint = self.setting.samples * _mean(blend, self.cacheable_bytes)
         return self.setting.ram_bytes / footprint if footprint else 0
 
-    def requests(self, blend: SplitShares, shuffle: str, in_memory: bool) -> float:
-        """To object storage, in an epoch."""
-        each = _weighted_mean(
-            blend, lambda cost: self.setting.disk_of(cost).remote * _reads_per_sample(cost, shuffle)
-        )
+    def requests_per_epoch(self, blend: SplitShares, shuffle: str, in_memory: bool) -> float:
+        """The requests to object storage in an epoch."""
+        remote = [(cost, share) for cost, share in blend if self.setting.disk_of(cost).remote]
+        each = _mean(remote, lambda cost: _reads_per_sample(cost, shuffle))
         return 0 if in_memory else self.setting.samples * each
 
     def cached_share(self, blend: SplitShares, shuffle: str) -> float:
-        """Of the reads from local disks."""
-        fits = self._fits(blend)
+        """The share of the reads from local disks that the page cache serves."""
+        fits = self._ram_share(blend)
         streamed = shuffle == "full" and not any(cost.in_source for cost, _ in blend)
         return CACHED_SHARE * fits if streamed and fits < 1 else lru_hit_rate(fits)
 
-    def _opening_us(self, cost: SplitCost, shuffle: str) -> float:
+    def _epoch_start_us(self, cost: SplitCost, shuffle: str) -> float:
         """A sample's share of the time for which the cores wait for an epoch's first blocks.
 
         Half of those that are open are ahead of their use, and so are half of those in flight.
@@ -141,7 +138,7 @@ class CostModel:
     def demands(
         self, cores: int, cached: float, shuffle: str, in_memory: bool = False
     ) -> list[ResourceDemand]:
-        """The resources, with their capacities in a second."""
+        """Each resource that loading uses, when the page cache serves `cached` of the reads."""
         setting = self.setting
 
         def missed(cost: SplitCost) -> float:
@@ -156,11 +153,14 @@ class CostModel:
             if (disk := setting.disk_of(cost)).latency_s:  # the client's copy stands for a disk's
                 client_us = reads(cost) * disk.request_cpu_us
                 client_us += cost.bytes_per_sample * disk.byte_cpu_us
-                return cost.warm_us + client_us + cores * self._opening_us(cost, shuffle)
+                return cost.warm_us + client_us + cores * self._epoch_start_us(cost, shuffle)
             return cost.warm_us + missed(cost) * (cost.cold_us - cost.warm_us)
 
+        def cpu_us(cost: SplitCost) -> float:
+            return core_us(cost) * cost.curve.stretch(cores)
+
         def of_disk(name: str) -> list[ResourceDemand]:
-            """In seconds of the disk's time, since files and shards may get different rates."""
+            """Demands in seconds of disk time, since files and shards may get different rates."""
 
             def on_it(cost: SplitCost) -> bool:
                 return setting.same_disk or cost.in_source == (name == "source")
@@ -185,9 +185,7 @@ class CostModel:
             return min(serial, core_us(cost) / cost.timed_cores)
 
         return [
-            ResourceDemand(
-                "cpu", "cpu", cores * 1e6, lambda c: core_us(c) * c.curve.stretch(cores)
-            ),
+            ResourceDemand("cpu", "cpu", cores * 1e6, cpu_us),
             *of_disk("store"),
             *([] if setting.same_disk else of_disk("source")),
             ResourceDemand("serial", "serial", 1e6, serial_us),
@@ -196,80 +194,66 @@ class CostModel:
     def predict(
         self, blend: SplitShares, cores: int, shuffle: str = "full", in_memory: bool = False
     ) -> ThroughputPrediction:
+        """Predict the throughput of loading these splits on so many cores."""
         cached = 1.0 if in_memory else self.cached_share(blend, shuffle)
         timed = min(cost.timed_cores or cores for cost, _ in blend)
         doublings = max(0.0, math.log2(cores / timed))
-        local = (
-            1.0
-            if in_memory
-            else 1 - _weighted_mean(blend, lambda c: self.setting.disk_of(c).remote)
-        )
-        compressed = (1 - cached * local) * _weighted_mean(blend, lambda cost: cost.codec != "none")
-        bounds, drag = [], COLD_CODEC_SLOWDOWN**compressed
+        remote = 0 if in_memory else _mean(blend, lambda cost: self.setting.disk_of(cost).remote)
+        hits = cached * (1 - remote)
+        slowdown = COLD_CODEC_SLOWDOWN ** ((1 - hits) * _mean(blend, lambda c: c.codec != "none"))
+        lost = doublings * _mean(blend, lambda c: c.curve.loss_per_doubling) + math.log(slowdown)
+        bounds, cautious = [], math.inf
         for demand in self.demands(cores, cached, shuffle, in_memory):
-            rate = _ratio(demand.capacity, _weighted_mean(blend, demand.per_sample))
-            if rate < math.inf:
-                lost = doublings * _weighted_mean(blend, lambda cost: cost.curve.loss_per_doubling)
-                lost += math.log(drag)
-                doubts = self._doubts(blend, demand, cached, min(cores, timed), doublings)
-                bounds.append(
-                    ThroughputBound(demand.kind, rate, doubts, lost if demand.kind == "cpu" else 0)
-                )
-        return ThroughputPrediction(bounds, cached * local, timed if cores > timed else None, drag)
+            if not (total := _mean(blend, demand.per_sample)):
+                continue
+            rate, is_cpu = demand.capacity / total, demand.kind == "cpu"
+            parts = [(cost, share * demand.per_sample(cost) / total) for cost, share in blend]
+            if is_cpu:
+                margins = self._cpu_uncertainty(parts, min(cores, timed), doublings)
+            elif demand.kind == "serial":
+                margins = {"serial": SERIAL_MARGIN}
+            else:
+                margins = self._disk_uncertainty(parts, demand)
+                if 0 < cached < 1:  # Linux's cache beats LRU, at most by holding a fixed share
+                    margins["cache"] = math.log((1 - cached) / (1 - self._ram_share(blend)))
+            bounds.append(ThroughputBound(demand.kind, rate, margins, lost if is_cpu else 0))
+            cautious = min(cautious, rate / slowdown if is_cpu else rate)
+        return ThroughputPrediction(bounds, hits, timed if cores > timed else None, cautious)
 
-    def _doubts(
-        self,
-        blend: SplitShares,
-        demand: ResourceDemand,
-        cached: float,
-        cores: int,
-        doublings: float,
-    ) -> Uncertainty:
-        total = _weighted_mean(blend, demand.per_sample)
-        weighted = [(cost, share * demand.per_sample(cost) / total) for cost, share in blend]
-        if demand.kind == "serial":
-            return {"serial": SERIAL_MARGIN}
-        if demand.kind == "cpu":
-            doubts = {"drift": CPU_MARGIN, "cores": 0.05 * doublings}
-            doubts["sample"] = self.sampling(
-                _weighted_mean(weighted, lambda cost: cost.cpu_variation)
-            )
-            for cost, weight in weighted:
-                timing = f"timing {cost.offline_stages}{cost.rewrites} on {cores} {cost.executor}"
-                doubts[timing] = doubts.get(timing, 0) + weight * cost.margin
-                doubts[f"reading {cost.variant}"] = weight * SPLIT_MARGIN
-            return doubts
+    def _cpu_uncertainty(self, parts: SplitShares, cores: int, doublings: float) -> Uncertainty:
+        margins = {"drift": CPU_MARGIN, "cores": 0.05 * doublings}
+        margins["sample"] = self._sampling_margin(parts, lambda cost: cost.cpu_variation)
+        for cost, weight in parts:
+            timing = f"timing {cost.offline_stages}{cost.rewrites} on {cores} {cost.executor}"
+            margins[timing] = margins.get(timing, 0) + weight * cost.margin
+            margins[f"reading {cost.variant}"] = weight * SPLIT_MARGIN
+        return margins
+
+    def _disk_uncertainty(self, parts: SplitShares, demand: ResourceDemand) -> Uncertainty:
         disk = self.setting.source if demand.name == "source" else self.setting.store
-        doubts = {"disk": DISK_MARGIN, f"probe {demand.name} {demand.kind}": disk.margin}
+        margins = {"disk": DISK_MARGIN, f"probe {demand.name} {demand.kind}": disk.margin}
         if demand.kind == "bandwidth":
-            doubts["sample"] = self.sampling(
-                _weighted_mean(weighted, lambda cost: cost.bytes_variation)
-            )
-            doubts |= {f"size {cost.variant}": w * SPLIT_MARGIN for cost, w in weighted}
-        if 0 < cached < 1:  # Linux's cache does better than LRU, at most by holding a fixed share
-            doubts["cache"] = math.log((1 - cached) / (1 - self._fits(blend)))
-        return doubts
+            margins["sample"] = self._sampling_margin(parts, lambda cost: cost.bytes_variation)
+            margins |= {f"size {cost.variant}": weight * SPLIT_MARGIN for cost, weight in parts}
+        return margins
 
-    def size(self, blend: SplitShares) -> Estimate:
-        stored = self.setting.samples * _weighted_mean(blend, lambda cost: cost.stored_bytes)
-        return Estimate.around(
-            stored, self.sampling(_weighted_mean(blend, lambda cost: cost.bytes_variation))
-        )
+    def store_size(self, blend: SplitShares) -> Estimate:
+        """The bytes of a store of the whole dataset."""
+        stored = self.setting.samples * _mean(blend, lambda cost: cost.stored_bytes)
+        return Estimate.around(stored, self._sampling_margin(blend, lambda c: c.bytes_variation))
 
     def build_time(self, blend: SplitShares) -> Estimate:
-        """On all cores, reading the source cold."""
+        """The seconds that building the store takes on all cores, with the source read cold."""
         setting = self.setting
-        built = _weighted_mean(blend, lambda cost: not cost.in_source)
+        built = _mean(blend, lambda cost: not cost.in_source)
         source, source_bytes = setting.source, self.run.stages[0].bytes_out
         client_us = source.request_cpu_us / setting.outputs_per_sample
         client_us += source_bytes * source.byte_cpu_us
         cores = 1 if self.run.options.get("inline") else setting.cpus
-        cpu_s = (_weighted_mean(blend, lambda c: c.build_cpu_us) + built * client_us) / 1e6 / cores
+        cpu_s = (_mean(blend, lambda c: c.build_cpu_us) + built * client_us) / 1e6 / cores
         reading_s = built * max(
             source_bytes / source.bytes_per_s, 1 / setting.outputs_per_sample / source.iops
         )
-        writing_s = (
-            _weighted_mean(blend, lambda cost: cost.stored_bytes) / setting.store.write_bytes_per_s
-        )
+        writing_s = _mean(blend, lambda cost: cost.stored_bytes) / setting.store.write_bytes_per_s
         disk_s = reading_s + writing_s if setting.same_disk else max(reading_s, writing_s)
         return Estimate.around(setting.samples * max(cpu_s, disk_s), BUILD_MARGIN)

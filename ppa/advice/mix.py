@@ -1,13 +1,11 @@
-"""The fastest mix of splits, as a linear programme.
+"""Finding the fastest mix of splits, with a linear programme.
 
-The unknowns are the samples a second drawn from each split. Their sum is maximised while no
-resource is used beyond its capacity, and the shares keep the store within its limit.
+A mix stores a share of the samples at each split. The unknowns are the samples a second drawn from
+each. Their sum is maximised within every resource's capacity and the storage limit.
 """
 
+import math
 from collections.abc import Iterator
-
-import highspy
-import numpy as np
 
 from ppa.advice.candidate import Candidate
 from ppa.advice.cost_model import SplitShares
@@ -22,24 +20,20 @@ _STEPS = 1000
 
 
 def _maximize_sum(constraints: list[Constraint]) -> list[float]:
-    count = len(constraints[0][0])
-    columns = np.arange(count, dtype=np.int32)
-    solver = highspy.Highs()
-    solver.silent()
-    solver.addVars(count, np.zeros(count), np.full(count, highspy.kHighsInf))
-    solver.changeColsCost(count, columns, -np.ones(count))
+    from scipy.optimize import linprog  # here, since importing it takes 0.3 s
+
+    rows, limits = [], []
     for coefficients, most in constraints:
-        if scale := max(map(abs, coefficients)):  # the solver would drop very small coefficients
-            solver.addRow(
-                -highspy.kHighsInf, most / scale, count, columns, np.divide(coefficients, scale)
-            )
-    solver.run()
-    solved = solver.getModelStatus() == highspy.HighsModelStatus.kOptimal
-    return list(solver.getSolution().col_value) if solved else []
+        scale = max(map(abs, coefficients))  # the solver would drop very small coefficients
+        if 0 < scale < math.inf:
+            rows.append([it / scale for it in coefficients])
+            limits.append(most / scale)
+    solution = linprog([-1] * len(rows[0]), rows, limits)
+    return solution.x.tolist() if solution.success else []
 
 
 def _round_shares(costs: list[SplitCost], rates: list[float]) -> SplitShares:
-    """Rounds towards the smallest split, so that a limit that was met exactly is still met."""
+    """Shares in thousandths, rounded towards the smallest split so that a limit is still met."""
     steps = [int(_STEPS * max(rate, 0) / sum(rates) + 1e-6) for rate in rates]
     used = [place for place, rate in enumerate(rates) if rate > 1e-9 * sum(rates)]
     steps[min(used, key=lambda place: costs[place].stored_bytes)] += _STEPS - sum(steps)
@@ -47,7 +41,7 @@ def _round_shares(costs: list[SplitCost], rates: list[float]) -> SplitShares:
 
 
 def _optimal_shares(search: CandidateSearch, costs: list[SplitCost]) -> Iterator[SplitShares]:
-    setting, limit = search.model.setting, search.question.storage_bytes
+    setting, limit = search.model.setting, search.query.storage
     stored = [([setting.samples * c.stored_bytes - limit for c in costs], 0.0)] if limit else []
     footprints = [setting.samples * search.model.cacheable_bytes(cost) for cost in costs]
     fitting = [([footprint - setting.ram_bytes for footprint in footprints], 0.0)]
@@ -55,9 +49,8 @@ def _optimal_shares(search: CandidateSearch, costs: list[SplitCost]) -> Iterator
 
     def best(cached: float, extra: list[Constraint]) -> SplitShares:
         demands = search.model.demands(setting.cpus, cached, shuffle)
-        rates = _maximize_sum(
-            [([d.per_sample(c) for c in costs], d.capacity) for d in demands] + extra
-        )
+        capacities = [([it.per_sample(cost) for cost in costs], it.capacity) for it in demands]
+        rates = _maximize_sum(capacities + extra)
         return _round_shares(costs, rates) if sum(rates) > 1e-9 else []
 
     # Caching is not linear. So solve for a mix that fits in RAM, and then for one that does not,
@@ -71,7 +64,7 @@ def _optimal_shares(search: CandidateSearch, costs: list[SplitCost]) -> Iterator
 
 
 def best_mixes(search: CandidateSearch) -> list[Candidate]:
-    """The best mix for each codec, where that is more than a single split."""
+    """For each codec, the fastest mix of splits, if it has more than one."""
     found = []
     eligible = [
         cost

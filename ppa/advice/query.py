@@ -1,145 +1,87 @@
-"""What `recommend` is asked, checked."""
+"""The options of `ppa recommend`: the machine, dataset and goal that advice is asked for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
-from ppa import flags
 from ppa.errors import InputError
-from ppa.flags import DISK_PRESETS, CommaList, DiskRating, Quantity
+from ppa.flags import DISK_PRESETS, DiskRating, parse_choice, parse_count, parse_disk, parse_value
 from ppa.units import format_size, parse_number, parse_size
 
 OBJECTIVES = ("speed", "time", "cost")
 
 
 @dataclass(frozen=True)
-class CloudPrices:
-    cpu_hour: float = 0.04
-    gb_month: float = 0.08
-    thousand_requests: float = 0.0004
-
-
-@dataclass(frozen=True)
 class AdviceQuery:
-    """None means: as profiled, or no limit."""
+    """The parsed options of `ppa recommend`. None means as profiled, or no limit."""
 
     cpus: int | None = None
     disk: DiskRating | None = None
     source_disk: DiskRating | None = None
     iops: float | None = None
-    ram_bytes: float | None = None
-    storage_bytes: float | None = None
+    ram: float | None = None
+    storage: float | None = None
+    """Both in bytes."""
     dataset_size: int | None = None
     target: float | None = None
     objective: str = "speed"
-    """One of `OBJECTIVES`, or "weights"."""
     weights: tuple[float, ...] = ()
+    """Of build time, storage and throughput. If given, they replace `objective`."""
     epochs: int = 100
-    prices: CloudPrices = CloudPrices()
+    cpu_price: float = 0.04
+    storage_price: float = 0.08
+    request_price: float = 0.0004
+    """Of a core-hour, a GB-month, and 1,000 requests to object storage."""
     mix: bool = False
     exact: bool = False
 
     @classmethod
-    def of(
-        cls,
-        *,
-        cpus: Quantity | None = None,
-        disk: Quantity | None = None,
-        source_disk: Quantity | None = None,
-        iops: Quantity | None = None,
-        ram: Quantity | None = None,
-        storage: Quantity | None = None,
-        dataset_size: Quantity | None = None,
-        target: Quantity | None = None,
-        objective: str | None = None,
-        weights: CommaList | None = None,
-        epochs: Quantity | None = None,
-        cpu_price: Quantity | None = None,
-        storage_price: Quantity | None = None,
-        request_price: Quantity | None = None,
-        mix: bool = False,
-        exact: bool = False,
-    ) -> "AdviceQuery":
-        if objective is not None and weights is not None:
+    def of(cls, **options: Any) -> "AdviceQuery":
+        """Parse options as a user gives them, such as `ram="80GB"`. None takes the default."""
+        if unknown := options.keys() - {it.name for it in fields(cls)}:
+            raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+        given = {name: value for name, value in options.items() if value is not None}
+        if "objective" in given and "weights" in given:
             raise InputError(
                 "--weights is an objective of its own. Give it or --objective, not both."
             )
-        default = "weights" if weights is not None else "speed"
-        return cls(
-            cpus=None if cpus is None else flags.parse_count("--cpus", cpus),
-            disk=None if disk is None else flags.parse_disk("--disk", disk),
-            source_disk=None
-            if source_disk is None
-            else flags.parse_disk("--source-disk", source_disk),
-            iops=flags.parse_optional("--iops", parse_number, iops),
-            ram_bytes=0.0 if ram in (0, "0") else flags.parse_optional("--ram", parse_size, ram),
-            storage_bytes=flags.parse_optional("--storage", parse_size, storage),
-            dataset_size=None
-            if dataset_size is None
-            else flags.parse_count("--dataset-size", dataset_size),
-            target=flags.parse_optional("--target", parse_number, target),
-            objective=default
-            if objective is None
-            else flags.parse_choice("--objective", objective, OBJECTIVES),
-            weights=flags.parse_optional("--weights", _parse_weights, weights) or (),
-            epochs=cls.epochs if epochs is None else flags.parse_count("--epochs", epochs),
-            prices=CloudPrices(
-                flags.parse_optional("--cpu-price", parse_number, cpu_price)
-                or CloudPrices.cpu_hour,
-                flags.parse_optional("--storage-price", parse_number, storage_price)
-                or CloudPrices.gb_month,
-                _request_price(request_price),
-            ),
-            mix=mix,
-            exact=exact,
-        )
+        return cls(**{name: _parse_option(name, value) for name, value in given.items()})
 
     def as_flags(self) -> list[str]:
-        """The options that ask this of `ppa recommend`."""
-        plain, cold = AdviceQuery(), self.names_a_disk and not self.ram_bytes
-        values = {
-            "--cpus": self.cpus,
-            "--disk": self.disk and format_disk_flag(self.disk),
-            "--source-disk": self.source_disk and format_disk_flag(self.source_disk),
-            "--iops": self.iops,
-            "--ram": None if cold or self.ram_bytes is None else _format_size_flag(self.ram_bytes),
-            "--storage": self.storage_bytes and _format_size_flag(self.storage_bytes),
-            "--dataset-size": self.dataset_size,
-            "--target": self.target,
-            "--objective": self.objective in OBJECTIVES[1:] and self.objective,
-            "--weights": ",".join(f"{weight:.15g}" for weight in self.weights),
-            "--epochs": self.epochs != plain.epochs and self.epochs,
-            "--cpu-price": self.prices != plain.prices and self.prices.cpu_hour,
-            "--storage-price": self.prices != plain.prices and self.prices.gb_month,
-            "--request-price": self.prices.thousand_requests != CloudPrices.thousand_requests
-            and f"{self.prices.thousand_requests:.15g}",
-        }
-        given = [f"{flag} {value}".removesuffix(".0") for flag, value in values.items() if value]
-        return given + ["--mix"] * self.mix + ["--exact"] * self.exact
+        """The command-line flags that give this query."""
+        values = {it.name: getattr(self, it.name) for it in fields(self)}
+        if self.names_a_disk and not self.ram:  # naming a disk makes reads cold already
+            del values["ram"]
+        return [
+            _flag(name) if value is True else f"{_flag(name)} {_format_option(name, value)}"
+            for name, value in values.items()
+            if value != getattr(AdviceQuery, name)
+        ]
 
     @property
     def names_a_disk(self) -> bool:
         return any(value is not None for value in (self.disk, self.source_disk, self.iops))
 
 
-def _request_price(value: Quantity | None) -> float:
-    if value in (0, "0"):  # as on a server of one's own
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parse_option(name: str, value: Any) -> Any:
+    if name in ("ram", "request_price") and value in (0, "0"):  # no cache; a server of one's own
         return 0.0
-    return (
-        flags.parse_optional("--request-price", parse_number, value)
-        or CloudPrices.thousand_requests
-    )
-
-
-def _format_size_flag(size: float) -> str:
-    """Short if that loses nothing."""
-    short = format_size(size).replace(" ", "").replace(",", "") if size else "0"
-    return short if not size or math.isclose(parse_size(short), size) else f"{size:.15g}B"
-
-
-def format_disk_flag(rating: DiskRating) -> str:
-    presets = (name for name, preset in DISK_PRESETS.items() if preset == rating)
-    return next(presets, f"{_format_size_flag(rating.bytes_per_s)}/s")
+    match name:
+        case "mix" | "exact":
+            return bool(value)
+        case "cpus" | "dataset_size" | "epochs":
+            return parse_count(_flag(name), value)
+        case "disk" | "source_disk":
+            return parse_disk(_flag(name), value)
+        case "objective":
+            return parse_choice(_flag(name), value, OBJECTIVES)
+        case "ram" | "storage":
+            return parse_value(_flag(name), parse_size, value)
+    return parse_value(_flag(name), _parse_weights if name == "weights" else parse_number, value)
 
 
 def _parse_weights(value: Any) -> tuple[float, ...]:
@@ -153,3 +95,26 @@ def _parse_weights(value: Any) -> tuple[float, ...]:
             f'such as 1,0,2, not "{value}"'
         )
     return weights
+
+
+def _format_option(name: str, value: Any) -> str:
+    match name:
+        case "disk" | "source_disk":
+            return format_disk_flag(value)
+        case "ram" | "storage":
+            return _format_size_flag(value)
+        case "weights":
+            return ",".join(f"{weight:.15g}" for weight in value)
+    return str(value).removesuffix(".0")
+
+
+def _format_size_flag(size: float) -> str:
+    """A size such as `25GB`, or in bytes if rounding would change it."""
+    short = format_size(size).replace(" ", "").replace(",", "") if size else "0"
+    return short if not size or math.isclose(parse_size(short), size) else f"{size:.15g}B"
+
+
+def format_disk_flag(rating: DiskRating) -> str:
+    """The value of `--disk` for this disk: a preset's name, or a rate."""
+    presets = (name for name, preset in DISK_PRESETS.items() if preset == rating)
+    return next(presets, f"{_format_size_flag(rating.bytes_per_s)}/s")

@@ -1,4 +1,4 @@
-"""What differs between two runs, apart from their timings."""
+"""A run's setup (spec, data, machine, versions and options), and how two runs' setups differ."""
 
 import json
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _HIDDEN_OPTIONS = ("given", "scratch", "splits", "samples")
 
 @dataclass(frozen=True)
 class ConfigDifference:
-    """`a` or `b` is None where that run has no such thing."""
+    """A setting that differs between runs `a` and `b`. It is None in a run that lacks it."""
 
     section: str
     key: str
@@ -30,6 +30,7 @@ def _spec_config(run: Run) -> dict[str, Any]:
 
 
 def run_config(run: Run) -> dict[str, dict[str, Any]]:
+    """A profile's setup, as values by key within sections."""
     about = run.about
     return {
         "spec": _spec_config(run),
@@ -47,13 +48,12 @@ def run_config(run: Run) -> dict[str, dict[str, Any]]:
 
 
 def config_differences(a: Run, b: Run) -> list[ConfigDifference]:
+    first, second = run_config(a), run_config(b)
     found = [
-        ConfigDifference(section, key, first.get(key), second.get(key))
-        for (section, first), second in zip(
-            run_config(a).items(), run_config(b).values(), strict=True
-        )
-        for key in first | second
-        if first.get(key) != second.get(key)
+        ConfigDifference(section, key, old, new)
+        for section in first
+        for key in first[section] | second[section]
+        if (old := first[section].get(key)) != (new := second[section].get(key))
     ]
     # An edit to the user's own code shows only in the fingerprint.
     if a.about.fingerprint != b.about.fingerprint and not any(it.section == "spec" for it in found):

@@ -1,4 +1,4 @@
-"""The machine and dataset that advice is for: the profiled ones, changed as the question says."""
+"""The machine and dataset that advice is for: the profiled ones, changed as the query says."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ PROBE_MARGIN = 0.25
 
 @dataclass(frozen=True)
 class DiskModel:
+    """A disk or object store, as the cost model sees it: its bandwidth and reads a second."""
+
     bytes_per_s: float
     iops: float
     write_bytes_per_s: float
@@ -27,7 +29,7 @@ class DiskModel:
     """The client's time for a request, and for each byte of it."""
 
     @classmethod
-    def rated(cls, rating: DiskRating) -> "DiskModel":
+    def from_rating(cls, rating: DiskRating) -> "DiskModel":
         rate, remote = rating.bytes_per_s, rating == DISK_PRESETS["s3"]
         return cls(rate, rating.iops or math.inf, rate, remote=remote)
 
@@ -42,6 +44,8 @@ class DiskModel:
 
 @dataclass(frozen=True)
 class TrainingScenario:
+    """The cores, disks, RAM and dataset size for which throughput is predicted."""
+
     cpus: int
     store: DiskModel
     source: DiskModel
@@ -55,79 +59,66 @@ class TrainingScenario:
 
     @property
     def samples(self) -> float:
-        """After filters and expansions. Rates and sizes count these."""
+        """The samples of an epoch, after filters and expansions. Rates and sizes count these."""
         return self.source_samples * self.outputs_per_sample
 
     @classmethod
-    def of(cls, run: Run, question: AdviceQuery) -> "TrainingScenario":
+    def of(cls, run: Run, query: AdviceQuery) -> "TrainingScenario":
         about = run.about
         store, source = _probed_disks(run)
         same_disk = about.same_disk
         emulated = about.disk_limit and DiskRating(about.disk_limit, run.options["iops"])
-        if rating := question.disk or emulated:
-            store, source, same_disk = DiskModel.rated(rating), DiskModel.rated(rating), True
-        if question.iops:
-            store = replace(store, iops=question.iops)
-            source = replace(source, iops=question.iops) if same_disk else source
-        if question.source_disk:
-            source, same_disk = DiskModel.rated(question.source_disk), False
+        if rating := query.disk or emulated:
+            store = source = DiskModel.from_rating(rating)
+            same_disk = True
+        if query.iops:
+            store = replace(store, iops=query.iops)
+            source = replace(source, iops=query.iops) if same_disk else source
+        if query.source_disk:
+            source, same_disk = DiskModel.from_rating(query.source_disk), False
 
-        caches = set(run.options["cache"])
-        if question.ram_bytes is not None:
-            ram_bytes = question.ram_bytes
-        elif question.names_a_disk or emulated or caches == {"cold"}:
-            ram_bytes = 0
-        else:
-            ram_bytes = about.ram_bytes
-        unchanged = not question.names_a_disk or (
-            question.disk == emulated and not (question.iops or question.source_disk)
+        is_cold = query.names_a_disk or emulated or set(run.options["cache"]) == {"cold"}
+        ram = query.ram if query.ram is not None else 0 if is_cold else about.ram_bytes
+        as_profiled = not query.names_a_disk or (
+            query.disk == emulated and not (query.iops or query.source_disk)
         )
-        samples = question.dataset_size or about.source_samples
-        return cls(
-            question.cpus or about.cpus,
-            store,
-            source,
-            same_disk,
-            ram_bytes,
-            samples,
-            about.outputs_per_sample,
-            unchanged,
-        )
+        cpus, samples = query.cpus or about.cpus, query.dataset_size or about.source_samples
+        outputs = about.outputs_per_sample
+        return cls(cpus, store, source, same_disk, ram, samples, outputs, as_profiled)
 
     def disk_of(self, cost: SplitCost) -> DiskModel:
         return self.source if cost.in_source else self.store
 
-    def with_bandwidth(self, bytes_per_s: float) -> "TrainingScenario":
-        """Cold reads at this rate from the store's disk, which may be the source's too."""
-        store = replace(
-            self.store, bytes_per_s=bytes_per_s, write_bytes_per_s=bytes_per_s, margin=0
-        )
+    def with_bandwidth(self, rate: float) -> "TrainingScenario":
+        """This scenario with no cache, and this rate for the store's disk (and a source on it)."""
+        store = replace(self.store, bytes_per_s=rate, write_bytes_per_s=rate, margin=0)
         source = replace(store, iops=self.source.iops) if self.same_disk else self.source
         return replace(self, store=store, source=source, ram_bytes=0, as_profiled=False)
 
     def assumptions(self, run: Run) -> list[str]:
+        """Sentences that describe the scenario to the user."""
         about = run.about
         limited = " (emulated)" if about.cpus_limit == self.cpus else ""
-        said = [
+        lines = [
             f"{format_count(self.cpus, 'core')}{limited} like the profiled {about.cpu_model}.",
             f"{format_count(self.source_samples, 'sample')} like the {about.sampled:,} profiled.",
         ]
         if self.outputs_per_sample != 1:
             each = format_number(self.outputs_per_sample)
-            said.append(f"Each gives {each} output samples, and rates count those.")
+            lines.append(f"Each gives {each} output samples, and rates count those.")
         if self.same_disk:
             emulated = " (emulated)" if about.disk_limit and self.as_profiled else ""
-            said.append(f"One disk for source and store: {self.store}{emulated}.")
+            lines.append(f"One disk for source and store: {self.store}{emulated}.")
         else:
-            said += [f"The store's disk: {self.store}.", f"The source's disk: {self.source}."]
+            lines += [f"The store's disk: {self.store}.", f"The source's disk: {self.source}."]
         if self.store.remote and self.source.remote:
-            said.append("Every read is a request to object storage, which RAM does not cache.")
+            lines.append("Every read is a request to object storage, which RAM does not cache.")
         elif self.ram_bytes:
-            local = " of what is local" * (self.store.remote or self.source.remote)
-            said.append(f"{format_size(self.ram_bytes)} of RAM caches what fits{local}.")
+            local = " of what is local" if self.store.remote or self.source.remote else ""
+            lines.append(f"{format_size(self.ram_bytes)} of RAM caches what fits{local}.")
         else:
-            said.append("Every read is cold; --ram lets memory cache what fits.")
-        return said
+            lines.append("Every read is cold; --ram lets memory cache what fits.")
+        return lines
 
 
 def _probed_disks(run: Run) -> tuple[DiskModel, DiskModel]:

@@ -1,4 +1,4 @@
-"""The candidates: each split and codec, with its best workers, shuffle mode and shard size."""
+"""Listing candidates: each split and codec, with its best workers, shuffle mode and shard size."""
 
 import bisect
 import functools
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ppa.advice.candidate import Candidate, evaluate_strategy
 from ppa.advice.cost_model import CostModel, SplitShares
-from ppa.advice.pricing import total_price
+from ppa.advice.objective import total_price
 from ppa.advice.query import AdviceQuery
 from ppa.advice.split_costs import SplitCost
 from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy, Variant
@@ -19,15 +19,17 @@ MIN_SPEEDUP = 1.05
 
 @dataclass(frozen=True)
 class CandidateSearch:
+    """Turns a profile's splits into candidates, tuning each one's options with the cost model."""
+
     model: CostModel
-    question: AdviceQuery
+    query: AdviceQuery
     costs: list[SplitCost]
     guesses: bool = False
     """Whether untimed splits get a rate from their stages' CPU times, to plan trials with."""
 
     @functools.cached_property
     def preferred(self) -> list[SplitCost]:
-        """For each split and codec, the first executor's, unless another is clearly quicker."""
+        """The costs of each split and codec on its first executor, or on a clearly faster one."""
         cores, best = self.model.setting.cpus, dict[Variant, SplitCost]()
 
         def rate(cost: SplitCost) -> float:
@@ -41,21 +43,19 @@ class CandidateSearch:
         return list(best.values())
 
     def singles(self, quick: bool = False) -> list[Candidate]:
-        """`quick` tries only the most workers, for callers that ask about many settings."""
-        caches = self.model.run.options["cache"]
-        found = []
-        for cost in (
-            self.costs if "executors" in self.model.run.options["given"] else self.preferred
-        ):
-            if caches != ["memory"] or not cost.memory_us:
+        """The candidates that store a single split. `quick` tries only the usual worker count."""
+        options, found = self.model.run.options, []
+        for cost in self.costs if "executors" in options["given"] else self.preferred:
+            if options["cache"] != ["memory"] or not cost.memory_us:
                 found.append(self.best_of([(cost, 1.0)], quick=quick))
-            if "memory" in caches and cost.memory_us:
+            if "memory" in options["cache"] and cost.memory_us:
                 found.append(self.best_of([(cost, 1.0)], in_memory=True, quick=quick))
         return found
 
     def best_of(
         self, blend: SplitShares, in_memory: bool = False, quick: bool = False
     ) -> Candidate:
+        """The candidate for these splits that has the best shard size, shuffle mode and workers."""
         options = self.model.run.options
         shares = tuple((cost.split, share) for cost, share in blend)
         stored = [cost for cost, _ in blend if not cost.in_source]
@@ -75,19 +75,19 @@ class CandidateSearch:
             for count in self.worker_counts(strategy)[: 1 if quick else None]
         )
         if not (self.guesses or all(cost.is_timed for cost, _ in blend)):
-            return self.within_limits(best).without_rate()
+            return self.apply_limits(best).without_rate()
         for other in others:
             ratio = other.ratio_to(best)
             # Fewer reads can only help where reads are the limit, however unsure the next limit is.
             faster = (ratio.value if best.bottleneck == "iops" else ratio.low) > MIN_SPEEDUP
             if faster or self._saves_requests(other, best):
                 best = other
-        if self.question.target:
-            best = self._fewest_workers(best, self.question.target)
-        return self.within_limits(best)
+        if self.query.target:
+            best = self._fewest_workers(best, self.query.target)
+        return self.apply_limits(best)
 
     def worker_counts(self, strategy: Strategy) -> list[int]:
-        """The counts to try, the usual one first. The user's DataLoader gets all that ppa gets."""
+        """The worker counts to try, the usual first. The user's DataLoader gets all of ppa's."""
         options, cpus = self.model.run.options, self.model.setting.cpus
         if options.get("inline") and strategy.executor != "threads":
             return [1]
@@ -100,33 +100,31 @@ class CandidateSearch:
         return counts
 
     def _saves_requests(self, other: Candidate, best: Candidate) -> bool:
-        """Whether it is the cheaper for making fewer, if money is what counts."""
-        question, setting = self.question, self.model.setting
+        """Whether the objective is cost, and `other` is cheaper because it makes fewer requests."""
+        query, setting = self.query, self.model.setting
         fewer = other.requests_per_epoch < best.requests_per_epoch
-        if not (question.objective == "cost" and fewer and other.workers == best.workers):
+        if not (query.objective == "cost" and fewer and other.workers == best.workers):
             return False
-        theirs, own = (total_price(it, it.samples_per_s, question, setting) for it in (other, best))
+        theirs, own = (total_price(it, it.samples_per_s, query, setting) for it in (other, best))
         return theirs < own
 
     def _fewest_workers(self, candidate: Candidate, target: float) -> Candidate:
         def with_workers(count: int) -> Candidate:
             strategy = replace(candidate.strategy, workers=count)
-            return evaluate_strategy(
-                self.model, candidate.blend, strategy, candidate.cache == "memory"
-            )
+            return evaluate_strategy(self.model, candidate.blend, strategy, in_memory)
 
-        counts = range(1, candidate.workers)
+        counts, in_memory = range(1, candidate.workers), candidate.cache == "memory"
         fewest = bisect.bisect_left(counts, target, key=lambda n: with_workers(n).samples_per_s)
-        return (with_workers(counts[fewest]) if fewest < len(counts) else candidate).capped(target)
+        enough = with_workers(counts[fewest]) if fewest < len(counts) else candidate
+        return enough.cap_rate(target)
 
-    def within_limits(self, candidate: Candidate) -> Candidate:
-        limit, setting = self.question.storage_bytes, self.model.setting
-        held = setting.samples * sum(
-            cost.raw_bytes_per_sample * share for cost, share in candidate.blend
-        )
+    def apply_limits(self, candidate: Candidate) -> Candidate:
+        """The candidate, made ineligible if it breaks `--exact`, `--storage` or `--ram`."""
+        limit, setting = self.query.storage, self.model.setting
+        held = setting.samples * sum(c.raw_bytes_per_sample * share for c, share in candidate.blend)
         if not candidate.eligible:
             return candidate
-        if candidate.rewrites and self.question.exact:
+        if candidate.rewrites and self.query.exact:
             reason = "its output is not exact"
         elif limit and candidate.bytes_total > limit:
             needs = format_size(candidate.bytes_total)

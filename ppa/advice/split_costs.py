@@ -1,4 +1,4 @@
-"""What a sample costs at each split and codec, as DuckDB fitted it from the trials."""
+"""The CPU time and bytes of a sample at each split and codec, as DuckDB fits them to trials."""
 
 import itertools
 import math
@@ -14,16 +14,16 @@ MIN_CODEC_SAVING = 0.05
 
 @dataclass(frozen=True)
 class SpeedupCurve:
-    """How a sample's core time stretches with the number of cores, relative to the most timed."""
+    """Parallel scaling: a sample's core time by number of cores, relative to the most timed."""
 
     points: tuple[tuple[int, float], ...]
 
     def stretch(self, cores: int) -> float:
-        """Interpolated between the timed counts, and held beyond them."""
+        """The factor for this many cores: interpolated between timed counts, and level beyond."""
         for (below, at_below), (above, at_above) in itertools.pairwise(self.points):
             if cores < above:
-                way = math.log(max(cores, below) / below) / math.log(above / below)
-                return float(at_below * (at_above / at_below) ** way)
+                fraction = math.log(max(cores, below) / below) / math.log(above / below)
+                return float(at_below * (at_above / at_below) ** fraction)
         return 1.0
 
     @property
@@ -37,7 +37,7 @@ class SpeedupCurve:
 
 @dataclass(frozen=True)
 class SplitCost:
-    """A row of the `costs` view, with its scaling curve."""
+    """The CPU time and bytes of one sample at a split, codec and executor: a row of `costs`."""
 
     split: str
     rewrites: str
@@ -74,6 +74,7 @@ class SplitCost:
 
     @property
     def in_source(self) -> bool:
+        """Whether the split stores nothing, so that every epoch reads the source."""
         return self.split in (NONE, ORIGINAL)
 
     @property
@@ -83,21 +84,23 @@ class SplitCost:
 
 
 def split_costs(run: Run) -> list[SplitCost]:
+    """The run's costs, without codecs that save too little."""
+
     def curve(cost: Row) -> SpeedupCurve:
         keys = ("offline_stages", "rewrites", "executor")
         rows = (row for row in run.speedups if all(row[key] == cost[key] for key in keys))
         return SpeedupCurve(tuple((row["cores"], row["stretch"]) for row in rows))
 
-    def worth_a_look(row: Row) -> bool:
+    def is_wanted(row: Row) -> bool:
         saves = row["bytes_per_sample"] < (1 - MIN_CODEC_SAVING) * row["raw_bytes_per_sample"]
         return saves or row["codec"] == "none" or "codecs" in run.options["given"]
 
-    rows = filter(worth_a_look, run.costs)
+    rows = filter(is_wanted, run.costs)
     return [SplitCost(**row, curve=curve(row)) for row in rows]
 
 
 def memory_bandwidth(run: Run, cores: int) -> float:
-    """The best rate of copying that was probed, grown as it grew over the last step probed."""
+    """Bytes a second that so many cores can copy, extrapolated from the last two probes."""
     probes = [probe for probe in run.probes if probe.medium == "memory"]
     if len(probes) < 2:
         return math.inf

@@ -1,4 +1,4 @@
-"""The pick at every point of a grid of cores, disks, RAM and storage limits."""
+"""The data of the report's map: the best strategy by cores, disk, RAM and storage limit."""
 
 import itertools
 import math
@@ -19,15 +19,18 @@ _MAX_STORAGE_LIMITS = 6
 
 @dataclass(frozen=True)
 class WinnerMap:
-    """Each axis holds values of the `AdviceQuery` field of its name."""
+    """The best strategy at every point of a grid of cores, disks, RAM and storage limits.
 
-    question: AdviceQuery
-    """The advice's own, with single splits only, and with every read cold unless it gave RAM."""
+    Each axis holds values of the `AdviceQuery` field of its name.
+    """
+
+    query: AdviceQuery
+    """The advice's query, with single splits only, and with every read cold unless it gave RAM."""
     cpus: list[int]
     disk: list[DiskRating | None]
     """Rates in rising order with None, the profiled disk, in its place; and then the presets."""
-    ram_bytes: list[float]
-    storage_bytes: list[float | None]
+    ram: list[float]
+    storage: list[float | None]
     picks: list[Candidate | None]
     """In the order of the axes' product. None where nothing fits."""
 
@@ -38,7 +41,7 @@ def _round_up(size: float) -> float:
 
 
 def _pick_round_sizes(sizes: Iterable[float], most: int) -> set[float]:
-    """Round sizes that hold these, without those that lie closest below another."""
+    """At most `most` of these sizes, rounded up. Those closest below another are dropped first."""
     kept = sorted({_round_up(size) for size in sizes if size})
     while len(kept) > most:
         kept.remove(min(itertools.pairwise(kept), key=lambda pair: pair[1] / pair[0])[0])
@@ -46,32 +49,31 @@ def _pick_round_sizes(sizes: Iterable[float], most: int) -> set[float]:
 
 
 def build_winner_map(advice: Advice) -> WinnerMap:
-    run, asked = advice.run, advice.question
-    asked = replace(asked, cpus=advice.setting.cpus, ram_bytes=asked.ram_bytes or 0.0, mix=False)
+    run, base = advice.run, advice.question
+    base = replace(base, cpus=advice.setting.cpus, ram=base.ram or 0.0, mix=False)
     usable = [c for c in advice.candidates if len(c.blend) == 1 and c.blend[0][0].eligible]
     footprints = [advice.setting.samples * c.blend[0][0].bytes_per_sample for c in usable]
     stores = [c.bytes_total for c in usable]
 
     own = TrainingScenario.of(run, AdviceQuery()).store.bytes_per_s
     presets = sorted(DISK_PRESETS.values())
-    rates = {None, asked.disk, *map(DiskRating, DISK_RATES)}.difference(presets)
+    rates = {None, base.disk, *map(DiskRating, DISK_RATES)}.difference(presets)
     disks = sorted(rates, key=lambda it: (it.bytes_per_s, 1) if it else (own, 0)) + presets
     cpus = sorted({*CORES, run.about.cpus, advice.setting.cpus})
     profiled_ram = float(f"{run.about.ram_bytes:.3g}")
-    rams = sorted({0.0, profiled_ram, asked.ram_bytes or 0.0, *_pick_round_sizes(footprints, 3)})
+    rams = sorted({0.0, profiled_ram, base.ram or 0.0, *_pick_round_sizes(footprints, 3)})
     too_little = min(filter(None, stores), default=0) / 2
-    limits = _pick_round_sizes([too_little, *stores], _MAX_STORAGE_LIMITS) | {
-        asked.storage_bytes or 0
-    }
-    storages = [*sorted(filter(None, limits)), None]
+    sizes = {*_pick_round_sizes([too_little, *stores], _MAX_STORAGE_LIMITS), base.storage}
+    limits = [*sorted(filter(None, sizes)), None]
 
     picks: list[Candidate | None] = []
     for cores, disk, ram in itertools.product(cpus, disks, rams):
-        question = replace(asked, cpus=cores, disk=disk, ram_bytes=ram, storage_bytes=None)
-        search = candidate_search(run, question)
+        query = replace(base, cpus=cores, disk=disk, ram=ram, storage=None)
+        search = candidate_search(run, query)
         singles = search.singles()
-        for storage in storages:  # a limit only strikes candidates out, so they are found once
-            limited = replace(search, question=replace(question, storage_bytes=storage))
-            field = [c for c in map(limited.within_limits, singles) if c.eligible]
-            picks.append(choose_best(field, question, search.model.setting).best if field else None)
-    return WinnerMap(asked, cpus, disks, rams, storages, picks)
+        for storage in limits:  # a limit only strikes candidates out, so they are found once
+            limited = replace(search, query=replace(query, storage=storage))
+            eligible = [c for c in map(limited.apply_limits, singles) if c.eligible]
+            choice = choose_best(eligible, query, search.model.setting) if eligible else None
+            picks.append(choice.best if choice else None)
+    return WinnerMap(base, cpus, disks, rams, limits, picks)

@@ -1,4 +1,4 @@
-"""Saved runs: queries, reports, comparisons and moving them."""
+"""The public functions on saved runs: `sql`, `runs`, `report`, `compare`, `export`, `import_`."""
 
 from __future__ import annotations
 
@@ -55,14 +55,15 @@ def report(
     from ppa.results.database import database_path
     from ppa.results.run import Run, find_run
 
+    query = AdviceQuery.of(**question)
     if run is None or isinstance(run, str):
         path = database_path(db)
-        if AdviceQuery.of(**question) == AdviceQuery() and is_job_run(path, run):
+        if query == AdviceQuery() and is_job_run(path, run):
             return write_report(diagnose(run, db=path), Path(out))
         run = find_run(path, run, timed=False)
     if isinstance(run, Run):
-        asked, only_measured = AdviceQuery.of(**question), run.costs and why_no_advice(run)
-        return write_report(run if only_measured else advise(run, asked), Path(out))
+        has_no_advice = run.costs and why_no_advice(run)
+        return write_report(run if has_no_advice else advise(run, query), Path(out))
     if question:
         raise InputError("advice has its own limits and goal. To change them, give its run.")
     return write_report(run, Path(out))

@@ -1,4 +1,4 @@
-"""The options that say which machine and goal the advice is for."""
+"""The flags that `recommend` and `report` share: the machine and goal that advice is for."""
 
 import inspect
 from collections.abc import Callable
@@ -28,10 +28,8 @@ _OPTIONS = {
 }
 _SWITCHES = {"mix": "Allow a mix of splits.", "exact": "Leave out inexact rewrites."}
 
-Command = Callable[..., None]
 
-
-def with_advice_options(command: Command) -> Command:
+def with_advice_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command these options, which it receives as `**question`."""
 
     def keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
@@ -43,5 +41,5 @@ def with_advice_options(command: Command) -> Command:
     for name, text in _SWITCHES.items():
         switch = typer.Option(f"--{name}", help=text, rich_help_panel=_GOAL)
         own.append(keyword(name, Annotated[bool, switch], False))
-    vars(command)["__signature__"] = inspect.Signature(own)
+    command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
     return command

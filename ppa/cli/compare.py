@@ -1,3 +1,5 @@
+"""The `ppa compare` command."""
+
 from typing import Annotated
 
 import typer

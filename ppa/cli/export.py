@@ -1,3 +1,5 @@
+"""The `ppa export` command."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""The `ppa import` command."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""The `ppa recommend` command."""
+
 import gc
 from typing import Annotated, Any
 

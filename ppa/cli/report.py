@@ -1,3 +1,5 @@
+"""The `ppa report` command."""
+
 from typing import Annotated, Any
 
 import typer
@@ -24,11 +26,7 @@ def command(
 ) -> None:
     """Write a profile and its advice, or a watched job, as one HTML page that works offline."""
     report = ppa.report(run, out, db=db, **question)
-    about = report.about
     if as_json:
-        print_json({"run": about.run_id, "path": str(report.path)})
+        print_json({"run": report.about.run_id, "path": str(report.path)})
     else:
-        status = "" if about.status == "finished" else f", {about.status}"
-        print_line(
-            make_console(), f"Wrote {report.path}, from run {about.run_id} ({about.name}{status})."
-        )
+        print_line(make_console(), f"Wrote {report.path}, from {report.about.label}.")

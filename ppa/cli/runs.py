@@ -1,18 +1,13 @@
-import sys
+"""The `ppa runs` command."""
 
 import ppa
 from ppa.cli.shared import DbOption, JsonOption
-from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa runs --db results.duckdb"]
 
 
 def command(db: DbOption = None, as_json: JsonOption = False) -> None:
     """List the saved runs, newest first."""
-    from ppa.reporting import tables
+    from ppa.reporting.tables import print_result
 
-    result = ppa.runs(db=db).to_arrow()
-    if as_json:
-        tables.write_json(sys.stdout, result)
-    else:
-        tables.print_table(make_console(), result)
+    print_result(ppa.runs(db=db).to_arrow(), "json" if as_json else "table")

@@ -1,3 +1,5 @@
+"""The `ppa sql` command."""
+
 import sys
 from typing import Annotated
 
@@ -7,7 +9,6 @@ import ppa
 from ppa import flags
 from ppa.cli.shared import DbOption, JsonOption, option
 from ppa.errors import InputError
-from ppa.reporting.console import make_console
 
 EXAMPLES = ['ppa sql "SELECT split, cache, workers, samples_per_s FROM strategies"']
 
@@ -24,15 +25,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Query the results."""
-    from ppa.reporting import tables
+    from ppa.reporting.tables import FORMATS, print_result
 
-    chosen = "json" if as_json else flags.parse_choice("--format", format, tables.FORMATS)
+    chosen = "json" if as_json else flags.parse_choice("--format", format, FORMATS)
     if chosen == "parquet" and sys.stdout.isatty():
         raise InputError("Parquet is binary. Send it to a file: ppa sql ... > result.parquet")
-    result = ppa.sql(query, write=write, db=db)
-    if chosen == "parquet":
-        tables.write_parquet(sys.stdout.buffer, result)
-    elif chosen == "table":
-        tables.print_table(make_console(), result)
-    else:
-        (tables.write_csv if chosen == "csv" else tables.write_json)(sys.stdout, result)
+    print_result(ppa.sql(query, write=write, db=db), chosen)

@@ -1,1 +1,1 @@
-"""Showing results. `summary` words them; the other modules only lay them out."""
+"""Showing results in the terminal and, in `page/`, as HTML."""

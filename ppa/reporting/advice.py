@@ -1,4 +1,4 @@
-"""Advice and profiles in the terminal."""
+"""Printing advice, and the measurements of its profile, in the terminal."""
 
 from rich.console import Console
 from rich.table import Table
@@ -7,25 +7,22 @@ from rich.text import Text
 from ppa.advice.advice import Advice
 from ppa.advice.candidate import Candidate
 from ppa.pipeline.strategy import CACHES
+from ppa.reporting import labels
 from ppa.reporting.console import make_table, print_line
-from ppa.reporting.summary import (
-    candidate_label,
-    describe_inexactness,
-    format_interval,
-    summarize_advice,
-)
+from ppa.reporting.summary import summarize_advice
 from ppa.results.run import Run
+from ppa.tabular import Row
 from ppa.units import format_number, format_size, format_time
 
 _BAR_WIDTH = 12
 
 
 def print_advice(out: Console, advice: Advice, *, measurements: bool = False) -> None:
-    summary, about = summarize_advice(advice), advice.run.about
+    summary = summarize_advice(advice)
     print_line(out, summary.headline, "bold green")
     for line in summary.details:
         print_line(out, line)
-    out.print("", _candidates(advice, summary.rows))
+    out.print("", _candidate_table(advice, summary.rows))
     if any(row.basis == "predicted" for row in summary.rows):
         print_line(out, "~ predicted; the rest are measured. Intervals are 90%.", "dim")
     for line in summary.exclusions:
@@ -40,8 +37,7 @@ def print_advice(out: Console, advice: Advice, *, measurements: bool = False) ->
     for finding in advice.findings:
         if finding.status == "fired":
             print_line(out, f"! {finding.message} {finding.remedy or ''}".rstrip(), "yellow")
-    status = "" if about.status == "finished" else f", {about.status}"
-    print_line(out, f"\nFrom run {about.run_id} ({about.name}{status}), assuming:", "dim")
+    print_line(out, f"\nFrom {advice.run.about.label}, assuming:", "dim")
     for assumption in advice.assumptions:
         print_line(out, f"  {assumption}", "dim")
     print_line(out, "\nNext:", "bold")
@@ -49,44 +45,31 @@ def print_advice(out: Console, advice: Advice, *, measurements: bool = False) ->
         print_line(out, f"  {step}")
 
 
-def _candidates(advice: Advice, rows: list[Candidate]) -> Table:
+def _candidate_table(advice: Advice, rows: list[Candidate]) -> Table:
     fastest = max(row.samples_per_s for row in rows)
-    scored = {"time": "total time", "cost": "cost", "weights": "score"}.get(advice.objective)
+    score_header = {"time": "total time", "cost": "cost", "weights": "score"}.get(advice.objective)
+    format_score = format_time if advice.objective == "time" else format_number
 
-    def cells(row: Candidate) -> list[object]:
+    def cells(row: Candidate) -> dict[str, object]:
         eighths = max(1, round(8 * _BAR_WIDTH * row.samples_per_s / fastest))
         bar = "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
-        score = (
-            ""
-            if row.score is None
-            else (format_time if advice.objective == "time" else format_number)(row.score)
-        )
-        return [
-            f"{'>' if row is advice.best else ' '} {candidate_label(row)}",
-            ("~" if row.basis == "predicted" else "") + format_number(row.samples_per_s),
-            Text(bar, "green" if row is advice.best else "cyan"),
-            format_interval(row.low, row.high),
-            *([row.workers] if advice.question.target else []),
-            row.bottleneck,
-            format_size(row.bytes_total) if row.bytes_total else "-",
-            format_time(row.build_s) if row.bytes_total else "-",
-            *([score] if scored else []),
-        ]
+        found = {
+            "  split": f"{'>' if row is advice.best else ' '} {labels.candidate_label(row)}",
+            "samples/s": labels.format_throughput(row.samples_per_s, row.basis == "predicted"),
+            "": Text(bar, "green" if row is advice.best else "cyan"),
+            "interval": labels.format_interval(row.low, row.high),
+            **({"cores": row.workers} if advice.question.target else {}),
+            "limit": row.bottleneck,
+            "stored": format_size(row.bytes_total) if row.bytes_total else "-",
+            "build": format_time(row.build_s) if row.bytes_total else "-",
+        }
+        if score_header:
+            found[score_header] = "" if row.score is None else format_score(row.score)
+        return found
 
-    headers = [
-        "  split",
-        "samples/s",
-        "",
-        "interval",
-        *(["cores"] if advice.question.target else []),
-        "limit",
-        "stored",
-        "build",
-    ]
-    numbers = ("samples/s", "interval", "cores", "stored", "build", scored or "")
-    return make_table(
-        [*headers, *([scored] if scored else [])], map(cells, rows), right=filter(None, numbers)
-    )
+    headers = list(cells(rows[0]))
+    numbers = set(headers) - {"  split", "", "limit"}
+    return make_table(headers, (list(cells(row).values()) for row in rows), right=numbers)
 
 
 def _print_rewrites(out: Console, rows: list[Candidate]) -> None:
@@ -95,20 +78,13 @@ def _print_rewrites(out: Console, rows: list[Candidate]) -> None:
     if not (lossy and exact):
         return
     fastest = max(exact, key=lambda row: row.samples_per_s)
-    print_line(
-        out,
-        f'\nInexact rewrites, against "{candidate_label(fastest)}" and the exact output:',
-        "bold",
-    )
-    cells = [
-        (candidate_label(it), f"{it.ratio_to(fastest).value:.2f}×", describe_inexactness(it))
-        for it in lossy
-    ]
+    title = f'Inexact rewrites, against "{labels.candidate_label(fastest)}" and the exact output:'
+    print_line(out, f"\n{title}", "bold")
+    cells = []
+    for it in lossy:
+        speedup = f"{it.ratio_to(fastest).value:.2f}×"
+        cells.append((labels.candidate_label(it), speedup, labels.describe_inexactness(it)))
     out.print(make_table(["split", "speed", "distance"], cells, right=["speed"]))
-
-
-def _rate(value: float | None) -> str:
-    return "-" if value is None else format_number(value)
 
 
 def _print_measurements(out: Console, run: Run) -> None:
@@ -119,31 +95,23 @@ def _print_measurements(out: Console, run: Run) -> None:
     ]
     out.print(make_table(["stage", "kind", "µs", "size", "output"], stages, right=["µs", "size"]))
 
-    print_line(
-        out, "\nSamples a second as timed, and what each kind of work alone would allow:", "bold"
-    )
+    title = "Samples a second as timed, and what each kind of work alone would allow:"
+    print_line(out, f"\n{title}", "bold")
     caches = [cache for cache in CACHES if any(row["cache"] == cache for row in run.strategies)]
     ordinal = {cost["split"]: cost["ordinal"] for cost in run.costs}
-    timed: dict[str, dict[str, dict[str, float | None]]] = {}
-    for row in sorted(
-        run.strategies,
-        key=lambda row: (
-            ordinal.get(row["split"], 0),
-            row["rewrites"],
-            row["codec"] != "none",
-            row["workers"],
-        ),
-    ):
+
+    def order(row: Row) -> tuple[object, ...]:
+        return ordinal.get(row["split"], 0), row["rewrites"], row["codec"] != "none", row["workers"]
+
+    timed: dict[str, dict[str, Row]] = {}
+    for row in sorted(run.strategies, key=order):
         timed.setdefault(row["strategy_id"], {})[row["cache"]] = row
-    rows = []
+    rows, kinds = [], ("decode", "transform", "augment")
     for strategy_id, by_cache in timed.items():
         coldest = next(by_cache[cache] for cache in caches if cache in by_cache)
         work = by_cache.get("warm", coldest)
         rates = [by_cache.get(cache, {}).get("samples_per_s") for cache in caches]
-        apart = [
-            coldest["storage_per_s"],
-            *(work[f"{kind}_per_s"] for kind in ("decode", "transform", "augment")),
-        ]
-        rows.append([strategy_id, *map(_rate, rates + apart)])
-    headers = [*caches, "storage", "decode", "transform", "augment"]
+        rates += [coldest["storage_per_s"], *(work[f"{kind}_per_s"] for kind in kinds)]
+        rows.append([strategy_id, *("-" if it is None else format_number(it) for it in rates)])
+    headers = [*caches, "storage", *kinds]
     out.print(make_table(["strategy", *headers], rows, right=headers))

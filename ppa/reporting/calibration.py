@@ -1,4 +1,4 @@
-"""What forecasts are made from, in the terminal: device profiles and resource predictors."""
+"""Printing the results of `ppa calibrate` and `ppa learn` in the terminal."""
 
 import shlex
 from pathlib import Path
@@ -17,7 +17,7 @@ from ppa.units import format_count
 _MOST_OPERATORS = 16
 
 
-def _next(out: Console, flag: str, path: Path, default: str) -> None:
+def _print_next_step(out: Console, flag: str, path: Path, default: str) -> None:
     named = "" if path == Path(default) else f" {flag} {shlex.quote(str(path))}"
     print_line(out, f"Next: ppa forecast resnet50{named}")
 
@@ -36,21 +36,19 @@ def print_calibration(out: Console, it: Calibration) -> None:
     shown = learned if learned and len(rows) > _MOST_OPERATORS else rows
     numbers = ("shapes", "error")
     out.print(make_table(("operator", "estimator", *numbers), map(_cells, shown), right=numbers))
-    rest = f" {len(rows) - len(shown)} more have a roofline." * (len(shown) < len(rows))
+    rest = f" {len(rows) - len(shown)} more have a roofline." if len(shown) < len(rows) else ""
     print_line(out, f"Run {it.run_id}. An error is the mean on shapes that were left out.{rest}")
-    _next(out, "--device-profile", it.path, device_profile.DEFAULT_PROFILE_FILE)
+    _print_next_step(out, "--device-profile", it.path, device_profile.DEFAULT_PROFILE_FILE)
 
 
 def print_learnt(out: Console, it: Learnt) -> None:
-    made = it.predictor
-    print_line(
-        out, f"{it.path} predicts resources for {made.setting}, by a {made.learner}.", "bold"
-    )
+    model = it.predictor
+    headline = f"{it.path} predicts resources for {model.setting}, by a {model.learner}."
+    print_line(out, headline, "bold")
     numbers = ("all", *RESOURCES)
     rows = [(row["predictor"], *(f"{row[name]:.0%}" for name in numbers)) for row in it.errors]
     out.print(make_table(("predictor", *numbers), rows, right=numbers))
-    origin = f"{format_count(made.models, 'model')}, of which {it.collected} ran now"
-    print_line(
-        out, f"Run {it.run_id}, from {origin}. Errors are means, on each family in turn left out."
-    )
-    _next(out, "--predictor", it.path, predictor.DEFAULT_PREDICTOR_FILE)
+    origin = f"{format_count(model.models, 'model')}, of which {it.collected} ran now"
+    note = "Errors are means, on each family in turn left out."
+    print_line(out, f"Run {it.run_id}, from {origin}. {note}")
+    _print_next_step(out, "--predictor", it.path, predictor.DEFAULT_PREDICTOR_FILE)

@@ -1,4 +1,4 @@
-"""Two runs side by side in the terminal."""
+"""Printing the result of `ppa compare` in the terminal."""
 
 import json
 import statistics
@@ -9,14 +9,13 @@ from rich.text import Text
 
 from ppa.advice.comparison import FASTEST, Comparison, SpeedChange
 from ppa.reporting.console import make_table, print_line
-from ppa.results.run import Run
 from ppa.units import format_count, format_number, format_size
 
 _STYLES = {"faster": "green", "slower": "red", "unclear": "dim"}
 
 
 def format_config_value(value: Any) -> str:
-    """A value of a spec or an option."""
+    """Text for the value of a spec's key or a profile's option."""
     if isinstance(value, list) and value and all(isinstance(it, str | int) for it in value):
         return ", ".join(map(str, value))
     if value is None or isinstance(value, str):
@@ -24,14 +23,14 @@ def format_config_value(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _ratio(change: SpeedChange) -> list[object]:
+def _ratio_cells(change: SpeedChange) -> list[object]:
     if change.ratio is None:
         return ["", "", Text("only in A" if change.b is None else "only in B", "dim")]
-    verdict = Text(change.verdict + ", fails" * change.fails, _STYLES[change.verdict])
+    verdict = Text(change.verdict + (", fails" if change.fails else ""), _STYLES[change.verdict])
     return [f"{change.ratio:.2f}×", f"{change.low:.2f}–{change.high:.2f}", verdict]
 
 
-def _micros(samples_per_s: float | None) -> str:
+def _format_us(samples_per_s: float | None) -> str:
     return format_number(1e6 / samples_per_s) if samples_per_s else "-"
 
 
@@ -40,19 +39,11 @@ def _sizes(change: SpeedChange) -> str:
     return " → ".join(dict.fromkeys(sizes))
 
 
-def _describe_run(letter: str, run: Run) -> str:
-    about = run.about
-    status = "" if about.status == "finished" else f", {about.status}"
-    when = f"{about.started_at[:16]} UTC"
-    return f"{letter}: run {run.run_id} ({about.name}{status}), {when}, {about.host}"
-
-
 def _headline(change: SpeedChange) -> str:
-    said = {"faster": "B is faster", "slower": "B is slower", "unclear": "No sure change"}
-    return (
-        f"{said[change.verdict]}, {change.cache}: its best is {change.ratio:.2f}× as fast as A's "
-        f"({change.low:.2f}–{change.high:.2f}; {change.name})."
-    )
+    verdicts = {"faster": "B is faster", "slower": "B is slower", "unclear": "No sure change"}
+    detail = f"{change.low:.2f}–{change.high:.2f}; {change.name}"
+    best = f"its best is {change.ratio:.2f}× as fast as A's ({detail})"
+    return f"{verdicts[change.verdict]}, {change.cache}: {best}."
 
 
 def print_comparison(out: Console, comparison: Comparison) -> None:
@@ -60,25 +51,21 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
     for change in changes:
         if change.kind == FASTEST and change.ratio is not None:
             print_line(out, _headline(change), "bold")
-    print_line(out, _describe_run("A", comparison.a), "dim")
-    print_line(out, _describe_run("B", comparison.b), "dim")
+    for letter, run in (("A", comparison.a.about), ("B", comparison.b.about)):
+        print_line(out, f"{letter}: {run.label}, {run.started_at[:16]} UTC, {run.host}", "dim")
 
-    if differences := comparison.differences:
+    if changed := comparison.differences:
         print_line(out, "\nWhat changed:", "bold")
-        cells = [
-            (it.section, it.key, format_config_value(it.a), format_config_value(it.b))
-            for it in differences
-        ]
+        cells = [(it.section, it.key, *map(format_config_value, (it.a, it.b))) for it in changed]
         out.print(make_table(["", "", "A", "B"], cells))
     else:
-        print_line(
-            out, "\nThe spec, the data's size, the machine, the versions and the options match."
-        )
+        same = "The spec, the data's size, the machine, the versions and the options match."
+        print_line(out, f"\n{same}")
 
     numbers = ["A", "B", "B's speed", "interval"]
     print_line(out, "\nEach stage, in µs for one sample on one core:", "bold")
     rows = [
-        [it.name, _micros(it.a), _micros(it.b), *_ratio(it), _sizes(it)]
+        [it.name, _format_us(it.a), _format_us(it.b), *_ratio_cells(it), _sizes(it)]
         for it in changes
         if it.kind == "stage"
     ]
@@ -88,7 +75,7 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
     if shared := [it for it in timed if it.ratio is not None]:
         print_line(out, "\nEach strategy, in samples a second:", "bold")
         rows = [
-            [it.name, it.cache, *(format_number(x or 0) for x in (it.a, it.b)), *_ratio(it)]
+            [it.name, it.cache, *(format_number(x or 0) for x in (it.a, it.b)), *_ratio_cells(it)]
             for it in shared
         ]
         out.print(make_table(["strategy", "cache", *numbers, ""], rows, right=numbers))
@@ -103,15 +90,15 @@ def _print_gate(out: Console, comparison: Comparison) -> None:
     threshold = comparison.fail_below or 0
     gated = [it for it in comparison.changes if it.kind != "stage" and it.ratio is not None]
 
-    def listed(changes: list[SpeedChange]) -> str:
+    def names(changes: list[SpeedChange]) -> str:
         return "; ".join(dict.fromkeys(f"{it.name}, {it.cache}" for it in changes))
 
     if failing := [it for it in gated if it.fails]:
-        print_line(out, f"\nFailed: surely below {threshold:g}× are {listed(failing)}.", "bold red")
+        print_line(out, f"\nFailed: surely below {threshold:g}× are {names(failing)}.", "bold red")
         return
     print_line(out, f"\nPassed: nothing is surely below {threshold:g}×.", "bold green")
     if doubtful := [it for it in gated if it.high and it.high < threshold]:
-        print_line(out, f"These may be: {listed(doubtful)}.", "yellow")
+        print_line(out, f"These may be: {names(doubtful)}.", "yellow")
     limit = statistics.median(it.fails_under or 0 for it in gated)
     print_line(
         out,

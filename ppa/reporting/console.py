@@ -1,4 +1,4 @@
-"""The terminal. Users' text stays text: markup is off, and control characters are spelt out."""
+"""Terminal output. Users' text stays text: markup is off, and control characters are escaped."""
 
 import re
 import shutil
@@ -25,24 +25,19 @@ def make_console(*, stderr: bool = False) -> Console:
 
 
 def print_line(out: Console, text: object = "", style: str = "") -> None:
-    """The terminal does the wrapping, so that a path or a command can be copied whole."""
+    """Print text and leave its wrapping to the terminal, so that a path can be copied whole."""
     out.print(Text(escape_controls(text), style), soft_wrap=True)
 
 
 def make_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Iterable[str] = ()
 ) -> Table:
-    """`right` names the columns of numbers."""
+    """A plain table. `right` names the columns to align right, which are those of numbers."""
     numeric = set(right)
-    built = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
-        built.add_column(
-            Text(escape_controls(header)),
-            justify="right" if header in numeric else "left",
-            overflow="fold",
-        )
+        title = Text(escape_controls(header))
+        table.add_column(title, justify="right" if header in numeric else "left", overflow="fold")
     for row in rows:
-        built.add_row(
-            *(cell if isinstance(cell, Text) else Text(escape_controls(cell)) for cell in row)
-        )
-    return built
+        table.add_row(*(it if isinstance(it, Text) else Text(escape_controls(it)) for it in row))
+    return table

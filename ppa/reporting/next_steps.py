@@ -1,4 +1,4 @@
-"""What to type next."""
+"""The commands and Python calls that ppa's output suggests typing next."""
 
 import math
 import shlex
@@ -8,7 +8,9 @@ from ppa.results.database import db_flag
 
 
 def format_load_call(spec: str, data: str | None, swap: bool) -> str:
-    given = [repr(spec), *[f"data={data!r}"] * bool(data), *["swap=False"] * (not swap)]
+    given = [repr(spec)]
+    given += [f"data={data!r}"] if data else []
+    given += [] if swap else ["swap=False"]
     return f"ppa.load({', '.join(given)})"
 
 

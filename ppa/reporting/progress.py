@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal, and a line now and then in a log."""
+"""Showing a command's progress on standard error."""
 
 import contextlib
 import time
@@ -14,6 +14,8 @@ _LOG_EVERY_S = 10.0
 
 
 class _ConsoleProgress(Progress):
+    """A progress bar on standard error, or an occasional line if that is not a terminal."""
+
     def __init__(self) -> None:
         self._console = make_console(stderr=True)
         self.bars = bars.Progress(
@@ -55,11 +57,8 @@ class _ConsoleProgress(Progress):
             self.bars.refresh()
         elif now - self._drawn > _LOG_EVERY_S:
             task = self.bars.tasks[0]
-            left = (
-                ""
-                if self._timed or not task.time_remaining
-                else f", {format_time(task.time_remaining)} left"
-            )
+            left_s = None if self._timed else task.time_remaining
+            left = f", {format_time(left_s)} left" if left_s else ""
             print_line(self._console, f"{task.percentage:3.0f}%  {task.description}{left}")
         else:
             return

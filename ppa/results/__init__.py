@@ -1,1 +1,1 @@
-"""The results file: private tables, public views, and brief connections. See docs/sql.md."""
+"""The DuckDB file in which every command saves its results. See docs/sql.md."""

@@ -7,12 +7,12 @@ import contextlib
 import os
 import random
 import re
-import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import duckdb
+import tenacity
 
 from ppa.errors import Error, InputError, os_error_text
 from ppa.results import schema
@@ -34,6 +34,7 @@ class DatabaseBusyError(Error):
 
 
 def database_path(db: str | os.PathLike[str] | None) -> Path:
+    """The results file: `db`, else `$PPA_DB`, else `ppa.duckdb`."""
     return Path(db or os.environ.get("PPA_DB") or "ppa.duckdb").expanduser().resolve()
 
 
@@ -42,7 +43,7 @@ def relative_to_cwd(path: str) -> str:
 
 
 def db_flag(db: Path) -> list[str]:
-    """What a later command needs to find this file."""
+    """The `--db` flag with which a later command finds this file, if it needs one."""
     return [] if db == database_path(None) else ["--db", relative_to_cwd(str(db))]
 
 
@@ -85,10 +86,10 @@ def _no_results_error(path: Path) -> InputError:
 
 
 def _write_error(path: Path, error: Exception) -> Error:
-    said = os_error_text(error) if isinstance(error, OSError) else str(error).partition("\n")[0]
-    if full := _NO_ROOM.search(said):
+    reason = os_error_text(error) if isinstance(error, OSError) else str(error).partition("\n")[0]
+    if full := _NO_ROOM.search(reason):
         return Error(f"{path} can't be written: {full[0]}. Make room, or name another with --db.")
-    return Error(f"{path} can't be written: {said.rstrip('.')}. Name another with --db.")
+    return Error(f"{path} can't be written: {reason.rstrip('.')}. Name another with --db.")
 
 
 @contextlib.contextmanager
@@ -105,15 +106,14 @@ def explain_write_errors(path: Path) -> Iterator[None]:
 
 
 def _connect(path: Path, *, read_only: bool, patience_s: float) -> Connection:
-    deadline, jitter = time.monotonic() + patience_s, random.Random()
-    while True:
-        try:
-            connection = _open(path, read_only=read_only)
-            break
-        except DatabaseBusyError:
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(jitter.uniform(0.005, 0.03))
+    jitter = random.Random()  # tenacity's own jitter would draw from the user's global generator
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(DatabaseBusyError),
+        stop=tenacity.stop_after_delay(patience_s),
+        wait=lambda _: jitter.uniform(0.005, 0.03),
+        reraise=True,
+    )
+    connection = retrying(_open, path, read_only=read_only)
     version = schema.schema_version(connection)
     if version is not None and version <= len(schema.MIGRATIONS):
         return connection
@@ -135,7 +135,7 @@ def _is_new(path: Path) -> bool:
 
 
 def _create(path: Path) -> None:
-    """Made aside and then linked, so that nobody ever finds it without its schema."""
+    """Create the file under another name and link it, so that nobody finds it without a schema."""
     if not os.access(path.parent, os.W_OK):
         raise InputError(
             f"{path.parent} is not a folder that can be written to. Name another --db."
@@ -157,7 +157,7 @@ def _create(path: Path) -> None:
 
 @contextlib.contextmanager
 def open_for_writing(path: Path, patience_s: float = LOCK_TIMEOUT_S) -> Iterator[Connection]:
-    """The file, created or migrated if need be, with any waiting rows moved in."""
+    """Connect to the file, after creating or migrating it and moving in any spooled rows."""
     with explain_write_errors(path):
         if _is_new(path):
             _create(path)
@@ -169,7 +169,7 @@ def open_for_writing(path: Path, patience_s: float = LOCK_TIMEOUT_S) -> Iterator
 
 @contextlib.contextmanager
 def open_for_reading(path: Path, patience_s: float = LOCK_TIMEOUT_S) -> Iterator[Connection]:
-    """All that was saved, in today's schema. The file is not changed."""
+    """Connect without changing the file. An old schema or spooled rows get a copy in memory."""
     if _is_new(path):
         raise _no_results_error(path)
     with _connect(path, read_only=True, patience_s=patience_s) as connection:

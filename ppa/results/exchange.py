@@ -1,4 +1,4 @@
-"""Moving runs between results files, as a folder with a Parquet file for each table."""
+"""`ppa export` and `ppa import`: runs move as a folder with a Parquet file for each table."""
 
 import shutil
 import uuid
@@ -22,15 +22,16 @@ Tables = dict[str, pa.Table]
 
 @dataclass(frozen=True)
 class RunTransfer:
+    """The result of an export or import: which runs were copied, and to what path."""
+
     path: str
-    """Where the runs now are."""
     runs: list[str]
     skipped: list[str]
-    """Those that were there already."""
+    """The runs that were there already."""
 
 
 def _run_table_names(connection: Connection) -> list[str]:
-    """Without `_advice`, since one machine's last question is no concern of another's."""
+    """The tables that hold runs. `_advice` is left out, since it concerns only this machine."""
     query = """SELECT DISTINCT table_name
         FROM duckdb_tables() JOIN duckdb_columns() USING (table_oid, table_name)
         WHERE column_name = 'run_id' AND regexp_full_match(table_name, '_[a-z_]+')
@@ -51,6 +52,7 @@ def _parquet_path(folder: Path, table: str) -> Path:
 
 
 def export_runs(db: Path, runs: Sequence[str], out: Path) -> RunTransfer:
+    """Write these runs, or all if none is named, into the new folder `out`."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already, and nothing is overwritten. Name another --out.")
     with database.open_for_reading(db) as connection:
@@ -64,9 +66,8 @@ def export_runs(db: Path, runs: Sequence[str], out: Path) -> RunTransfer:
                 pyarrow.parquet.write_table(marked, file)
         partial.replace(out.resolve())
     except OSError as error:
-        raise Error(
-            f"{out} can't be written: {os_error_text(error)}. Name another --out."
-        ) from None
+        reason = os_error_text(error)
+        raise Error(f"{out} can't be written: {reason}. Name another --out.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return RunTransfer(str(out), tables["_runs"]["run_id"].to_pylist(), [])
@@ -89,7 +90,7 @@ def _insert_table(connection: Connection, name: str, table: pa.Table) -> None:
 
 
 def _read_export(folder: Path) -> Tables:
-    """Loaded into the schema that wrote them, and then migrated as a results file would be."""
+    """Load an export into the schema that wrote it, and migrate it as a results file would be."""
     mark = (_read_parquet(_parquet_path(folder, "_runs")).schema.metadata or {}).get(_VERSION, b"")
     if not mark.isdigit() or int(mark) < 1:
         raise InputError(f"{folder} was not written by ppa. Give a folder from `ppa export`.")
@@ -98,13 +99,13 @@ def _read_export(folder: Path) -> Tables:
     with database.connect_in_memory() as memory:
         schema.migrate(memory, up_to=int(mark))
         for name in _run_table_names(memory):
+            path = _parquet_path(folder, name)
             try:
-                _insert_table(memory, name, _read_parquet(_parquet_path(folder, name)))
+                _insert_table(memory, name, _read_parquet(path))
             except duckdb.Error as error:
-                raise InputError(
-                    f"{_parquet_path(folder, name)} has been altered: {str(error).splitlines()[0]}. "
-                    "Export the runs again."
-                ) from None
+                why = str(error).splitlines()[0]
+                message = f"{path} has been altered: {why}. Export the runs again."
+                raise InputError(message) from None
         schema.migrate(memory)
         return _read_tables(memory)
 
@@ -119,23 +120,27 @@ def _read_source(source: Path) -> Tables:
 
 
 def import_runs(db: Path, sources: Sequence[Path]) -> RunTransfer:
-    """All of them or none. A run that was copied while it was running is brought up to date."""
-    offers, added, skipped = [(it, _read_source(it)) for it in sources], list[str](), list[str]()
+    """Add the sources' runs, all or none. One that was copied while running is updated."""
+    incoming, added, skipped = [(it, _read_source(it)) for it in sources], list[str](), list[str]()
     with database.open_for_writing(db) as connection, schema.transaction(connection):
-        for source, tables in offers:
-            here = {row["run_id"]: row for row in fetch_rows(connection, "FROM _runs")}
-            fresh = list[str]()
+        for source, tables in incoming:
+            existing = {row["run_id"]: row for row in fetch_rows(connection, "FROM _runs")}
+            wanted_ids = list[str]()
             for run in tables["_runs"].to_pylist():
-                ours = here.get(run["run_id"])
+                ours = existing.get(run["run_id"])
                 if ours and ours["started_at"] != run["started_at"]:
                     raise InputError(
                         f"{source} and {db} each hold another run with the id {run['run_id']}. "
                         "Export the others by their ids, or import into another --db."
                     )
-                (skipped if ours and ours["status"] != "running" else fresh).append(run["run_id"])
+                (skipped if ours and ours["status"] != "running" else wanted_ids).append(
+                    run["run_id"]
+                )
             for name, table in tables.items():
-                wanted = [it in fresh for it in table["run_id"].to_pylist()]
-                connection.execute(f"DELETE FROM {name} WHERE list_contains(?, run_id)", [fresh])
+                wanted = [it in wanted_ids for it in table["run_id"].to_pylist()]
+                connection.execute(
+                    f"DELETE FROM {name} WHERE list_contains(?, run_id)", [wanted_ids]
+                )
                 _insert_table(connection, name, table.filter(pa.array(wanted, pa.bool_())))
-            added += fresh
+            added += wanted_ids
     return RunTransfer(str(db), added, skipped)

@@ -1,7 +1,7 @@
-"""A watched job's rows, which its processes append to files in the spool.
+"""Reading the logs that a watched job's processes write into the results file's spool.
 
-`RUN/TABLE.WRITER.SEGMENT.jsonl` has a JSON object on each line. How much of each file a results
-file holds is saved with the rows, so none is added twice, whoever is killed when.
+`RUN/TABLE.WRITER.SEGMENT.jsonl` has a JSON object on each line. The bytes read of each log are
+saved with its rows, so none is added twice, whoever is killed when.
 """
 
 import contextlib
@@ -23,9 +23,9 @@ def log_table_name(file: Path) -> str | None:
 
 
 def read_complete_lines(file: Path, start: int) -> bytes:
-    with file.open("rb") as opened:
-        opened.seek(start)
-        data = opened.read()
+    with file.open("rb") as stream:
+        stream.seek(start)
+        data = stream.read()
     return data[: data.rfind(b"\n") + 1]
 
 
@@ -39,7 +39,7 @@ def _next_segment(file: Path) -> Path:
 
 
 def _insert_lines(connection: Connection, file: Path, lines: bytes) -> None:
-    """A line that a power cut has spoilt is left out."""
+    """Insert a log's lines into its table. A line that a power cut has spoilt is left out."""
     table, node = log_table_name(file), (file.parent / NODE_FILE).read_text("utf-8")
     columns = {name: kind for name, kind, *_ in connection.sql(f"DESCRIBE {table}").fetchall()}
     del columns["run_id"], columns["node"]
@@ -52,24 +52,26 @@ def _insert_lines(connection: Connection, file: Path, lines: bytes) -> None:
 
 
 class JobLogs:
+    """Loads the JSON Lines logs of watched jobs from a spool folder into the results file."""
+
     def __init__(self, spool: Path) -> None:
         self._spool = spool
 
     def _files(self) -> list[Path]:
         return sorted(filter(log_table_name, self._spool.glob("*/*.jsonl")))
 
-    def _fresh(self, connection: Connection) -> Iterator[tuple[Path, int, bytes]]:
+    def _unread(self, connection: Connection) -> Iterator[tuple[Path, int, bytes]]:
         if files := self._files():
-            held = dict(connection.execute("FROM _streams").fetchall())
+            offsets = dict(connection.execute("FROM _streams").fetchall())
             for file in files:
-                if lines := read_complete_lines(file, start := held.get(_key(file), 0)):
+                if lines := read_complete_lines(file, start := offsets.get(_key(file), 0)):
                     yield file, start + len(lines), lines
 
     def are_ahead_of(self, connection: Connection) -> bool:
-        return any(self._fresh(connection))
+        return any(self._unread(connection))
 
     def replay(self, connection: Connection) -> None:
-        for file, end, lines in self._fresh(connection):
+        for file, end, lines in self._unread(connection):
             with transaction(connection):
                 _insert_lines(connection, file, lines)
                 connection.execute(
@@ -77,6 +79,7 @@ class JobLogs:
                 )
 
     def drain(self, connection: Connection) -> None:
+        """Insert the new lines, and delete the logs to which nothing more will be written."""
         ended = [mark.parent for mark in self._spool.glob(f"*/{ENDED_FILE}")]
         whole = [it for it in self._files() if it.parent in ended or _next_segment(it).exists()]
         self.replay(connection)  # after that look, so that their last lines are in

@@ -1,4 +1,4 @@
-"""Saving a run as it goes. A held lock never loses a row or stalls the run."""
+"""Writers that save a run as it goes. A locked file never loses a row or stalls the run."""
 
 import contextlib
 import json
@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ppa import machine
+from ppa.machine import new_run_metadata, usable_cpus
 from ppa.results import database, schema
 from ppa.results.records import BaseRunRecord, TableRecord
 from ppa.results.run import Run
 from ppa.results.spool import RowSpool, TableRows, upsert_in_transaction
+from ppa.tabular import Row
 
 _SAVE_TIMEOUT_S = 0.05
+_Rows = Iterable[Mapping[str, Any]]
 
 
 def record_rows(run_id: str, *records: TableRecord) -> TableRows:
@@ -21,6 +23,7 @@ def record_rows(run_id: str, *records: TableRecord) -> TableRows:
 
 
 def save_rows(path: Path, rows: TableRows, patience_s: float = _SAVE_TIMEOUT_S) -> None:
+    """Save rows in the results file, or in its spool if the file stays locked."""
     try:
         with database.open_for_writing(path, patience_s) as connection:
             upsert_in_transaction(connection, rows)
@@ -31,29 +34,25 @@ def save_rows(path: Path, rows: TableRows, patience_s: float = _SAVE_TIMEOUT_S) 
 
 
 class RunWriter:
-    """A run that is saved as rows of plain tables. Saving again adds to it."""
+    """Saves a run of `scale`, `forecast`, `calibrate` or `learn`, as plain rows by table."""
 
     def __init__(self, path: Path, kind: str) -> None:
-        self._path, self._kind, self._started = path, kind, time.monotonic()
-        self._about = machine.new_run_metadata()
+        self._path, self._started = path, time.monotonic()
+        self._about: Row = {**new_run_metadata(), "kind": kind}
         self.run_id: str = self._about["run_id"]
         save_rows(path, [])  # refuses an unusable file before any work is done
 
-    def save(
-        self, name: str, options: object, status: Any = "finished",
-        **tables: Iterable[Mapping[str, Any]],
-    ) -> None:  # fmt: skip
-        about = BaseRunRecord(
-            kind=self._kind, name=name, status=status, options=json.dumps(options),
-            elapsed_s=time.monotonic() - self._started, cpus=machine.usable_cpus(), **self._about,
-        )  # fmt: skip
+    def save(self, name: str, options: object, status: Any = "finished", **tables: _Rows) -> None:
+        """Save the run's own row, and add the given rows to their tables."""
+        about = dict(self._about, elapsed_s=time.monotonic() - self._started, status=status)
+        run = BaseRunRecord(name=name, options=json.dumps(options), cpus=usable_cpus(), **about)
         own = {"run_id": self.run_id}
-        kept = [(table, own | dict(row)) for table, rows in tables.items() for row in rows]
-        save_rows(self._path, [*record_rows(self.run_id, about), *kept])
+        added = [(table, own | dict(row)) for table, rows in tables.items() for row in rows]
+        save_rows(self._path, [*record_rows(self.run_id, run), *added])
 
     @contextlib.contextmanager
     def ending(self, name: str, options: object) -> Iterator[dict[str, Any]]:
-        """Save how the block ends, with the tables that are by then in what it is given."""
+        """Save the run as running, then as the block ends, with the tables in the dict yielded."""
         status, tables = "failed", dict[str, Any]()
         self.save(name, options, "running")
         try:
@@ -67,7 +66,7 @@ class RunWriter:
 
 
 class ProfileWriter:
-    """Also keeps the run in memory, so that it can be read whoever holds the file."""
+    """Saves a profile's records, with a copy in memory to read while the file is locked."""
 
     def __init__(self, path: Path, run_id: str) -> None:
         self._path, self._run_id = path, run_id

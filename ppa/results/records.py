@@ -1,4 +1,4 @@
-"""The rows that a run saves. docs/sql.md describes each column."""
+"""The rows that a run saves, as a dataclass for each table. docs/sql.md describes the columns."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal
@@ -9,6 +9,8 @@ from ppa.results.utf8 import escape_non_utf8
 
 @dataclass(frozen=True)
 class TableRecord:
+    """A row of the results table that `table` names."""
+
     table: ClassVar[str]
 
     def row(self) -> dict[str, Any]:
@@ -17,7 +19,7 @@ class TableRecord:
 
 @dataclass(frozen=True)
 class BaseRunRecord(TableRecord):
-    """What every run has, and all that a training job's has."""
+    """A row of `runs`, with the columns that every kind of run has."""
 
     table = "_runs"
 
@@ -35,10 +37,16 @@ class BaseRunRecord(TableRecord):
     ram_bytes: int
     versions: str
 
+    @property
+    def label(self) -> str:
+        """Such as `run 3f2a9c41 (images, interrupted)`."""
+        status = "" if self.status == "finished" else f", {self.status}"
+        return f"run {self.run_id} ({self.name}{status})"
+
 
 @dataclass(frozen=True)
 class ProfileRunRecord(BaseRunRecord):
-    """A profile's."""
+    """A profile's row of `runs`, which adds its pipeline, sample counts and emulated limits."""
 
     spec: str
     spec_path: str | None
@@ -55,6 +63,8 @@ class ProfileRunRecord(BaseRunRecord):
 
 @dataclass(frozen=True)
 class StageRecord(TableRecord):
+    """A row of `stages`: one stage's CPU time and output size for a sample, on one core."""
+
     table = "_stages"
 
     ordinal: int
@@ -70,6 +80,8 @@ class StageRecord(TableRecord):
 
 @dataclass(frozen=True)
 class SplitRecord(TableRecord):
+    """A row of `splits`: the size and build cost of storing one split with one codec."""
+
     table = "_splits"
 
     split: str
@@ -99,6 +111,8 @@ class SplitRecord(TableRecord):
 
 @dataclass(frozen=True)
 class TrialRecord(TableRecord):
+    """A row of `trials`: one timing of one strategy in one cache state."""
+
     table = "_trials"
 
     trial: int
@@ -137,6 +151,8 @@ class TrialRecord(TableRecord):
 
 @dataclass(frozen=True)
 class ProbeRecord(TableRecord):
+    """A row of `probes`: the measured speed of a disk, a URL or memory for one access pattern."""
+
     table = "_probes"
 
     medium: Literal["source", "store", "memory"]
@@ -150,7 +166,7 @@ class ProbeRecord(TableRecord):
 
 @dataclass(frozen=True)
 class Finding(TableRecord):
-    """A named rule's verdict."""
+    """A row of `findings`: whether a named diagnostic rule fired, and what to do if it did."""
 
     table = "_findings"
 

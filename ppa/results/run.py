@@ -1,11 +1,11 @@
-"""A run, read whole, so that nothing that uses it holds the results file."""
+"""Finding a saved profile and reading it whole, so that its users don't hold the results file."""
 
-import contextlib
 import functools
 import json
 import os
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,9 +34,9 @@ def fetch_rows(connection: Connection, query: str, *parameters: object) -> list[
 
 @dataclass(frozen=True)
 class Run(TabularResult):
-    """What one profile measured. Its lists hold the rows of the SQL views of the same names.
+    """The measurements of one profile: its stages, splits, trials and disk probes.
 
-    As a table, it is its `strategies`.
+    Its lists hold the rows of the SQL views of the same names. As a table, it is its `strategies`.
     """
 
     run_id: str
@@ -68,14 +68,13 @@ class Run(TabularResult):
                 "`ppa runs` lists them."
             )
         about |= {name: unescape_non_utf8_json(about[name]) for name in ("spec", "options")}
+        about["started_at"] = str(about["started_at"])
         picks = [json.loads(row["strategy"]) for row in rows("_advice", "1") if row["strategy"]]
         return cls(
             advised=Strategy.from_dict(picks[0]) if picks else None,
             run_id=run_id,
             db=db,
-            about=ProfileRunRecord(
-                **{**about, "run_id": run_id, "started_at": str(about["started_at"])}
-            ),
+            about=ProfileRunRecord(run_id=run_id, **about),
             stages=[StageRecord(**row) for row in rows("_stages", "ordinal")],
             splits=[SplitRecord(**row) for row in rows("_splits", "ordinal, rewrites, codec")],
             trials=[TrialRecord(**row) for row in rows("_trials", "trial") if not row["disturbed"]],
@@ -88,13 +87,10 @@ class Run(TabularResult):
         )
 
     def remember(self, pick: Strategy | None) -> None:
-        """Keep it for `build`. A file that is read-only or busy goes without."""
+        """Save the strategy that `build` takes by default, unless the file is read-only or busy."""
         if pick != self.advised and os.access(self.db, os.W_OK):
             row = {"run_id": self.run_id, "strategy": pick and json.dumps(pick.to_dict())}
-            with (
-                contextlib.suppress(Error),
-                database.open_for_writing(self.db, patience_s=1) as connection,
-            ):
+            with suppress(Error), database.open_for_writing(self.db, patience_s=1) as connection:
                 upsert_in_transaction(connection, [("_advice", row)])
 
     @functools.cached_property
@@ -112,6 +108,7 @@ class Run(TabularResult):
 
 
 def resolve_run_id(connection: Connection, db: Path, start: str) -> str:
+    """The full id of the one run whose id begins with `start`."""
     found = fetch_rows(connection, "SELECT run_id FROM runs WHERE starts_with(run_id, ?)", start)
     if len(found) == 1:
         return str(found[0]["run_id"])
@@ -157,5 +154,5 @@ def find_run(
             f"{db} holds no profile of {before.about.name} before run {before.run_id}. "
             "Name two runs, or add one with `ppa import`."
         )
-    which = " of this pipeline" if fingerprint else " with trials" * timed
+    which = " of this pipeline" if fingerprint else " with trials" if timed else ""
     raise InputError(f"{db} holds no profile{which}. Run `ppa profile` first.")

@@ -1,4 +1,4 @@
-"""The schema's version, and the migrations that bring an older file up to it."""
+"""The results file's schema version, and the migrations that bring an older file up to it."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ MIGRATIONS: Sequence[str] = tuple(_read_script(f"{name}.sql") for name in _SCRIP
 
 
 def schema_version(connection: Connection) -> int | None:
-    """None if the database is not a results file."""
+    """How many migrations the database has had, or None if it is not a results file."""
     try:
         rows = connection.execute("SELECT max(version) FROM _ppa_schema").fetchall()
     except (duckdb.CatalogException, duckdb.BinderException):
@@ -30,18 +30,14 @@ def schema_version(connection: Connection) -> int | None:
 
 
 def migrate(connection: Connection, up_to: int | None = None) -> None:
-    """In one transaction, so that a failure leaves the file as it was.
+    """Apply the missing migrations in one transaction, so that a failure changes nothing.
 
     The views fit only the latest version, so they are left out on the way to an earlier one.
     """
     done, up_to = schema_version(connection) or 0, up_to or len(MIGRATIONS)
     if done == up_to:
         return
-    constants = {
-        "lone_margin": stats.SINGLE_TIMING_MARGIN,
-        "t90": list(stats.T90),
-        "z90": stats.Z90,
-    }
+    constants = {"lone_margin": stats.SINGLE_TIMING_MARGIN, "z90": stats.Z90}
     with transaction(connection):
         connection.execute("CREATE TABLE IF NOT EXISTS _ppa_schema (version INTEGER NOT NULL)")
         for version, script in enumerate(MIGRATIONS[done:up_to], start=done + 1):

@@ -1,4 +1,4 @@
-"""Rows that wait beside a results file while another process holds its lock, or a job runs."""
+"""Inserting rows, and the spool in which they wait while the results file is locked."""
 
 import contextlib
 import json
@@ -12,22 +12,21 @@ from ppa.results.job_logs import JobLogs
 from ppa.results.schema import Connection, transaction
 from ppa.results.utf8 import escape_non_utf8, escape_non_utf8_json
 
-TableRows = list[tuple[str, Mapping[str, Any]]]
-"""Each row with its table."""
+_TableRow = tuple[str, Mapping[str, Any]]
+TableRows = list[_TableRow]
+"""Rows, each with the name of its table."""
 _JSON_COLUMNS = {("_runs", "options"), ("_runs", "spec")}
 
 
-def _quote_identifier(name: str) -> str:
+def _quote(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def upsert_rows(connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
-    """A row replaces any with its key, so putting it twice does no harm."""
+def upsert_rows(connection: Connection, rows: Iterable[_TableRow]) -> None:
+    """Insert rows. Each replaces any with its key, so inserting one twice does no harm."""
     for table, row in rows:
-        columns, marks = ", ".join(map(_quote_identifier, row)), ", ".join("?" * len(row))
-        statement = (
-            f"INSERT OR REPLACE INTO {_quote_identifier(table)} ({columns}) VALUES ({marks})"
-        )
+        columns, marks = ", ".join(map(_quote, row)), ", ".join("?" * len(row))
+        statement = f"INSERT OR REPLACE INTO {_quote(table)} ({columns}) VALUES ({marks})"
         values = [
             escape_non_utf8_json(value) if value and (table, name) in _JSON_COLUMNS else value
             for name, value in row.items()
@@ -35,20 +34,20 @@ def upsert_rows(connection: Connection, rows: Iterable[tuple[str, Mapping[str, A
         connection.execute(statement, escape_non_utf8(values))
 
 
-def upsert_in_transaction(
-    connection: Connection, rows: Iterable[tuple[str, Mapping[str, Any]]]
-) -> None:
-    """All of them or none."""
+def upsert_in_transaction(connection: Connection, rows: TableRows) -> None:
     with transaction(connection):
         upsert_rows(connection, rows)
 
 
 class RowSpool:
-    """The folder `FILE.spool`, with an entry for each save that could not wait for the file."""
+    """The folder `FILE.spool`, where rows wait until a writer moves them into the results file.
+
+    It has a JSON file for each save that found the file locked, and the logs of watched jobs.
+    """
 
     def __init__(self, database: Path) -> None:
         self.folder = database.with_name(database.name + ".spool")
-        self._streams = JobLogs(self.folder)
+        self._job_logs = JobLogs(self.folder)
 
     def waiting(self) -> list[Path]:
         return sorted(self.folder.glob("*.json"))
@@ -68,18 +67,20 @@ class RowSpool:
             partial.unlink(missing_ok=True)
 
     def is_ahead_of(self, connection: Connection) -> bool:
-        return bool(self.waiting()) or self._streams.are_ahead_of(connection)
+        """Whether the spool has rows that the database lacks."""
+        return bool(self.waiting()) or self._job_logs.are_ahead_of(connection)
 
     def replay(self, connection: Connection) -> None:
+        """Copy the rows into the database, and leave them in the spool."""
         for entry in self.waiting():
             upsert_in_transaction(connection, json.loads(entry.read_text()))
-        self._streams.replay(connection)
+        self._job_logs.replay(connection)
 
     def drain(self, connection: Connection) -> None:
         """Move the rows into the file. Only the holder of its write lock may call this."""
         for entry in self.waiting():
             upsert_in_transaction(connection, json.loads(entry.read_text()))
             entry.unlink()
-        self._streams.drain(connection)
+        self._job_logs.drain(connection)
         with contextlib.suppress(OSError):
             self.folder.rmdir()

@@ -1,4 +1,4 @@
-"""Users' own SQL."""
+"""`ppa sql`: running a user's SQL, which may only read unless `--write` is given."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ _PIVOT_QUERY = re.compile(r"\s*(pivot|select|from|with)\b", re.IGNORECASE)
 
 
 def run_sql(path: Path, query: str, *, write: bool) -> pa.Table:
-    """The result of the last statement."""
+    """Run the statements, and return the result of the last."""
     with (database.open_for_writing if write else database.open_for_reading)(path) as connection:
         try:
             if not connection.extract_statements(query):
@@ -29,7 +29,7 @@ def run_sql(path: Path, query: str, *, write: bool) -> pa.Table:
 
 
 def _only_reads(connection: Connection, query: str) -> bool:
-    """A read-only connection is not enough, since `COPY ... TO` works on one."""
+    """Whether all statements are queries. `COPY ... TO` writes even on a read-only connection."""
     for statement in connection.extract_statements(query):
         if explained := _EXPLAIN.match(statement.query):  # EXPLAIN ANALYZE runs what it explains
             allowed = _only_reads(connection, statement.query[explained.end() :])

@@ -1,6 +1,6 @@
-"""Text as DuckDB can hold it. Arguments, paths and host names need not be UTF-8, but its text must.
+"""Escaping arguments, paths and host names that are not UTF-8, which DuckDB's text must be.
 
-Python has a lone surrogate for each byte that is not UTF-8. Here that is spelled out, as `\\udce9`.
+Python has a lone surrogate for each byte that is not UTF-8. That is spelled out, as `\\udce9`.
 """
 
 import re
@@ -18,7 +18,7 @@ def escape_non_utf8(value: Any) -> Any:
 
 
 def escape_non_utf8_json(text: str) -> str:
-    """The same for what `json.dumps` gives, whose escape of a lone surrogate DuckDB refuses."""
+    """Escape the lone surrogates in what `json.dumps` gives, since DuckDB refuses them."""
     return _ESCAPE.sub(lambda it: f"\\{it[1]}" if it[1] else it[0], text)
 
 

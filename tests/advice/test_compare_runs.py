@@ -1,3 +1,5 @@
+"""`ppa compare`: what differs between two runs, and the gate for CI."""
+
 import itertools
 import json
 

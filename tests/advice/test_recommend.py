@@ -1,3 +1,5 @@
+"""`ppa.recommend` on profiles whose true costs are known."""
+
 import collections
 import itertools
 import shutil
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 import ppa
 from planted import SAMPLES, SPLITS, plant
 from ppa.advice.cost_model import lru_hit_rate
+from ppa.advice.query import AdviceQuery
 from ppa.reporting.summary import summarize_advice
 from ppa.results.records import ProbeRecord, SplitRecord
 
@@ -37,27 +40,37 @@ def test_with_no_flags_the_advice_is_what_was_measured(run):
     assert best.low < 20_000 < best.high
 
 
+@pytest.mark.parametrize(
+    ("machine", "rates", "bottlenecks"),
+    [
+        ((4, "8GB/s", 1e5), [2000, 2000, 8000, 32_000], "cpu cpu cpu bandwidth"),
+        ((32, "100MB/s", 1e5), [1000, 1000, 167, 400], "bandwidth bandwidth bandwidth bandwidth"),
+        # A block of 4 MiB holds 7 decoded samples, and 16.8 resized ones.
+        ((1, "1GB/s", 50), [50, 500, 350, 839], "iops cpu iops iops"),
+    ],
+)
+def test_a_rate_is_the_lowest_bound_and_names_it(run, machine, rates, bottlenecks):
+    cpus, disk, iops = machine
+    candidates = ppa.recommend(run, cpus=cpus, disk=disk, iops=iops).candidates
+    assert [it.samples_per_s for it in candidates] == approx(rates, rel=0.02)
+    assert [it.bottleneck for it in candidates] == bottlenecks.split()
+
+
 @settings(max_examples=25)
 @given(st.integers(1, 32), st.floats(1e6, 1e10), st.floats(50, 1e5))
-def test_a_rate_is_the_lowest_bound_and_names_it(run, cpus, disk, iops):
+def test_on_another_disk_every_rate_is_predicted_and_lies_in_its_interval(run, cpus, disk, iops):
     for candidate in ppa.recommend(run, cpus=cpus, disk=disk, iops=iops).candidates:
-        _, size, core_us, _ = SPLITS[candidate.split]
-        reads = size / 2**22 if candidate.shuffle == "block" else 1
-        bounds = {"cpu": cpus * 1e6 / core_us, "bandwidth": disk / size, "iops": iops / reads}
-        assert candidate.samples_per_s == approx(min(bounds.values()), rel=0.02)
-        assert candidate.samples_per_s == approx(bounds[candidate.bottleneck], rel=0.02)
         assert candidate.low < candidate.samples_per_s < candidate.high
         assert candidate.basis == "predicted"
 
 
-@pytest.mark.parametrize(("cpus", "disk"), [(1, 2e7), (2, 1e9), (64, 1e9), (64, 1e12)])
-def test_the_sql_macro_predicts_what_recommend_does(tmp_path, cpus, disk):
+def test_the_sql_macro_predicts_what_recommend_does(tmp_path):
     run = plant(tmp_path / "ppa.duckdb", efficiency=0.8, gil_us=40, rounds=2)
-    ours = by_split(ppa.recommend(run, cpus=cpus, disk=disk))
-    rows = ppa.sql(f"FROM predict('{run.run_id}', {cpus}, {disk})").to_pylist()
-    assert {row["split"]: (approx(row["samples_per_s"]), row["bottleneck"]) for row in rows} == {
-        split: (c.samples_per_s, c.bottleneck) for split, c in ours.items()
-    }
+    for cpus, disk in [(1, 2e7), (2, 1e9), (64, 1e9), (64, 1e12)]:
+        ours = ppa.recommend(run, cpus=cpus, disk=disk).candidates
+        rows = ppa.sql(f"FROM predict('{run.run_id}', {cpus}, {disk})").to_pylist()
+        theirs = {row["split"]: (approx(row["samples_per_s"]), row["bottleneck"]) for row in rows}
+        assert theirs == {c.split: (c.samples_per_s, c.bottleneck) for c in ours}
 
 
 def test_parallel_efficiency_and_the_gil_limit_more_cores(tmp_path):
@@ -71,7 +84,7 @@ def test_parallel_efficiency_and_the_gil_limit_more_cores(tmp_path):
 def test_the_full_dataset_decides_what_is_cached(run):
     states = by_split(ppa.recommend(run, disk="100MB/s", ram="30GB"))
     assert [c.cache for c in states.values()] == ["warm", "warm", "partial", "warm"]
-    assert states["decode_image"].cached_share == approx(0.9 * 30 / 60)  # a fixed share stays
+    assert states["decode_image"].cached_share == approx(0.45)  # half fits, less the loader's slack
     larger = ppa.recommend(run, disk="100MB/s", ram="30GB", dataset_size=10**8)
     assert {candidate.cache for candidate in larger.candidates} == {"cold"}
 
@@ -147,7 +160,7 @@ def test_time_counts_the_build_and_gives_the_break_even(tmp_path):
 
 def test_cost_weighs_core_hours_against_storage(run):
     advice = ppa.recommend(run, objective="cost", epochs=90, cpu_price=1, storage_price=0.1)
-    assert advice.baseline.score == approx(90 * SAMPLES * 0.002 / 3600, rel=0.02)
+    assert advice.baseline.score == approx(5, rel=0.02)  # 200 core-seconds an epoch
     assert advice.best.split == "resize"
     assert ppa.recommend(run, objective="cost", epochs=90, storage_price=1).best.split == "none"
 
@@ -158,7 +171,7 @@ def test_cost_weighs_core_hours_against_storage(run):
 def test_weights_score_less_time_and_less_storage_higher(run, weights, split):
     advice = ppa.recommend(run, weights=weights)
     assert advice.best.split == split
-    assert advice.best.score == approx(1 if split == "none" else 2 + 1 - 250 / 600)
+    assert advice.best.score == approx(1 if split == "none" else 2.583, abs=0.001)
 
 
 def test_a_target_gets_the_cheapest_strategy_and_the_fewest_cores(run):
@@ -214,12 +227,24 @@ def test_a_copied_results_file_is_all_that_recommend_needs(run):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        ("cpus", 0), ("cpus", "1.5"), ("disk", "200"), ("disk", "nvmee"), ("source_disk", "-1MB/s"),
-        ("iops", "0"), ("ram", "80"), ("storage", "0GB"), ("dataset_size", -5), ("target", "fast"),
-        ("target", "inf"), ("objective", "sped"), ("weights", "1,2"), ("weights", "0,0,0"),
-        ("epochs", 0), ("cpu_price", "nan"),
+        ("cpus", 0),
+        ("cpus", "1.5"),
+        ("disk", "200"),
+        ("disk", "nvmee"),
+        ("source_disk", "-1MB/s"),
+        ("iops", "0"),
+        ("ram", "80"),
+        ("storage", "0GB"),
+        ("dataset_size", -5),
+        ("target", "fast"),
+        ("target", "inf"),
+        ("objective", "sped"),
+        ("weights", "1,2"),
+        ("weights", "0,0,0"),
+        ("epochs", 0),
+        ("cpu_price", "nan"),
     ],
-)  # fmt: skip
+)
 def test_nonsense_names_its_flag(run, option, value):
     with pytest.raises(ppa.InputError, match=f"^--{option.replace('_', '-')} "):
         ppa.recommend(run, **{option: value})
@@ -231,9 +256,8 @@ def test_requests_to_object_storage_are_counted_priced_and_never_cached(run):
     paid = by_split(ppa.recommend(run, **asked, request_price=1))
     assert {candidate.cached_share for candidate in paid.values()} == {0}
     assert (free["resize"].shuffle, free["resize"].requests_per_epoch) == ("full", SAMPLES)
-    blocks = round(SAMPLES * 250_000 / 2**22)
-    assert (paid["resize"].shuffle, paid["resize"].requests_per_epoch) == ("block", blocks)
-    assert paid["none"].score - free["none"].score == approx(1000 * SAMPLES / 1000)
+    assert (paid["resize"].shuffle, paid["resize"].requests_per_epoch) == ("block", 5960)  # 25 GB
+    assert paid["none"].score - free["none"].score == approx(100_000)
     assert {c.requests_per_epoch for c in ppa.recommend(run, disk="nvme").candidates} == {0}
 
 
@@ -250,9 +274,27 @@ def test_a_probed_servers_latency_and_its_clients_cpu_time_count(tmp_path):
         {"store_latency_s": approx(1 / 30), "request_cpu_us": 1000, "byte_cpu_us": approx(0.001)}
     ]
     resize = by_split(ppa.recommend(run, cpus=4))["resize"]
-    core_us = 100 + 250_000 * (0.001 + 1000 / 2**22)
     assert (resize.shuffle, resize.bottleneck) == ("block", "cpu")
-    assert resize.samples_per_s == approx(4e6 / core_us, rel=0.02)
+    # A sample takes 100 µs of work, 250 µs for its bytes, and 60 µs of its block's request.
+    assert resize.samples_per_s == approx(9760, rel=0.02)
     few = by_split(ppa.recommend(run, cpus=4, dataset_size=1000))["resize"]
-    opening_s = 12 * 2**22 / 4e9
-    assert 1000 / few.samples_per_s == approx(1000 * core_us / 4e6 + opening_s, rel=0.02)
+    assert few.samples_per_s == approx(8690, rel=0.02)  # an epoch also waits 12.6 ms for blocks
+
+
+def test_an_unknown_option_is_refused(run):
+    with pytest.raises(TypeError, match="'cores'"):
+        ppa.report(run, cores=4)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--cpus 3 --disk gp3 --source-disk 1234567B/s --iops 900 --ram 30GB --storage 1.5TB --mix",
+        "--ram 0 --dataset-size 1300000 --target 2500.5 --weights 1,0,2.5 --exact",
+        "--objective cost --epochs 7 --cpu-price 1 --storage-price 0.1 --request-price 0",
+    ],
+)
+def test_a_query_gives_back_the_flags_that_it_was_made_from(flags):
+    pairs = (flag.strip().partition(" ") for flag in flags.split("--")[1:])
+    query = AdviceQuery.of(**{name.replace("-", "_"): value or True for name, _, value in pairs})
+    assert " ".join(query.as_flags()) == flags

@@ -1,3 +1,5 @@
+"""The HTML report, as text and in a browser."""
+
 import html
 import json
 import os
@@ -65,7 +67,7 @@ def profiled(tmp_path_factory):
         name=HOSTILE, source={"path": photos, "labels": "folders"}, stages=stages
     )
     options = {"batch_size": 4, "scratch": folder, "db": folder / "ppa.duckdb", "quiet": True}
-    return ppa.report(ppa.profile(pipeline, budget="8s", **options), folder / "report.html")
+    return ppa.report(ppa.profile(pipeline, budget="4s", **options), folder / "report.html")
 
 
 def embedded(report, name):
@@ -82,7 +84,9 @@ def queries(report):
 
 
 def move(page, control, label):
-    labels = next(it for it in page.evaluate("atlas.controls") if it["name"] == control)["labels"]
+    labels = next(it for it in page.evaluate("winnerMap.controls") if it["name"] == control)[
+        "labels"
+    ]
     page.locator(f"#{control}").fill(str(labels.index(label)))
     assert page.inner_text(f"output[for={control}]") == label
 
@@ -95,8 +99,7 @@ def test_the_disk_control_gives_the_answer_of_recommend(planted, visit):
     page, picks = visit(planted.path), set()
     for label in ("50 MB/s", "200 MB/s", "2 GB/s", "hdd"):
         move(page, "disk", label)
-        flags = ["--disk", label.replace(" ", ""), "--db", planted.advice.run.db, "--json"]
-        best = json.loads(ok("recommend", *flags))["best"]
+        best = ppa.recommend(planted.advice.run, disk=label.replace(" ", "")).best.to_dict()
         strategy, headline = shown(page)
         assert strategy == best["strategy_id"]
         rate = float(re.search(r": ([\d,.]+) samples/s", headline)[1].replace(",", ""))
@@ -158,9 +161,8 @@ def test_the_page_opens_with_the_advice_and_marks_its_split(planted):
     text = planted.path.read_text()
     assert text.startswith("<!doctype html>")
     assert re.search(r"<h1>Store the output of resize: [\d,]+ samples/s", text)
-    assert re.findall(r'<li class="(stage|stage offline|split)"', text) == [
-        *["stage offline"] * 3, "split",
-    ]  # fmt: skip
+    items = re.findall(r'<li class="(stage|stage offline|split)"', text)
+    assert items == ["stage offline", "stage offline", "stage offline", "split"]
 
 
 def test_every_charts_sql_runs(profiled):

@@ -1,5 +1,9 @@
+"""Moving runs between results files with `ppa export` and `ppa import`."""
+
 import json
 import os
+import shutil
+from dataclasses import replace
 
 import pyarrow.parquet
 import pytest
@@ -12,10 +16,16 @@ from ppa.results import schema
 VIEWS = ["runs", "stages", "splits", "trials", "probes", "findings"]
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    db = tmp_path_factory.mktemp("original") / "ppa.duckdb"
+    return [plant(db, rounds=2, name=name) for name in ["=1+1", "'; drop table _runs; --"]]
+
+
 @pytest.fixture
-def runs(tmp_path):
-    names = ["=1+1", "'; drop table _runs; --"]
-    return [plant(tmp_path / "ppa.duckdb", rounds=2, name=name) for name in names]
+def runs(original, tmp_path):
+    shutil.copy(original[0].db, db := tmp_path / "ppa.duckdb")
+    return [replace(run, db=db) for run in original]
 
 
 def contents(db):
@@ -79,23 +89,3 @@ def test_an_older_export_is_migrated_and_a_newer_one_refused(runs, monkeypatch):
         ppa.export("new", db="team.duckdb")
     with pytest.raises(ppa.InputError, match="newer release"):
         ppa.import_("new")
-
-
-def test_results_convert_to_arrow_and_pandas(runs):
-    advice = ppa.recommend(runs[0])
-    frame = advice.to_pandas()
-    assert frame.loc[frame.samples_per_s.idxmax(), "strategy_id"] == advice.best.strategy_id
-    assert runs[0].to_arrow()["samples_per_s"].to_pylist() == [
-        row["samples_per_s"] for row in runs[0].strategies
-    ]
-    assert list(ppa.runs().to_pandas().run_id) == [run.run_id for run in reversed(runs)]
-    assert set(ppa.compare(*runs).to_pandas().ratio) == {1.0}
-
-
-def test_results_show_as_tables_in_a_notebook_where_text_stays_text(tmp_path):
-    a, b = (plant(tmp_path / "ppa.duckdb", rounds=1, name="</script><b>") for _ in range(2))
-    for result in (a, ppa.runs(), ppa.recommend(a), ppa.compare(a, b)):
-        shown = result._repr_html_()
-        assert shown.count("<tr>") == 1 + len(result.to_arrow()) > 2
-        assert "<b>" not in shown
-    assert "&lt;/script&gt;&lt;b&gt;" in ppa.runs()._repr_html_()

@@ -62,7 +62,7 @@ def test_a_watched_command_spoils_neither_its_run_nor_later_ones():
 def test_a_profile_keeps_a_path_that_leads_to_its_folder(pipeline, monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: CAFE)
     os.mkdir(CAFE)
-    run = ppa.profile(pipeline, budget="2s", splits="packed", scratch=CAFE, quiet=True)
+    run = ppa.profile(pipeline, budget="1s", splits="packed", scratch=CAFE, quiet=True)
     assert rows("SELECT json_valid(spec) AND json_valid(options) FROM runs") == [(True,)]
     assert os.path.samefile(run.options["scratch"], CAFE)
 

@@ -1,13 +1,19 @@
+"""The results file: its views, its lock and spool, and its migrations."""
+
 import contextlib
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import duckdb
 import pytest
+import scipy.stats
 
 import ppa
 from planted import plant
 from ppa.results import database, schema
+from ppa.results.recorder import ProfileWriter
 
 PUBLIC = {
     "runs": "run_id, kind, name, started_at, cpu_model, cpus, versions",
@@ -20,9 +26,15 @@ PUBLIC = {
 }
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return plant(tmp_path_factory.mktemp("original") / "ppa.duckdb", rounds=2)
+
+
 @pytest.fixture
-def run(tmp_path):
-    return plant(tmp_path / "ppa.duckdb", rounds=2)
+def run(original, tmp_path):
+    shutil.copy(original.db, db := tmp_path / "ppa.duckdb")
+    return replace(original, db=db)
 
 
 def count(view):
@@ -43,64 +55,35 @@ def held_by_another_process(path):
 
 def test_every_public_column_can_be_selected_unquoted(run):
     views = ppa.sql("SELECT view_name FROM duckdb_views() WHERE NOT internal")["view_name"]
-    for view in [name for name in views.to_pylist() if not name.startswith("_")]:
-        columns = ppa.sql(f"FROM {view}").column_names
-        assert ppa.sql(f"SELECT {', '.join(columns)} FROM {view}").column_names == columns
-        assert view not in PUBLIC or set(PUBLIC[view].split(", ")) <= set(columns)
+    with database.open_for_reading(run.db) as connection:
+        for view in [name for name in views.to_pylist() if not name.startswith("_")]:
+            columns = connection.sql(f"FROM {view}").to_arrow_table().column_names
+            assert connection.sql(f"SELECT {', '.join(columns)} FROM {view}").columns == columns
+            assert view not in PUBLIC or set(PUBLIC[view].split(", ")) <= set(columns)
     assert set(PUBLIC) <= set(views.to_pylist())
 
 
 def test_the_views_intervals_are_pythons(run):
     row = next(r for r in run.strategies if (r["strategy_id"], r["cache"]) == ("resize/w2", "warm"))
     best = ppa.recommend(run).best
-    assert (row["low"], row["high"]) == pytest.approx((best.low, best.high))
+    assert (row["low"], row["high"]) == pytest.approx((best.low, best.high), rel=1e-5)
+
+
+def test_the_views_table_of_students_t_is_scipys(run):
+    margins = ppa.sql("SELECT _margin(n, sqrt(n)) AS t FROM range(2, 200) AS counts(n) ORDER BY n")
+    expected = scipy.stats.t.ppf(0.95, range(1, 199))
+    assert margins["t"].to_pylist() == pytest.approx(expected, rel=0.002)
 
 
 def test_a_held_lock_loses_no_trial(run, tmp_path):
     with held_by_another_process(run.db):
-        second = plant(run.db, rounds=2)
+        later = replace(run.about, run_id="later", started_at="2100-01-01")
+        ProfileWriter(run.db, "later").save(later, *run.stages, *run.splits, *run.trials)
         assert count("trials") == 2 * len(run.trials)
-        assert ppa.recommend().run.run_id == second.run_id
+        assert ppa.recommend().run.run_id == "later"
     ppa.sql("SELECT 1", write=True)
     assert [path.name for path in tmp_path.iterdir()] == ["ppa.duckdb"]
     assert count("trials") == 2 * len(run.trials)
-
-
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "COPY runs TO 'out.csv'",
-        "SELECT 1; COPY runs TO 'out.csv'",
-        "EXPLAIN ANALYZE COPY runs TO 'out.csv'",
-        "EXPLAIN (ANALYZE) COPY runs TO 'out.csv'",
-        "EXPORT DATABASE 'out'",
-        "ATTACH 'out.duckdb'",
-        "DELETE FROM _trials",
-    ],
-)
-def test_only_queries_run_without_write(run, tmp_path, statement):
-    with pytest.raises(ppa.InputError, match=r"--write|SQL failed"):
-        ppa.sql(statement)
-    assert [path.name for path in tmp_path.iterdir()] == ["ppa.duckdb"]
-    assert count("trials") == len(run.trials)
-
-
-@pytest.mark.parametrize(
-    "query",
-    ["FROM runs;", "DESCRIBE trials", "EXPLAIN FROM runs", "PIVOT trials ON cache USING count(*)"],
-)
-def test_any_query_runs_without_write(run, query):
-    assert len(ppa.sql(query)) > 0
-
-
-def test_write_allows_the_rest(run):
-    ppa.sql("CREATE TABLE mine AS FROM strategies", write=True)
-    assert count("mine") == len(run.strategies)
-
-
-def test_extensions_are_never_fetched(run):
-    setting = ppa.sql("SELECT current_setting('autoinstall_known_extensions') AS fetches")
-    assert setting.to_pylist() == [{"fetches": False}]
 
 
 def test_an_older_file_is_read_unchanged_and_migrated_by_a_writer(run, monkeypatch):

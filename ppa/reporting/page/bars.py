@@ -1,4 +1,4 @@
-"""Horizontal bars in labelled groups. Labels stand above their bars, so long names fit a phone."""
+"""Charts of horizontal bars in groups. Labels stand above the bars, so long names fit a phone."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ _HATCHING = {
 
 @dataclass(frozen=True)
 class ChartBar:
+    """One horizontal bar, or one segment of a stacked bar, with its label and error bar."""
+
     value: float
     colour: str
     text: str = ""
@@ -36,7 +38,7 @@ class ChartBar:
 
 
 def bar_figure(groups: list[tuple[str, list[ChartBar]]], *panels: str) -> Json | None:
-    """`panels` are the titles of one or two axes, side by side."""
+    """A Plotly figure of labelled groups of bars. `panels` are the titles of one or two axes."""
     if not groups:
         return None
     placed, labels, names, y = list[tuple[float, ChartBar]](), list[Json](), dict[float, str](), 0.0
@@ -53,7 +55,7 @@ def bar_figure(groups: list[tuple[str, list[ChartBar]]], *panels: str) -> Json |
 
     layout: Json = {
         "height": y + _AXIS_PX,
-        "margin": {"l": left, "r": 8 + 22 * (len(panels) > 1), "t": 0, "b": _AXIS_PX},
+        "margin": {"l": left, "r": 30 if len(panels) > 1 else 8, "t": 0, "b": _AXIS_PX},
         "barmode": "overlay",
         "annotations": labels,
         "yaxis": {"range": [y, 0], "showgrid": False, "ticklabelstandoff": 4}

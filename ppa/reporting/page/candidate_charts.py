@@ -5,25 +5,10 @@ from dataclasses import dataclass
 
 from ppa.advice.advice import Advice
 from ppa.advice.candidate import Candidate, first_per_split
+from ppa.reporting.labels import candidate_label, format_interval, format_throughput
+from ppa.reporting.page import chart
 from ppa.reporting.page.bars import ChartBar, bar_figure
-from ppa.reporting.page.chart import (
-    BLUE,
-    GREEN,
-    GREY,
-    INK,
-    PAPER,
-    Chart,
-    Json,
-    LegendEntry,
-    SplitStyles,
-    axis_ticks,
-    error_bars,
-    escape_label,
-    log_axis,
-    sql_literal,
-)
-from ppa.reporting.page.profile_charts import format_throughput
-from ppa.reporting.summary import candidate_label, format_interval
+from ppa.reporting.page.chart import Chart, Json, LegendEntry, SplitStyles, escape_label
 from ppa.units import format_number, format_size, format_time
 
 _CANDIDATES = """\
@@ -64,11 +49,12 @@ def _rate(candidate: Candidate) -> str:
 
 
 def _hover(it: Candidate) -> str:
-    return f"{candidate_label(it)}: {_rate(it)} samples/s ({format_interval(it.low, it.high)}), {it.cache}"
+    interval = format_interval(it.low, it.high)
+    return f"{candidate_label(it)}: {_rate(it)} samples/s ({interval}), {it.cache}"
 
 
 def pareto_front(candidates: list[Candidate]) -> list[Candidate]:
-    """Those that nothing as small beats."""
+    """The candidates that are faster than every other of at most their size."""
     front: list[Candidate] = []
     for candidate in sorted(candidates, key=lambda it: (it.bytes_total, -it.samples_per_s)):
         if not front or candidate.samples_per_s > front[-1].samples_per_s:
@@ -78,22 +64,24 @@ def pareto_front(candidates: list[Candidate]) -> list[Candidate]:
 
 @dataclass(frozen=True)
 class CandidateCharts:
+    """Builds the report's charts of candidates: speed and size, Pareto front, total time."""
+
     advice: Advice
-    looks: SplitStyles
+    styles: SplitStyles
 
     def _sql(self, ending: str) -> str:
         setting = self.advice.setting
         store, source = (
-            f"{sql_literal(disk.bytes_per_s)}, iops := {sql_literal(disk.iops)}"
+            f"{chart.sql_literal(disk.bytes_per_s)}, iops := {chart.sql_literal(disk.iops)}"
             for disk in (setting.store, setting.source)
         )
         return (_CANDIDATES + ending).format(
-            run=sql_literal(self.advice.run.run_id),
+            run=chart.sql_literal(self.advice.run.run_id),
             cpus=setting.cpus,
             store=store,
             source=source,
-            samples=sql_literal(setting.samples),
-            ram=sql_literal(setting.ram_bytes),
+            samples=chart.sql_literal(setting.samples),
+            ram=chart.sql_literal(setting.ram_bytes),
             warm_only="" if setting.as_profiled else " AND cache = 'warm'",
         )
 
@@ -105,13 +93,13 @@ class CandidateCharts:
         groups = []
         for it in rows:
             picked = it is self.advice.best
-            colour = GREEN if picked else BLUE if it.eligible else GREY
+            colour = chart.GREEN if picked else chart.BLUE if it.eligible else chart.GREY
             note = " ★ recommended" if picked else "" if it.eligible else " (not eligible)"
             size = format_size(it.bytes_total) if it.bytes_total else "nothing"
             hover, predicted = it.reason or _hover(it), it.basis == "predicted"
             bars = [
                 ChartBar(it.samples_per_s, colour, _rate(it), hover, predicted, (it.low, it.high)),
-                ChartBar(it.bytes_total, GREY, size, panel=1),
+                ChartBar(it.bytes_total, chart.GREY, size, panel=1),
             ]
             groups.append((candidate_label(it) + note, bars))
         return Chart(
@@ -125,28 +113,29 @@ class CandidateCharts:
 
     def front(self) -> Chart:
         front, best = pareto_front(self._eligible), self.advice.best
-        steps = {"shape": "hv", "color": GREY, "width": 1.5}
+        steps = {"shape": "hv", "color": chart.GREY, "width": 1.5}
         data = [_scatter(front) | {"mode": "lines", "line": steps, "hoverinfo": "skip"}]
         for it in self._eligible:
-            look = self.looks.of(it)
+            style = self.styles.of(it)
             marks = {
-                "marker": look.marker(it.basis == "predicted"),
-                "error_y": error_bars([(it.samples_per_s, it.low, it.high)], look.colour),
+                "marker": style.marker(it.basis == "predicted"),
+                "error_y": chart.error_bars([(it.samples_per_s, it.low, it.high)], style.colour),
                 "hovertext": escape_label(f"{_hover(it)}, {format_size(it.bytes_total)}"),
             }
             data.append(_scatter([it]) | marks)
-        ring = {"symbol": "circle-open", "size": 24, "color": INK}
+        ring = {"symbol": "circle-open", "size": 24, "color": chart.INK}
         data.append(_scatter([best]) | {"marker": ring, "hoverinfo": "skip"})
-        keys = dict.fromkeys(self.looks.of(it).key for it in self._eligible)
+        keys = dict.fromkeys(self.styles.of(it).legend for it in self._eligible)
         sizes = {"title": {"text": "stored"}, "tickformat": "~s", "ticksuffix": "B"}
+        axes = {"xaxis": sizes, "yaxis": chart.log_axis("samples a second")}
         return Chart(
             "front",
             "The storage–throughput front",
             "The line is the most speed that each amount of storage buys. Each split has a mark "
             "for each codec: filled if measured, and open if predicted.",
             self._sql(_FRONT),
-            {"data": data, "layout": {"xaxis": sizes, "yaxis": log_axis("samples a second")}},
-            [*keys, LegendEntry("recommended", INK, "◯")],
+            {"data": data, "layout": axes},
+            [*keys, LegendEntry("recommended", chart.INK, "◯")],
         )
 
     def _total_s(self, candidate: Candidate, epochs: float) -> float:
@@ -160,40 +149,27 @@ class CandidateCharts:
         counts = [first * (last / first) ** (step / _POINTS) for step in range(_POINTS + 1)]
         data, keys = list[Json](), list[LegendEntry]()
         for it in shown:
-            look, times = self.looks.of(it), [self._total_s(it, count) for count in counts]
-            dash, width = (
-                "dash" if it.basis == "predicted" else "solid",
-                2 + 2 * (it is advice.best),
-            )
-            texts = (
-                escape_label(
-                    f"{candidate_label(it)}: {format_time(time)} for {format_number(count)} epochs"
-                )
+            style, label, pays = self.styles.of(it), candidate_label(it), it.break_even_epochs
+            times = [self._total_s(it, count) for count in counts]
+            hover = [
+                escape_label(f"{label}: {format_time(time)} for {format_number(count)} epochs")
                 for count, time in zip(counts, times, strict=True)
-            )
-            line = {"color": look.colour, "dash": dash, "width": width}
-            data.append(
-                {"mode": "lines", "x": counts, "y": times, "line": line, "hovertext": [*texts]}
-            )
-            pays = it.break_even_epochs
-            said = (
-                f"{candidate_label(it)}: breaks even at {pays:.2g} epochs"
-                if pays
-                else candidate_label(it)
-            )
-            keys.append(look.key._replace(text=said))
+            ]
+            dash = "dash" if it.basis == "predicted" else "solid"
+            line = {"color": style.colour, "dash": dash, "width": 4 if it is advice.best else 2}
+            curve = {"mode": "lines", "x": counts, "y": times}
+            data.append(curve | {"line": line, "hovertext": hover})
+            text = f"{label}: breaks even at {pays:.2g} epochs" if pays else label
+            keys.append(style.legend._replace(text=text))
             if pays and first <= pays <= last:
-                marker = look.marker(False) | {"size": 12, "line": {"color": PAPER, "width": 1}}
-                place = {"x": [pays], "y": [self._total_s(it, pays)]}
-                data.append(
-                    place | {"mode": "markers", "marker": marker, "hovertext": escape_label(said)}
-                )
+                outline = {"color": chart.PAPER, "width": 1}
+                marker = style.marker(False) | {"size": 12, "line": outline}
+                point = {"x": [pays], "y": [self._total_s(it, pays)], "mode": "markers"}
+                data.append(point | {"marker": marker, "hovertext": escape_label(text)})
         decades = [10.0**n for n in range(math.floor(math.log10(first)), 12)]
         axes = {
-            "xaxis": log_axis("epochs", **axis_ticks(decades, list(map(format_number, decades)))),
-            "yaxis": log_axis(
-                "total time", **axis_ticks([*_TIME_TICKS], [*map(format_time, _TIME_TICKS)])
-            ),
+            "xaxis": chart.log_axis("epochs", decades, format_number),
+            "yaxis": chart.log_axis("total time", _TIME_TICKS, format_time),
         }
         return Chart(
             "epochs",
@@ -207,8 +183,5 @@ class CandidateCharts:
 
 
 def _scatter(candidates: list[Candidate]) -> Json:
-    return {
-        "mode": "markers",
-        "x": [it.bytes_total for it in candidates],
-        "y": [it.samples_per_s for it in candidates],
-    }
+    sizes, rates = [it.bytes_total for it in candidates], [it.samples_per_s for it in candidates]
+    return {"mode": "markers", "x": sizes, "y": rates}

@@ -1,7 +1,8 @@
-"""A chart, and what all charts share. A figure is JSON as Plotly's JavaScript takes it."""
+"""What the report's charts share: the `Chart` type, colours, legends and axes."""
 
 import html
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ _SYMBOLS = {"circle": "●", "square": "■", "diamond": "◆", "triangle-up": "
 
 
 class LegendEntry(NamedTuple):
-    """An entry of a legend."""
+    """One line of a chart's legend: a coloured mark and its text."""
 
     text: str
     colour: str = INK
@@ -30,6 +31,8 @@ class LegendEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
+    """One chart of the HTML report: its Plotly figure, its captions and the SQL behind it."""
+
     name: str
     title: str
     caption: str
@@ -40,21 +43,24 @@ class Chart:
 
 
 class SplitStyle(NamedTuple):
-    """How a split is drawn, the same in every chart."""
+    """The name, colour and marker with which a split is drawn in every chart."""
 
     name: str
     colour: str
     symbol: str
 
     @property
-    def key(self) -> LegendEntry:
+    def legend(self) -> LegendEntry:
         return LegendEntry(self.name, self.colour, _SYMBOLS[self.symbol])
 
     def marker(self, predicted: bool) -> Json:
-        return {"color": self.colour, "symbol": self.symbol + "-open" * predicted, "size": 10}
+        symbol = f"{self.symbol}-open" if predicted else self.symbol
+        return {"color": self.colour, "symbol": symbol, "size": 10}
 
 
 class SplitStyles:
+    """Gives each split of a run its own `SplitStyle`."""
+
     def __init__(self, run: Run) -> None:
         self._order = list(dict.fromkeys((it["split"], it["rewrites"]) for it in run.costs))
 
@@ -62,31 +68,27 @@ class SplitStyles:
         if (split, rewrites) not in self._order:  # a mix
             self._order.append((split, rewrites))
         place = self._order.index((split, rewrites))
-        name = (
-            "your DataLoader" if split == ORIGINAL else ", ".join(filter(None, (split, rewrites)))
-        )
-        return SplitStyle(
-            name, _COLOURS[place % len(_COLOURS)], list(_SYMBOLS)[place % len(_SYMBOLS)]
-        )
+        name = f"{split}, {rewrites}" if rewrites else split
+        colour, symbol = _COLOURS[place % len(_COLOURS)], list(_SYMBOLS)[place % len(_SYMBOLS)]
+        return SplitStyle("your DataLoader" if split == ORIGINAL else name, colour, symbol)
 
     def of(self, candidate: Candidate) -> SplitStyle:
         return self.at(candidate.split, candidate.rewrites)
 
 
 def escape_label(text: str) -> str:
-    """Plotly reads tags in its labels."""
+    """Escape text for a label, in which Plotly would read HTML tags."""
     return html.escape(text, quote=False)
 
 
 def sql_literal(value: str | float) -> str:
-    """As SQL."""
     if isinstance(value, str):
         return "'" + value.replace("'", "''") + "'"
     return f"{value:.9g}" if math.isfinite(value) else "NULL"
 
 
 def error_bars(spans: list[tuple[float, float, float]], colour: str = INK) -> Json:
-    """From (value, low, high)."""
+    """Plotly's error bars, from (value, low, high) for each point."""
     return {
         "array": [high - value for value, _, high in spans],
         "arrayminus": [value - low for value, low, _ in spans],
@@ -96,8 +98,9 @@ def error_bars(spans: list[tuple[float, float, float]], colour: str = INK) -> Js
     }
 
 
-def log_axis(title: str, **more: Any) -> Json:
-    return {"title": {"text": title}, "type": "log", "dtick": "D2", "tickformat": ",~g", **more}
+def log_axis(title: str, ticks: Sequence[float] = (), text: Callable[[float], str] = str) -> Json:
+    axis = {"title": {"text": title}, "type": "log", "dtick": "D2", "tickformat": ",~g"}
+    return axis | axis_ticks(list(ticks), list(map(text, ticks))) if ticks else axis
 
 
 def axis_ticks(values: list[Any], texts: list[str]) -> Json:

@@ -3,33 +3,18 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ppa.reporting.labels import format_interval, format_throughput
+from ppa.reporting.page import chart
 from ppa.reporting.page.bars import ChartBar, bar_figure
-from ppa.reporting.page.chart import (
-    BLUE,
-    GREY,
-    ORANGE,
-    RED,
-    SKY,
-    STAGE_KIND_COLOURS,
-    Chart,
-    Json,
-    LegendEntry,
-    SplitStyle,
-    SplitStyles,
-    axis_ticks,
-    error_bars,
-    escape_label,
-    log_axis,
-    sql_literal,
-)
-from ppa.reporting.summary import format_interval
+from ppa.reporting.page.chart import Chart, Json, LegendEntry, SplitStyle, SplitStyles, escape_label
 from ppa.results.run import Run, fetch_rows
 from ppa.results.schema import Connection
 from ppa.tabular import Row
 from ppa.units import format_count, format_number, format_size
 
-_WORK = {kind: kind for kind in (*STAGE_KIND_COLOURS, "other")} | {"augment": "augmentation"}
-_CACHES = {"cold": SKY, "warm": ORANGE, "memory": RED}
+_WORK_COLOURS = chart.STAGE_KIND_COLOURS | {"other": chart.GREY}
+_WORK = {kind: kind for kind in _WORK_COLOURS} | {"augment": "augmentation"}
+_CACHES = {"cold": chart.SKY, "warm": chart.ORANGE, "memory": chart.RED}
 _PREDICTED_CORES = (1, 2, 4, 8, 16)
 
 _TIME = """\
@@ -85,42 +70,36 @@ QUALIFY row_number() OVER (PARTITION BY split, rewrites, cache ORDER BY samples_
 ORDER BY ordinal, rewrites, list_position(['cold', 'warm', 'memory'], cache)"""
 
 
-def format_throughput(samples_per_s: float, predicted: bool) -> str:
-    return "~" * predicted + format_number(samples_per_s)
-
-
 @dataclass(frozen=True)
 class ProfileCharts:
+    """Builds the report's charts of what a profile measured: time, scaling, codecs, caches."""
+
     run: Run
-    looks: SplitStyles
+    styles: SplitStyles
     connection: Connection
 
     def charts(self) -> list[Chart]:
         return [self._time(), self._scaling(), self._codecs(), self._caches()]
 
-    def _ask(self, query: str, **parts: str) -> tuple[str, list[Row]]:
-        sql = query.format(run=sql_literal(self.run.run_id), cpus=self.run.about.cpus, **parts)
+    def _query(self, query: str) -> tuple[str, list[Row]]:
+        sql = query.format(run=chart.sql_literal(self.run.run_id), cpus=self.run.about.cpus)
         return sql, fetch_rows(self.connection, sql)
 
     def _by_split(self, rows: Iterable[Row]) -> dict[SplitStyle, list[Row]]:
         groups: dict[SplitStyle, list[Row]] = {}
         for row in rows:
-            groups.setdefault(self.looks.at(row["split"], row["rewrites"]), []).append(row)
+            groups.setdefault(self.styles.at(row["split"], row["rewrites"]), []).append(row)
         return groups
 
     def _time(self) -> Chart:
-        sql, rows = self._ask(_TIME)
+        sql, rows = self._query(_TIME)
         groups = []
         for row in rows:
             total, bars = sum(row[kind] for kind in _WORK), list[ChartBar]()
             for kind, name in _WORK.items():
                 text = f"{format_number(total)} µs" if kind == "other" else ""
                 hover, start = f"{name}: {format_number(row[kind])} µs", bars[-1].end if bars else 0
-                bars.append(
-                    ChartBar(
-                        row[kind], STAGE_KIND_COLOURS.get(kind, GREY), text, hover, start=start
-                    )
-                )
+                bars.append(ChartBar(row[kind], _WORK_COLOURS[kind], text, hover, start=start))
             most = max(_WORK, key=row.__getitem__)
             share = f"{row[most] / (total or 1):.0%} {_WORK[most]}"
             groups.append((f"{row['strategy_id']}, {row['cache']}: {share}", bars))
@@ -131,31 +110,27 @@ class ProfileCharts:
             "of them is random, and waiting for the disk takes no CPU time.",
             sql,
             bar_figure(groups, "CPU time a sample"),
-            [LegendEntry(name, STAGE_KIND_COLOURS.get(kind, GREY)) for kind, name in _WORK.items()],
+            [LegendEntry(name, _WORK_COLOURS[kind]) for kind, name in _WORK.items()],
         )
 
     def _scaling(self) -> Chart:
         cpus = self.run.about.cpus
         counts = sorted({*_PREDICTED_CORES, cpus})
         predictions = "\n    UNION ALL ".join(
-            f"SELECT {n} AS workers, * FROM predict({sql_literal(self.run.run_id)}, {n}, NULL, "
-            "cold := false)"
+            f"SELECT {n} AS workers, * FROM predict({{run}}, {n}, NULL, cold := false)"
             for n in counts
         )
-        sql, rows = self._ask(_SCALING, predictions=predictions)
+        sql, rows = self._query(_SCALING.replace("{predictions}", predictions))
         groups, data = self._by_split(rows), list[Json]()
-        for look, own in groups.items():
-            predicted, timed = (
-                [row for row in own if row["basis"] == basis] for basis in ("predicted", "measured")
-            )
+        for style, own in groups.items():
+            predicted = [row for row in own if row["basis"] == "predicted"]
+            timed = [row for row in own if row["basis"] == "measured"]
             spans = [(row["samples_per_s"], row["low"], row["high"]) for row in timed]
-            data += [
-                _curve(look, predicted, predicted=True),
-                _curve(look, timed, predicted=False) | {"error_y": error_bars(spans, look.colour)},
-            ]
+            errors = {"error_y": chart.error_bars(spans, style.colour)}
+            data += [_curve(style, predicted, True), _curve(style, timed, False) | errors]
         axes = {
-            "xaxis": log_axis("workers, a core each", **axis_ticks(counts, list(map(str, counts)))),
-            "yaxis": log_axis("samples a second"),
+            "xaxis": chart.log_axis("workers, a core each", counts),
+            "yaxis": chart.log_axis("samples a second"),
         }
         return Chart(
             "scaling",
@@ -164,23 +139,23 @@ class ProfileCharts:
             f"{format_count(cpus, 'core')} they are extrapolated.",
             sql,
             {"data": data, "layout": axes} if data else None,
-            [look.key for look in groups],
+            [style.legend for style in groups],
         )
 
     def _codecs(self) -> Chart:
-        sql, rows = self._ask(_CODECS)
+        sql, rows = self._query(_CODECS)
         groups = []
-        for look, own in self._by_split(rows).items():
+        for style, own in self._by_split(rows).items():
             bars = []
             for row in own:
                 rate, size = row["samples_per_s"], row["bytes_per_sample"]
                 predicted, line = row["basis"] == "predicted", row["codec"]
                 text = format_throughput(rate, predicted)
                 bars += [
-                    ChartBar(rate, BLUE, text, predicted=predicted, line=line),
-                    ChartBar(size, GREY, format_size(size), line=line, panel=1),
+                    ChartBar(rate, chart.BLUE, text, predicted=predicted, line=line),
+                    ChartBar(size, chart.GREY, format_size(size), line=line, panel=1),
                 ]
-            groups.append((look.name, bars))
+            groups.append((style.name, bars))
         return Chart(
             "codecs",
             "Codecs",
@@ -191,10 +166,8 @@ class ProfileCharts:
         )
 
     def _caches(self) -> Chart:
-        sql, rows = self._ask(_BY_CACHE)
-        groups = [
-            (look.name, list(map(_in_cache, own))) for look, own in self._by_split(rows).items()
-        ]
+        sql, rows = self._query(_BY_CACHE)
+        groups = [(it.name, list(map(_cache_bar, own))) for it, own in self._by_split(rows).items()]
         in_memory = any(row["cache"] == "memory" for row in rows)
         untimed = "" if in_memory else ", which --cache memory times"
         return Chart(
@@ -207,22 +180,20 @@ class ProfileCharts:
         )
 
 
-def _in_cache(row: Row) -> ChartBar:
+def _cache_bar(row: Row) -> ChartBar:
     rate, span = format_number(row["samples_per_s"]), (row["low"], row["high"])
     hover = f"{row['strategy_id']}: {rate} ({format_interval(*span)})"
     colour = _CACHES[row["cache"]]
     return ChartBar(row["samples_per_s"], colour, rate, hover, interval=span, line=row["cache"])
 
 
-def _curve(look: SplitStyle, rows: list[Row], predicted: bool) -> Json:
+def _curve(style: SplitStyle, rows: list[Row], predicted: bool) -> Json:
+    ys = [row["samples_per_s"] for row in rows]
     return {
         "mode": "lines" if predicted else "markers",
         "x": [row["workers"] for row in rows],
-        "y": [row["samples_per_s"] for row in rows],
-        "line": {"color": look.colour, "dash": "dash"},
-        "marker": look.marker(predicted),
-        "hovertext": [
-            escape_label(f"{look.name}: {format_throughput(row['samples_per_s'], predicted)}")
-            for row in rows
-        ],
+        "y": ys,
+        "line": {"color": style.colour, "dash": "dash"},
+        "marker": style.marker(predicted),
+        "hovertext": [escape_label(f"{style.name}: {format_throughput(y, predicted)}") for y in ys],
     }

@@ -1,8 +1,7 @@
-"""Putting the page together, and writing it."""
+"""`ppa report`: rendering the HTML page from its templates, and writing it."""
 
 import base64
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -17,7 +16,7 @@ from ppa.jobs.watch.diagnosis import Diagnosis
 from ppa.reporting.comparison import format_config_value
 from ppa.reporting.job import summarise_job
 from ppa.reporting.page.candidate_charts import CandidateCharts
-from ppa.reporting.page.chart import Chart, SplitStyles
+from ppa.reporting.page.chart import Chart, Json, SplitStyles
 from ppa.reporting.page.job_charts import JobCharts
 from ppa.reporting.page.profile_charts import ProfileCharts
 from ppa.reporting.page.stage_cards import stage_cards, stages_sql
@@ -35,22 +34,25 @@ _SCRIPTS = (resources.files("plotly") / "package_data" / "plotly.min.js", _ASSET
 
 @dataclass(frozen=True)
 class HtmlReport:
+    """The result of `ppa report`: the page's path, and the run and advice that it shows."""
+
     path: Path
     about: BaseRunRecord
     advice: Advice | None
     """None for a watched job, and for a profile with no trial of ppa's loader."""
 
 
-def _render(
-    template: str, charts: Sequence[Chart], scripts: Sequence[str] = (), **values: Any
-) -> str:
+def _render(template: str, charts: list[Chart], *scripts: str, **values: Any) -> str:
     files = (*_SCRIPTS, *(_ASSETS / name for name in scripts))
     script = ";\n".join(file.read_text("utf-8") for file in files)
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: (_ASSETS / name).read_text("utf-8")),
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
-    )  # fmt: skip
-    environment.filters["spelt"] = format_config_value
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["config_value"] = format_config_value
     return environment.get_template(template).render(
         charts=charts,
         figures={chart.name: chart.figure for chart in charts if chart.figure},
@@ -61,47 +63,19 @@ def _render(
     )
 
 
-def _advice_page(advice: Advice) -> str:
-    run, summary, looks = advice.run, summarize_advice(advice), SplitStyles(advice.run)
-    choices = CandidateCharts(advice, looks)
+def _profile_page(run: Run, advice: Advice | None) -> str:
+    styles = SplitStyles(run)
     with database.open_for_reading(run.db) as connection:
-        timings = ProfileCharts(run, looks, connection).charts()
-    return _render(
-        "profile.html",
-        [choices.splits(summary.rows), *timings, choices.front(), choices.epochs()],
-        ["winners.js"],
-        advice=advice,
-        summary=summary,
-        findings=advice.findings,
-        cards=stage_cards(run, advice.best),
-        winners=winner_map_data(advice, looks),
-        winners_sql=winners_sql(advice),
-        **_measured(run),
-    )
-
-
-def _measurements_page(run: Run) -> str:
-    with database.open_for_reading(run.db) as connection:
-        timings = ProfileCharts(run, SplitStyles(run), connection).charts()
-    return _render(
-        "profile.html",
-        timings,
-        advice=None,
-        lack=why_no_advice(run),
-        findings=run.findings,
-        cards=stage_cards(run, None),
-        **_measured(run),
-    )
-
-
-def _measured(run: Run) -> dict[str, Any]:
-    return {"run": run, "about": run.about, "strip_sql": stages_sql(run), "facts": run_config(run)}
-
-
-def _of(subject: Advice | Run | Diagnosis) -> str:
-    if isinstance(subject, Advice):
-        return _advice_page(subject)
-    return _measurements_page(subject) if isinstance(subject, Run) else _job_page(subject)
+        charts = ProfileCharts(run, styles, connection).charts()
+    values: Json = {"run": run, "about": run.about, "config": run_config(run), "advice": advice}
+    values |= {"findings": (advice or run).findings, "stages_sql": stages_sql(run)}
+    values["cards"] = stage_cards(run, advice.best if advice else None)
+    if not advice:
+        return _render("profile.html", charts, why_no_advice=why_no_advice(run), **values)
+    summary, candidates = summarize_advice(advice), CandidateCharts(advice, styles)
+    charts = [candidates.splits(summary.rows), *charts, candidates.front(), candidates.epochs()]
+    values |= {"winners": winner_map_data(advice, styles), "winners_sql": winners_sql(advice)}
+    return _render("profile.html", charts, "winners.js", summary=summary, **values)
 
 
 def _job_page(job: Diagnosis) -> str:
@@ -119,17 +93,16 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def write_report(subject: Advice | Run | Diagnosis, out: Path) -> HtmlReport:
+    """Write the page to `out`, where it replaces only an empty file or an earlier report."""
+    advice, run = (subject, subject.run) if isinstance(subject, Advice) else (None, subject)
     path = out.expanduser().resolve()
     try:
         if not _is_replaceable(path):
             raise InputError(f"{out} is not a ppa report, so it stays. Name another with --out.")
         with atomic_output(path) as partial:
-            page = _of(subject)
+            page = _profile_page(run, advice) if isinstance(run, Run) else _job_page(run)
             partial.write_text(page, "utf-8", "backslashreplace")
     except OSError as error:
-        raise Error(
-            f"{out} can't be written: {os_error_text(error)}. Name another --out."
-        ) from None
-    if isinstance(subject, Advice):
-        return HtmlReport(out, subject.run.about, subject)
-    return HtmlReport(out, subject.about, None)
+        reason = os_error_text(error)
+        raise Error(f"{out} can't be written: {reason}. Name another --out.") from None
+    return HtmlReport(out, run.about, advice)

@@ -1,4 +1,4 @@
-"""The pipeline as a row of stages, with the split marked."""
+"""The report's picture of the pipeline: a card for each stage, with the split marked."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,15 @@ from ppa.units import format_number, format_size
 
 @dataclass(frozen=True)
 class StageCard:
+    """One stage as the report draws it: its time and output size, and whether it runs offline."""
+
     stage: StageRecord
     colour: str
     time: str
     size: str
     time_share: float
     size_share: float
-    """Of the largest."""
+    """Both are shares of the largest stage's."""
     offline: bool
     split: str | None
     """What to say after this stage, if its output is stored."""

@@ -11,10 +11,13 @@ CREATE OR REPLACE VIEW splits AS FROM _splits;
 CREATE OR REPLACE VIEW probes AS FROM _probes;
 CREATE OR REPLACE VIEW findings AS FROM _findings;
 
--- Half of a 90% interval for the mean of n logarithms, as in ppa.stats.
+-- Half of a 90% interval for the mean of n logarithms, as in ppa.stats. DuckDB has no
+-- quantiles of Student's t, so these are its 0.95 points, and an approximation beyond them.
 CREATE OR REPLACE MACRO _margin(n, deviation) AS CASE
     WHEN n = 1 THEN {lone_margin}
-    ELSE coalesce({t90}[n - 1], {z90} + 1.65 / (n - 1)) * deviation / sqrt(n)
+    ELSE coalesce(
+        [6.314, 2.92, 2.353, 2.132, 2.015, 1.943, 1.895, 1.86, 1.833, 1.812][n - 1], {z90} + 1.65 / (n - 1)
+    ) * deviation / sqrt(n)
 END;
 
 CREATE OR REPLACE VIEW strategies AS

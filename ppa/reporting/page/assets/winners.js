@@ -1,14 +1,14 @@
 // The map and its controls. Every answer was worked out by ppa, and is only looked up here.
 
-const atlas = embedded("atlas");
-const sliders = atlas.controls.map(({ name }) => document.getElementById(name));
+const winnerMap = embedded("winner-map");
+const sliders = winnerMap.controls.map(({ name }) => document.getElementById(name));
 const map = document.getElementById("map");
 const ROW_PX = 32;
 const NOTHING_FITS = { headline: "Nothing fits", detail: "Raise the storage limit." };
 
 function answerAt(places) {
-  const cell = places.reduce((sum, place, axis) => sum * atlas.controls[axis].labels.length + place);
-  return atlas.answers[atlas.cells[cell]];
+  const cell = places.reduce((sum, place, axis) => sum * winnerMap.controls[axis].labels.length + place);
+  return winnerMap.answers[winnerMap.cells[cell]];
 }
 
 function asText(text) {
@@ -17,36 +17,36 @@ function asText(text) {
 
 function showAnswer(places) {
   const answer = answerAt(places) ?? NOTHING_FITS;
-  const flags = atlas.controls.map((control, axis) => control.flags[places[axis]]);
+  const flags = winnerMap.controls.map((control, axis) => control.flags[places[axis]]);
   const box = document.getElementById("answer");
   box.dataset.strategy = answer.strategy ?? "";
   box.querySelector("b").textContent = answer.headline;
   box.querySelector("p").textContent = answer.detail;
-  box.querySelector("code").textContent = [atlas.command, ...flags].filter(Boolean).join(" ");
-  atlas.controls.forEach(({ name, labels }, axis) => {
+  box.querySelector("code").textContent = [winnerMap.command, ...flags].filter(Boolean).join(" ");
+  winnerMap.controls.forEach(({ name, labels }, axis) => {
     document.querySelector(`output[for=${name}]`).textContent = labels[places[axis]];
     sliders[axis].setAttribute("aria-valuetext", labels[places[axis]]);
   });
 }
 
 function drawMap([cores, disk, ...limits]) {
-  const disks = atlas.controls[1].labels;
+  const disks = winnerMap.controls[1].labels;
   const grid = (cell) =>
     disks.map((_, y) =>
-      atlas.cores.map((_, x) => {
+      winnerMap.cores.map((_, x) => {
         const answer = answerAt([x, y, ...limits]);
-        return answer && cell(answer, x === atlas.here[0] && y === atlas.here[1]);
+        return answer && cell(answer, x === winnerMap.here[0] && y === winnerMap.here[1]);
       }),
     );
   const narrow = map.clientWidth < 600;
-  const count = atlas.winners.length;
+  const count = winnerMap.winners.length;
   const ticks = (texts) => ({ tickvals: texts.map((_, place) => place), ticktext: texts, showgrid: false });
   const heatmap = {
     type: "heatmap",
     z: grid((answer) => answer.winner + 0.5),
     zmin: 0,
     zmax: count,
-    colorscale: atlas.winners.flatMap(({ colour }, place) => [
+    colorscale: winnerMap.winners.flatMap(({ colour }, place) => [
       [place / count, `${colour}8c`],
       [(place + 1) / count, `${colour}8c`],
     ]),
@@ -56,7 +56,7 @@ function drawMap([cores, disk, ...limits]) {
     hoverongaps: false,
     hovertext: grid((answer) => asText(answer.headline)),
     text: grid((answer, here) => {
-      const letter = `${here ? "★" : ""}<b>${atlas.winners[answer.winner].letter}</b>`;
+      const letter = `${here ? "★" : ""}<b>${winnerMap.winners[answer.winner].letter}</b>`;
       return `${letter}${narrow ? "<br>" : " "}${answer.brief}`;
     }),
     texttemplate: "%{text}",
@@ -65,7 +65,7 @@ function drawMap([cores, disk, ...limits]) {
   const outline = { x0: cores - 0.5, x1: cores + 0.5, y0: disk - 0.5, y1: disk + 0.5 };
   const layout = {
     height: ROW_PX * disks.length + 50,
-    xaxis: { title: { text: "cores" }, ...ticks(atlas.cores) },
+    xaxis: { title: { text: "cores" }, ...ticks(winnerMap.cores) },
     yaxis: { autorange: "reversed", ...ticks(disks.map((it) => it.replace(", ", narrow ? "<br>" : ", "))) },
     shapes: [{ type: "rect", ...outline, line: { color: "var(--ink)", width: 3 } }],
   };
