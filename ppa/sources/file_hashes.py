@@ -90,12 +90,6 @@ def file_version(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def refuse_if_changed(path: str, version: str) -> None:
-    """Call it after reading, with what `file_version` gave before the file was listed."""
-    if file_version(path) != version:
-        raise changed_error(path)
-
-
 def local_status(path: str) -> os.stat_result:
     try:
         return os.stat(path)

@@ -14,7 +14,8 @@ from ppa.sources.listing import FileField, SourceListing, ignored_note
 from ppa.sources.paths import held_out
 from ppa.sources.paths.search import FileSearch, mixed_parts_error
 from ppa.sources.paths.walk import is_hidden_or_junk
-from ppa.storage.locations import Location, Url
+from ppa.storage.locations import Location
+from ppa.storage.url import Url
 from ppa.units import format_count
 
 

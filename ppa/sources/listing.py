@@ -17,7 +17,8 @@ from ppa.errors import ReadError
 from ppa.sources.catalog import Positions, SampleCatalog, iter_strings
 from ppa.sources.content_stamps import ContentStamper, FileUse
 from ppa.sources.file_hashes import Hashes, file_version, hash_text
-from ppa.storage.locations import ObjectStatus, Url, is_url
+from ppa.storage.locations import is_url
+from ppa.storage.url import ObjectStatus, Url
 from ppa.units import format_count
 
 _PATHS_AT_ONCE = 4096

@@ -21,7 +21,7 @@ from ppa.sources.tables.json_rows import parse_json_column
 from ppa.sources.tables.records import InMemoryCellReader, RowGroupCellReader
 from ppa.sources.tables.table_file import ColumnarFile, CsvFile, TableFile, open_table_file
 from ppa.sources.tables.text import DuckDbParser
-from ppa.storage.locations import Url, is_url
+from ppa.storage.locations import storage_path
 
 _LONGEST_NAME, _CELLS_CHECKED = 1024, 9
 
@@ -32,7 +32,7 @@ def as_path(cell: object) -> str:
 
 
 def is_file(path: str) -> bool:
-    return Url(path).is_file() if is_url(path) else os.path.isfile(path)
+    return storage_path(path).is_file()
 
 
 def _columns_by_field(source: Table) -> dict[str, str]:

@@ -19,8 +19,8 @@ from ppa.sources.file_hashes import changed_error, file_signature, file_version
 from ppa.sources.listing import RecordReader, SourceListing
 from ppa.sources.paths.search import find_files, root_of
 from ppa.sources.tfrecord import read_record, scan_records
-from ppa.storage.locations import Url, is_url
-from ppa.storage.read_pool import SMALL_READS_IN_FLIGHT, threaded_map
+from ppa.storage.locations import is_url, storage_path
+from ppa.storage.url import Url
 from ppa.units import format_count
 
 INFO_FILE = "dataset_info.json"
@@ -149,12 +149,7 @@ class TfdsReader(RecordReader):
             except Exception as error:  # protobuf, array_record and the system each have their own
                 raise ReadError(f"{path} can't be read: {error}. Restore it.") from error
 
-        remote = is_url(self.folder)
-        examples = list(
-            threaded_map(example_at, rows, SMALL_READS_IN_FLIGHT)
-            if remote
-            else map(example_at, rows)
-        )
+        examples = list(storage_path(self.folder).map_reads(example_at, rows, large=False))
         return {field: [example[field] for example in examples] for field in self.features}
 
     def paths(self, positions: Positions) -> list[str]:

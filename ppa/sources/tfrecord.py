@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ppa.errors import ReadError
 from ppa.native import kernel
 from ppa.sources.file_hashes import naming_read_errors
-from ppa.storage.locations import Url, is_url, storage_path
+from ppa.storage.locations import storage_path
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _CASTAGNOLI, _MASK = 0x82F63B78, 0xA282EAD8
@@ -67,11 +67,7 @@ def scan_records(path: str) -> Iterator[tuple[int, int, int]]:
 
 def read_record(path: str, offset: int, length: int, crc: int) -> bytes:
     """Read a record, and check it against the listed checksum, which a replaced file fails too."""
-    if is_url(path):
-        data = Url(path).read(offset, length)
-    else:
-        with open(path, "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), length, offset)
+    data = storage_path(path).read_range(offset, length)
     if checksum(data) != crc:
         raise ReadError(
             f"{path} is damaged, or has changed since it was listed: the record at byte "

@@ -16,7 +16,7 @@ import xxhash
 from ppa.errors import InputError
 from ppa.pipeline.sources import WebDataset
 from ppa.sources.catalog import SampleCatalog, deduplicate_keys, iter_strings, string_array
-from ppa.sources.file_hashes import CHECKED_BYTES, changed_error, file_signature
+from ppa.sources.file_hashes import CHECKED_BYTES, changed_error, file_signature, naming_read_errors
 from ppa.sources.files import normalize_extensions
 from ppa.sources.labels import encode_labels
 from ppa.sources.listing import FileField, SourceListing, ignored_note
@@ -24,8 +24,7 @@ from ppa.sources.paths import held_out
 from ppa.sources.paths.search import find_containers, mixed_parts_error, root_of
 from ppa.sources.paths.walk import is_hidden_or_junk
 from ppa.sources.tar import TarMember, TarReader
-from ppa.storage.locations import Location, Url, is_url, storage_path
-from ppa.storage.read_pool import LARGE_READS_IN_FLIGHT, threaded_map
+from ppa.storage.locations import Location, is_url, storage_path
 
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
 ENDINGS = (".tar", *_COMPRESSED)
@@ -122,9 +121,9 @@ class _TarScan:
     def _version(self) -> tuple[int, ...]:
         if not is_url(self.path):
             return (file_signature(self.path),)
-        if status := (url := Url(self.path)).parent.statuses([url.name]).get(url.name):
-            return status
-        raise changed_error(self.path)
+        with naming_read_errors(self.path):
+            status = storage_path(self.path).stat()
+        return status.st_size, status.st_mtime_ns
 
     def _scan(self, fields: list[Endings], label: Endings) -> Iterator[str]:
         path, remote = self.path, is_url(self.path)
@@ -168,10 +167,7 @@ def list_tars(source: WebDataset, decodable: Sequence[str]) -> SourceListing:
     wanted |= {extra: normalize_extensions([extra]) for extra in source.extras}
     label = normalize_extensions([source.labels] if source.labels else [])
     scan = functools.partial(_TarScan, root, fields=list(wanted.values()), label=label)
-    # A thread would go on scanning a large local file after Ctrl-C.
-    scans = list(
-        threaded_map(scan, names, LARGE_READS_IN_FLIGHT) if is_url(root) else map(scan, names)
-    )
+    scans = list(storage_path(root).map_reads(scan, names, large=True))
     if not any(counts := [len(it.keys) for it in scans]):
         raise InputError(f"{source.path} holds no samples. Pass --data with the files that do.")
     _refuse_mixed_parts(storage_path(root), names, scans)

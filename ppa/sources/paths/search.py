@@ -11,7 +11,8 @@ from ppa.errors import InputError
 from ppa.sources.paths import held_out
 from ppa.sources.paths.globs import GlobMatcher, MatchProgress, escape, is_pattern
 from ppa.sources.paths.walk import FolderWalk, is_hidden_or_junk, is_store
-from ppa.storage.locations import Location, ObjectStatus, Url, is_url
+from ppa.storage.locations import Location, is_url
+from ppa.storage.url import ObjectStatus, Url
 
 MOST_OBJECTS_BY_NAME = 1_000_000
 _FIRST_ASKED = 16

@@ -10,10 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppa.errors import InputError
-from ppa.ops.audio import DecodeAudio
-from ppa.ops.image_decoding import DecodeImage
-from ppa.ops.signal import DecodeHdf5
-from ppa.ops.text import DecodeText, HtmlText
 from ppa.sources import tfds, webdataset
 from ppa.sources.labels import is_blank
 from ppa.sources.paths.held_out import is_only_purpose, purpose_of, purposes, training_part
@@ -21,17 +17,10 @@ from ppa.sources.paths.search import find_containers, find_files, pattern_of, ro
 from ppa.sources.starter.table_preview import find_files_root, preview_table
 from ppa.sources.starter.training_files import path_for, training_files, training_folder
 from ppa.sources.table import as_path
-from ppa.sources.tables.csv_layout import FILE_ENDINGS, cell_kind
+from ppa.sources.tables.csv_layout import FILE_ENDINGS, MEDIA_ENDINGS, cell_kind
 from ppa.sources.tables.discovery import JSON_ENDINGS, SURE_ENDINGS, is_metadata
 from ppa.storage.locations import storage_path
 
-_ENDINGS = {
-    "image": DecodeImage.endings,
-    "audio": DecodeAudio.endings,
-    "html": HtmlText.endings,
-    "signal": DecodeHdf5.endings,
-    "text": DecodeText.endings,
-}
 _SIGNATURES = {
     "image": (b"\xff\xd8", b"\x89PNG", b"GIF8", b"BM", b"II*", b"MM\0*", b"WEBP"),
     "audio": (b"fLaC", b"ID3", b"OggS", b"WAVE", b"FORM", b"\xff\xfb", b"\xff\xf3"),
@@ -49,7 +38,7 @@ class DetectedSource(NamedTuple):
 
     source: dict[str, Any]
     medium: str | None
-    """A key of `_ENDINGS`, or None if no stage of ours decodes it."""
+    """A key of `MEDIA_ENDINGS`, or None if no stage of ours decodes it."""
     notes: tuple[str, ...] = ()
     """What was guessed, for the user to confirm."""
     lists_files: bool = False
@@ -57,7 +46,7 @@ class DetectedSource(NamedTuple):
 
 
 def _medium_of_name(name: str) -> str | None:
-    return next((kind for kind, ends in _ENDINGS.items() if name.lower().endswith(ends)), None)
+    return next((kind for kind, ends in MEDIA_ENDINGS.items() if name.lower().endswith(ends)), None)
 
 
 def _medium_of_value(value: object) -> str | None:
@@ -128,7 +117,7 @@ def _training_path(path: str, names: Sequence[str]) -> str:
 
 
 def _first_lines(path: str) -> list[bytes]:
-    """Those that are not blank, without the zeros that UTF-16 has in each letter."""
+    """A file's first filled lines, less any zeros, so that a UTF-16 list is not missed."""
     with contextlib.suppress(OSError), storage_path(path).open("rb") as file:
         start = file.read(_MANIFEST_BYTES)
         lines = start.replace(b"\0", b"").splitlines()
@@ -210,9 +199,8 @@ def _detect_files(path: str, names: list[str], medium: str) -> DetectedSource:
         if not any("/" in name for name in names) and all(map(purpose_of, names)):
             path = path_for(path, training_files(names), names)
     has_classes = medium in ("image", "audio", "text") and any("/" in name for name in names)
-    return DetectedSource(
-        {"type": "files", "path": path, "labels": "folders" if has_classes else "none"}, medium
-    )
+    labels = "folders" if has_classes else "none"
+    return DetectedSource({"type": "files", "path": path, "labels": labels}, medium)
 
 
 def _refuse_unread_lists(path: str, names: list[str], faults: Sequence[str]) -> None:
@@ -231,11 +219,10 @@ def _detect_webdataset(path: str, names: list[str]) -> DetectedSource:
     path = _training_path(path, names)
     tar = f"{root_of(path)}/{find_containers(path, webdataset.ENDINGS)[0]}"
     members = next(webdataset.iter_tar_samples(tar), ("", {".": (0, 0)}))[1]
-    main = min(members, key=lambda ending: [*_ENDINGS, None].index(_medium_of_name(ending)))
+    main = min(members, key=lambda ending: [*MEDIA_ENDINGS, None].index(_medium_of_name(ending)))
     source = {"type": "webdataset", "path": path, "endings": [main]}
-    return DetectedSource(
-        source | ({"labels": "cls"} if ".cls" in members else {}), _medium_of_name(main)
-    )
+    labels = {"labels": "cls"} if ".cls" in members else {}
+    return DetectedSource(source | labels, _medium_of_name(main))
 
 
 def _detect_tfds(path: str) -> DetectedSource:

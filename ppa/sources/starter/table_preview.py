@@ -15,7 +15,7 @@ from ppa.sources.tables.csv_layout import CsvDialect, find_layout
 from ppa.sources.tables.discovery import find_tables
 from ppa.sources.tables.table_file import (
     ending_of,
-    is_delimited,
+    format_of,
     naming_table_errors,
     open_table_file,
 )
@@ -43,7 +43,7 @@ def preview_table(path: str, whole: Collection[str] = ()) -> TablePreview:
     """Read a table's first rows, and all of the columns whose lower-case names are in `whole`."""
     for name in find_tables(path).names:
         file, header, columns = f"{root_of(path)}/{name}", None, {}
-        if is_delimited(file):
+        if format_of(file) in ("CSV", "TSV", "text"):
             with naming_table_errors(file):
                 layout = find_layout(read_text(file, None), None, CsvDialect(), ending_of(file))
             header = missing_header(layout)

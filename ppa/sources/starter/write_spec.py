@@ -42,10 +42,8 @@ def _stages_yaml(medium: str | None, listing: SourceListing | None) -> str:
         return "stages: []\n"
     name = _TEMPLATES.get(medium, "signals")
     if medium == "signal" and listing.spans and listing.spans[0].ranges is None:
-        h5py, path = (
-            import_extra("h5py", "hdf5"),
-            os.path.join(listing.root, listing.catalog.key(0)),
-        )
+        h5py = import_extra("h5py", "hdf5")
+        path = os.path.join(listing.root, listing.catalog.key(0))
         try:
             with storage_path(path).open("rb") as raw, h5py.File(raw) as file:
                 datasets = [key for key, it in file.items() if getattr(it, "ndim", 0) == 1]

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
-from ppa.storage.locations import Url, is_url
+from ppa.storage.locations import storage_path
 
 
 def open_parquet(path: str, footer: parquet.FileMetaData | None = None) -> parquet.ParquetFile:
     """Open a Parquet file. `footer` saves parsing that again, which is slow with many groups."""
+    location = storage_path(path)
+    file = location.open("rb", 0) if location.is_remote else path
     return parquet.ParquetFile(
-        Url(path).open(buffering=0) if is_url(path) else path,
-        metadata=footer,
-        pre_buffer=False,
-        page_checksum_verification=True,
+        file, metadata=footer, pre_buffer=False, page_checksum_verification=True
     )
 
 

@@ -20,14 +20,15 @@ from ppa.ops.signal import DecodeHdf5
 from ppa.ops.text import DecodeText, HtmlText
 from ppa.sources.tables.text import TableSyntaxError
 
-FILE_ENDINGS = (
-    *(
-        end
-        for op in (DecodeImage, DecodeAudio, DecodeHdf5, DecodeText, HtmlText)
-        for end in op.endings
-    ),
-    *(".npy", ".npz", ".pt", ".mp4", ".avi", ".m4a", ".dcm"),
-)
+MEDIA_ENDINGS = {
+    "image": DecodeImage.endings,
+    "audio": DecodeAudio.endings,
+    "html": HtmlText.endings,
+    "signal": DecodeHdf5.endings,
+    "text": DecodeText.endings,
+}
+_UNDECODED_ENDINGS = (".npy", ".npz", ".pt", ".mp4", ".avi", ".m4a", ".dcm")
+FILE_ENDINGS = tuple(itertools.chain(*MEDIA_ENDINGS.values(), _UNDECODED_ENDINGS))
 
 _SEPARATORS = "\t;,|"
 """In the order that settles a tie: a comma is the likeliest to be part of a cell."""

@@ -6,20 +6,9 @@ from typing import NamedTuple
 from ppa.errors import InputError
 from ppa.sources.listing import ignored_note
 from ppa.sources.paths.search import find_containers, find_files, pattern_of
-from ppa.sources.tables.table_file import ending_of
+from ppa.sources.tables.table_file import format_of
 from ppa.sources.tables.text import COMPRESSIONS, uncompressed_name
 
-_FORMATS = {
-    ".csv": "CSV",
-    ".tsv": "TSV",
-    ".jsonl": "JSON",
-    ".ndjson": "JSON",
-    ".json": "JSON",
-    ".txt": "text",
-    ".parquet": "Parquet",
-    ".arrow": "Arrow",
-    ".feather": "Arrow",
-}
 _METADATA = (
     "dataset_info.json",
     "dataset_infos.json",
@@ -42,12 +31,8 @@ def _with_compressions(*endings: str) -> tuple[str, ...]:
     return tuple(ending + compression for ending in endings for compression in ("", *COMPRESSIONS))
 
 
-SURE_ENDINGS = (
-    *_with_compressions(".csv", ".tsv", ".jsonl", ".ndjson"),
-    ".parquet",
-    ".arrow",
-    ".feather",
-)
+_COLUMNAR_ENDINGS = (".parquet", ".arrow", ".feather")
+SURE_ENDINGS = _with_compressions(".csv", ".tsv", ".jsonl", ".ndjson") + _COLUMNAR_ENDINGS
 JSON_ENDINGS, TEXT_ENDINGS = _with_compressions(".json"), _with_compressions(".txt")
 """Files with these endings are often no tables, so beside others they are not taken for any."""
 
@@ -69,18 +54,16 @@ def find_tables(path: str) -> FoundTables:
     if not sure and len(every) == 1 and is_named and not maybe:
         return FoundTables(every)  # a file that is named is a table, whatever its ending
     endings = SURE_ENDINGS if sure else JSON_ENDINGS if maybe else SURE_ENDINGS + TEXT_ENDINGS
-    if maybe and all(_FORMATS[ending_of(name)] == "JSON" for name in sure):
+    if maybe and all(format_of(name) == "JSON" for name in sure):
         endings = SURE_ENDINGS + JSON_ENDINGS
     listed = set(every)
     names = find_containers(path, endings, listed.__contains__)
-    if len(kinds := {_FORMATS[ending_of(name)] for name in names}) > 1:
+    if len(kinds := {format_of(name) for name in names}) > 1:
         raise InputError(
             f"{path} holds tables of several kinds ({', '.join(sorted(kinds))}). "
             "Name one file, or a glob."
         )
     # An archive beside the file that was unpacked from it would give every row twice.
-    taken = [
-        it for it in names if uncompressed_name(it) == it or uncompressed_name(it) not in listed
-    ]
+    taken = [it for it in names if (plain := uncompressed_name(it)) == it or plain not in listed]
     left = sorted({*sure, *maybe} - set(taken))
     return FoundTables(taken, ignored_note(len(left), "file", "", "".join(left[:1])))

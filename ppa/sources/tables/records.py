@@ -13,14 +13,13 @@ import pyarrow.compute as pc
 
 from ppa.errors import ReadError
 from ppa.sources.catalog import Positions
-from ppa.sources.file_hashes import changed_error, file_signature, file_version, refuse_if_changed
+from ppa.sources.file_hashes import changed_error, file_signature, file_version
 from ppa.sources.listing import RecordReader
 from ppa.sources.tables import values
 from ppa.sources.tables.arrow_io import open_parquet, read_arrow
 from ppa.sources.tables.json_canonical import JsonCanonicalizer
 from ppa.sources.tables.json_rows import AS_JSON
 from ppa.storage.locations import is_url, storage_path
-from ppa.storage.mapping import memory_map
 
 _CACHE_BYTES, _MOST_OPEN, _FOOTERS, _MOST_MAPPED = 2**30, 16, 64, 2**13
 
@@ -82,8 +81,10 @@ class ListedFile(NamedTuple):
 
     def refuse_if_changed(self) -> None:
         if self.signature is None:
-            refuse_if_changed(self.path, self.version)
-        elif file_signature(self.path) != self.signature:
+            is_same = file_version(self.path) == self.version
+        else:
+            is_same = file_signature(self.path) == self.signature
+        if not is_same:
             raise changed_error(self.path)
 
 
@@ -115,7 +116,7 @@ class RowGroupCache:
         """Its columns, and the memory that they take."""
         columns = list(dict.fromkeys(group.columns.values()))
         if group.number is None:
-            table = read_arrow(memory_map(storage_path(group.file.path)), columns)
+            table = read_arrow(storage_path(group.file.path).memory_map(), columns)
             return table, max(group.bytes, _CACHE_BYTES // _MOST_MAPPED)
         with open_parquet(group.file.path, self._footer(group.file.path)) as file:
             table = file.read_row_group(group.number, columns, use_threads=False)
@@ -163,9 +164,7 @@ class RowGroupCellReader(RecordReader):
         for file in {self.row_groups[number].file for number in places}:
             if not is_url(file.path):
                 file.refuse_if_changed()
-        fields: dict[str, list[Any]] = {
-            it: [None] * len(positions) for it in self.row_groups[0].columns
-        }
+        fields = {it: list[Any]([None] * len(positions)) for it in self.row_groups[0].columns}
         for number, wanted in places.items():
             group, table = self.row_groups[number], self._cache.get(number)
             folder = os.path.dirname(group.file.path)

@@ -19,10 +19,11 @@ from ppa.sources.tables.records import ListedFile, RowGroup
 from ppa.sources.tables.text import DuckDbParser, TableSyntaxError, read_text, uncompressed_name
 from ppa.sources.tables.values import cell_value, is_media_type, saved_value
 from ppa.storage.locations import is_url, storage_path
-from ppa.storage.mapping import memory_map
 from ppa.units import format_count
 
-_ARROW, _JSON = (".arrow", ".feather"), (".json", ".jsonl", ".ndjson")
+_FORMATS = {".csv": "CSV", ".tsv": "TSV", ".parquet": "Parquet"}
+_FORMATS |= dict.fromkeys((".arrow", ".feather"), "Arrow")
+_FORMATS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON")
 _MOST_SUGGESTED = 256
 _NAME_THE_COLUMNS = "If the table has no header row, name its columns, as in header: [file, label]."
 
@@ -197,7 +198,7 @@ class ArrowTableFile(ColumnarFile):
     """An Arrow file, as Feather or Hugging Face saves it."""
 
     def __init__(self, path: str, main: str | None) -> None:
-        listed, self._data = ListedFile.at(path), memory_map(storage_path(path))
+        listed, self._data = ListedFile.at(path), storage_path(path).memory_map()
         super().__init__(listed, arrow_schema(self._data))
         self._rows = len(self.column(main or self.names[0])) if self.names else 0
 
@@ -213,9 +214,8 @@ class ArrowTableFile(ColumnarFile):
         buffers = (
             it for column in table.columns for chunk in column.chunks for it in chunk.buffers()
         )
-        size = sum(
-            it.size for it in buffers if it and (is_url(self.path) or it.address not in mapped)
-        )
+        is_copy = is_url(self.path)
+        size = sum(it.size for it in buffers if it and (is_copy or it.address not in mapped))
         names_files = bool(self._media(table.column_names))
         return [RowGroup(self._file, None, len(self), size, by_field, names_files)]
 
@@ -231,21 +231,21 @@ def naming_table_errors(path: str) -> Iterator[None]:
         raise InputError(f"{path} can't be read as a table: {error}. Correct it.") from None
 
 
-def is_delimited(path: str) -> bool:
-    """Whether it is read as CSV, TSV or a text manifest, as a file of any unknown ending is."""
-    return ending_of(path) not in (".parquet", *_ARROW, *_JSON)
+def format_of(path: str) -> str:
+    """The name of a file's format. One of any unknown ending is "text", and is read as CSV is."""
+    return _FORMATS.get(ending_of(path), "text")
 
 
 def open_table_file(
     path: str, parser: DuckDbParser, main: str | None = None, dialect: CsvDialect | None = None
 ) -> TableFile:
     """Open a table by its ending. `main` is a column that it must have, which shows its header."""
-    ending, dialect = ending_of(path), dialect or CsvDialect()
+    kind, dialect = format_of(path), dialect or CsvDialect()
     with naming_table_errors(path):
-        if ending == ".parquet":
+        if kind == "Parquet":
             return ParquetTableFile(path)
-        if ending in _ARROW:
+        if kind == "Arrow":
             return ArrowTableFile(path, main)
-        if ending in _JSON:
+        if kind == "JSON":
             return JsonTableFile(path, dialect.encoding, parser)
         return CsvFile(path, main, dialect, parser)

@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from ppa.errors import InputError, ReadError, os_error_text
-from ppa.storage.locations import descriptor_path, storage_path
+from ppa.storage.locations import storage_path
+from ppa.storage.url import descriptor_path
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
