@@ -44,7 +44,7 @@ class RunWriter:
 
     def save(self, name: str, options: object, status: Any = "finished", **tables: _Rows) -> None:
         """Save the run's own row, and add the given rows to their tables."""
-        about = dict(self._about, elapsed_s=time.monotonic() - self._started, status=status)
+        about: Row = dict(self._about, elapsed_s=time.monotonic() - self._started, status=status)
         run = BaseRunRecord(name=name, options=json.dumps(options), cpus=usable_cpus(), **about)
         own = {"run_id": self.run_id}
         added = [(table, own | dict(row)) for table, rows in tables.items() for row in rows]
