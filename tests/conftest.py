@@ -181,6 +181,7 @@ def s3(_s3_servers, monkeypatch):
     client, server, proxy = _s3_servers
     client.create_bucket(Bucket=(bucket := uuid.uuid4().hex))
     monkeypatch.setenv("AWS_ENDPOINT_URL", proxy)
+    monkeypatch.setattr("ppa.storage.client._FIRST_BACKOFF_S", 0.005)
     servers.behave(proxy)
     return SimpleNamespace(
         url=f"s3://{bucket}", bucket=bucket, client=client, server=server,

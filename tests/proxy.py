@@ -26,6 +26,8 @@ def passed_on(headers):
 
 
 class Proxy:
+    """Relays requests to a server, with the delays and faults of its current rules."""
+
     def __init__(self, upstream, session):
         self.upstream, self.session, self.rules = upstream, session, PLAIN
         self.counts, self.random, self.free_at = Counter(), random.Random(0), 0.0
@@ -74,9 +76,13 @@ class Proxy:
             await self.over_the_link(min(SLICE, len(body)))
         url, headers = URL(self.upstream + request.raw_path, encoded=True), request.headers
         async with self.session.request(
-            request.method, url, headers=passed_on(headers), data=body or None,
-            allow_redirects=False, skip_auto_headers=["Content-Type"],
-        ) as reply:  # fmt: skip
+            request.method,
+            url,
+            headers=passed_on(headers),
+            data=body or None,
+            allow_redirects=False,
+            skip_auto_headers=["Content-Type"],
+        ) as reply:
             data = await reply.read()
         if reply.status == 404 and self.rules["allowed"]:  # only who may list it all is told that
             return web.Response(status=403, text="<Error><Code>AccessDenied</Code></Error>")

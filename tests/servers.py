@@ -68,9 +68,12 @@ def isolate():
 def serving(*arguments, cwd=None, **environment):
     """A Python program that prints its port, and ends when its input does. Gives its URL."""
     with subprocess.Popen(
-        [sys.executable, *arguments], cwd=cwd, env=os.environ | environment,
-        stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-    ) as server:  # fmt: skip
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env=os.environ | environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as server:
         yield f"http://127.0.0.1:{int(server.stdout.readline())}"
 
 
@@ -103,9 +106,12 @@ def s3_client(endpoint):
     import botocore.session
 
     return botocore.session.Session().create_client(
-        "s3", "us-east-1", endpoint_url=endpoint,
-        aws_access_key_id=DUMMIES["AWS_ACCESS_KEY_ID"], aws_secret_access_key=SECRET,
-    )  # fmt: skip
+        "s3",
+        "us-east-1",
+        endpoint_url=endpoint,
+        aws_access_key_id=DUMMIES["AWS_ACCESS_KEY_ID"],
+        aws_secret_access_key=SECRET,
+    )
 
 
 def upload(client, folder, url):

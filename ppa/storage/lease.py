@@ -1,4 +1,4 @@
-"""Taking turns at a folder of objects, where nothing can be locked.
+"""A lock on a prefix of an object store, which has no locks of its own.
 
 Whoever wants a turn writes a claim and then lists the claims. The turn is theirs if they see no
 other, which two can't both do. A holder keeps rewriting its claim, so one that stays the same for
@@ -27,8 +27,8 @@ CLAIMS_FOLDER = ".ppa-claims"
 RENEW_S, EXPIRY_S = 4.0, 40.0
 
 
-def _machine() -> str:
-    """The same for those who see the same process numbers."""
+def _machine_id() -> str:
+    """An id that is equal for processes that see the same process ids."""
     marks = [platform.node()]
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         marks += [file.read(), os.readlink("/proc/self/ns/pid")]
@@ -37,19 +37,21 @@ def _machine() -> str:
 
 def _has_ended(claim: str) -> bool:
     machine, _, process = claim.rpartition("-")[0].partition("-")
-    return machine == _machine() and not psutil.pid_exists(int(process))
+    return machine == _machine_id() and not psutil.pid_exists(int(process))
 
 
 class ObjectLease:
+    """The `FolderLock` of a prefix at a URL: a claim object that its holder keeps renewing."""
+
     def __init__(self, folder: "Url") -> None:
         self._folder, self._claims = folder, folder / CLAIMS_FOLDER
-        self._own = self._claims / f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
+        self._own = self._claims / f"{_machine_id()}-{os.getpid()}-{uuid.uuid4().hex}"
         self._seen: dict[str, tuple[ObjectStatus, float]] = {}
         self._renewed = False
         """Whether another's claim has been seen to change."""
 
-    def _others(self) -> list[str]:
-        """The claims that may be alive. Dead ones are removed."""
+    def _live_claims(self) -> list[str]:
+        """List others' claims that may be alive, and remove the dead ones."""
         alive = []
         for name, status in self._claims.find().items():
             was, since = self._seen.get(name, (status, time.monotonic()))
@@ -63,11 +65,11 @@ class ObjectLease:
                 alive.append(name)
         return alive
 
-    def _take(self, wait: bool) -> bool:
+    def _acquire(self, wait: bool) -> bool:
         while wait or not self._renewed:
-            if not self._others():
+            if not self._live_claims():
                 self._own.write_bytes(uuid.uuid4().bytes)
-                if not self._others():
+                if not self._live_claims():
                     return True
                 self._own.unlink()
             time.sleep(random.SystemRandom().uniform(0.1, RENEW_S / 4))
@@ -82,8 +84,8 @@ class ObjectLease:
 
     @contextlib.contextmanager
     def held(self, *, wait: bool) -> Iterator[bool]:
-        """Whether it was had. Without `wait`, it waits only to tell if the holder is alive."""
-        if not self._take(wait):
+        """Without `wait`, it still waits long enough to tell if the holder is alive."""
+        if not self._acquire(wait):
             yield False
             return
         ended = threading.Event()
@@ -97,7 +99,6 @@ class ObjectLease:
                 self._own.unlink()
 
     def confirm(self) -> None:
-        """Before anything that only the holder may do."""
         if self._own.name not in (claims := self._claims.find()) or len(claims) > 1:
             time.sleep(RENEW_S / 2)  # one who has only asked for a turn withdraws at once
             if list(self._claims.find()) != [self._own.name]:

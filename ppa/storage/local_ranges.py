@@ -25,7 +25,7 @@ MAX_OPEN = 128
 DIRECT_IO_ALIGNMENT = 4096
 """Reads past the page cache start and end at multiples of this, in the file and in memory."""
 
-_PAST_CACHE = getattr(os, "O_DIRECT", 0)
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
 _ANNOUNCE_BYTES = 256 * 1024  # Linux reads ahead no more than its largest request for one call
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC
 _INT, _LONG = types.int32, types.int64
@@ -37,7 +37,7 @@ _fadvise = types.ExternalFunction("posix_fadvise", _INT(_INT, _LONG, _LONG, _INT
 
 
 class RangeReader(Protocol):
-    """Numbered files on some storage."""
+    """Reads many byte ranges at a time from a numbered list of files or objects."""
 
     def announce(self, extents: Extents) -> None:
         """Start fetching ranges that will soon be read, without waiting for them."""
@@ -56,13 +56,13 @@ class RangeReader(Protocol):
 
 
 @subroutine
-def _borrow(handles: Int64Array, file: int) -> int:
+def _descriptor(handles: Int64Array, file: int) -> int:
     descriptor, path, flags = handles[file]
     return int(descriptor) if descriptor >= 0 else int(_open(path, flags))
 
 
 @subroutine
-def _give_back(handles: Int64Array, file: int, descriptor: int) -> None:
+def _release(handles: Int64Array, file: int, descriptor: int) -> None:
     if handles[file, 0] < 0 <= descriptor:
         _close(descriptor)
 
@@ -70,27 +70,27 @@ def _give_back(handles: Int64Array, file: int, descriptor: int) -> None:
 @kernel
 def _measure(handles: Int64Array, sizes: Int64Array) -> None:
     for file in range(len(handles)):
-        descriptor = _borrow(handles, file)
+        descriptor = _descriptor(handles, file)
         sizes[file] = _lseek(descriptor, 0, os.SEEK_END)
-        _give_back(handles, file, descriptor)
+        _release(handles, file, descriptor)
 
 
 @kernel
 def _advise(handles: Int64Array, extents: Extents, advice: int, piece: int) -> None:
     for row in range(len(extents)):
         file, offset, length = extents[row]
-        descriptor = _borrow(handles, file)
+        descriptor = _descriptor(handles, file)
         for done in range(0, length, piece):
             _fadvise(descriptor, offset + done, min(piece, length - done), advice)
-        _give_back(handles, file, descriptor)
+        _release(handles, file, descriptor)
 
 
 @subroutine
 def read_range(handles: Int64Array, file: int, offset: int, length: int, address: int) -> bool:
-    """Whether all of it came."""
-    descriptor = _borrow(handles, file)
+    """Read one range to a memory address, from a kernel. Returns whether all of it came."""
+    descriptor = _descriptor(handles, file)
     got = _pread(descriptor, address, length, offset)
-    _give_back(handles, file, descriptor)
+    _release(handles, file, descriptor)
     return bool(got == length)
 
 
@@ -109,10 +109,10 @@ def _read_blocks(handles: Int64Array, extents: Extents, addresses: Int64Array) -
     """As `_read`, but with the rest of each range's first and last block."""
     for row in range(len(extents)):
         file, offset, length = extents[row]
-        descriptor, before = _borrow(handles, file), offset % DIRECT_IO_ALIGNMENT
+        descriptor, before = _descriptor(handles, file), offset % DIRECT_IO_ALIGNMENT
         whole = (before + length + DIRECT_IO_ALIGNMENT - 1) & -DIRECT_IO_ALIGNMENT
         got = _pread(descriptor, addresses[row] - before, whole, offset - before)
-        _give_back(handles, file, descriptor)
+        _release(handles, file, descriptor)
         if got < before + length:
             return row
     return len(extents)
@@ -126,9 +126,9 @@ def direct_io_starts(extents: Extents) -> tuple[Int64Array, int]:
 
 
 def supports_direct_io(path: str | os.PathLike[str]) -> bool:
-    """Whether the system and the file system can."""
-    with contextlib.suppress(OSError), open(os.open(path, _FLAGS | _PAST_CACHE), "rb", 0) as file:
-        return bool(_PAST_CACHE and file.readinto(mmap.mmap(-1, DIRECT_IO_ALIGNMENT)))
+    """Whether this file can be read with O_DIRECT, past the page cache."""
+    with contextlib.suppress(OSError), open(os.open(path, _FLAGS | _O_DIRECT), "rb", 0) as file:
+        return bool(_O_DIRECT and file.readinto(mmap.mmap(-1, DIRECT_IO_ALIGNMENT)))
     return False
 
 
@@ -138,7 +138,10 @@ def _close_all(descriptors: list[int]) -> None:
 
 
 class LocalRangeReader:
-    """Uses `pread`, not `mmap`: as fast here, and a truncated file is an error, not a crash."""
+    """The `RangeReader` of local files.
+
+    It uses `pread`, not `mmap`: as fast here, and a truncated file is an error, not a crash.
+    """
 
     def __init__(
         self, paths: Sequence[str], *, keep_open: int = MAX_OPEN, cached: int | None = None
@@ -150,7 +153,7 @@ class LocalRangeReader:
         lengths = np.array([len(name) for name in encoded], np.int64)
         # A row for each file: its descriptor or -1, the address of its name, and its flags.
         self._handles = np.full((len(paths), 3), (-1, 0, _FLAGS), np.int64)
-        self._handles[len(paths) if cached is None else cached :, 2] |= _PAST_CACHE
+        self._handles[len(paths) if cached is None else cached :, 2] |= _O_DIRECT
         self._handles[:, 1] = self._names.ctypes.data + lengths.cumsum() - lengths
         if keep_open:
             opened: list[int] = []

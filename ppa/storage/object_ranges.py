@@ -26,37 +26,42 @@ def fetch_range(
 
 
 class ObjectRangeReader:
-    """It holds what was announced for as long as it lives, so a request makes its own."""
+    """The `RangeReader` of objects at URLs, which sends one request for each range.
+
+    It holds what was announced for as long as it lives, so each batch's read makes its own.
+    """
 
     def __init__(self, urls: Sequence[str], readers: ReadThreadPool, whole: bool = False) -> None:
         """With `whole`, each range is all of its object."""
         self._urls, self._readers, self._whole = urls, readers, whole
-        self._coming: dict[Extent, tuple[Future[Any], int]] = {}
+        self._pending: dict[Extent, tuple[Future[Any], int]] = {}
 
     def expect(self, extents: Extents, block: Future[FetchedBytes], offset: int) -> None:
-        """These ranges lie in a block that is on its way, and that starts at `offset`."""
-        self._coming |= {tuple(extent): (block, offset) for extent in extents.tolist()}
+        """Take these ranges from a block that is being fetched, and that starts at `offset`."""
+        self._pending |= {tuple(extent): (block, offset) for extent in extents.tolist()}
 
-    def _fetched(self, extents: Extents) -> dict[Extent, tuple[Future[Any], int]]:
+    def _start_missing(self, extents: Extents) -> dict[Extent, tuple[Future[Any], int]]:
         started = {}
         for file, offset, length in map(tuple, extents.tolist()):
-            if length and (extent := (file, offset, length)) not in self._coming:
+            if length and (extent := (file, offset, length)) not in self._pending:
                 url = Url(self._urls[file])
                 read = functools.partial(fetch_range, url, offset, length, whole=self._whole)
                 started[extent] = self._readers.submit(read, length), offset
         return started
 
     def announce(self, extents: Extents) -> None:
-        self._coming |= self._fetched(extents)
+        self._pending |= self._start_missing(extents)
 
     def forget(self, extents: Extents) -> None:
         """Nothing is cached."""
 
     def read(self, extents: Extents, buffer: ByteArray, starts: Int64Array) -> None:
-        late = self._fetched(extents)
+        late = self._start_missing(extents)
         for (file, offset, length), start in zip(extents.tolist(), starts.tolist(), strict=True):
             if length:
-                reply, base = late.get((file, offset, length)) or self._coming[file, offset, length]
+                reply, base = (
+                    late.get((file, offset, length)) or self._pending[file, offset, length]
+                )
                 data = np.frombuffer(reply.result(), np.uint8, length, offset - base)
                 buffer[start : start + length] = data
 

@@ -12,14 +12,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 SMALL_READS_IN_FLIGHT, LARGE_READS_IN_FLIGHT = 32, 8
-"""In flight. A few large ones fill a link, and more would only all arrive late together."""
+"""A few large reads fill a link, and more would only all arrive late together."""
 LARGE_READ_BYTES = 2**20
 
 
 def threaded_map(
     work: Callable[[T], R], items: Iterable[T], threads: int
 ) -> Generator[R, None, None]:
-    """As `map`, with that many items in hand at a time."""
+    """`map` on a pool of threads, in order, and at most twice `threads` items ahead."""
     pool, pending = ThreadPoolExecutor(threads, "ppa-reader"), deque[Future[R]]()
     try:
         for item in items:
@@ -33,53 +33,53 @@ def threaded_map(
 
 
 class _ProcessThreads:
-    """What lasts until the readers are stopped."""
+    """One process's threads and stop signal, which last until the pool is stopped."""
 
     def __init__(self) -> None:
-        self.owner, self.stop = os.getpid(), Future[None]()
-        self.pools = [
-            ThreadPoolExecutor(n, "ppa-reader")
-            for n in (SMALL_READS_IN_FLIGHT, LARGE_READS_IN_FLIGHT)
-        ]
+        self.stop = Future[None]()
+        sizes = SMALL_READS_IN_FLIGHT, LARGE_READS_IN_FLIGHT
+        self.pools = [ThreadPoolExecutor(size, "ppa-reader") for size in sizes]
         self.kept: dict[object, Any] = {}
 
 
 class ReadThreadPool:
-    """A dataset's. Threads start on first use, in each process."""
+    """The threads that fetch one dataset's objects. They start on first use, in each process."""
 
     def __init__(self) -> None:
-        self._shifts: dict[int, _ProcessThreads] = {}
+        self._by_process: dict[int, _ProcessThreads] = {}
         self._passes = list[None]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadThreadPool, ()
 
-    def _shift(self) -> _ProcessThreads:
-        return self._shifts.get(os.getpid()) or self._shifts.setdefault(
-            os.getpid(), _ProcessThreads()
+    def _threads(self) -> _ProcessThreads:
+        process = os.getpid()
+        return self._by_process.get(process) or self._by_process.setdefault(
+            process, _ProcessThreads()
         )
 
     def submit(self, fetch: Callable[[Future[None]], R], size: int) -> Future[R]:
-        """`fetch` is given the signal to stop."""
-        shift = self._shift()
-        return shift.pools[size >= LARGE_READ_BYTES].submit(fetch, shift.stop)
+        """Start a read of `size` bytes. `fetch` is given a future that finishes to cancel it."""
+        threads = self._threads()
+        return threads.pools[size >= LARGE_READ_BYTES].submit(fetch, threads.stop)
 
     def kept(self, key: object, make: Callable[[], R]) -> R:
-        """For what refers to reads, and so must go when they are stopped."""
-        kept = self._shift().kept
+        """Get or make a value that refers to reads, and so is dropped when they are stopped."""
+        kept = self._threads().kept
         made: R = kept[key] if key in kept else kept.setdefault(key, make())
         return made
 
     def stop(self) -> None:
         """Give up every read, unless some pass still needs them."""
-        if not self._passes and (shift := self._shifts.pop(os.getpid(), None)):
-            shift.stop.set_result(None)
+        if not self._passes and (threads := self._by_process.pop(os.getpid(), None)):
+            threads.stop.set_result(None)
             own = threading.current_thread().name.startswith("ppa-reader")
-            for pool in shift.pools:
+            for pool in threads.pools:
                 pool.shutdown(wait=not own, cancel_futures=True)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
+        """Mark a pass over the dataset, during which `stop` does nothing."""
         self._passes.append(None)
         try:
             yield

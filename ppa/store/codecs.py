@@ -10,7 +10,7 @@ _LEVELS = {"lz4": None, "zstd": 1, "gzip": 1}
 
 
 class Codec:
-    """Releases the GIL while it works. One thread at a time may use it."""
+    """A compressor of single values, by name. It releases the GIL. Not thread-safe."""
 
     def __init__(self, name: str) -> None:
         self._codec = None if name == "none" else pa.Codec(name, _LEVELS[name])

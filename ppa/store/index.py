@@ -49,7 +49,7 @@ def index_schema(key_type: pa.DataType, labelled: bool, fields: Iterable[str]) -
 
 
 def write_index(folder: Location, schema: pa.Schema, pieces: Iterable[dict[str, Any]]) -> Location:
-    """A piece has the columns of one shard. Those that it lacks are null."""
+    """Write the index from one dict of columns for each shard. Missing columns are null."""
 
     def batch(piece: dict[str, Any]) -> pa.RecordBatch:
         rows = len(piece[ID_COLUMN])
@@ -78,7 +78,7 @@ def agrees_with_index(manifest: Manifest, index: pa.Table) -> bool:
 
 
 class _NarrowArray:
-    """Filled piece by piece, in the narrowest type that holds all its numbers."""
+    """A 2-D integer array, filled piece by piece, in the narrowest type that holds its numbers."""
 
     def __init__(self, rows: int) -> None:
         self.array: NDArray[Any] = np.zeros((rows, 0), np.int8)
@@ -97,6 +97,8 @@ class _NarrowArray:
 
 @dataclass(frozen=True)
 class FieldIndex:
+    """One field's columns of the index: each value's byte range, layout and checksum."""
+
     extents: NDArray[Any]
     layout: ValueLayout
     checksums: NDArray[np.uint64] | None
@@ -107,7 +109,7 @@ class FieldIndex:
 
 @dataclass(frozen=True)
 class StoreIndex:
-    """The columns that loading needs, in about 40 bytes a sample."""
+    """The columns of a store's index that loading needs, in memory, at about 40 bytes a sample."""
 
     ids: NDArray[np.uint64]
     positions: NDArray[Any]
@@ -125,7 +127,7 @@ class StoreIndex:
             for field in fields_of(piece.schema):
                 names = ("shard", f"{field}.offset", f"{field}.length")
                 tables[field, "extents"].add(np.stack([_integers(piece[n]) for n in names], axis=1))
-                tables[field, "layout"].add(_layout(piece, field, dtypes[field]))
+                tables[field, "layout"].add(_layout_table(piece, field, dtypes[field]))
                 if checksums:
                     tables[field, "sums"].add(piece[f"{field}.checksum"].fill_null(0))
         pa.default_memory_pool().release_unused()
@@ -144,7 +146,7 @@ class StoreIndex:
         return cls(column(ID_COLUMN), column("position"), column("part"), column("label"), fields)
 
 
-def _layout(piece: pa.RecordBatch, field: str, codes: dict[str, int]) -> Int64Array:
+def _layout_table(piece: pa.RecordBatch, field: str, codes: dict[str, int]) -> Int64Array:
     dtypes = pc.dictionary_encode(piece[f"{field}.dtype"].fill_null("bytes"))
     names, which = dtypes.dictionary.to_pylist(), _integers(dtypes.indices)
     shapes = piece[f"{field}.shape"]

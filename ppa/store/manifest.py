@@ -32,10 +32,14 @@ def _checksum(data: dict[str, Any]) -> str:
 
 
 class _FrozenModel(BaseModel):
+    """The immutable base of the manifest and its entries."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class StoreFile(_FrozenModel):
+    """The name and size of one of a store's files."""
+
     name: str
     bytes: int
 
@@ -56,12 +60,16 @@ class StorePart(_FrozenModel):
 
 
 class RejectedSample(_FrozenModel):
+    """A source sample that the build left out, because a stage failed on it."""
+
     key: str
     stage: str
     reason: str
 
 
 class Manifest(_FrozenModel):
+    """The contents of manifest.json: a store's files, and the pipeline that made them."""
+
     format: str = FORMAT
     version: int = VERSION
     pipeline: dict[str, Any]
@@ -82,7 +90,7 @@ class Manifest(_FrozenModel):
 
     @property
     def shards(self) -> list[StoreFile]:
-        """In the order by which the index numbers them."""
+        """All parts' shards, in the order by which the index numbers them."""
         return [shard for part in self.parts for shard in part.shards]
 
     @property
@@ -91,7 +99,7 @@ class Manifest(_FrozenModel):
 
     @property
     def offline_stages(self) -> int:
-        """Of the part that has the most. −1 if every sample stays in the source."""
+        """The most stages that any part ran offline. −1 if every sample stays in the source."""
         return max(len(part.recipe) - 1 if part.shards else -1 for part in self.parts)
 
     def chosen_strategy(self) -> Strategy:

@@ -1,4 +1,4 @@
-"""Many values in one buffer."""
+"""Many values in one buffer, with a table of their dtypes and shapes."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,7 +46,7 @@ class ValueLayout:
 
 @dataclass(frozen=True)
 class PackedValues:
-    """Kernels walk it by address, with no Python for each value."""
+    """Many values' bytes in one buffer, which kernels walk with no Python for each value."""
 
     buffer: ByteArray
     starts: Int64Array

@@ -1,7 +1,7 @@
-"""What finished shards hold, and where their values lie.
+"""Reading a finished shard's rows, and the byte ranges of their values.
 
-A file is mapped. An object would have to be fetched whole, so its rows are also kept beside it,
-without their values.
+A local shard is mapped. An object would have to be fetched whole, so its rows are also kept beside
+it, without their values, in a `.rows` file.
 """
 
 import contextlib
@@ -26,12 +26,12 @@ def fields_of(schema: pa.Schema) -> list[str]:
 
 
 def map_arrow_file(path: Location) -> tuple[pa.Table, int]:
-    """The file's rows, and the address at which it lies."""
+    """Map an Arrow file. Returns its table, and the address of its first byte."""
     data = storage_path(path).memory_map()
     return pa.ipc.open_file(data).read_all(), data.address
 
 
-def _located(path: Location) -> pa.Table:
+def _scan_value_ranges(path: Location) -> pa.Table:
     table, address = map_arrow_file(path)
     for field in fields_of(table.schema):
         offsets, lengths = [], []
@@ -54,7 +54,7 @@ def rows_file_of(shard: Location) -> Location:
 
 
 def write_rows_file(copy: Path, shard: Location) -> None:
-    table, sink = _located(copy), pa.BufferOutputStream()
+    table, sink = _scan_value_ranges(copy), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     data = sink.getvalue().to_pybytes()
@@ -62,19 +62,19 @@ def write_rows_file(copy: Path, shard: Location) -> None:
 
 
 def read_value_ranges(shard: Location) -> pa.Table:
-    """Its rows, with each value replaced by its offset and length."""
+    """A shard's rows, with each value replaced by its offset and length."""
     if is_url(shard):
         with contextlib.suppress(FileNotFoundError):  # as when a store was copied there
             if has_valid_checksum(data := rows_file_of(shard).read_bytes()):
                 return pa.ipc.open_stream(data[:-CHECKSUM_BYTES]).read_all()
-    return _located(shard)
+    return _scan_value_ranges(shard)
 
 
 def read_shard_metadata(shard: Location) -> pa.Table:
-    """At least its schema and the columns that are not values, by the quickest way."""
+    """A shard's schema and at least the columns that are not values, read the quickest way."""
     return read_value_ranges(shard) if is_url(shard) else map_arrow_file(shard)[0]
 
 
-def map_files(look: Callable[[Location], R], paths: Sequence[Location]) -> Iterable[R]:
-    """In order. Objects are looked at several at a time."""
-    return storage_path(paths[0]).map_reads(look, paths, large=True) if paths else ()
+def map_files(read: Callable[[Location], R], paths: Sequence[Location]) -> Iterable[R]:
+    """`map` over files that lie on one storage. Objects are read several at a time."""
+    return storage_path(paths[0]).map_reads(read, paths, large=True) if paths else ()

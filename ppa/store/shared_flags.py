@@ -13,7 +13,7 @@ _TOKEN_BYTES = 16
 
 
 class SharedFlags:
-    """Flags that start false, and are only ever set, so that they need no lock.
+    """Booleans in shared memory, which start false and are only ever set, so they need no lock.
 
     A fork inherits the mapping, and a spawned process opens the same unnamed file through /proc.
     Where it can't, it gets flags of its own.
@@ -22,14 +22,14 @@ class SharedFlags:
     def __init__(self, count: int, path: str = "", token: bytes = b"") -> None:
         """`path` and `token` are those of the flags to share, when unpickling."""
         self._path, size = "", _TOKEN_BYTES + count
-        memory = self._joined(path, token, size) or self._created(size)
+        memory = self._attach(path, token, size) or self._create(size)
         self._token = memory[:_TOKEN_BYTES]
         self.array = np.frombuffer(memory, np.bool_, count, _TOKEN_BYTES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedFlags, (len(self.array), self._path, self._token)
 
-    def _joined(self, path: str, token: bytes, size: int) -> mmap.mmap | None:
+    def _attach(self, path: str, token: bytes, size: int) -> mmap.mmap | None:
         with contextlib.suppress(OSError):
             # The owner may have ended, and its number have gone to another process.
             if os.path.getsize(path) == size:
@@ -39,7 +39,7 @@ class SharedFlags:
                         return mmap.mmap(file.fileno(), size)
         return None
 
-    def _created(self, size: int) -> mmap.mmap:
+    def _create(self, size: int) -> mmap.mmap:
         try:
             file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, file.close).atexit = False

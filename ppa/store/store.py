@@ -34,7 +34,6 @@ Allocator = Callable[[int], ByteArray]
 
 _MISMATCH = "does not match its checksum"
 _REBUILT = "has been built again since it was opened. Open it again, or make a new loader."
-_CHECK_BYTES = 4 * 2**20
 _REPAIR = "Restore it, or run `ppa verify --repair`."
 
 
@@ -44,7 +43,7 @@ def allocate_bytes(size: int) -> ByteArray:
 
 @dataclass(frozen=True)
 class UnreadValues:
-    """Values that are still in their files, as they are."""
+    """Uncompressed values that have not been read yet, so that a kernel can read just a part."""
 
     files: RangeReader
     extents: Extents
@@ -55,6 +54,7 @@ class UnreadValues:
 
 
 def file_fault(folder: Location, file: StoreFile, *, thorough: bool) -> str | None:
+    """Say what is wrong with a store's file, if anything. `thorough` also hashes it."""
     path = folder / file.name
     try:
         if (size := path.stat().st_size) != file.bytes:
@@ -67,7 +67,7 @@ def file_fault(folder: Location, file: StoreFile, *, thorough: bool) -> str | No
 
 
 def missing_or_resized(folder: Location, files: Sequence[StoreFile]) -> dict[str, str]:
-    """Those that show without reading the files."""
+    """The faults that show without reading the files, by file name."""
     if isinstance(folder, Url):
         found = folder.statuses([file.name for file in files])
         files = [it for it in files if it.name not in found or found[it.name].st_size != it.bytes]
@@ -88,19 +88,15 @@ class Store:
             faults = {index: _MISMATCH}
         for name, fault in faults.items():
             raise StoreError(f"{self.path / name} {fault}. {_REPAIR}")
-        if self.manifest.version == 1:
-            self._refuse_if_miscounted()
+        # A manifest of format 1 has no checksum, so it is compared with the index.
+        if self.manifest.version == 1 and not agrees_with_index(self.manifest, self.rows):
+            raise damaged_manifest_error(self.path)
         fields = {field for part in self.manifest.parts for field in part.fields if verify}
         self._field_numbers = {field: number for number, field in enumerate(sorted(fields))}
         self._checked = SharedFlags(len(fields) * len(self))
 
-    def _refuse_if_miscounted(self) -> None:
-        """A manifest of format 1 has no checksum, so it is held against the index."""
-        if not agrees_with_index(self.manifest, self.rows):
-            raise damaged_manifest_error(self.path)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self.path, self._verify, self.manifest.index.name, self._checked)
+        return _reopen, (self.path, self._verify, self.manifest.index.name, self._checked)
 
     def __len__(self) -> int:
         return self.manifest.samples
@@ -170,13 +166,12 @@ class Store:
                 raise StoreError(f"{self.path} {_REBUILT}") from None
             if isinstance(error, ReadError):
                 raise
-            raise ReadError(
-                f"{self.path} can't be read: {os_error_text(error)}. {_REPAIR}"
-            ) from None
+            reason = os_error_text(error)
+            raise ReadError(f"{self.path} can't be read: {reason}. {_REPAIR}") from None
 
     @functools.cached_property
     def source_order(self) -> Int64Array:
-        """The index's rows. Those that one source sample gave are already in their order."""
+        """The index's row numbers, sorted by source position. Ties are already in order."""
         return np.argsort(self.index.positions, kind="stable")
 
     @functools.cached_property
@@ -185,13 +180,10 @@ class Store:
 
     @functools.cached_property
     def files(self) -> RangeReader:
-        paths = self.shard_paths
         with self._unless_replaced():
-            return (
-                ObjectRangeReader(paths, ReadThreadPool())
-                if self.is_remote
-                else LocalRangeReader(paths)
-            )
+            if self.is_remote:
+                return ObjectRangeReader(self.shard_paths, ReadThreadPool())
+            return LocalRangeReader(self.shard_paths)
 
     @functools.cached_property
     def blocks(self) -> tuple[Int64Array, Extents]:
@@ -214,21 +206,12 @@ class Store:
         first = self._field_numbers[field] * len(self)
         return self._checked.array[first : first + len(self)]
 
-    def check_all(self) -> None:
-        """Read and check every value now, as a first epoch would."""
-        for number, part in enumerate(self.manifest.parts if self._verify else ()):
-            rows = np.flatnonzero(self.index.parts == number)
-            for field in part.fields:
-                ends = self.index.fields[field].extents_of(rows)[:, 2].cumsum()
-                for some in np.split(rows, np.flatnonzero(np.diff(ends // _CHECK_BYTES)) + 1):
-                    self.read(field, some, part.codec, allocate_bytes)
-
     def trust(self) -> None:
         """Count every value as checked, so that reads cost what they do after a first epoch."""
         self._checked.array[:] = True
 
     def leave(self, field: str, rows: Int64Array, codec: str) -> UnreadValues | None:
-        """None if the values have to be read whole, to be decompressed or checked."""
+        """Defer reading these values. None if they must be read now, to decompress or check."""
         index = self.index.fields[field]
         if codec != "none" or (self._verify and not self._checked_rows(field)[rows].all()):
             return None
@@ -242,7 +225,7 @@ class Store:
         allocate: Allocator,
         files: RangeReader | None = None,
     ) -> PackedValues:
-        """These rows' values, decompressed, in memory from `allocate`."""
+        """Read these rows' values, decompressed, into memory from `allocate`."""
         extents, files = self.index.fields[field].extents_of(rows), files or self.files
         lengths = ValueLayout.of_bytes(extents[:, 2])
         with self._unless_replaced():
@@ -254,7 +237,7 @@ class Store:
     def unpack(
         self, field: str, rows: Int64Array, codec: str, stored: PackedValues, allocate: Allocator
     ) -> PackedValues:
-        """The same, from their bytes as they are stored."""
+        """Check and decompress these rows' values, from their bytes as they are stored."""
         index = self.index.fields[field]
         extents, layout = index.extents_of(rows), index.layout.take(rows)
         if self._verify:
@@ -291,8 +274,8 @@ class Store:
         )
 
 
-def _reopened(path: Location, verify: bool, index: str, checked: SharedFlags) -> Store:
-    """In another process, which was also sent the old index's labels and rows."""
+def _reopen(path: Location, verify: bool, index: str, checked: SharedFlags) -> Store:
+    """Unpickle a store. Its index must be the same, since its labels and rows were sent too."""
     if (store := Store(path, verify)).manifest.index.name != index:
         raise StoreError(f"{path} {_REBUILT}")
     store._checked = checked
@@ -307,6 +290,7 @@ def _check_lengths(extents: Extents, layout: ValueLayout) -> None:
 def read_packed(
     files: RangeReader, extents: Extents, layout: ValueLayout, allocate: Allocator
 ) -> PackedValues:
+    """Read byte ranges into one new buffer."""
     _check_lengths(extents, layout)
     starts, size = aligned_starts(layout.lengths)
     buffer = allocate(size)

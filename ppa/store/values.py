@@ -1,4 +1,4 @@
-"""A field's value as flat bytes with a dtype and a shape, and back. Nothing is ever pickled."""
+"""Serializing a field's value as flat bytes, a dtype and a shape. Nothing is ever pickled."""
 
 import ast
 import contextlib
@@ -48,7 +48,7 @@ _COMPOUNDS: dict[str, tuple[type, _Parts, Callable[..., Any]]] = {
     "datetime": (
         datetime.datetime,
         lambda it: [it.isoformat(), getattr(it.tzinfo, "key", None), it.fold],
-        lambda *parts: _moment(*parts),
+        lambda *parts: _parse_datetime(*parts),
     ),
     "timedelta": (
         datetime.timedelta,
@@ -59,32 +59,32 @@ _COMPOUNDS: dict[str, tuple[type, _Parts, Callable[..., Any]]] = {
 """By its name in a store: a type, how a value is taken apart, and how it is put together."""
 
 
-def _moment(text: str, zone: str | None, fold: int) -> datetime.datetime:
+def _parse_datetime(text: str, zone: str | None, fold: int) -> datetime.datetime:
     moment = datetime.datetime.fromisoformat(text)
     return moment.replace(tzinfo=zoneinfo.ZoneInfo(zone) if zone else moment.tzinfo, fold=fold)
 
 
-def _encoded(data: bytes | memoryview, dtype: str) -> FlatValue:
+def _serialize_bytes(data: bytes | memoryview, dtype: str) -> FlatValue:
     flat = np.frombuffer(data, np.uint8)
     return flat, dtype, flat.shape
 
 
 @functools.cache
-def _described(dtype: np.dtype[Any]) -> str:
+def _dtype_text(dtype: np.dtype[Any]) -> str:
     return str(np.lib.format.dtype_to_descr(dtype))
 
 
 def _array(value: Any, kind: str = "") -> FlatValue:
     array = np.asarray(value, order="C")
-    return array.reshape(-1).view(np.uint8), kind + _described(array.dtype), array.shape
+    return array.reshape(-1).view(np.uint8), kind + _dtype_text(array.dtype), array.shape
 
 
-def _picture(image: Image.Image) -> FlatValue:
-    turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) != 1
-    if image.mode in ("P", "1") or (turned and image.mode in ("RGB", "RGBA", "L")):
+def _serialize_image(image: Image.Image) -> FlatValue:
+    rotated = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    if image.mode in ("P", "1") or (rotated and image.mode in ("RGB", "RGBA", "L")):
         file = io.BytesIO()  # which keeps the palette and the tags
         image.save(file, "PNG", compress_level=0, exif=image.getexif())
-        return _encoded(file.getvalue(), "png")
+        return _serialize_bytes(file.getvalue(), "png")
     return _array(image, f"pil {image.mode}:")
 
 
@@ -94,7 +94,7 @@ def _torch_name(value: Any) -> str:
     return kind.__name__ if kind.__module__.partition(".")[0] in ("torch", "torchvision") else ""
 
 
-def _taken_apart(value: Any) -> tuple[str, Any] | None:
+def _split_compound(value: Any) -> tuple[str, Any] | None:
     """The name of a compound value's type, and its parts."""
     for name, (kind, parts, _) in _COMPOUNDS.items():
         if type(value) is kind:
@@ -107,7 +107,7 @@ def _taken_apart(value: Any) -> tuple[str, Any] | None:
     return None
 
 
-def _put_together(name: str, parts: list[Any]) -> Any:
+def _join_compound(name: str, parts: list[Any]) -> Any:
     if name in _COMPOUNDS:
         return _COMPOUNDS[name][2](*parts)
     import torch
@@ -126,7 +126,7 @@ def _tree(value: Any) -> FlatValue:
     def outline(part: Any) -> Any:
         if part is None or type(part) in (bool, int, float, str):
             return part
-        if compound := _taken_apart(part):
+        if compound := _split_compound(part):
             return {compound[0]: [outline(inner) for inner in compound[1]]}
         flat, dtype, shape = serialize_value(part)
         leaves.append(flat)
@@ -134,7 +134,7 @@ def _tree(value: Any) -> FlatValue:
 
     head = json.dumps(outline(value)).encode()
     length = len(head).to_bytes(_LENGTH_BYTES, "little")
-    return _encoded(b"".join([length, head, *(leaf.data for leaf in leaves)]), "tree")
+    return _serialize_bytes(b"".join([length, head, *(leaf.data for leaf in leaves)]), "tree")
 
 
 def _from_tree(flat: ByteArray) -> Any:
@@ -143,7 +143,7 @@ def _from_tree(flat: ByteArray) -> Any:
     def value(outline: Any) -> Any:
         if isinstance(outline, dict):
             ((name, parts),) = outline.items()
-            return _put_together(name, [value(part) for part in parts])
+            return _join_compound(name, [value(part) for part in parts])
         if not isinstance(outline, list):
             return outline
         dtype, shape, length = outline
@@ -154,17 +154,17 @@ def _from_tree(flat: ByteArray) -> Any:
 
 
 def serialize_value(value: Any) -> FlatValue:
-    """The value as a store keeps it. Raises `BadValueError` if it would not come back the same."""
+    """Flatten a value for a store. Raises `BadValueError` if it would not come back the same."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return _array(value)
     if isinstance(value, bytes | memoryview):
-        return _encoded(value, "bytes")
+        return _serialize_bytes(value, "bytes")
     if type(value) in (str, np.str_):
-        return _encoded(value.encode(errors="surrogatepass"), "str")
+        return _serialize_bytes(value.encode(errors="surrogatepass"), "str")
     if isinstance(value, np.generic):
         return _array(value, "scalar:")
     if isinstance(value, Image.Image):
-        return _picture(value)
+        return _serialize_image(value)
     torch, name = sys.modules.get("torch"), _torch_name(value)
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         if torch and isinstance(value, torch.Tensor) and name in _TENSORS:
@@ -172,28 +172,28 @@ def serialize_value(value: Any) -> FlatValue:
             if plain.dtype == torch.bfloat16:  # which NumPy lacks
                 return _array(plain.view(torch.int16).numpy(), f"torch {name} bfloat16:")
             return _array(plain.numpy(), f"torch {name}:")
-        if repr(json.loads(spelt := json.dumps(value))) == repr(value):
-            return _encoded(spelt.encode(), "json")
-    if _taken_apart(value):
+        if repr(json.loads(text := json.dumps(value))) == repr(value):
+            return _serialize_bytes(text.encode(), "json")
+    if _split_compound(value):
         return _tree(value)
     raise BadValueError(f"it gives a {type(value).__name__}, which can't be stored as it is")
 
 
 @functools.cache
-def _parsed(dtype: str) -> tuple[list[str], np.dtype[Any]]:
+def _parse_dtype(dtype: str) -> tuple[list[str], np.dtype[Any]]:
     """The words that say what holds the numbers, and their NumPy type."""
     if dtype.startswith("["):
         return [], np.lib.format.descr_to_dtype(ast.literal_eval(dtype))
     kind, _, numbers = dtype.partition(":") if ":" in dtype else ("", "", dtype)
-    return kind.split(), _parsed(numbers)[1] if kind else np.dtype(numbers)
+    return kind.split(), _parse_dtype(numbers)[1] if kind else np.dtype(numbers)
 
 
 def item_size(dtype: str) -> int:
-    return 1 if dtype in _ENCODED else _parsed(dtype)[1].itemsize
+    return 1 if dtype in _ENCODED else _parse_dtype(dtype)[1].itemsize
 
 
 def deserialize_value(flat: ByteArray, dtype: str, shape: Sequence[int]) -> Any:
-    """Bytes and arrays are views of `flat`, and all else is a copy."""
+    """Undo `serialize_value`. Bytes and arrays are views of `flat`, and all else is a copy."""
     if dtype == "bytes":
         return flat.data
     if dtype == "tree":
@@ -203,7 +203,7 @@ def deserialize_value(flat: ByteArray, dtype: str, shape: Sequence[int]) -> Any:
     if dtype in _ENCODED:
         text = str(flat.data, "utf-8", "surrogatepass")
         return text if dtype == "str" else json.loads(text)
-    words, numbers = _parsed(dtype)
+    words, numbers = _parse_dtype(dtype)
     array = flat.view(numbers).reshape(shape)
     if not words:
         return array

@@ -19,13 +19,13 @@ from ppa.store.values import FlatValue
 
 KEY_COLUMN, ID_COLUMN, STAMP_COLUMN = "ppa.key", "ppa.id", "ppa.stamp"
 MAX_SHARD_ROWS = 65_536
-"""In a shard. Building and opening a store hold one shard's rows of the index at a time."""
+"""Building and opening a store hold one shard's rows of the index at a time."""
 
 
 def encode_record_batch(
     identity: Mapping[str, Any], samples: Sequence[Mapping[str, FlatValue]], codec: str
 ) -> pa.RecordBatch:
-    """Samples as a record batch of a shard. It copies the values."""
+    """Copy samples into a record batch of a shard, after the columns of `identity`."""
     columns, compress = dict(identity), Codec(codec).compress
     for sample in samples:
         check_fields(samples[0], sample)
@@ -55,7 +55,7 @@ def check_fields(first: Iterable[str], other: Iterable[str]) -> None:
 def write_arrow_file(
     folder: Location, kind: str, batches: Iterable[pa.RecordBatch], schema: pa.Schema
 ) -> durable.ChecksummedFile:
-    """Returns it whole, but not yet committed."""
+    """Write an Arrow IPC file, and return it complete but not yet committed."""
     sink = durable.ChecksummedFile(folder, kind)
     with contextlib.ExitStack() as undo:
         undo.callback(sink.close)
@@ -68,10 +68,13 @@ def write_arrow_file(
 
 
 def write_shards(
-    folder: Location, runs: Iterable[Iterable[pa.RecordBatch]], most_bytes: int,
-    about: Mapping[str, str], before_commit: Callable[[], None] = lambda: None,
-) -> list[Location]:  # fmt: skip
-    """A shard for each run of batches, or several if it outgrows `most_bytes`.
+    folder: Location,
+    runs: Iterable[Iterable[pa.RecordBatch]],
+    most_bytes: int,
+    about: Mapping[str, str],
+    before_commit: Callable[[], None] = lambda: None,
+) -> list[Location]:
+    """Write a shard for each run of batches, or several if it outgrows `most_bytes`.
 
     Each is committed while the next is written. Those that were finished survive an error.
     """

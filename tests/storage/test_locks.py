@@ -14,7 +14,7 @@ import ppa
 from conftest import run_ppa
 from ppa.storage.block_cache import BlockCache
 from ppa.storage.client import ReadCancelledError
-from ppa.storage.locks import file_lock
+from ppa.storage.locks import LocalLock
 
 
 @pytest.fixture(params=[None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
@@ -28,14 +28,14 @@ def file_system(request, monkeypatch):
 
 def is_free_elsewhere(path):
     if not (child := os.fork()):
-        with file_lock(path, wait=False) as had:
+        with LocalLock(path).held(wait=False) as had:
             pass
         os._exit(had)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 def test_a_lock_has_one_holder_at_a_time(file_system, tmp_path):
-    with file_lock(tmp_path / "lock", wait=True):
+    with LocalLock(tmp_path / "lock").held(wait=True):
         assert not is_free_elsewhere(tmp_path / "lock")
     assert is_free_elsewhere(tmp_path / "lock")
     assert os.listdir(tmp_path) == ["lock"]
@@ -44,7 +44,7 @@ def test_a_lock_has_one_holder_at_a_time(file_system, tmp_path):
 def test_a_killed_holder_frees_it_although_its_worker_lives_on(file_system, tmp_path):
     reader, writer = os.pipe()
     if not (holder := os.fork()):
-        with file_lock(tmp_path / "lock", wait=True):
+        with LocalLock(tmp_path / "lock").held(wait=True):
             if not os.fork():
                 os.write(writer, str(os.getpid()).encode())
             time.sleep(60)

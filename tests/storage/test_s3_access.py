@@ -12,7 +12,7 @@ import ppa
 import servers
 from conftest import only_batch, pipeline_on, same
 from ppa.storage import client
-from ppa.storage.locations import Url
+from ppa.storage.url import Url
 
 
 def test_a_policy_on_the_prefixes_is_enough_to_load_build_and_verify(s3, photos, pipeline):
@@ -74,7 +74,7 @@ def test_a_passing_failure_to_get_credentials_is_tried_again(profile):
     assert len(Path("calls").read_text()) == 5
 
 
-def test_so_is_one_to_renew_them(profile):
+def test_a_passing_failure_to_renew_credentials_is_tried_again(profile):
     url, configure = profile
     soon = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=5)
     configure(issuer("[4-6]", soon.isoformat()))  # so soon that each request renews them
@@ -82,7 +82,7 @@ def test_so_is_one_to_renew_them(profile):
     assert len(Path("calls").read_text()) > 6
 
 
-def test_a_lasting_one_is_told_in_the_issuers_words(profile, monkeypatch):
+def test_a_lasting_failure_to_get_credentials_is_told_in_the_issuers_words(profile, monkeypatch):
     url, configure = profile
     configure(issuer("*"))
     monkeypatch.setenv("PPA_PATIENCE", "0.3s")
@@ -100,13 +100,13 @@ def test_no_credentials_are_told_at_once_unless_there_were_some(profile, monkeyp
 
     tries = []
 
-    def back_on_the_fifth_try():
+    def back_on_the_fourth_try():
         tries.append(None)
-        configure(KEYS if len(tries) == 5 else "")
+        configure(KEYS if len(tries) == 4 else "")
 
     monkeypatch.setattr(client, "_clients", {})  # as in a forked worker
-    assert client.request(url.text, "cat_file", url.text, before=back_on_the_fifth_try) == b"value"
-    assert len(tries) == 5
+    assert client.request(url.text, "cat_file", url.text, before=back_on_the_fourth_try) == b"value"
+    assert len(tries) == 4
 
 
 def test_a_login_that_is_missing_is_told_at_once(profile):

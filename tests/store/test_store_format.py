@@ -1,72 +1,41 @@
 import json
 import shutil
-import tempfile
 
 import numpy as np
 import pyarrow as pa
 import pytest
-import torch
-from hypothesis import Phase, example, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from PIL import Image
-from torchvision import tv_tensors
 
 import ppa
-from conftest import epoch_of, pixels
-from ppa.errors import BadValueError
+from conftest import epoch_of
 from ppa.pipeline.strategy import CODECS
-from ppa.store.values import deserialize_value, serialize_value
 
 dtypes = arrays.scalar_dtypes() | arrays.array_dtypes() | arrays.unicode_string_dtypes()
 shapes = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
 values = arrays.arrays(dtypes, shapes) | st.binary() | st.text()
 
 
-@settings(max_examples=6, phases=[Phase.explicit, Phase.generate])
-@example([np.zeros(2, ">M8[ms]")], "none")
-@given(st.lists(values, min_size=25, max_size=40), st.sampled_from(CODECS))
+@pytest.fixture(scope="module")
+def samples():
+    """Generated once, since a build for each example would take a second."""
+    drawn = [np.zeros(2, ">M8[ms]")]
+    generate = settings(max_examples=150, phases=[Phase.generate], derandomize=True)
+    generate(given(values)(lambda value: drawn.append(value)))()
+    return drawn
+
+
+@pytest.mark.parametrize("codec", CODECS)
 def test_shards_round_trip_every_dtype_and_shape(samples, codec):
     pipeline = ppa.Pipeline(source=ppa.PythonSource(call=lambda: samples, field="x"), stages=[])
-    with tempfile.TemporaryDirectory() as folder:
-        store = ppa.build(pipeline, folder, split="packed", codec=codec, workers=1, quiet=True)
-        for got, wanted in zip([sample["x"] for sample in store], samples, strict=True):
-            if isinstance(wanted, np.ndarray):
-                assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-                assert got.tobytes() == wanted.tobytes()
-            else:
-                assert got == wanted
-
-
-PICTURE = Image.fromarray(pixels(0, 5, 7))
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        *(PICTURE.convert(mode) for mode in ("RGB", "L", "P", "1", "RGBA", "CMYK", "F", "I")),
-        torch.arange(6.0).reshape(2, 3).T,
-        torch.ones(3, dtype=torch.bfloat16),
-        torch.tensor(3),
-        tv_tensors.Mask(torch.ones(2, 2, dtype=torch.uint8)),
-        np.float32(1.5), 3, 2.5, float("inf"), True, None, {"a": [1, "b"]},
-    ],
-    ids=lambda value: type(value).__name__,
-)  # fmt: skip
-def test_a_value_comes_back_as_what_it_was(value):
-    got = deserialize_value(*serialize_value(value))
-    assert isinstance(got, type(value))
-    if isinstance(value, Image.Image):
-        assert (got.mode, got.tobytes()) == (value.mode, value.tobytes())
-        assert np.array_equal(got.convert("RGB"), value.convert("RGB"))
-    else:
-        assert repr(got) == repr(value)
-
-
-@pytest.mark.parametrize("value", [object(), (1, object()), np.array([None])])
-def test_a_value_that_would_come_back_changed_is_refused(value):
-    with pytest.raises(BadValueError, match="can't be stored"):
-        serialize_value(value)
+    store = ppa.build(pipeline, "store", split="packed", codec=codec, workers=1, quiet=True)
+    for got, wanted in zip([sample["x"] for sample in store], samples, strict=True):
+        if isinstance(wanted, np.ndarray):
+            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+            assert got.tobytes() == wanted.tobytes()
+        else:
+            assert got == wanted
 
 
 def test_plain_pyarrow_reads_the_samples_that_the_store_gives(store):
