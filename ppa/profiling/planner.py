@@ -14,7 +14,7 @@ from ppa.pipeline.strategy import NONE, ORIGINAL, SHARD_BYTES, Strategy
 from ppa.profiling.options import ProfileOptions
 from ppa.profiling.trial import TrialConfig
 from ppa.results.run import Run
-from ppa.storage.locations import is_url
+from ppa.storage.locations import storage_path
 
 SCREENING_ROUNDS = 3
 MAX_ROUNDS = 12
@@ -33,6 +33,7 @@ class TrialPlanner:
         self._costs = {cost.variant: cost for cost in self._search.preferred}
         self._executors = {it.variant: it.executors.split(",") for it in run.splits}
         self._remote_source = bool(run.disks and run.disks[0]["source_latency_s"])
+        self._remote_scratch = storage_path(options.scratch).is_remote
         disk = options.disk_bytes_per_s
         self._disk = DiskRating(disk, options.iops) if disk else None
 
@@ -61,7 +62,7 @@ class TrialPlanner:
 
     def _config(self, strategy: Strategy, cache: str) -> TrialConfig:
         in_source = strategy.split == NONE
-        at_url = self._remote_source if in_source else is_url(self._options.scratch)
+        at_url = self._remote_source if in_source else self._remote_scratch
         # A trial at a URL takes seconds to settle, and the probe tells as much sooner.
         unasked = at_url and "cache" not in self._options.given
         opaque = strategy.executor == "dataloader" or (in_source and not self._cold_source)

@@ -16,7 +16,7 @@ from ppa.profiling.trial_runner import ProfiledSample, ProfileWorkspace
 from ppa.progress import Progress
 from ppa.results.records import Finding, ProbeRecord, SplitRecord, StageRecord
 from ppa.sources.listing import SourceListing
-from ppa.storage.locations import Location, Url, is_url
+from ppa.storage.locations import Location, storage_path
 
 FEWEST_SAMPLES, PILOT_SAMPLES, MOST_SAMPLES = 8, 32, 1000
 _LOCAL_WRITE_BYTES_PER_S = 500e6
@@ -46,7 +46,7 @@ def set_up_profile(
     variants = lossy_rewrites.choose_variants(pipeline, timed, options.rewrites)
 
     progress.describe("Probing the disks")
-    if isinstance(space.cold, Url):
+    if storage_path(space.cold).is_remote:
         probes = process.call(remote_probes.probe_store, space.cold, options.trial_s)
     else:
         probes = process.call(local_probes.probe_store, space.folder, probe_s, space.free_bytes())
@@ -82,12 +82,12 @@ def set_up_profile(
 
 
 def _device(place: Location | str) -> str | int:
-    return Url(str(place)).server if is_url(place) else os.stat(str(place)).st_dev
+    return storage_path(place).server or os.stat(str(place)).st_dev
 
 
 def write_rate(probes: list[ProbeRecord], options: ProfileOptions) -> float:
     """How fast scratch stores are written. They go to a URL only for cold trials asked for."""
-    if is_url(options.scratch) and "cache" not in options.given:
+    if storage_path(options.scratch).is_remote and "cache" not in options.given:
         return _LOCAL_WRITE_BYTES_PER_S
     return next(record.bytes_per_s for record in probes if record.pattern == "write")
 

@@ -1,4 +1,4 @@
-"""Profiling at URLs: what a server can do, and a local copy of the sample for the warm trials."""
+"""Measuring a server's speed, and copying a sample from it for the warm trials."""
 
 import itertools
 import threading
@@ -11,27 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from ppa.engine.readers.source import locate_samples
 from ppa.results.records import ProbeRecord
 from ppa.sources.catalog import string_array
 from ppa.sources.listing import FileField, SourceListing
-from ppa.storage.locations import REQUEST_BYTES, Url, is_url
-from ppa.storage.read_pool import (
-    LARGE_READ_BYTES,
-    LARGE_READS_IN_FLIGHT,
-    SMALL_READS_IN_FLIGHT,
-    ReadThreadPool,
-)
-from ppa.store.packed import ValueLayout
-from ppa.store.store import allocate_bytes, read_packed
+from ppa.storage.locations import Location, storage_path
+from ppa.storage.read_pool import LARGE_READ_BYTES, LARGE_READS_IN_FLIGHT, SMALL_READS_IN_FLIGHT
+from ppa.storage.url import REQUEST_BYTES, Url
 
 PROBED_SAMPLES = 128
-_PAGE, _COPIED_TOGETHER = 4096, 128
+_PAGE = 4096
 _CROWDED = 4
 """How many times as long a probe takes with many requests in flight, which end in bursts."""
 
 
-def _timed(
+def _time_requests(
     work: Callable[[int], int], threads: int, seconds: float
 ) -> tuple[int, float, float, bool, float]:
     """A probe's figures. `work` is given a new number each time, and returns the bytes moved."""
@@ -53,67 +46,71 @@ def _timed(
     return threads, sum(moved) / elapsed, len(moved) / elapsed, True, cpu_us / len(moved)
 
 
-def _reading(medium: Any, objects: Sequence[tuple[Url, int]], seconds: float) -> list[ProbeRecord]:
-    """With as many requests in flight as the loader keeps."""
+def _probe_reads(
+    medium: Any, objects: Sequence[tuple[Url, int]], seconds: float
+) -> list[ProbeRecord]:
+    """Time small reads one at a time, then reads with as many in flight as the loader keeps."""
 
     def reader(usual: int, staggered: int = 1) -> Callable[[int], int]:
         def read(number: int) -> int:
             url, size = objects[number % len(objects)]
             most = usual * min(number + 1, staggered) // staggered  # or all would wait together
             offset = int(np.random.default_rng(number).integers(max(size - most, 0) + 1))
-            return len(url.read(offset, min(most, size), whole=size <= most))
+            return len(url.read_range(offset, min(most, size), whole=size <= most))
 
         return read
 
     small: Any = "random" if medium == "store" else "small_files"
     large = np.mean([size for _, size in objects]) >= LARGE_READ_BYTES
-    _timed(reader(_PAGE), SMALL_READS_IN_FLIGHT, 0)  # opens the connections
+    _time_requests(reader(_PAGE), SMALL_READS_IN_FLIGHT, 0)  # opens the connections
     crowd, long_s = LARGE_READS_IN_FLIGHT if large else SMALL_READS_IN_FLIGHT, _CROWDED * seconds
-    return [
-        ProbeRecord(medium, small, *_timed(reader(_PAGE), 1, seconds)),
-        ProbeRecord(medium, small, *_timed(reader(_PAGE), SMALL_READS_IN_FLIGHT, long_s)),
-        ProbeRecord(medium, "sequential", *_timed(reader(REQUEST_BYTES, crowd), crowd, long_s)),
+    probes: list[tuple[Any, ...]] = [
+        (small, reader(_PAGE), 1, seconds),
+        (small, reader(_PAGE), SMALL_READS_IN_FLIGHT, long_s),
+        ("sequential", reader(REQUEST_BYTES, crowd), crowd, long_s),
     ]
+    return [ProbeRecord(medium, it[0], *_time_requests(*it[1:])) for it in probes]
 
 
-def probe_store(scratch: Url, seconds: float) -> list[ProbeRecord]:
-    block, written = np.random.default_rng(0).bytes(REQUEST_BYTES), list[Url]()
+def probe_store(scratch: Location, seconds: float) -> list[ProbeRecord]:
+    """Time uploads below the URL `scratch`, and reads of what was uploaded."""
+    block, written = np.random.default_rng(0).bytes(REQUEST_BYTES), list[tuple[Url, int]]()
 
     def write(number: int) -> int:
-        written.append(url := scratch / f"probe-{number}")
-        url.write_bytes(block)
+        (url := Url(f"{scratch}/probe-{number}")).write_bytes(block)
+        written.append((url, len(block)))
         return len(block)
 
-    writing = ProbeRecord("store", "write", *_timed(write, LARGE_READS_IN_FLIGHT, seconds))
-    return [*_reading("store", [(url, REQUEST_BYTES) for url in written], seconds), writing]
+    writing = ProbeRecord("store", "write", *_time_requests(write, LARGE_READS_IN_FLIGHT, seconds))
+    return [*_probe_reads("store", written, seconds), writing]
 
 
 def probe_source(sample: SourceListing, seconds: float) -> list[ProbeRecord]:
+    """Time reads of the sample's own objects."""
     order = np.random.default_rng(0).permutation(len(sample))
-    urls = [Url(path) for path in sample.paths(order) if is_url(path)]
-    with ThreadPoolExecutor(SMALL_READS_IN_FLIGHT) as pool:
-        sizes = [status.st_size for status in pool.map(Url.stat, urls)]
-    objects = [(url, size) for url, size in zip(urls, sizes, strict=True) if size]
-    return _reading("source", objects, seconds) if objects else []
+    urls = [Url(path) for path in sample.paths(order) if storage_path(path).is_remote]
+    statuses = urls[0].map_reads(Url.stat, urls, large=False)
+    objects = [(url, it.st_size) for url, it in zip(urls, statuses, strict=True) if it.st_size]
+    return _probe_reads("source", objects, seconds) if objects else []
 
 
 def download_sample(sample: SourceListing, folder: Path) -> SourceListing:
-    """With each value that is an object, or a range of one, in a file of its own."""
-    readers, everything = ReadThreadPool(), np.arange(len(sample))
+    """The sample with each object, or range of one, copied to a file of its own in `folder`."""
 
-    def copy(number: int, spans: FileField) -> FileField:
-        names = [f"sample-{number}-{position}" for position in everything]
-        for some in np.split(everything, everything[_COPIED_TOGETHER::_COPIED_TOGETHER]):
-            files, extents = locate_samples(spans, some, readers)
-            values = read_packed(
-                files, extents, ValueLayout.of_bytes(extents[:, 2]), allocate_bytes
-            )
-            for place, position in enumerate(some):
-                (folder / names[position]).write_bytes(values[place])
+    def download(number: int, spans: FileField) -> FileField:
+        if spans.statuses is None:  # its files are local
+            return spans
+        urls, sizes = spans.paths(np.arange(len(sample))), spans.statuses[:, 0]
+        whole = spans.ranges is None
+        ranges = np.column_stack([0 * sizes, sizes]) if spans.ranges is None else spans.ranges
+        names = [f"sample-{number}-{position}" for position in range(len(sample))]
+
+        def fetch(position: int) -> None:
+            value = Url(urls[position]).read_range(*ranges[position].tolist(), whole=whole)
+            (folder / names[position]).write_bytes(value)
+
+        large = bool(ranges[:, 1].mean() >= LARGE_READ_BYTES)
+        list(Url(spans.root).map_reads(fetch, range(len(sample)), large=large))
         return FileField(spans.field, str(folder), string_array(names))
 
-    try:
-        spans = (copy(n, it) if is_url(it.root) else it for n, it in enumerate(sample.spans))
-        return replace(sample, spans=tuple(spans))
-    finally:
-        readers.stop()
+    return replace(sample, spans=tuple(itertools.starmap(download, enumerate(sample.spans))))

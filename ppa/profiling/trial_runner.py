@@ -21,7 +21,7 @@ from ppa.profiling.scratch import ScratchStore
 from ppa.profiling.trial import Trial, TrialConfig, run_trial, trial_length
 from ppa.results.records import TrialRecord
 from ppa.sources.listing import SourceListing
-from ppa.storage.locations import Location, Url, is_url
+from ppa.storage.locations import Location, storage_path
 
 STOLEN_SHARE = 0.1
 """A trial that loses more of its CPU time to a hypervisor says little about its strategy."""
@@ -84,12 +84,11 @@ class ProfileWorkspace:
 def open_workspace(parent: str, pipeline: Pipeline) -> Iterator[ProfileWorkspace]:
     """Make a workspace in `parent`. Its process ends before its folders go, so nothing is left."""
     with contextlib.ExitStack() as stack:
-        cold = stack.enter_context(scratch.scratch_prefix(Url(parent))) if is_url(parent) else None
-        folder = stack.enter_context(
-            scratch.scratch_folder(tempfile.gettempdir() if cold else parent)
-        )
+        folder = cold = stack.enter_context(scratch.scratch_folder(parent))
+        if storage_path(cold).is_remote:  # warm trials need a page cache
+            folder = stack.enter_context(scratch.scratch_folder(tempfile.gettempdir()))
         process = stack.enter_context(contextlib.closing(MeasuringProcess(pipeline)))
-        yield ProfileWorkspace(pipeline, folder, cold or folder, process)
+        yield ProfileWorkspace(pipeline, Path(str(folder)), cold, process)
 
 
 def _stored_as(strategy: Strategy) -> Strategy:
@@ -147,7 +146,7 @@ class TrialRunner:
         built, stored = self.build(config.strategy), _stored_as(config.strategy)
         if config.cache != "cold" or not built.bytes_total:
             return True
-        at_url = isinstance(self._space.cold, Url)
+        at_url = storage_path(self._space.cold).is_remote
         length = self._process.call(trial_length, self._trial(config, built.path, 0), at_url)
         have = self._copies.get(stored, 0)
         if have * built.rows >= length.rows():

@@ -20,7 +20,7 @@ from conftest import (
 from ppa.building.store_folder import MARKER
 from ppa.profiling.scratch import scratch_folder
 from ppa.storage import durable
-from ppa.storage.locks import file_lock
+from ppa.storage.locks import LocalLock
 
 BUILD = {"split": "resize", "shard_size": "25kB", "quiet": True}
 COMMAND = [sys.executable, "-m", "ppa", "build", "spec.yaml", "--split", "resize"]
@@ -41,10 +41,8 @@ def killed_at(moment, pipeline):
                 os.kill(os.getpid(), signal.SIGKILL) if next(moments) == moment else function(*args)
             )
 
-        durable.fsync_path, durable.ChecksummedFile.write = (
-            deadly(durable.fsync_path),
-            deadly(durable.ChecksummedFile.write),
-        )
+        os.fsync = deadly(os.fsync)
+        durable.ChecksummedFile.write = deadly(durable.ChecksummedFile.write)
         try:
             ppa.build(pipeline, "store", **BUILD)
         finally:
@@ -81,7 +79,7 @@ def test_an_update_that_is_killed_leaves_the_old_store_whole(tmp_path):
 def test_two_builders_at_once_build_it_once(spec, tmp_path, flags):
     (tmp_path / "store").mkdir()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with file_lock(tmp_path / "store" / MARKER, wait=True):  # so that they start together
+    with LocalLock(tmp_path / "store" / MARKER).held(wait=True):  # so that they start together
         ranks = [subprocess.Popen([*COMMAND, "--out", "store", *flags], **pipes) for _ in range(2)]
         assert all("Waiting for another builder" in rank.stderr.readline() for rank in ranks)
     assert sorted(json.loads(rank.communicate()[0])["built"] for rank in ranks) == [0, 24]

@@ -28,7 +28,8 @@ def trial_of(photos, tmp_path_factory):
     pipeline = pipeline_on(photos, ["decode_image", {"resize": {"size": [64, 64]}}])
     folder = tmp_path_factory.mktemp("trials")
     ppa.build(pipeline, folder / "store", split="resize", db=folder / "ppa.duckdb")
-    replicate_store(folder / "store", copies := folder / "copies", COPIES)
+    for count in (2, COPIES):  # as a profile does, when a later trial needs more
+        replicate_store(folder / "store", copies := folder / "copies", count)
 
     def trial_of(cache, executor="threads", disk=None, seconds=0.05):
         strategy = ppa.Strategy.at("resize", workers=2, executor=executor)
