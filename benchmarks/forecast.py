@@ -21,16 +21,19 @@ import ppa
 from ppa.jobs import models
 from ppa.jobs.forecast.capture import capture_step
 from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
-from ppa.jobs.forecast.step_replay import DataParallelSetup
-from ppa.jobs.forecast.step_time import predict_step_time
+from ppa.jobs.forecast.step_time import DataParallelSetup, predict_step_time
 from ppa.jobs.ranks.trainers import RankTrainer
 from ppa.jobs.scaling.communication import NetworkLink
 
 BATCH_SIZES = {
-    "lenet": (16, 64, 256), "alexnet": (4, 16, 32), "googlenet": (2, 4, 8),
-    "inception_v3": (2, 3, 4), "resnet50": (2, 4, 8), "dlrm": (256, 1024, 4096),
+    "lenet": (16, 64, 256),
+    "alexnet": (4, 16, 32),
+    "googlenet": (2, 4, 8),
+    "inception_v3": (2, 3, 4),
+    "resnet50": (2, 4, 8),
+    "dlrm": (256, 1024, 4096),
     "transformer": (4, 8, 32),
-}  # fmt: skip
+}
 CELLS = [(name, size) for name, sizes in BATCH_SIZES.items() for size in sizes]
 ALONE = DataParallelSetup(1, "allreduce", NetworkLink(0, 1, overlaps=True))
 
@@ -83,10 +86,11 @@ def main() -> None:
         ratios = paired([it.step_ms for it in made], measured[cell])
         single += ratios["rounds"]
         cells["{} {}".format(*cell)] = {
-            "step_ms": spread(measured[cell]), "predicted_to_measured": ratios,
+            "step_ms": spread(measured[cell]),
+            "predicted_to_measured": ratios,
             "operation_count_to_measured": plain,
             "fallback_share": statistics.median(it.fallback_share for it in made),
-        }  # fmt: skip
+        }
     again = {cell[0]: paired(measured[(*cell, "again")], measured[cell]) for cell in controls}
     summary = {
         "forecast": error_summary(

@@ -67,9 +67,12 @@ def from_scratch(
 
 
 def from_few(
-    examples: list[MeasuredModel], fit: Callable[[str, list[MeasuredModel]], ResourcePredictor], count: int,
-    rounds: int, scratch: dict[str, Any],
-) -> dict[str, Any]:  # fmt: skip
+    examples: list[MeasuredModel],
+    fit: Callable[[str, list[MeasuredModel]], ResourcePredictor],
+    count: int,
+    rounds: int,
+    scratch: dict[str, Any],
+) -> dict[str, Any]:
     """Each round draws other runs, never of the family that is tested."""
 
     def on_a_draw(seed: int, family: str, rest: list[MeasuredModel]) -> Any:
@@ -84,15 +87,19 @@ def from_few(
 
 
 def transfer(
-    old: str, examples: list[MeasuredModel], setting: TrainingSetup, scratch: dict[str, Any],
-    kept: dict[Any, ResourcePredictor], rounds: int,
-) -> dict[str, Any]:  # fmt: skip
+    old: str,
+    examples: list[MeasuredModel],
+    setting: TrainingSetup,
+    scratch: dict[str, Any],
+    kept: dict[Any, ResourcePredictor],
+    rounds: int,
+) -> dict[str, Any]:
     """The predictor that is adapted has not seen the tested family either."""
     best = min(LEARNERS, key=lambda it: scratch[it]["mean"])
     score = functools.partial(from_few, examples, rounds=rounds, scratch=scratch[best])
 
     def adapt(family: str, few: list[MeasuredModel]) -> ResourcePredictor:
-        return kept[old, best, family].adapted(few, setting)
+        return kept[old, best, family].adapt(few, setting)
 
     unadapted = leave_family_out_errors(examples, lambda family, _: kept[old, best, family].predict)
     return {

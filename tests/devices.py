@@ -5,6 +5,8 @@ import random
 from ppa.jobs.forecast.kernels.device_profile import DeviceProfile, HostOverheads
 from ppa.jobs.forecast.kernels.kernel_model import KernelModel
 from ppa.jobs.forecast.kernels.roofline import Roofline
+from ppa.jobs.forecast.operator_work import operator_work
+from ppa.jobs.forecast.work import TensorSpec
 
 FLOPS_PER_US, BYTES_PER_US, CALL_US = 1e7, 5e5, 30
 
@@ -22,6 +24,11 @@ def linear_rows(count, seed=0, most=12):
     return [((CALL_US + linear_us(*it)) / 1000, 1, *it) for it in shapes]
 
 
+def matmul_work(rows, inner, columns, itemsize=4):
+    shapes = (rows, inner), (inner, columns)
+    return operator_work("mm", [TensorSpec(it, itemsize) for it in shapes])
+
+
 def write_table(path, header, rows):
     path.write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]) + "\n")
     return path
@@ -34,10 +41,24 @@ def constant_time_profile(kernel_us, host_us, is_gpu=True, name="steady"):
         **rates | {"latency_us": kernel_us, "sharpness": 1, "lookup_us": 1e-30, "miss_us": 1e-30}
     )
     model = KernelModel(
-        kind="elementwise", timings=1, error=0.1, call_us=0, drift_us=0, mean_factor=1,
-        most_flops=1e30, most_bytes=1e30, variant=[], roofline=roofline, correction=None,
-    )  # fmt: skip
+        kind="elementwise",
+        timings=1,
+        error=0.1,
+        call_us=0,
+        drift_us=0,
+        mean_factor=1,
+        most_flops=1e30,
+        most_bytes=1e30,
+        variant=[],
+        roofline=roofline,
+        correction=None,
+    )
     return DeviceProfile(
-        name=name, is_gpu=is_gpu, threads=None, sources=["a test"], operators={},
-        overheads=HostOverheads(host_us={"launch": host_us}), kinds={"elementwise": model},
-    )  # fmt: skip
+        name=name,
+        is_gpu=is_gpu,
+        threads=None,
+        sources=["a test"],
+        operators={},
+        overheads=HostOverheads(host_us={"launch": host_us}),
+        kinds={"elementwise": model},
+    )

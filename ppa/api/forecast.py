@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ppa import flags
 from ppa.flags import Quantity, StrPath
 from ppa.reporting.progress import show_progress
-from ppa.units import parse_time
+from ppa.units import parse_number, parse_rate, parse_time
 
 if TYPE_CHECKING:
     from ppa.jobs.forecast.forecast import Forecast
@@ -50,17 +50,28 @@ def forecast(
     db: StrPath | None = None,
 ) -> Forecast:
     """Predict a model's step time and its use of resources, without doing its arithmetic."""
-    from ppa.jobs.forecast.forecast import load_device_profile, load_predictor, run_forecast
+    from ppa.jobs import models
+    from ppa.jobs.forecast.forecast import run_forecast
+    from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
     from ppa.jobs.forecast.options import ForecastOptions
+    from ppa.jobs.forecast.resources.predictor import ResourcePredictor
+    from ppa.jobs.ranks.task import UPDATE_METHODS
+    from ppa.jobs.scaling.communication import DEFAULT_LATENCY_S
     from ppa.results.database import database_path
 
-    asked = ForecastOptions.of(
-        model, batch_size=batch_size, optimizer=optimizer, ranks=ranks, method=method, link=link,
-        latency=latency, ranks_per_node=ranks_per_node, loader_cores=loader_cores,
-    )  # fmt: skip
-    return run_forecast(
-        asked, load_device_profile(device_profile), load_predictor(predictor), database_path(db)
+    options = ForecastOptions(
+        model=models.resolve_model(model),
+        batch_size=flags.parse_count("--batch-size", batch_size),
+        optimizer=flags.parse_choice("--optimizer", optimizer, models.OPTIMIZERS),
+        ranks=flags.parse_count("--ranks", ranks),
+        method=flags.parse_choice("--method", method, UPDATE_METHODS),
+        link_bytes_per_s=flags.parse_value("--link", parse_rate, link),
+        latency_s=flags.parse_optional("--latency", parse_time, latency) or DEFAULT_LATENCY_S,
+        ranks_per_node=flags.parse_count("--ranks-per-node", ranks_per_node),
+        loader_cores=flags.parse_optional("--loader-cores", parse_number, loader_cores),
     )
+    profile = DeviceProfile.find(device_profile)
+    return run_forecast(options, profile, ResourcePredictor.find(predictor), database_path(db))
 
 
 def learn(
@@ -81,6 +92,6 @@ def learn(
     from ppa.jobs.forecast.resources.learn import LearnOptions, run_learning
     from ppa.results.database import database_path
 
-    lesson = LearnOptions.of(ranks, method, models, duration, adapt)
+    options = LearnOptions.of(ranks, method, models, duration, adapt)
     with show_progress(quiet) as progress:
-        return run_learning(lesson, Path(out), database_path(db), progress)
+        return run_learning(options, Path(out), database_path(db), progress)

@@ -1,3 +1,5 @@
+"""`ppa calibrate`, which makes a device profile."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`ppa forecast`, which predicts a model's step time and resource use."""
+
 from typing import Annotated
 
 import typer
@@ -38,8 +40,17 @@ def command(
     from ppa.reporting.forecast import print_forecast
 
     result = ppa.forecast(
-        model, batch_size=batch_size, optimizer=optimizer, device_profile=device_profile,
-        ranks=ranks, method=method, link=link, latency=latency, ranks_per_node=ranks_per_node,
-        predictor=predictor, loader_cores=loader_cores, db=db,
-    )  # fmt: skip
+        model,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        device_profile=device_profile,
+        ranks=ranks,
+        method=method,
+        link=link,
+        latency=latency,
+        ranks_per_node=ranks_per_node,
+        predictor=predictor,
+        loader_cores=loader_cores,
+        db=db,
+    )
     print_json(result.to_dict()) if as_json else print_forecast(make_console(), result)

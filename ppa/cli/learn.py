@@ -1,3 +1,5 @@
+"""`ppa learn`, which makes a resource predictor."""
+
 from typing import Annotated
 
 import typer
@@ -25,7 +27,6 @@ def command(
     from ppa.reporting.calibration import print_learnt
 
     result = ppa.learn(
-        ranks=ranks, method=method, adapt=adapt, models=models, duration=duration,
-        out=out, db=db,
-    )  # fmt: skip
+        ranks=ranks, method=method, adapt=adapt, models=models, duration=duration, out=out, db=db
+    )
     print_json(result.to_dict()) if as_json else print_learnt(make_console(), result)

@@ -1,7 +1,4 @@
-"""A forecast in the terminal."""
-
-from collections.abc import Callable
-from typing import Any
+"""Prints the result of `ppa forecast` in the terminal."""
 
 from rich.console import Console
 
@@ -14,9 +11,7 @@ from ppa.tabular import Row
 from ppa.units import format_number, format_rate, format_size
 
 _MOST_OPERATORS = 8
-_AMOUNTS: dict[str, Callable[[float], str]] = {
-    "cores": lambda it: f"{it:.2f} cores", "bytes": format_size, "bytes/s": format_rate,
-}  # fmt: skip
+_FORMATS: Row = {"cores": "{:.2f} cores".format, "bytes": format_size, "bytes/s": format_rate}
 _VERDICTS = {
     "enough": "which it has even during bursts",
     "between_bursts": "which it has only on average, so it must prefetch between bursts",
@@ -29,7 +24,7 @@ def _ms(value: float) -> str:
 
 
 def _cells(name: str, it: Row) -> list[str]:
-    return [name, _ms(it["burst_ms"]), _ms(it["idle_ms"]), _AMOUNTS[it["unit"]](it["amount"])]
+    return [name, _ms(it["burst_ms"]), _ms(it["idle_ms"]), _FORMATS[it["unit"]](it["amount"])]
 
 
 def _cores(loader: Row) -> str:
@@ -41,7 +36,7 @@ def _cores(loader: Row) -> str:
     return f"{free} For the loader's need, run `ppa profile` or pass --loader-cores."
 
 
-def _print_resources(out: Console, it: dict[str, Any]) -> None:
+def _print_resources(out: Console, it: Row) -> None:
     error = f", off by {it['error']:.0%} on families left out" if it["error"] else ""
     setting, numbers = TrainingSetup(**it["setting"]), ("burst", "idle", "in a burst")
     print_line(out, f"\nA rank's resources in a step, as learnt for {setting}{error}:", "bold")
@@ -53,13 +48,12 @@ def _print_resources(out: Console, it: dict[str, Any]) -> None:
 
 
 def print_forecast(out: Console, it: Forecast) -> None:
-    each = f" on each of {it.ranks} ranks" * (it.ranks > 1)
+    each = f" on each of {it.ranks} ranks" if it.ranks > 1 else ""
     step = f"{_ms(it.step_ms)} ({format_number(it.low_ms)}–{format_number(it.high_ms)})"
     rate = f"{format_number(it.samples_per_s)} samples a second"
-    print_line(
-        out, f"{it.model} should take {rate}: {step} for a batch of {it.batch_size}{each}.", "bold"
-    )
-    waiting = f", {_ms(it.exposed_comm_ms)} of it for other ranks" * (it.ranks > 1)
+    batch = f"a batch of {it.batch_size}{each}"
+    print_line(out, f"{it.model} should take {rate}: {step} for {batch}.", "bold")
+    waiting = f", {_ms(it.exposed_comm_ms)} of it for other ranks" if it.ranks > 1 else ""
     idle = _ms(it.idle_ms) + waiting
     print_line(out, f"The device is active for {_ms(it.active_ms)}, and idle for {idle}.")
     print_line(

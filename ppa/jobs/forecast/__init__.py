@@ -1,1 +1,1 @@
-"""A model's step time and use of resources, without training it."""
+"""Forecasts of a model's step time and resource use, made without training it."""

@@ -1,7 +1,8 @@
-"""A training step as a graph of operators. Its tensors are fake, so no arithmetic is done."""
+"""Captures a training step's operator calls on fake tensors, so that no arithmetic is done."""
 
 import contextlib
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -23,23 +24,8 @@ from ppa.jobs.forecast.work import OperatorWork, TensorSpec, tensors_in
 from ppa.pipeline import user_code
 
 PHASES = ("forward", "backward", "optimizer")
-_FILL_OPERATORS = (
-    "zeros",
-    "ones",
-    "full",
-    "scalar_tensor",
-    "arange",
-    "select_backward",
-    "slice_backward",
-)
-_FREE_OPERATORS = (
-    "empty",
-    "_unsafe_view",
-    "lift_fresh",
-    "_local_scalar_dense",
-    "unsafe_split",
-    "resize",
-)
+_FILLS = re.compile("(zeros|ones|full|scalar_tensor|arange|(select|slice)_backward)(_like)?")
+_FREE = ("empty", "_unsafe_view", "lift_fresh", "_local_scalar_dense", "unsafe_split", "resize")
 _REASONS: dict[type[Exception], str] = {
     fake_tensor.DataDependentOutputException: "its result depends on a tensor's values",
     fake_tensor.DynamicOutputShapeException: "its output's shape depends on a tensor's values",
@@ -50,13 +36,15 @@ _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(models.__file__).
 
 @dataclass
 class OperatorCall:
+    """One call of an operator in a training step: a node of the step's graph."""
+
     operator: str
     phase: str
     work: OperatorWork
-    after: tuple[int, ...]
-    """The nodes that made its inputs."""
+    producers: tuple[int, ...]
+    """The positions of the calls that made its inputs."""
     kept_bytes: int = 0
-    """Of its outputs, for the backward pass."""
+    """Of its outputs that are kept for the backward pass."""
     gradient_bytes: int = 0
     """Of the weights whose gradients are ready once it has run."""
 
@@ -74,57 +62,57 @@ def _storages(value: Any) -> Iterator[tuple[StorageWeakRef, int]]:
             yield StorageWeakRef(storage), storage.nbytes()  # type: ignore[no-untyped-call]
 
 
-def _work_of_call(
-    func: Any, args: tuple[Any, ...], options: dict[str, Any], out: Any
-) -> OperatorWork | None:
-    """None for an operator that touches no data."""
+def _work_of_call(func: Any, args: Any, kwargs: Any, out: Any) -> OperatorWork | None:
+    """The work of a dispatched call, or None if it touches no data."""
     name, made = func.overloadpacket.__name__, list(tensors_in(_with_tensor_specs([out])))
     if func.is_view or torch.Tag.inplace_view in func.tags or func.namespace == "prim":
         return None
     if func.namespace == "aten" and (work := operator_work(name, _with_tensor_specs(args))):
         return work
-    if name.removeprefix("new_").startswith(_FREE_OPERATORS) or not any(it.elements for it in made):
+    if name.removeprefix("new_").startswith(_FREE) or not any(it.elements for it in made):
         return None
-    if name.removeprefix("new_").removesuffix("_like") in _FILL_OPERATORS:
+    if _FILLS.fullmatch(name.removeprefix("new_")):
         return OperatorWork.of("fill_", "copy", 0, [], made)
     formula = flop_registry.get(func.overloadpacket)
-    flops = formula(*args, **options, out_val=out) if formula else 0
+    flops = formula(*args, **kwargs, out_val=out) if formula else 0
     return OperatorWork.of(name, "other", flops, tensors_in(_with_tensor_specs(args)), made)
 
 
 class _OperatorRecorder(TorchDispatchMode):
+    """A dispatch mode that records each call which does work, while `phase` is set."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.nodes: list[OperatorCall] = []
+        self.calls: list[OperatorCall] = []
         self.phase: str | None = None
-        self.failed: str | None = None
-        self._makers: dict[StorageWeakRef, tuple[int, int]] = {}
+        self.failed_operator: str | None = None
+        self._outputs: dict[StorageWeakRef, tuple[int, int]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = f"{func.namespace}::{func.overloadpacket.__name__}"
         try:
             out = func(*args, **(kwargs or {}))
         except Exception:
-            self.failed = operator
+            self.failed_operator = operator
             raise
         if self.phase and (work := _work_of_call(func, args, kwargs or {}, out)):
             if self.phase == "backward" and work.name == "add":
-                work = work.in_place()  # as autograd sums gradients when nobody is looking
-            after = {self._makers[it][0] for it, _ in _storages(args) if it in self._makers}
-            self._makers |= {it: (len(self.nodes), size) for it, size in _storages(out)}
-            self.nodes.append(OperatorCall(operator, self.phase, work, tuple(sorted(after))))
+                work = work.in_place()  # as autograd sums gradients outside a dispatch mode
+            producers = {self._outputs[it][0] for it, _ in _storages(args) if it in self._outputs}
+            self._outputs |= {it: (len(self.calls), size) for it, size in _storages(out)}
+            self.calls.append(OperatorCall(operator, self.phase, work, tuple(sorted(producers))))
         return out
 
-    def note_what_is_kept(self) -> None:
-        for storage, (maker, size) in self._makers.items():
-            self.nodes[maker].kept_bytes += 0 if storage.expired() else size  # type: ignore[no-untyped-call]
+    def count_kept_activations(self) -> None:
+        for storage, (producer, size) in self._outputs.items():
+            self.calls[producer].kept_bytes += 0 if storage.expired() else size  # type: ignore[no-untyped-call]
 
-    def note_gradient(self, weight: torch.Tensor) -> None:
-        self.nodes[-1].gradient_bytes += weight.nbytes
+    def count_gradient(self, weight: torch.Tensor) -> None:
+        self.calls[-1].gradient_bytes += weight.nbytes
 
 
 class _StepRunner(torch.nn.Module):
-    """So that stand-ins take the weights' places for a whole step, and not just a forward pass."""
+    """A wrapper whose `forward` runs a whole step, so that `functional_call` covers all of it."""
 
     def __init__(self, network: torch.nn.Module) -> None:
         super().__init__()
@@ -149,29 +137,29 @@ def _record_step(
     workload: models.Workload, recorder: _OperatorRecorder, optimizer: str, on_gpu: bool
 ) -> None:
     network, inputs, loss_of = workload
-    within = _StepRunner(network)
-    named = [*within.named_parameters(), *within.named_buffers()]
+    runner = _StepRunner(network)
+    named = [*runner.named_parameters(), *runner.named_buffers()]
     state = {name: _fake_like(it) for name, it in named}
     inputs = tree_map_only(torch.Tensor, _fake_like, inputs)
     if not (weights := [it for it in state.values() if it.requires_grad]):
         raise InputError("the model has no weights to train. Leave requires_grad on for some.")
     for weight in weights:
-        weight.register_post_accumulate_grad_hook(recorder.note_gradient)  # type: ignore[no-untyped-call]
-    updates = models.make_optimizer(optimizer, weights, foreach=on_gpu)
+        weight.register_post_accumulate_grad_hook(recorder.count_gradient)  # type: ignore[no-untyped-call]
+    updater = models.make_optimizer(optimizer, weights, foreach=on_gpu)
 
     def step() -> None:
         recorder.phase = "forward"
         loss = loss_of(network(*inputs))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise InputError("loss(model(*inputs)) must be a scalar tensor. Take its mean.")
-        recorder.note_what_is_kept()
+        recorder.count_kept_activations()
         recorder.phase = "backward"
         loss.backward(inputs=weights)  # type: ignore[no-untyped-call]
         for recorder.phase in (None, "optimizer"):  # the first update makes the optimiser's state
-            updates.step()
+            updater.step()
 
     with recorder:
-        torch.func.functional_call(within, state, (step,))
+        torch.func.functional_call(runner, state, (step,))
 
 
 def _capture_error(name: str, operator: str | None, error: BaseException) -> InputError:
@@ -204,13 +192,9 @@ def _fake_tensor_logs_off() -> Iterator[None]:
 def capture_step(
     model: models.ModelReference, batch_size: int, optimizer: str = "sgd", on_gpu: bool = False
 ) -> list[OperatorCall]:
-    """In the order in which they run. A model that exists already is left as it was."""
-    name, function, recorder = (
-        user_code.callable_name(model),
-        models.workload_factory(model),
-        _OperatorRecorder(),
-    )
-    fake = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    """One step's operator calls, in order. A model that exists already is left as it was."""
+    name, function = user_code.callable_name(model), models.workload_factory(model)
+    recorder, fake = _OperatorRecorder(), fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
     with torch.random.fork_rng([]), contextlib.redirect_stdout(sys.stderr), _fake_tensor_logs_off():
         try:
             try:
@@ -223,5 +207,5 @@ def capture_step(
         except InputError:
             raise
         except (Exception, SystemExit) as error:
-            raise _capture_error(name, recorder.failed, error) from error
-    return recorder.nodes
+            raise _capture_error(name, recorder.failed_operator, error) from error
+    return recorder.calls

@@ -1,4 +1,4 @@
-"""A run of `ppa forecast`."""
+"""Runs `ppa forecast`: captures a step, predicts its time and resources, and saves them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -6,19 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ppa.advice.advice import advise
-from ppa.advice.query import AdviceQuery as AdviceQuestion
+from ppa.advice.query import AdviceQuery
 from ppa.errors import InputError
-from ppa.flags import StrPath
 from ppa.jobs.forecast.capture import capture_step
-from ppa.jobs.forecast.kernels import device_profile
 from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
 from ppa.jobs.forecast.options import ForecastOptions
-from ppa.jobs.forecast.resources import predictor
 from ppa.jobs.forecast.resources.predictor import ResourcePredictor
 from ppa.jobs.forecast.resources.resource_forecast import forecast_resources
 from ppa.jobs.forecast.resources.step_graph import StepGraph
-from ppa.jobs.forecast.step_replay import DataParallelSetup
-from ppa.jobs.forecast.step_time import predict_step_time
+from ppa.jobs.forecast.step_time import DataParallelSetup, predict_step_time
 from ppa.jobs.scaling.communication import NetworkLink
 from ppa.pipeline.user_code import callable_name
 from ppa.results.recorder import RunWriter
@@ -31,7 +27,10 @@ _DETAILS = ("operators", "resources", "assumptions", "db")
 
 @dataclass(frozen=True)
 class Forecast(TabularResult):
-    """As a table, it is its `operators`. The `forecasts` view explains its figures."""
+    """A model's predicted step time, sample rate and resource use: what `ppa.forecast` returns.
+
+    As a table, it is its `operators`. The `forecasts` view explains its figures.
+    """
 
     run_id: str
     model: str
@@ -65,63 +64,50 @@ class Forecast(TabularResult):
         return f"{self.model} should take {format_number(self.step_ms)} ms a step.", ()
 
 
-def load_device_profile(path: StrPath | None) -> DeviceProfile:
-    if path is None and not Path(device_profile.DEFAULT_PROFILE_FILE).exists():
-        raise InputError(
-            f"there is no device profile here ({device_profile.DEFAULT_PROFILE_FILE}). Make one with: ppa calibrate"
-        )
-    return DeviceProfile.read(Path(path or device_profile.DEFAULT_PROFILE_FILE))
-
-
-def load_predictor(path: StrPath | None) -> ResourcePredictor:
-    own = Path(path or predictor.DEFAULT_PREDICTOR_FILE)
-    return ResourcePredictor.read(own if path or own.exists() else predictor.BUNDLED_PREDICTOR)
-
-
-def _assumptions(asked: ForecastOptions, profile: DeviceProfile) -> Iterator[str]:
+def _assumptions(options: ForecastOptions, profile: DeviceProfile) -> Iterator[str]:
     threads = f" with {format_count(profile.threads, 'thread')}" if profile.threads else ""
     yield f"Each rank has {profile.name}{threads}, as in {', '.join(profile.sources)}."
-    update = {"sgd": "SGD with momentum", "adam": "Adam"}[asked.optimizer]
+    update = {"sgd": "SGD with momentum", "adam": "Adam"}[options.optimizer]
     yield f"It runs eagerly, updates with {update}, and never waits for data."
     if profile.overheads.assumed:
         us = format_number(sum(profile.overheads.host_us.values()))
         yield f"The host is assumed to take {us} µs an operator; a trace would tell."
-    if asked.ranks > 1:
-        rate, delay = format_rate(asked.link_bytes_per_s), format_number(1e6 * asked.latency_s)
-        yield f"Each hop of {asked.method} has {rate} and {delay} µs."
-        yield f"The target is for one node, of up to {asked.ranks_per_node} ranks."
+    if options.ranks > 1:
+        rate, delay = format_rate(options.link_bytes_per_s), format_number(1e6 * options.latency_s)
+        yield f"Each hop of {options.method} has {rate} and {delay} µs."
+        yield f"The target is for one node, of up to {options.ranks_per_node} ranks."
 
 
-def _loader_rate_per_core(db: Path, assumptions: list[str]) -> float | None:
+def _loader_rate_per_core(db: Path) -> tuple[float | None, list[str]]:
+    """The samples a second that one core loads in the latest profile, and what that assumes."""
     try:
-        best = advise(run := find_run(db), AdviceQuestion.of(cpus=1)).best
+        best = advise(run := find_run(db), AdviceQuery.of(cpus=1)).best
     except InputError:
-        return None
+        return None, []
     rate = f"{format_number(best.samples_per_s)} samples a second on a core"
-    assumptions.append(f"The loader is that of run {run.run_id}: {rate}, from {best.split}.")
-    return best.samples_per_s
+    assumption = f"The loader is that of run {run.run_id}: {rate}, from {best.split}."
+    return best.samples_per_s, [assumption]
 
 
 def run_forecast(
-    asked: ForecastOptions, profile: DeviceProfile, learnt: ResourcePredictor, db: Path
+    options: ForecastOptions, profile: DeviceProfile, predictor: ResourcePredictor, db: Path
 ) -> Forecast:
-    entry, name = RunWriter(db, "forecast"), callable_name(asked.model)
-    nodes = capture_step(asked.model, asked.batch_size, asked.optimizer, profile.is_gpu)
-    link = NetworkLink(asked.latency_s, asked.link_bytes_per_s, overlaps=True)
-    timing = predict_step_time(nodes, profile, DataParallelSetup(asked.ranks, asked.method, link))
-    each = 1000 * asked.batch_size / timing.step_ms
-    assumptions = list(_assumptions(asked, profile))
-    a_core = None if asked.loader_cores else _loader_rate_per_core(db, assumptions)
-    resources = forecast_resources(
-        learnt, StepGraph.of(nodes), asked, profile,
-        lambda rate: rate / a_core if a_core else asked.loader_cores,
-    )  # fmt: skip
+    writer, name = RunWriter(db, "forecast"), callable_name(options.model)
+    calls = capture_step(options.model, options.batch_size, options.optimizer, profile.is_gpu)
+    link = NetworkLink(options.latency_s, options.link_bytes_per_s, overlaps=True)
+    step = predict_step_time(calls, profile, DataParallelSetup(options.ranks, options.method, link))
+    rank_rate = 1000 * options.batch_size / step.step_ms
+    core_rate, about_loader = (None, []) if options.loader_cores else _loader_rate_per_core(db)
     result = Forecast(
-        entry.run_id, name, profile.name, asked.batch_size, asked.ranks, asked.method,
-        samples_per_s=each * asked.ranks, target=each * min(asked.ranks, asked.ranks_per_node),
-        resources=resources, assumptions=assumptions, db=db, **timing._asdict(),
-    )  # fmt: skip
+        *(writer.run_id, name, profile.name, options.batch_size, options.ranks, options.method),
+        **step._asdict(),
+        samples_per_s=rank_rate * options.ranks,
+        target=rank_rate * min(options.ranks, options.ranks_per_node),
+        resources=forecast_resources(predictor, StepGraph.of(calls), options, profile, core_rate),
+        assumptions=[*_assumptions(options, profile), *about_loader],
+        db=db,
+    )
     row = {key: it for key, it in vars(result).items() if key not in _DETAILS}
-    options = asdict(replace(asked, model=name))
-    entry.save(name, options, _forecasts=[row], _forecast_operators=result.operators)
+    saved_options = asdict(replace(options, model=name))
+    writer.save(name, saved_options, _forecasts=[row], _forecast_operators=result.operators)
     return result

@@ -11,14 +11,18 @@ from ppa.errors import Error, InputError, os_error_text
 from ppa.storage import durable
 
 JsonWeights = dict[str, list[Any]]
+_DAMAGED = (ValueError, LookupError, TypeError, RuntimeError)
+_UNWRITABLE = "{} can't be written: {}. Name another -o."
 
 
 class FrozenModel(pydantic.BaseModel):
+    """A pydantic model that can't be changed, and whose numbers are finite."""
+
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 def weights_to_json(network: torch.nn.Module) -> JsonWeights:
-    """To five decimals, which keeps the file small."""
+    """A network's weights as lists, to five decimals, which keeps the file small."""
     state = network.state_dict().items()
     return {name: it.double().round(decimals=5).tolist() for name, it in state}
 
@@ -31,52 +35,52 @@ def weights_from_json(weights: JsonWeights) -> dict[str, torch.Tensor]:
 
 
 class ModelFile(FrozenModel):
-    WHAT: ClassVar[str]
+    """The base of fitted models that are saved as a JSON file with a format name and version."""
+
+    NAME: ClassVar[str]
     VERSION: ClassVar[int]
     MADE_BY: ClassVar[str]
 
     @classmethod
-    def _data(cls, path: Path) -> dict[str, Any]:
+    def _read_json(cls, path: Path) -> dict[str, Any]:
         data: dict[str, Any] = json.loads(path.read_bytes())
-        if data["format"] != f"ppa {cls.WHAT}":
-            raise ValueError(cls.WHAT)
+        if data["format"] != f"ppa {cls.NAME}":
+            raise ValueError(cls.NAME)
         return data
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            if (data := cls._data(path))["version"] > cls.VERSION:
+            if (data := cls._read_json(path))["version"] > cls.VERSION:
                 raise InputError(
-                    f"{path} is a {cls.WHAT} of format {data['version']}, and this release reads "
+                    f"{path} is a {cls.NAME} of format {data['version']}, and this release reads "
                     f"up to {cls.VERSION}. Upgrade ppa."
                 )
             return cls.model_validate(data)
         except OSError as error:
-            fault = f"can't be read as a {cls.WHAT}: {os_error_text(error)}"
-        except (ValueError, LookupError, TypeError, RuntimeError):
-            fault = f"is damaged, or is not a {cls.WHAT}"
+            fault = f"can't be read as a {cls.NAME}: {os_error_text(error)}"
+        except _DAMAGED:
+            fault = f"is damaged, or is not a {cls.NAME}"
         raise InputError(f"{path} {fault}. Make one with: {cls.MADE_BY}")
 
     @classmethod
-    def claim(cls, path: Path) -> None:
-        """Refuse, before any work is done, a place that can't or mustn't be written."""
+    def check_writable(cls, path: Path) -> None:
+        """Refuse, before any work is done, a path that can't or mustn't be written."""
         try:
             if path.exists():
-                cls._data(path)
+                cls._read_json(path)
             path.parent.mkdir(parents=True, exist_ok=True)
             (probe := path.with_name(durable.partial_name(".ppa"))).touch()
             probe.unlink()
         except OSError as error:
-            reason = os_error_text(error)
-            raise InputError(f"{path} can't be written: {reason}. Name another -o.") from None
-        except (ValueError, LookupError, TypeError, RuntimeError):
-            raise InputError(f"{path} is not a {cls.WHAT}, so it stays. Name another -o.") from None
+            raise InputError(_UNWRITABLE.format(path, os_error_text(error))) from None
+        except _DAMAGED:
+            raise InputError(f"{path} is not a {cls.NAME}, so it stays. Name another -o.") from None
 
     def write(self, path: Path) -> None:
-        data = {"format": f"ppa {self.WHAT}", "version": self.VERSION, **self.model_dump()}
+        data = {"format": f"ppa {self.NAME}", "version": self.VERSION, **self.model_dump()}
         try:
             with durable.atomic_output(path) as partial:
                 partial.write_text(json.dumps(data, separators=(",", ":")) + "\n")
         except OSError as error:
-            reason = os_error_text(error)
-            raise Error(f"{path} can't be written: {reason}. Name another -o.") from None
+            raise Error(_UNWRITABLE.format(path, os_error_text(error))) from None

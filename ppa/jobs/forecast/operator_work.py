@@ -1,6 +1,7 @@
-"""The work of torch's operators, from their arguments alone, which is all that a trace records."""
+"""Formulas for the work of torch's operators, from their arguments, which a trace records too."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,8 @@ import torch
 
 from ppa.jobs.forecast.work import OperatorWork, TensorSpec, tensors_in
 
-OPERATOR_KINDS = ("linear", "bmm", "conv", "attention", "norm", "pool", "lookup", "reduce", "copy",
-         "elementwise", "other")  # fmt: skip
+MATMUL_KINDS = ("linear", "bmm", "conv", "attention")
+OPERATOR_KINDS = (*MATMUL_KINDS, "norm", "pool", "lookup", "reduce", "copy", "elementwise", "other")
 
 WorkFormula = Callable[..., OperatorWork]
 """It takes the operator's name, then the operator's own arguments."""
@@ -19,9 +20,9 @@ _FORMULAS: dict[str, WorkFormula] = {}
 
 
 def _formula(names: str) -> Callable[[WorkFormula], WorkFormula]:
-    def register(rule: WorkFormula) -> WorkFormula:
-        _FORMULAS.update(dict.fromkeys(names.split(), rule))
-        return rule
+    def register(formula: WorkFormula) -> WorkFormula:
+        _FORMULAS.update(dict.fromkeys(names.split(), formula))
+        return formula
 
     return register
 
@@ -31,61 +32,50 @@ def _matmul(name: str, *args: Any) -> OperatorWork:
     *_, a, b = read = [it for it in args[:3] if isinstance(it, TensorSpec)]
     (*batch, rows, inner), columns = a.shape, b.shape[-1]
     kind, sizes = "bmm" if batch else "linear", (rows, columns, inner, *batch)
-    return OperatorWork.of(
-        kind, kind, 2 * math.prod(sizes), read, [a.like(*batch, rows, columns)], sizes=sizes,
-        variant=(a.itemsize,), traits=(a.is_transposed, b.is_transposed, len(read) - 2),
-    )  # fmt: skip
+    work = OperatorWork.of(kind, kind, 2 * math.prod(sizes), read, [a.like(*batch, rows, columns)])
+    traits = (a.is_transposed, b.is_transposed, len(read) - 2)
+    return work._replace(sizes=sizes, variant=(a.itemsize,), traits=traits)
 
 
 def _convolution_work(
-    x: TensorSpec, weight: TensorSpec, y: TensorSpec, wanted: Sequence[bool] = ()
+    x: TensorSpec, weight: TensorSpec, y: TensorSpec, needs_grad: Sequence[bool] = ()
 ) -> OperatorWork:
-    """`wanted` is whether the input and the weight get a gradient, in the backward pass."""
+    """In the backward pass, `needs_grad` says whether the input and the weight get a gradient."""
     (batch, inputs, *before), (outputs, each, *window), after = x.shape, weight.shape, y.shape[2:]
     stride, groups = max(round(before[-1] / after[-1]), 1), inputs // each
-    sizes = (outputs, each, math.prod(after), batch)
-    flops = 2 * math.prod(sizes) * math.prod(window) * (sum(wanted) if wanted else 1)
-    made = [it for it, needed in zip((x, weight), wanted, strict=False) if needed]
-    return OperatorWork.of(
-        "conv_backward" if wanted else "conv", "conv", flops, [x, weight, *[y] * bool(wanted)],
-        made if wanted else [y], sizes=sizes,
-        variant=(x.itemsize, math.prod(window), stride, groups),
-        traits=(
-            window[-1] == math.prod(window), inputs < 4, each == 1 < groups, -after[-1] % 4,
-            *wanted,
-        ),
-    )  # fmt: skip
+    sizes, taps = (outputs, each, math.prod(after), batch), math.prod(window)
+    flops = 2 * math.prod(sizes) * taps
+    if needs_grad:
+        made = list(itertools.compress((x, weight), needs_grad))
+        work = OperatorWork.of("conv_backward", "conv", flops * len(made), [x, weight, y], made)
+    else:
+        work = OperatorWork.of("conv", "conv", flops, [x, weight], [y])
+    traits = (window[-1] == taps, inputs < 4, each == 1 < groups, -after[-1] % 4, *needs_grad)
+    return work._replace(sizes=sizes, variant=(x.itemsize, taps, stride, groups), traits=traits)
 
 
 @_formula("convolution")
-def _convolution(
-    _: str, x: TensorSpec, weight: TensorSpec, bias: Any, stride: list[int], padding: list[int],
-    dilation: list[int], transposed: bool, more: list[int], groups: int,
-) -> OperatorWork:  # fmt: skip
-    sides, window, step, pad, apart = map(
-        np.array, (x.shape[2:], weight.shape[2:], stride, padding, dilation)
-    )
-    reach = apart * (window - 1) + 1
+def _convolution(_: str, x: TensorSpec, weight: TensorSpec, bias: Any, *rest: Any) -> OperatorWork:
+    stride, padding, dilation, transposed, output_padding, groups = rest
+    sides, stride, padding = np.array(x.shape[2:]), np.array(stride), np.array(padding)
+    reach = np.array(dilation) * (np.array(weight.shape[2:]) - 1) + 1
     if transposed:  # which is the gradient of a convolution the other way
-        after = (sides - 1) * step - 2 * pad + reach + np.array(more)
+        after = (sides - 1) * stride - 2 * padding + reach + np.array(output_padding)
         y = x.like(x.shape[0], weight.shape[1] * groups, *after.tolist())
         return _convolution_work(y, weight, x, (True, False))
-    after = (sides + 2 * pad - reach) // step + 1
+    after = (sides + 2 * padding - reach) // stride + 1
     return _convolution_work(x, weight, x.like(x.shape[0], weight.shape[0], *after.tolist()))
 
 
 @_formula("convolution_backward")
-def _convolution_backward(
-    _: str, grad: TensorSpec, x: TensorSpec, weight: TensorSpec, *rest: Any
-) -> OperatorWork:
-    transposed, wanted = rest[4], [bool(it) for it in rest[7][:2]]
-    return _convolution_work(*((grad, weight, x) if transposed else (x, weight, grad)), wanted)
+def _convolution_backward(_: str, grad: TensorSpec, x: TensorSpec, *rest: Any) -> OperatorWork:
+    weight, transposed, needs_grad = rest[0], rest[5], [bool(it) for it in rest[8][:2]]
+    return _convolution_work(*((grad, weight, x) if transposed else (x, weight, grad)), needs_grad)
 
 
 @_formula("cudnn_convolution_backward")
-def _old_convolution_backward(
-    _: str, x: TensorSpec, grad: TensorSpec, weight: TensorSpec, *rest: Any
-) -> OperatorWork:
+def _cudnn_convolution_backward(_: str, *args: Any) -> OperatorWork:
+    x, grad, weight = args[:3]
     return _convolution_work(x, weight, grad, (True, True))
 
 
@@ -96,19 +86,12 @@ def _old_convolution_backward(
     _log_softmax_backward_data""")
 def _norm(name: str, x: TensorSpec, *rest: Any) -> OperatorWork:
     base = next(it for it in ("batch_norm", "group_norm", "layer_norm", "softmax") if it in name)
-    backward, shape = "backward" in name, x.shape or (1,)
-    sizes = (shape[-1], math.prod(shape[:-1]))
+    x = x.like(*x.shape or (1,))
+    sizes: tuple[int, ...] = (x.shape[-1], math.prod(x.shape[:-1]))
     if base in ("batch_norm", "group_norm"):
-        sizes = (math.prod(shape[2:]), shape[1], shape[0])  # type: ignore[assignment]
-    x = x.like(*shape)
-    return OperatorWork.of(
-        base + "_backward" * backward,
-        "norm",
-        5 * x.elements,
-        [x] * (1 + backward),
-        [x],
-        sizes=sizes,
-    )
+        sizes = (math.prod(x.shape[2:]), x.shape[1], x.shape[0])
+    name, read = (f"{base}_backward", [x, x]) if "backward" in name else (base, [x])
+    return OperatorWork.of(name, "norm", 5 * x.elements, read, [x], sizes=sizes)
 
 
 @_formula("""_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
@@ -117,17 +100,16 @@ def _norm(name: str, x: TensorSpec, *rest: Any) -> OperatorWork:
     _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward""")
 def _attention(name: str, *args: Any) -> OperatorWork:
     backward = name.endswith("backward")
-    query, key, _ = three = args[backward : backward + 3]
+    query, key, _ = read = args[1:4] if backward else args[:3]
     *heads, length, width = query.shape
     sizes = (length, key.shape[-2], width, math.prod(heads))
-    return OperatorWork.of(
-        "attention" + "_backward" * backward, "attention", (4 + 6 * backward) * math.prod(sizes),
-        three, three if backward else [query], sizes=sizes, variant=(query.itemsize,),
-    )  # fmt: skip
+    name, factor, made = ("attention_backward", 10, read) if backward else ("attention", 4, [query])
+    work = OperatorWork.of(name, "attention", factor * math.prod(sizes), read, made)
+    return work._replace(sizes=sizes, variant=(query.itemsize,))
 
 
 def _pool_work(name: str, x: TensorSpec, window: int, stride: int) -> OperatorWork:
-    """Near enough, whatever the padding."""
+    """Ignores the padding, which changes little."""
     planes, pixels = math.prod(x.shape[:-2]), math.prod(x.shape[-2:])
     y = x.like(planes, max(pixels // stride, 1))
     small = [y, y._replace(itemsize=8)] if "max" in name else [y]
@@ -153,15 +135,12 @@ def _adaptive_pool(name: str, first: TensorSpec, second: Any) -> OperatorWork:
 
 
 @_formula("embedding _embedding_bag _embedding_bag_forward_only")
-def _lookup(
-    name: str, table: TensorSpec, indices: TensorSpec, offsets: Any = None, *rest: Any
-) -> OperatorWork:
+def _lookup(name: str, table: TensorSpec, indices: TensorSpec, *rest: Any) -> OperatorWork:
     rows = table.like(indices.elements, table.shape[1])
-    made = rows if name == "embedding" else table.like(offsets.elements, table.shape[1])
-    return OperatorWork.of(
-        name.removesuffix("_forward_only").strip("_"), "lookup", rows.elements, [indices, rows],
-        [made], table_bytes=table.bytes, lookups=indices.elements,
-    )  # fmt: skip
+    made = rows if name == "embedding" else table.like(rest[0].elements, table.shape[1])
+    name = name.removesuffix("_forward_only").strip("_")
+    work = OperatorWork.of(name, "lookup", rows.elements, [indices, rows], [made])
+    return work._replace(table_bytes=table.bytes, lookups=indices.elements)
 
 
 @_formula("embedding_dense_backward _embedding_bag_dense_backward _embedding_bag_backward")
@@ -170,10 +149,9 @@ def _lookup_backward(name: str, grad: TensorSpec, indices: TensorSpec, *rest: An
     bag = "bag" in name
     table = grad.like(int(rest[3 + ("dense" not in name) if bag else 0]), grad.shape[-1])
     rows = grad.like(indices.elements, grad.shape[-1])
-    return OperatorWork.of(
-        f"embedding{'_bag' * bag}_backward", "lookup", rows.elements, [grad, rows], [table],
-        table_bytes=table.bytes, lookups=indices.elements,
-    )  # fmt: skip
+    name = "embedding_bag_backward" if bag else "embedding_backward"
+    work = OperatorWork.of(name, "lookup", rows.elements, [grad, rows], [table])
+    return work._replace(table_bytes=table.bytes, lookups=indices.elements)
 
 
 @_formula("""sum mean amax amin max min argmax var std var_mean linalg_vector_norm logsumexp
@@ -205,10 +183,9 @@ def _copy(name: str, x: TensorSpec, *rest: Any) -> OperatorWork:
 
 @_formula("index index_select gather index_put index_put_ _index_put_impl_ scatter_add index_add")
 def _index(name: str, x: TensorSpec, *rest: Any) -> OperatorWork:
-    """As if it reached every element, since a trace may not have the indices' shapes."""
-    return OperatorWork.of(
-        "index" + "_put" * ("put" in name or "add" in name), "copy", x.elements, [x], [x]
-    )
+    """Counts every element as reached, since a trace may not have the indices' shapes."""
+    name = "index_put" if "put" in name or "add" in name else "index"
+    return OperatorWork.of(name, "copy", x.elements, [x], [x])
 
 
 @_formula("""bernoulli_ native_dropout native_dropout_backward hardtanh hardtanh_ hardtanh_backward
@@ -228,7 +205,7 @@ def _elementwise(name: str, *args: Any) -> OperatorWork:
 
 @functools.cache
 def formula_for(name: str) -> WorkFormula | None:
-    """`name` is an operator's without its `aten::`."""
+    """The work formula of an operator, named without its `aten::`, if it has one."""
     if name in _FORMULAS:
         return _FORMULAS[name]
     packet = getattr(torch.ops.aten, name.removeprefix("_foreach_"), None)
@@ -238,9 +215,9 @@ def formula_for(name: str) -> WorkFormula | None:
 
 
 def operator_work(name: str, args: Sequence[Any]) -> OperatorWork | None:
-    """None for an operator without a rule, and for arguments that a trace has left out."""
+    """The work of one call. None if it has no formula, or a trace has left out its arguments."""
     try:
-        work = rule(name, *args) if (rule := formula_for(name)) else None
+        work = formula(name, *args) if (formula := formula_for(name)) else None
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError):
         return None
     return work if work and work.bytes > 0 and all(work.sizes) else None

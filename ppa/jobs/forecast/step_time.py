@@ -1,26 +1,42 @@
-"""A step's time on a device: its graph, priced by the profile and replayed."""
+"""Predicts a step's time, by giving each operator call its kernel's time and replaying them."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ppa.jobs.forecast.capture import OperatorCall
 from ppa.jobs.forecast.kernels.device_profile import DeviceProfile, KernelEstimate
-from ppa.jobs.forecast.step_replay import (
-    DataParallelSetup,
-    StepReplay,
-    TimedKernel,
-    with_gradient_exchanges,
-)
+from ppa.jobs.forecast.kernels.kernel_model import group_by
+from ppa.jobs.forecast.work import OperatorWork
+from ppa.jobs.scaling.communication import BUCKET_BYTES, NetworkLink
+from ppa.jobs.traces import replay
 from ppa.stats import Z90, Estimate
 from ppa.tabular import Row
 
 _STEP_DEVIATION, _FALLBACK_DEVIATION, _UNTESTED_DEVIATION = 0.1, 0.7, 0.3
 """Deviations of logarithms: of what no kernel shows, of a fallback, and of an untested model."""
+_HOST, _COMPUTE, _LINK = "host", "compute", "link"
+_REPLAYED_STEPS = 3
+"""The host runs ahead of the device, so only a later step is a steady one."""
+
+
+class DataParallelSetup(NamedTuple):
+    """How many ranks train together, and how they exchange their gradients."""
+
+    world_size: int
+    method: str
+    link: NetworkLink
+
+
+class _GradientExchange(NamedTuple):
+    """The sending of a bucket of gradients, or with 0 bytes, the wait for all that were sent."""
+
+    bytes: int
 
 
 class PredictedStepTime(NamedTuple):
+    """A step's predicted time, with its 90% interval and its breakdown."""
+
     step_ms: float
     low_ms: float
     high_ms: float
@@ -34,6 +50,67 @@ class PredictedStepTime(NamedTuple):
     operators: list[Row]
 
 
+def _gradient_copy(size: int, phase: str) -> OperatorCall:
+    return OperatorCall("copy of gradients", phase, OperatorWork("copy", "copy", 0, 2 * size), ())
+
+
+def _with_gradient_exchanges(
+    calls: Sequence[OperatorCall], method: str
+) -> Iterator[OperatorCall | _GradientExchange]:
+    """Gradients are copied into buckets, which all-reduce sends as they fill, and back out."""
+    updates, waiting = [it for it in calls if it.phase == "optimizer"], 0
+    for call in calls[: len(calls) - len(updates)]:
+        yield call
+        if call.gradient_bytes:
+            yield _gradient_copy(call.gradient_bytes, "backward")
+            waiting += call.gradient_bytes
+            if method == "allreduce" and waiting >= BUCKET_BYTES:
+                yield _GradientExchange(waiting)
+                waiting = 0
+    yield from map(_GradientExchange, dict.fromkeys((waiting, 0)))
+    yield from (_gradient_copy(it.gradient_bytes, "optimizer") for it in calls if it.gradient_bytes)
+    yield from updates
+
+
+class _StepSchedule(NamedTuple):
+    """A step's operator calls and gradient exchanges, in order, and what each costs."""
+
+    parts: Sequence[OperatorCall | _GradientExchange]
+    costs: Mapping[OperatorWork, KernelEstimate]
+    profile: DeviceProfile
+    setup: DataParallelSetup
+
+    def _instructions(self, link_is_free: bool) -> Iterator[replay.ReplayInstruction]:
+        is_gpu, overheads = self.profile.is_gpu, self.profile.overheads
+        world_size, method, link = self.setup
+        for part in self.parts:
+            if isinstance(part, OperatorCall):
+                if is_gpu:
+                    yield replay.LaunchWork(_HOST, _COMPUTE, self.costs[part.work].us, "kernel")
+                else:
+                    yield replay.HostWork(_HOST, self.costs[part.work].us, "cpu")
+                for kind, us in overheads.host_us.items():
+                    yield replay.HostWork(_HOST, us, kind)
+                release_us = part.work.made_bytes * overheads.release_us_per_byte
+                yield replay.HostWork(_HOST, release_us, "between_operators")
+            elif part.bytes:
+                if is_gpu:
+                    yield replay.WaitForStream(_LINK, _COMPUTE)
+                ms = sum(link.parts_ms(method, world_size, part.bytes, whole=True))
+                yield replay.LaunchWork(_HOST, _LINK, 0 if link_is_free else 1000 * ms, "comm")
+            else:
+                yield replay.WaitForStream(_COMPUTE if is_gpu else _HOST, _LINK)
+        yield replay.StepBoundary(_HOST)
+
+    def replay_ms(self, link_is_free: bool = False) -> float:
+        overheads = self.profile.overheads
+        delays = replay.DeviceDelays(overheads.launch_us, overheads.gap_us, self.profile.is_gpu)
+        run = replay.CriticalPathReplay(delays, replay.ReplayScenario())
+        for instruction in list(self._instructions(link_is_free)) * _REPLAYED_STEPS:
+            run.run(instruction)
+        return (run.step_us or 0) / 1000
+
+
 def _deviation_us(cost: KernelEstimate) -> float:
     if cost.is_fallback:
         return cost.us * _FALLBACK_DEVIATION
@@ -42,40 +119,33 @@ def _deviation_us(cost: KernelEstimate) -> float:
 
 
 def predict_step_time(
-    nodes: Sequence[OperatorCall], profile: DeviceProfile, ranks: DataParallelSetup
+    calls: Sequence[OperatorCall], profile: DeviceProfile, setup: DataParallelSetup
 ) -> PredictedStepTime:
-    parts = list(with_gradient_exchanges(nodes, ranks))
-    kernels = [it for it in parts if isinstance(it, OperatorCall)]
-    costs = profile.costs([it.work for it in kernels])
-    times = (
-        TimedKernel(it.us, node.work.made_bytes) for node, it in zip(kernels, costs, strict=True)
-    )
-    step = StepReplay(
-        [next(times) if isinstance(it, OperatorCall) else it for it in parts], profile, ranks
-    )
-    groups = defaultdict[tuple[str, str], list[KernelEstimate]](list)
-    for node, cost in zip(kernels, costs, strict=True):
-        groups[node.operator, cost.estimator].append(cost)
-
-    step_ms, active_us = step.ms(), sum(it.us for it in costs)
+    alone = setup.world_size == 1
+    parts = calls if alone else list(_with_gradient_exchanges(calls, setup.method))
+    calls = [it for it in parts if isinstance(it, OperatorCall)]
+    costs = profile.costs(works := [it.work for it in calls])
+    cost_of = dict(zip(works, costs, strict=True))
+    schedule = _StepSchedule(parts, cost_of, profile, setup)
+    step_ms, active_us = schedule.replay_ms(), sum(it.us for it in costs)
     idle_ms = max(step_ms - active_us / 1000, 0)
-    idle_doubt = (
-        1000 * idle_ms * (_FALLBACK_DEVIATION if profile.overheads.assumed else _UNTESTED_DEVIATION)
-    )
-    doubts = (sum(map(_deviation_us, own)) for own in groups.values())
-    doubt = math.hypot(idle_doubt, *doubts) / (1000 * step_ms)
-    operators = [
-        {"operator": operator, "estimator": estimator, "calls": len(own),
-         "ms": (us := sum(it.us for it in own)) / 1000, "share": us / active_us}
-        for (operator, estimator), own in groups.items()
-    ]  # fmt: skip
+    host_deviation = _FALLBACK_DEVIATION if profile.overheads.assumed else _UNTESTED_DEVIATION
+    operators: list[Row] = []
+    deviations_us = [1000 * idle_ms * host_deviation]
+    groups = group_by(calls, lambda it: (it.operator, cost_of[it.work].estimator))
+    for (operator, estimator), alike in groups.items():
+        us = sum(cost_of[it.work].us for it in alike)
+        row = {"operator": operator, "estimator": estimator, "calls": len(alike)}
+        operators.append(row | {"ms": us / 1000, "share": us / active_us})
+        deviations_us.append(sum(_deviation_us(cost_of[it.work]) for it in alike))
+    deviation = math.hypot(_STEP_DEVIATION, math.hypot(*deviations_us) / (1000 * step_ms))
+    extrapolated_us = sum(it.us for it in costs if it.extrapolated and not it.is_fallback)
     return PredictedStepTime(
-        *Estimate.around(step_ms, Z90 * math.hypot(_STEP_DEVIATION, doubt)),
+        *Estimate.around(step_ms, Z90 * deviation),
         active_ms=active_us / 1000,
         idle_ms=idle_ms,
-        exposed_comm_ms=step_ms - step.ms(link_is_free=True) if ranks.world_size > 1 else 0.0,
+        exposed_comm_ms=0.0 if alone else step_ms - schedule.replay_ms(link_is_free=True),
         fallback_share=sum(it.us for it in costs if it.is_fallback) / active_us,
-        extrapolated_share=sum(it.us for it in costs if it.extrapolated and not it.is_fallback)
-        / active_us,
+        extrapolated_share=extrapolated_us / active_us,
         operators=sorted(operators, key=lambda it: -it["ms"]),
     )

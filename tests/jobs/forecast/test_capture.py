@@ -19,7 +19,8 @@ def of(network, *shape, loss=torch.mean):
 
 
 def flops_by_torch(make, batch_size):
-    network, inputs, loss = models.make_workload(make, batch_size)
+    with torch.device("meta" if make == "alexnet" else "cpu"):  # its weights take long to draw
+        network, inputs, loss = models.make_workload(make, batch_size)
     with FlopCounterMode(display=False) as counter:
         loss(network(*inputs)).backward()
     return counter.get_total_flops()
@@ -37,8 +38,9 @@ def test_the_arithmetic_is_what_torch_counts_in_a_real_step(name):
 @settings(max_examples=20)
 @given(
     st.sampled_from([nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d]),
-    *[st.integers(1, 3)] * 3, st.integers(0, 2),
-)  # fmt: skip
+    *[st.integers(1, 3)] * 3,
+    st.integers(0, 2),
+)
 def test_any_convolution_has_the_work_that_torch_counts(layer, window, stride, dilation, padding):
     def make(size):
         x = torch.randn(size, 4, *[9] * int(layer.__name__[-2]), requires_grad=True)
@@ -53,7 +55,7 @@ def test_a_built_in_step_is_whole_and_every_operator_has_a_rule(name):
     nodes = capture_step(name, 4)
     assert list(dict.fromkeys(it.phase for it in nodes)) == ["forward", "backward", "optimizer"]
     assert [it.operator for it in nodes if it.work.kind == "other"] == []
-    assert all(before < place for place, it in enumerate(nodes) for before in it.after)
+    assert all(before < place for place, it in enumerate(nodes) for before in it.producers)
     with torch.device("meta"):
         weights = models.make_workload(name, 4)[0].parameters()
     assert sum(it.gradient_bytes for it in nodes) == sum(it.nbytes for it in weights)
@@ -69,7 +71,7 @@ def test_a_model_far_larger_than_the_memory_is_captured():
 def test_edges_follow_views_and_what_the_backward_pass_needs_is_counted():
     network = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Flatten(0), nn.Linear(64, 1))
     first, relu, second, *_ = capture_step(of(network, 8), 4)
-    assert (first.after, relu.after, second.after) == ((), (0,), (1,))
+    assert (first.producers, relu.producers, second.producers) == ((), (0,), (1,))
     assert (first.kept_bytes, relu.kept_bytes) == (0, 4 * 4 * 16)
 
 

@@ -1,7 +1,7 @@
 """Forecasts on devices whose kernels take a known time."""
 
+import functools
 import json
-import math
 
 import pytest
 import torch
@@ -14,6 +14,12 @@ from ppa.jobs.forecast.capture import capture_step
 from ppa.jobs.forecast.resources.predictor import BUNDLED_PREDICTOR, ResourcePredictor
 
 approx = pytest.approx
+captured = functools.cache(capture_step)
+
+
+@pytest.fixture(autouse=True)
+def _capture_each_step_once(monkeypatch):
+    monkeypatch.setattr("ppa.jobs.forecast.forecast.capture_step", captured)
 
 
 def on(tmp_path, profile, model="lenet", **options):
@@ -22,24 +28,29 @@ def on(tmp_path, profile, model="lenet", **options):
 
 
 @pytest.mark.parametrize(
-    ("kernel_us", "host_us", "is_gpu", "each_us"),
-    [(100, 10, True, 100), (10, 100, True, 100), (100, 10, False, 110)],
+    ("kernel_us", "host_us", "is_gpu", "expected"),
+    [
+        (100, 10, True, (100, 0, 80_000)),
+        (10, 100, True, (100, 90, 80_000)),
+        (150, 10, False, (160, 10, 50_000)),
+    ],
 )
-def test_a_gpu_overlaps_its_host_and_a_cpu_does_not(tmp_path, kernel_us, host_us, is_gpu, each_us):
+def test_a_gpu_overlaps_its_host_and_a_cpu_does_not(tmp_path, kernel_us, host_us, is_gpu, expected):
+    each_us, idle_us, rate_of_one_call = expected
     made = on(tmp_path, constant_time_profile(kernel_us, host_us, is_gpu), batch_size=8)
-    calls = len(capture_step("lenet", 8, on_gpu=is_gpu))
+    calls = len(captured("lenet", 8, "sgd", is_gpu))
     assert made.step_ms == approx(calls * each_us / 1000)
     assert made.active_ms == approx(calls * kernel_us / 1000)
-    assert made.idle_ms == approx(made.step_ms - made.active_ms, abs=1e-9)
-    assert made.samples_per_s == made.target == approx(8000 / made.step_ms)
+    assert made.idle_ms == approx(calls * idle_us / 1000, abs=1e-9)
+    assert made.samples_per_s == made.target == approx(rate_of_one_call / calls)
     assert sum(it["calls"] for it in made.operators) == calls
 
 
 def test_the_share_that_rests_on_fallbacks_is_given_and_widens_the_interval(tmp_path):
     made = on(tmp_path, constant_time_profile(100, 1))
-    kinds = [it.work.kind for it in capture_step("lenet", 32, on_gpu=True)]
+    kinds = [it.work.kind for it in captured("lenet", 32, "sgd", True)]
     assert made.fallback_share == approx(1 - kinds.count("elementwise") / len(kinds))
-    assert made.high_ms / made.step_ms > math.exp(1.645 * 0.13)
+    assert made.high_ms / made.step_ms > 1.24  # with no fallback, it would be under 1.2
     assert {it["estimator"] for it in made.operators} == {"roofline", "fallback: elementwise"}
 
 
@@ -57,7 +68,7 @@ def test_all_reduce_hides_behind_the_backward_pass_as_far_as_the_link_allows(tmp
             tmp_path, constant_time_profile(10_000, 1, is_gpu), layers, **options
         ).exposed_comm_ms
 
-    bucket_ms = 2 * 3 * (4 * 2560**2 / 4) / 1e7
+    bucket_ms = 3.932  # a ring of four sends 39.32 MB of a 26.21 MB bucket, at 10 GB/s
     assert exposed("10GB/s") == approx(bucket_ms, rel=0.01)
     assert exposed("100MB/s") == approx(8 * 100 * bucket_ms, rel=0.1)
     assert exposed("10GB/s", "p2p") == approx(8 * 4 * bucket_ms, rel=0.01)
@@ -72,7 +83,8 @@ def test_a_bucket_pays_the_latency_once(tmp_path):
 
 def test_a_target_is_for_one_node(tmp_path):
     made = on(tmp_path, constant_time_profile(100, 1), ranks=32, ranks_per_node=4)
-    assert made.samples_per_s == approx(8 * made.target) == 32 * 32_000 / made.step_ms
+    assert made.samples_per_s == approx(8 * made.target)
+    assert made.target * made.step_ms == approx(128_000)  # four batches of 32 in each step
 
 
 def as_learnt():
@@ -101,8 +113,7 @@ def test_resources_name_their_setting_and_warn_outside_it(tmp_path):
 
 def test_the_loader_is_told_whether_the_bursts_leave_it_its_cores(tmp_path):
     def loader(**options):
-        options = {"batch_size": 512, "ranks": 2} | options
-        return on(tmp_path, as_learnt(), "dlrm", **options).resources["loader"]
+        return on(tmp_path, as_learnt(), layers, **{"ranks": 2} | options).resources["loader"]
 
     free = loader()
     assert free["verdict"] == "unknown"
@@ -129,9 +140,8 @@ def test_the_command_gives_the_answer_first_and_saves_it(tmp_path):
     found = json.loads(ok("forecast", "own.py:make", "--device-profile", "g.json", "--json"))
     assert found.keys() >= {"step_ms", "samples_per_s", "resources"}
     assert ppa.sql("SELECT step_ms FROM forecasts").to_pylist() == [{"step_ms": found["step_ms"]}]
-    printed = ok(
-        "forecast", "own.py:make", "--device-profile", "g.json", "--ranks", "2", "--db", "b.db"
-    )
+    flags = ["--device-profile", "g.json", "--ranks", "2", "--db", "b.db"]
+    printed = ok("forecast", "own.py:make", *flags)
     assert printed.startswith("make should take")
     assert "[red]G" in printed
     assert printed.splitlines()[-1].startswith("Next: ppa recommend --target ")

@@ -1,1 +1,1 @@
-"""How long operators take on a device: timings, the models fitted to them, and their file."""
+"""Kernel times on a device: measuring or reading them, fitting models, and the device profile."""

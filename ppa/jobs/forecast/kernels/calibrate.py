@@ -1,4 +1,4 @@
-"""A run of `ppa calibrate`: timings from this machine or from files, fitted and saved."""
+"""Runs `ppa calibrate`: gets timings from this machine or from files, and fits a profile."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,9 +9,9 @@ import torch
 
 from ppa import machine
 from ppa.errors import InputError, unknown_name_text
-from ppa.jobs.forecast.kernels import microbenchmarks
 from ppa.jobs.forecast.kernels.device_profile import ASSUMED_OVERHEADS, DeviceProfile, HostOverheads
 from ppa.jobs.forecast.kernels.kernel_model import KernelTiming, fit_kernel_models
+from ppa.jobs.forecast.kernels.microbenchmarks import time_kernels
 from ppa.jobs.forecast.kernels.timing_tables import read_timing_table
 from ppa.jobs.forecast.kernels.trace_timings import TraceTimings
 from ppa.jobs.ranks.task import device_name, gpu_count
@@ -24,7 +24,10 @@ _FITTING_SHARE = 0.15
 
 @dataclass(frozen=True)
 class Calibration(TabularResult):
-    """As a table, it is its `operators`, which are the rows of the `calibrations` view."""
+    """A new device profile and its models' errors: what `ppa.calibrate` returns.
+
+    As a table, it is its `operators`, which are the rows of the `calibrations` view.
+    """
 
     run_id: str
     path: Path
@@ -32,11 +35,11 @@ class Calibration(TabularResult):
 
     @property
     def operators(self) -> list[Row]:
+        device, columns = self.profile.name, ("kind", "estimator", "timings", "error")
         return [
-            {"device": self.profile.name, "operator": name, "kind": it.kind,
-             "estimator": it.estimator, "timings": it.timings, "error": it.error}
-            for name, it in self.profile.operators.items()
-        ]  # fmt: skip
+            {"device": device, "operator": name} | {it: getattr(model, it) for it in columns}
+            for name, model in self.profile.operators.items()
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         about = {"run": self.run_id, "path": str(self.path), "device": self.profile.name}
@@ -48,16 +51,22 @@ class Calibration(TabularResult):
 
 
 class _DeviceTimings(NamedTuple):
-    about: dict[str, Any]
+    """A device's description and raw timings, from which its profile is fitted."""
+
+    name: str
+    is_gpu: bool
+    threads: int | None
+    sources: list[str]
     overheads: HostOverheads
     of_kernels: list[KernelTiming]
     of_calls: list[KernelTiming]
+    """These include the host's call."""
 
 
 def _local_device(name: str | None) -> torch.device:
     gpus = gpu_count()
-    known = ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{it}" for it in range(gpus))]
-    if (name := name or known[bool(gpus)]) not in known:
+    known = ["cpu", "cuda", *(f"cuda:{it}" for it in range(gpus))] if gpus else ["cpu"]
+    if (name := name or ("cuda" if gpus else "cpu")) not in known:
         raise InputError(
             f"{unknown_name_text('--device', name, known)} For one elsewhere, give its files."
         )
@@ -65,19 +74,16 @@ def _local_device(name: str | None) -> torch.device:
 
 
 def _measure_timings(device: torch.device, budget_s: float, progress: Progress) -> _DeviceTimings:
-    progress.begin(f"Timing kernels on {device_name(device)}", budget_s, timed=True)
-    timings, overheads = microbenchmarks.time_kernels(device, budget_s * (1 - _FITTING_SHARE))
-    is_gpu = device.type == "cuda"
-    about = {
-        "name": device_name(device), "is_gpu": is_gpu,
-        "threads": None if is_gpu else torch.get_num_threads(),
-        "sources": [f"micro-benchmarks with torch {machine.library_versions()['torch']}"],
-    }  # fmt: skip
-    return _DeviceTimings(about, overheads, timings, [])
+    name, is_gpu = device_name(device), device.type == "cuda"
+    progress.begin(f"Timing kernels on {name}", budget_s, timed=True)
+    timings, overheads = time_kernels(device, budget_s * (1 - _FITTING_SHARE))
+    threads = None if is_gpu else torch.get_num_threads()
+    source = f"micro-benchmarks with torch {machine.library_versions()['torch']}"
+    return _DeviceTimings(name, is_gpu, threads, [source], overheads, timings, [])
 
 
 def _choose_device(names: Sequence[str], wanted: str | None) -> str | None:
-    """Any part of a name will do."""
+    """The one device that `wanted` names. Any part of a name will do."""
     found = [it for it in names if (wanted or "").casefold() in it.casefold()]
     if wanted in names or not names:
         return wanted
@@ -104,43 +110,36 @@ def _read_timings(paths: Sequence[Path], wanted: str | None, progress: Progress)
         kinds.add(name.lower() != "cpu")
     if len(kinds) > 1:
         raise InputError("some files are of a GPU, and some of a CPU. Give those of one device.")
-    about = {
-        "name": name or paths[0].name, "is_gpu": all(kinds) and (name or "").lower() != "cpu",
-        "threads": None, "sources": [it.name for it in paths],
-    }  # fmt: skip
+    is_gpu, sources = all(kinds) and (name or "").lower() != "cpu", [it.name for it in paths]
     overheads = traces[0].overheads() if traces else ASSUMED_OVERHEADS
-    return _DeviceTimings(
-        about, overheads, [it for trace in traces for it in trace.timings], of_calls
-    )
+    timings = [it for trace in traces for it in trace.timings]
+    return _DeviceTimings(name or sources[0], is_gpu, None, sources, overheads, timings, of_calls)
 
 
 def _fit_profile(found: _DeviceTimings) -> DeviceProfile:
     """Where a table and a trace both have an operator, the one with more shapes is kept."""
-    both = zip(
-        fit_kernel_models(found.of_kernels, False),
-        fit_kernel_models(found.of_calls, True),
-        strict=True,
-    )
+    fields = found._asdict()
+    of_kernels = fit_kernel_models(fields.pop("of_kernels"), with_call=False)
+    of_calls = fit_kernel_models(fields.pop("of_calls"), with_call=True)
     operators, kinds = (
         dict(sorted([*a.items(), *b.items()], key=lambda it: (it[0], it[1].timings)))
-        for a, b in both
+        for a, b in zip(of_kernels, of_calls, strict=True)
     )
-    return DeviceProfile(**found.about, overheads=found.overheads, operators=operators, kinds=kinds)
+    return DeviceProfile(**fields, operators=operators, kinds=kinds)
 
 
 def run_calibration(
-    paths: Sequence[Path], device: str | None, budget_s: float, out: Path, db: Path,
-    progress: Progress,
-) -> Calibration:  # fmt: skip
-    DeviceProfile.claim(out)
-    entry = RunWriter(db, "calibrate")
+    paths: list[Path], device: str | None, budget_s: float, out: Path, db: Path, progress: Progress
+) -> Calibration:
+    DeviceProfile.check_writable(out)
+    writer = RunWriter(db, "calibrate")
     if paths:
         found = _read_timings(paths, device, progress)
         progress.begin("Fitting")
     else:
         found = _measure_timings(_local_device(device), budget_s, progress)
     (profile := _fit_profile(found)).write(out)
-    result = Calibration(entry.run_id, out, profile)
+    result = Calibration(writer.run_id, out, profile)
     options = {"files": list(map(str, paths)), "budget_s": budget_s, "out": str(out)}
-    entry.save(profile.name, options, _calibrations=result.operators)
+    writer.save(profile.name, options, _calibrations=result.operators)
     return result

@@ -1,4 +1,4 @@
-"""Small networks that learn how far a kernel is from its roofline.
+"""Small networks that learn the factor between a kernel's time and its roofline's.
 
 Beyond the shapes seen they are asked about the nearest one, so there the roofline sets the trend.
 """
@@ -21,7 +21,7 @@ from ppa.jobs.forecast.model_file import (
 from ppa.jobs.forecast.work import OperatorWork
 
 ENSEMBLE_SIZE = 5
-"""Each leaves out one fold, on which it is tested."""
+"""Each member leaves out one fold, on which it is tested."""
 _TILES, _BATCH_SIZE = (16, 32, 64, 128), 256
 
 
@@ -39,7 +39,7 @@ def _features(works: Sequence[OperatorWork], most_flops: float) -> Any:
 
 
 class _MlpEnsemble(torch.nn.Module):
-    """All members in one batch of matrices."""
+    """An ensemble of small MLPs, which run together as batched matrix products."""
 
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class _MlpEnsemble(torch.nn.Module):
 
 
 def _train(x: torch.Tensor, shares: torch.Tensor, folds: torch.Tensor) -> _MlpEnsemble:
-    """`shares` of each timing are the roofline's, and what no work explains."""
+    """`shares` has two rows: each timing's share that the roofline explains, and the drift's."""
     count, draws = len(x), torch.Generator().manual_seed(1)
     networks = _MlpEnsemble(x.shape[1], 64 if count > 2000 else 24)
     steps = int(np.clip(count * 0.8, 200, 6000))
@@ -78,12 +78,14 @@ def _train(x: torch.Tensor, shares: torch.Tensor, folds: torch.Tensor) -> _MlpEn
 
 
 class RooflineCorrection(FrozenModel):
+    """A learned factor on a roofline's time, for effects such as tiling and alignment."""
+
     most_flops: pydantic.PositiveFloat
     lowest: list[float]
     highest: list[float]
-    """Of each feature."""
+    """The range of each feature, to which it is clipped."""
     limits: tuple[float, float]
-    """Of the logarithm that it gives."""
+    """The range of the factor's logarithm."""
     weights: JsonWeights
 
     @functools.cached_property
@@ -93,34 +95,32 @@ class RooflineCorrection(FrozenModel):
         return networks
 
     @pydantic.model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        self._networks(self._scaled(np.array([self.lowest])))
+    def _check_weights(self) -> Self:
+        self._networks(self._normalize(np.array([self.lowest])))
         return self
 
-    def _scaled(self, features: Any) -> torch.Tensor:
+    def _normalize(self, features: Any) -> torch.Tensor:
         low, high = np.array([self.lowest, self.highest])
         scaled = (features.clip(low, high) - (low + high) / 2) / np.maximum(high - low, 2)
         return torch.tensor(4 * scaled, dtype=torch.float32)
 
-    def _each(self, works: Sequence[OperatorWork]) -> Any:
+    def _log_factors(self, works: Sequence[OperatorWork]) -> Any:
         with torch.no_grad():
-            found = self._networks(self._scaled(_features(works, self.most_flops)))
+            found = self._networks(self._normalize(_features(works, self.most_flops)))
         return found.double().numpy().clip(*self.limits)
 
     def factors(self, works: Sequence[OperatorWork]) -> Any:
-        return np.exp(self._each(works).mean(0))
+        return np.exp(self._log_factors(works).mean(0))
 
     @classmethod
     def fit(cls, works: Sequence[OperatorWork], shares: Any, folds: Any) -> tuple[Self, Any]:
-        """Also each timing's factor, from the member that did not see it."""
+        """The correction, and each timing's factor from the member that did not see it."""
         features = _features(works, most := max(it.flops for it in works))
         logs = np.log(np.maximum(1 - shares[1], 0.3) / shares[0])
-        about: dict[str, Any] = {
-            "most_flops": most, "lowest": features.min(0).tolist(),
-            "highest": features.max(0).tolist(), "limits": (logs.min(), logs.max()),
-        }  # fmt: skip
-        x = cls.model_construct(**about)._scaled(features)
+        ranges: dict[str, Any] = {"most_flops": most, "limits": (logs.min(), logs.max())}
+        ranges |= {"lowest": features.min(0).tolist(), "highest": features.max(0).tolist()}
+        x = cls.model_construct(**ranges)._normalize(features)
         with torch.enable_grad():
             networks = _train(x, torch.tensor(shares).float(), torch.tensor(folds))
-        fitted = cls(**about, weights=weights_to_json(networks))
-        return fitted, np.exp(fitted._each(works)[folds, np.arange(len(works))])
+        fitted = cls(**ranges, weights=weights_to_json(networks))
+        return fitted, np.exp(fitted._log_factors(works)[folds, np.arange(len(works))])

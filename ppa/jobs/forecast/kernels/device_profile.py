@@ -1,37 +1,42 @@
-"""A device profile: what a forecast needs to know of a device, in a file that can travel."""
+"""The device profile: the file that `ppa calibrate` writes and `ppa forecast` reads."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import pydantic
 from pydantic import NonNegativeFloat
 
-from ppa.jobs.forecast.kernels.kernel_model import KernelModel, KernelModels
+from ppa.errors import InputError
+from ppa.flags import StrPath
+from ppa.jobs.forecast.kernels.kernel_model import KernelModel, KernelModels, group_by
 from ppa.jobs.forecast.model_file import FrozenModel, ModelFile
+from ppa.jobs.forecast.operator_work import MATMUL_KINDS
 from ppa.jobs.forecast.work import OperatorWork
 
 DEFAULT_PROFILE_FILE = "ppa-device.json"
-_MATMUL_KINDS, _ROOFLINE_KINDS = ("linear", "bmm", "conv", "attention"), ("elementwise", "copy")
+_ROOFLINE_KINDS = ("elementwise", "copy")
 
 
 class HostOverheads(FrozenModel):
+    """The time that the host spends around each kernel, and the device's delay in starting it."""
+
     host_us: dict[str, NonNegativeFloat]
     """For each operator that does work, by the kinds that `ppa trace` tells apart."""
     release_us_per_byte: NonNegativeFloat = 0
-    """Of a new tensor. A CPU frees it between operators, and may hand its pages back."""
+    """For each new tensor. A CPU frees it between operators, and may hand its pages back."""
     launch_us: NonNegativeFloat = 0
     gap_us: NonNegativeFloat = 0
     assumed: bool = False
 
 
-ASSUMED_OVERHEADS = HostOverheads(
-    host_us={"between_operators": 10, "before_launches": 5, "launch": 5},
-    launch_us=5, gap_us=1, assumed=True,
-)  # fmt: skip
+_ASSUMED_HOST_US = {"between_operators": 10.0, "before_launches": 5.0, "launch": 5.0}
+ASSUMED_OVERHEADS = HostOverheads(host_us=_ASSUMED_HOST_US, launch_us=5, gap_us=1, assumed=True)
 
 
 class KernelEstimate(NamedTuple):
+    """The predicted time of one operator call, and how far to trust it."""
+
     us: float
     estimator: str
     """`learned`, `roofline` or `cache`; or `fallback: ` and the roofline that stood in."""
@@ -44,7 +49,9 @@ class KernelEstimate(NamedTuple):
 
 
 class DeviceProfile(ModelFile):
-    WHAT, VERSION, MADE_BY = "device profile", 1, "ppa calibrate"
+    """A device's kernel-time models and host overheads, which can be used on any machine."""
+
+    NAME, VERSION, MADE_BY = "device profile", 1, "ppa calibrate"
 
     name: str
     is_gpu: bool
@@ -61,21 +68,28 @@ class DeviceProfile(ModelFile):
             raise ValueError("it has no models")
         return self
 
+    @classmethod
+    def find(cls, path: StrPath | None) -> Self:
+        """Read the named profile, or else the one in this folder."""
+        if path is None and not Path(DEFAULT_PROFILE_FILE).exists():
+            fault = f"there is no device profile here ({DEFAULT_PROFILE_FILE})"
+            raise InputError(f"{fault}. Make one with: {cls.MADE_BY}")
+        return cls.read(Path(path or DEFAULT_PROFILE_FILE))
+
     def _model_for(self, work: OperatorWork) -> tuple[KernelModel, str]:
         if (own := self.operators.get(work.name)) and own.covers(work):
             return own, own.estimator
         if work.kind in _ROOFLINE_KINDS and work.kind in self.kinds:
             return self.kinds[work.kind], "roofline"
         # A convolution's own roofline may owe its rate to an algorithm for just one window.
-        multiplies = work.kind in _MATMUL_KINDS or (work.kind == "other" and work.flops > 0)
-        liked = _MATMUL_KINDS if multiplies else (work.kind, *_ROOFLINE_KINDS)
-        kind = next(it for it in (*liked, *self.kinds) if it in self.kinds)
+        multiplies = work.kind in MATMUL_KINDS or (work.kind == "other" and work.flops > 0)
+        preferred = MATMUL_KINDS if multiplies else (work.kind, *_ROOFLINE_KINDS)
+        kind = next(it for it in (*preferred, *self.kinds) if it in self.kinds)
         return self.kinds[kind], f"fallback: {kind}"
 
     def costs(self, works: Sequence[OperatorWork]) -> list[KernelEstimate]:
-        groups = defaultdict[tuple[str, str], list[OperatorWork]](list)
-        for work in dict.fromkeys(works):
-            groups[work.name, self._model_for(work)[1]].append(work)
+        """The predicted time of each call."""
+        groups = group_by(dict.fromkeys(works), lambda it: (it.name, self._model_for(it)[1]))
         found: dict[OperatorWork, KernelEstimate] = {}
         for alike in groups.values():
             model, estimator = self._model_for(alike[0])

@@ -1,10 +1,10 @@
-"""One operator's time, or one kind's, fitted to timings."""
+"""Models of a kernel's time, fitted to timings: one for each operator, and for each kind."""
 
 import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -15,48 +15,55 @@ from ppa.jobs.forecast.kernels.roofline import Roofline
 from ppa.jobs.forecast.model_file import FrozenModel
 from ppa.jobs.forecast.work import OperatorWork
 
+T = TypeVar("T")
+K = TypeVar("K")
 _ENOUGH_TO_LEARN, _ENOUGH_TO_TEST, _SHORTEST_US = 40, 10, 2.0
 _STALL_FACTOR = 5
-"""A timing that is more times its usual one says more about the machine than the kernel."""
+"""A timing over this many times the usual says more about the machine than the kernel."""
 
 
 class KernelTiming(NamedTuple):
+    """One measured time of an operator call."""
+
     work: OperatorWork
     us: float
-    place: float = 0.0
+    position: float = 0.0
     """How far down its table it stands, from 0 to 1."""
 
 
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict[K, list[T]](list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
 def median_timings(timings: Iterable[KernelTiming]) -> list[KernelTiming]:
-    """One for each work, so that none is both fitted and tested."""
-    found = defaultdict[OperatorWork, list[KernelTiming]](list)
-    for timing in timings:
-        found[timing.work].append(timing)
+    """One timing for each distinct work, so that none is both fitted and tested."""
     return [
         statistics.median_low(same)._replace(us=statistics.median(it.us for it in same))
-        for same in found.values()
+        for same in group_by(timings, lambda it: it.work).values()
     ]
 
 
-def _drift_us(works: Sequence[OperatorWork], us: Any, places: Any) -> float:
+def _drift_us(works: Sequence[OperatorWork], us: Any, positions: Any) -> float:
     """How much slower the calls grew from a table's first row to its last, if they clearly did."""
 
     def misfit(drift_us: float) -> float:
-        extra_us = drift_us * places
+        extra_us = drift_us * positions
         fitted_us = Roofline.fit(works, us, None, extra_us).us(works) + extra_us
         return float(np.abs(np.log(fitted_us / us)).mean())
 
-    # In a table that is sorted by size, drift can't be told from the work.
-    if (
-        len(us) < _ENOUGH_TO_LEARN
-        or abs(np.corrcoef(np.argsort(np.argsort([it.flops for it in works])), places)[0, 1]) > 0.1
-    ):
-        return 0
+    size_ranks = np.argsort(np.argsort([it.flops for it in works]))
+    if len(us) < _ENOUGH_TO_LEARN or abs(np.corrcoef(size_ranks, positions)[0, 1]) > 0.1:
+        return 0  # in a table that is sorted by size, drift can't be told from the work
     best = minimize_scalar(misfit, bounds=(0, np.median(us)), options={"maxiter": 9})
     return float(best.x) if best.fun < 0.95 * misfit(0) else 0
 
 
 class KernelModel(FrozenModel):
+    """A model of one operator's time, or one kind's: a roofline, and maybe a learned factor."""
+
     kind: str
     timings: int
     error: NonNegativeFloat | None
@@ -70,7 +77,7 @@ class KernelModel(FrozenModel):
     most_flops: NonNegativeFloat
     most_bytes: NonNegativeFloat
     variant: list[int | None]
-    """Where all timings had the same value, that value."""
+    """Each value of `OperatorWork.variant` that all timings shared, or else None."""
     roofline: Roofline
     correction: RooflineCorrection | None
 
@@ -79,28 +86,35 @@ class KernelModel(FrozenModel):
         return "learned" if self.correction else "cache" if self.kind == "lookup" else "roofline"
 
     def covers(self, work: OperatorWork) -> bool:
+        """Whether it was timed with this work's dtype, window and stride, or with several."""
         return all(a in (None, b) for a, b in zip(self.variant, work.variant, strict=False))
 
     def extrapolates(self, work: OperatorWork) -> bool:
         return work.flops > self.most_flops or work.bytes > self.most_bytes
 
     def timed_us(self, works: Sequence[OperatorWork]) -> Any:
-        """As its timings would have it, with the call."""
+        """The times as its timings would show them, with the host's call."""
         factors = self.correction.factors(works) if self.correction else 1
         return self.roofline.us(works) * factors
 
     def us(self, works: Sequence[OperatorWork]) -> Any:
+        """The kernels' mean times, without the host's call."""
         timed = self.timed_us(works) * self.mean_factor
         return np.maximum(timed - self.call_us, np.minimum(timed, _SHORTEST_US))
 
     @classmethod
     def fit(
-        cls, timings: Sequence[KernelTiming], prior: Roofline | None = None, *, learn: bool = True,
+        cls,
+        timings: Sequence[KernelTiming],
+        prior: Roofline | None = None,
+        *,
+        learn: bool = True,
         with_call: bool = False,
-    ) -> Self:  # fmt: skip
-        """`with_call` is for timings taken around a call, the quickest of which is all call."""
-        works, (us, places) = [it.work for it in timings], np.array([it[1:] for it in timings]).T
-        extra_us = (drift_us := _drift_us(works, us, places) if with_call else 0) * places
+    ) -> Self:
+        """Fit to timings. `with_call` says that they include the call, which the quickest shows."""
+        works = [it.work for it in timings]
+        us, positions = np.array([it[1:] for it in timings]).T
+        extra_us = (drift_us := _drift_us(works, us, positions) if with_call else 0) * positions
         roofline, correction, unseen = Roofline.fit(works, us, prior, extra_us), None, None
         folds = np.random.default_rng(0).permutation(len(us)) % ENSEMBLE_SIZE
         if learn and works[0].sizes and len(us) >= _ENOUGH_TO_LEARN:
@@ -114,25 +128,19 @@ class KernelModel(FrozenModel):
                 unseen[~seen] = Roofline.fit(some, us[seen], prior, extra_us[seen]).us(works)[~seen]
         variants = [set(it) for it in zip(*(work.variant for work in works), strict=False)]
         usual = extra_us + (roofline.us(works) if unseen is None else unseen)
-        mean_factor = np.average(np.minimum(us / usual, _STALL_FACTOR), weights=usual**0.5)
-        least_us = min(us.min(), roofline.latency_us)
         return cls(
-            kind=works[0].kind, timings=len(us), roofline=roofline, correction=correction,
-            error=None if unseen is None else np.abs((unseen + extra_us) / us - 1).mean(),
-            drift_us=drift_us, mean_factor=mean_factor,
-            call_us=max(least_us - _SHORTEST_US, 0) if with_call else 0,
-            most_flops=max(it.flops for it in works), most_bytes=max(it.bytes for it in works),
+            kind=works[0].kind,
+            timings=len(us),
+            error=None if unseen is None else np.abs(usual / us - 1).mean(),
+            call_us=max(min(us.min(), roofline.latency_us) - _SHORTEST_US, 0) if with_call else 0,
+            drift_us=drift_us,
+            mean_factor=np.average(np.minimum(us / usual, _STALL_FACTOR), weights=usual**0.5),
+            most_flops=max(it.flops for it in works),
+            most_bytes=max(it.bytes for it in works),
             variant=[it.pop() if len(it) == 1 else None for it in variants],
-        )  # fmt: skip
-
-
-def _group_by(
-    timings: Iterable[KernelTiming], key: Callable[[OperatorWork], str]
-) -> dict[str, list[KernelTiming]]:
-    groups = defaultdict[str, list[KernelTiming]](list)
-    for timing in timings:
-        groups[key(timing.work)].append(timing)
-    return dict(sorted(groups.items()))
+            roofline=roofline,
+            correction=correction,
+        )
 
 
 KernelModels = dict[str, KernelModel]
@@ -141,14 +149,14 @@ KernelModels = dict[str, KernelModel]
 def fit_kernel_models(
     timings: Iterable[KernelTiming], with_call: bool
 ) -> tuple[KernelModels, KernelModels]:
-    """For each operator, and for each kind. An operator with few timings leans on its kind."""
+    """Models by operator, and by kind. An operator with few timings leans on its kind's."""
     timings = median_timings(timings)
     kinds = {
         kind: KernelModel.fit(own, learn=False, with_call=with_call)
-        for kind, own in _group_by(timings, lambda work: work.kind).items()
+        for kind, own in sorted(group_by(timings, lambda it: it.work.kind).items())
     }
     operators = {
         name: KernelModel.fit(own, kinds[own[0].work.kind].roofline, with_call=with_call)
-        for name, own in _group_by(timings, lambda work: work.name).items()
+        for name, own in sorted(group_by(timings, lambda it: it.work.name).items())
     }
     return operators, kinds

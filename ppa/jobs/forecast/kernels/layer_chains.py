@@ -1,4 +1,4 @@
-"""Micro-benchmarks: short chains of layers with random shapes, each sized to take a given time.
+"""Random chains of layers: the micro-benchmarks that `ppa calibrate` times.
 
 Chains run forward and backward as a network's layers do, so caches are as warm as in training.
 """
@@ -14,33 +14,34 @@ import torch.nn.functional as F
 LayerChain = Callable[[], torch.Tensor]
 _RANDOM_VALUES, _MAX_BATCH_SIZE = 2**24 + 1, 128
 _WINDOWS = [(1, 1)] * 7 + [(3, 3)] * 7 + [(5, 5), (5, 5), (7, 7), (1, 7), (7, 1), (1, 3), (3, 1)]
+_FIRST_WINDOWS = [((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((7, 7), 2), ((11, 11), 4)]
+"""With their strides, for a network's first layer."""
 _ACTIVATIONS = [torch.relu_] * 6 + [torch.relu, torch.tanh, F.gelu, F.silu, F.relu6, F.hardswish]
 
 
 class LayerChainGenerator:
-    """Each method draws a block for `seconds` of forward work, or None if its draw can't fit."""
+    """Draws short chains of layers with random shapes, whose forward pass takes `seconds`.
+
+    Each method draws one family of chain, or gives None if its draw can't fit in that time.
+    """
 
     def __init__(self, device: torch.device, flops_per_s: float, bytes_per_s: float) -> None:
         self._device, self._flops_per_s, self._bytes_per_s = device, flops_per_s, bytes_per_s
-        self._random, self._draws = random.Random(0), torch.Generator(device).manual_seed(0)
-        self._pool = torch.randn(_RANDOM_VALUES, device=device, generator=self._draws)
+        self._random, self._generator = random.Random(0), torch.Generator(device).manual_seed(0)
+        self._pool = torch.randn(_RANDOM_VALUES, device=device, generator=self._generator)
         self.weights: list[torch.Tensor] = []
         self.inputs: list[torch.Tensor] = []
 
-    def _between(self, least: float, most: float, multiple: int = 1) -> int:
+    def _size(self, least: float, most: float, multiple: int = 1) -> int:
         value = math.exp(self._random.uniform(math.log(least), math.log(most + 1)))
         if value > multiple and self._random.random() < 0.85:
             return multiple * round(value / multiple)
         return int(value)
 
     def _values(self, *shape: int) -> torch.Tensor:
-        """Copied, since drawing them would take longer than the kernels do."""
-        count = math.prod(shape)
-        some = (
-            self._pool[:count].clone()
-            if count <= _RANDOM_VALUES
-            else self._pool.repeat(count // _RANDOM_VALUES + 1)
-        )
+        """Random values, copied from a pool, since drawing would take longer than kernels do."""
+        pool, count = self._pool, math.prod(shape)
+        some = pool[:count].clone() if count <= len(pool) else pool.repeat(count // len(pool) + 1)
         return some[:count].view(shape)
 
     def _input(self, *shape: int) -> torch.Tensor:
@@ -52,9 +53,9 @@ class LayerChainGenerator:
         return self.weights[-1]
 
     def _indices(self, limit: int, *shape: int) -> torch.Tensor:
-        return torch.randint(limit, shape, device=self._device, generator=self._draws)
+        return torch.randint(limit, shape, device=self._device, generator=self._generator)
 
-    def _count(self, seconds: float, flops: float, values: float, most: int, fixed: int = 0) -> int:
+    def _samples(self, seconds: float, flops: int, values: int, most: int, fixed: int = 0) -> int:
         """How many samples of this cost fit beside `fixed` values, or 0 if that is not sensible."""
         seconds -= 4 * fixed / self._bytes_per_s
         count = int(seconds / (flops / self._flops_per_s + 4 * values / self._bytes_per_s))
@@ -63,25 +64,19 @@ class LayerChainGenerator:
     def _pooling(self, side: int) -> Callable[[Any], Any]:
         pool: Any = self._random.choice([F.max_pool2d, F.max_pool2d, F.avg_pool2d])
         shape = self._random.choice([(2, 2, 0), (3, 2, 0), (3, 2, 1), (3, 1, 1)])
-        adaptive, kind = min(self._between(2, 7), side), self._random.random()
+        adaptive, kind = min(self._size(2, 7), side), self._random.random()
         if side < 3 or kind < 0.15:
             return lambda x: F.adaptive_avg_pool2d(x, adaptive if kind < 0.08 else 1)
         return (lambda x: pool(x, *shape)) if kind < 0.6 else lambda x: x
 
     def convolution(self, seconds: float) -> LayerChain | None:
         choice, kind = self._random.choice, self._random.random()
-        inputs, side, groups = self._between(6, 2048, 16), self._between(5, 150), 1
-        outputs = self._between(max(inputs / 6, 6), min(inputs * 5, 2048), 16)
+        inputs, side, groups = self._size(6, 2048, 16), self._size(5, 150), 1
+        outputs = self._size(max(inputs / 6, 6), min(inputs * 5, 2048), 16)
         window, stride = choice(_WINDOWS), choice([1, 1, 1, 1, 2])
         if first := kind < 0.15:
-            inputs, outputs, side = (
-                choice([1, 3, 3]),
-                self._between(4, 96, 16),
-                self._between(28, 320),
-            )
-            window, stride = choice(
-                [((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((7, 7), 2), ((11, 11), 4)]
-            )
+            inputs, outputs = choice([1, 3, 3]), self._size(4, 96, 16)
+            side, (window, stride) = self._size(28, 320), choice(_FIRST_WINDOWS)
         elif kind < 0.25:
             outputs, groups, window = inputs, inputs, choice([(3, 3), (3, 3), (5, 5), (7, 7)])
         elif kind < 0.28 and inputs % 16 == outputs % 16 == 0:
@@ -90,35 +85,27 @@ class LayerChainGenerator:
         after, each = (side + 2 * padding[0] - window[0]) // stride + 1, inputs // groups
         size = outputs * each * math.prod(window)
         values = 2 * inputs * side**2 + 4 * outputs * after**2
-        batch = self._count(seconds, 2 * size * after**2, values, _MAX_BATCH_SIZE, 4 * size)
+        batch = self._samples(seconds, 2 * size * after**2, values, _MAX_BATCH_SIZE, 4 * size)
         if not batch or size > 4e6:
             return None
         x = (self._values if first else self._input)(batch, inputs, side, side)
         weight, normed = self._weight(outputs, each, *window), self._random.random() < 0.7
-        scale, shift, running = (
-            self._weight(outputs),
-            self._weight(outputs),
-            self._values(2, outputs),
-        )
+        scale, shift = self._weight(outputs), self._weight(outputs)
+        running, bias = self._values(2, outputs), None if normed else shift
         activation, pooling = choice(_ACTIVATIONS), self._pooling(after)
 
-        def block() -> torch.Tensor:
-            y = F.conv2d(
-                x if first else x + 1, weight, None if normed else shift, stride, padding, 1, groups
-            )
-            y = (
-                F.batch_norm(y, running[0], running[1], scale, shift, training=True)
-                if normed
-                else y
-            )
-            return pooling(activation(y))  # type: ignore[no-any-return]
+        def chain() -> Any:
+            y = F.conv2d(x if first else x + 1, weight, bias, stride, padding, 1, groups)
+            if normed:
+                y = F.batch_norm(y, running[0], running[1], scale, shift, training=True)
+            return pooling(activation(y))
 
-        return block
+        return chain
 
     def dense(self, seconds: float) -> LayerChain | None:
-        widths = [self._between(12, 8192, 16) for _ in range(2)] + [self._between(1, 8192, 16)]
+        widths = [self._size(12, 8192, 16) for _ in range(2)] + [self._size(1, 8192, 16)]
         size = widths[1] * (widths[0] + widths[2])
-        if not (rows := self._count(seconds, 2 * size, 3 * sum(widths), 16_384, 2 * size)):
+        if not (rows := self._samples(seconds, 2 * size, 3 * sum(widths), 16_384, 2 * size)):
             return None
         x, labels = self._input(rows, widths[0]), self._indices(widths[2], rows)
         first, second = ((self._weight(b, a), self._weight(b)) for a, b in (widths[:2], widths[1:]))
@@ -126,56 +113,47 @@ class LayerChainGenerator:
         activation: Any = self._random.choice([torch.relu, torch.relu_, F.gelu, torch.tanh])
         dropped = self._random.choice([0, 0, 0, 0.1, 0.5])
 
-        def block() -> torch.Tensor:
+        def chain() -> torch.Tensor:
             y = F.linear(F.layer_norm(x, widths[:1], scale, shift), *first)
             return F.cross_entropy(F.linear(F.dropout(activation(y), dropped), *second), labels)
 
-        return block
+        return chain
 
-    def products(self, seconds: float) -> LayerChain | None:
-        """Batched, as in attention by hand and in a recommender's interaction."""
-        rows, width = self._between(4, 512, 16), self._between(8, 256, 16)
-        if not (
-            batch := self._count(seconds, 4 * rows**2 * width, 4 * rows * (rows + width), 8192)
-        ):
+    def matmul(self, seconds: float) -> LayerChain | None:
+        """Batched products, as in attention by hand and in a recommender's interaction."""
+        rows, width = self._size(4, 512, 16), self._size(8, 256, 16)
+        batch = self._samples(seconds, 4 * rows**2 * width, 4 * rows * (rows + width), 8192)
+        if not batch:
             return None
-        a, b, picks = (
-            self._input(batch, rows, width),
-            self._input(batch, rows, width),
-            self._indices(rows, 2, rows**2 // 2),
-        )
+        a, b = self._input(batch, rows, width), self._input(batch, rows, width)
+        picks = self._indices(rows, 2, rows**2 // 2)
         if rows < 48:
             return lambda: (a @ b.mT)[:, picks[0], picks[1]]
         return lambda: (a @ b.mT).softmax(-1) @ b
 
     def attention(self, seconds: float) -> LayerChain | None:
-        length, heads = self._between(16, 2048, 16), self._between(1, 16)
+        length, heads = self._size(16, 2048, 16), self._size(1, 16)
         width = self._random.choice([16, 32, 64, 64, 128])
         values = heads * length * width
-        if not (batch := self._count(seconds, 6 * values * length, 8 * values, _MAX_BATCH_SIZE)):
+        if not (batch := self._samples(seconds, 6 * values * length, 8 * values, _MAX_BATCH_SIZE)):
             return None
         x = self._input(length, batch, 3, heads, width)
 
-        def block() -> torch.Tensor:
+        def chain() -> torch.Tensor:
             three = x.permute(2, 1, 3, 0, 4).contiguous()
-            return (
-                F.scaled_dot_product_attention(three[0], three[1], three[2])
-                .permute(2, 0, 1, 3)
-                .contiguous()
-            )
+            y = F.scaled_dot_product_attention(three[0], three[1], three[2])
+            return y.permute(2, 0, 1, 3).contiguous()
 
-        return block
+        return chain
 
     def lookup(self, seconds: float) -> LayerChain | None:
-        rows, width = self._between(500, 2e6), self._random.choice([16, 32, 64, 128, 256, 512])
-        each, count = (
-            (1, 1) if self._random.random() < 0.3 else (self._between(1, 80), self._between(1, 8))
-        )
-        if not (
-            batch := self._count(seconds / count, 0, 4 * each * width, 16_384, 3 * rows * width)
-        ):
+        rows, width = self._size(500, 2e6), self._random.choice([16, 32, 64, 128, 256, 512])
+        single = self._random.random() < 0.3
+        each, count = (1, 1) if single else (self._size(1, 80), self._size(1, 8))
+        batch = self._samples(seconds / count, 0, 4 * each * width, 16_384, 3 * rows * width)
+        if not batch:
             return None
-        batch = self._between(math.ceil(batch / 30), batch)
+        batch = self._size(math.ceil(batch / 30), batch)
         tables = [
             (self._indices(rows, batch, each), self._weight(rows, width)) for _ in range(count)
         ]
@@ -184,8 +162,8 @@ class LayerChainGenerator:
         return lambda: torch.stack([F.embedding_bag(*it, mode="sum") for it in tables], 1)
 
     def elementwise(self, seconds: float) -> LayerChain | None:
-        width = self._between(16, 65_536, 16)
-        if not (rows := self._count(seconds, 0, 10 * width, 16_384)):
+        width = self._size(16, 65_536, 16)
+        if not (rows := self._samples(seconds, 0, 10 * width, 16_384)):
             return None
         a, b, c = self._input(rows, width), self._input(rows, width), self._weight(width)
         chains: list[LayerChain] = [
@@ -198,13 +176,8 @@ class LayerChainGenerator:
         return self._random.choice(chains)
 
     def draw(self, seconds: float) -> LayerChain | None:
-        makers = (
-            self.convolution,
-            self.dense,
-            self.products,
-            self.attention,
-            self.lookup,
-            self.elementwise,
-        )
-        (maker,) = self._random.choices(makers, (11, 4, 1.2, 1.2, 1.8, 0.8))
-        return next(filter(None, (maker(seconds) for _ in range(30))), None)
+        """Draw a chain of any family."""
+        families = {self.convolution: 11, self.dense: 4, self.matmul: 1.2, self.attention: 1.2}
+        families |= {self.lookup: 1.8, self.elementwise: 0.8}
+        (family,) = self._random.choices(list(families), list(families.values()))
+        return next(filter(None, (family(seconds) for _ in range(30))), None)

@@ -1,4 +1,4 @@
-"""Timing the micro-benchmarks on this machine, under the profiler, and reading its traces."""
+"""Times kernels on this machine, by training random layer chains under torch's profiler."""
 
 import math
 import os
@@ -20,19 +20,20 @@ from ppa.jobs.forecast.kernels.kernel_model import KernelTiming
 from ppa.jobs.forecast.kernels.layer_chains import LayerChainGenerator
 from ppa.jobs.forecast.kernels.trace_timings import TraceTimings
 
-StepFunction = Callable[[], object]
 _SHORTEST_S, _LONGEST_S, _GROUP_S, _MAX_CHAINS = 15e-6, 0.06, 0.06, 16
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 """Multiples of it spread evenly, however few the budget allows."""
 
 
 class KernelBenchmark:
+    """Runs training steps on one device under the profiler, and reads their kernels' times."""
+
     def __init__(self, device: torch.device, trace: Path) -> None:
         self._device, self._trace, self._on_gpu = device, trace, device.type == "cuda"
         self._gaps: list[tuple[int, float, float]] = []
         """For each trace: its operators, the bytes that they made, and the time outside them."""
 
-    def _seconds(self, step: StepFunction, times: int) -> float:
+    def _median_seconds(self, step: Callable[[], object], times: int) -> float:
         found = []
         for _ in range(times):
             started = time.perf_counter()
@@ -42,10 +43,10 @@ class KernelBenchmark:
             found.append(time.perf_counter() - started)
         return statistics.median(found)
 
-    def _traced(self, step: StepFunction, times: int) -> TraceTimings:
-        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu]
+    def _profile(self, step: Callable[[], object], times: int) -> TraceTimings:
+        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_gpu else [])]
         with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
-            outside_us = 1e6 * self._seconds(step, times) * times
+            outside_us = 1e6 * self._median_seconds(step, times) * times
         profiler.export_chrome_trace(str(self._trace))
         timings = (traced := TraceTimings.read(self._trace)).timings
         if self._on_gpu and not traced.is_gpu:
@@ -58,76 +59,77 @@ class KernelBenchmark:
         return traced
 
     def release_us_per_byte(self) -> float:
+        """The cost of freeing tensors on a CPU, fitted to the gaps between traced operators."""
         gaps = np.array(self._gaps)
         gaps /= np.sqrt(gaps[:, :1] + gaps[:, 1:2] / 1e6)  # since longer gaps vary more
         return 0 if self._on_gpu else float(nnls(gaps[:, :2], gaps[:, 2])[0][1])
 
-    def blocks(self) -> LayerChainGenerator:
-        """Sized by a first look at the device's rates."""
+    def chain_generator(self) -> LayerChainGenerator:
+        """A generator of chains, sized by a first look at the device's rates."""
         side = 4096 if self._on_gpu else 512
         a, b = (torch.ones(it, device=self._device) for it in ((side, side), 2**24))
-        flops_per_s = 2 * side**3 / self._seconds(lambda: a @ a, 5)
-        return LayerChainGenerator(
-            self._device, flops_per_s, 2 * b.nbytes / self._seconds(lambda: b.mul_(1), 5)
-        )
+        flops_per_s = 2 * side**3 / self._median_seconds(lambda: a @ a, 5)
+        bytes_per_s = 2 * b.nbytes / self._median_seconds(lambda: b.mul_(1), 5)
+        return LayerChainGenerator(self._device, flops_per_s, bytes_per_s)
 
-    def group(
-        self, blocks: LayerChainGenerator, number: int, longest_s: float
+    def time_chains(
+        self, chains: LayerChainGenerator, number: int, longest_s: float
     ) -> list[KernelTiming]:
-        """Blocks of about one size, as a network's layers are, trained as one."""
+        """Time one step of several chains of about one size, as a network's layers are."""
         seconds = _SHORTEST_S * (longest_s / _SHORTEST_S) ** math.sqrt(number * _GOLDEN_RATIO % 1)
-        blocks.weights, blocks.inputs = [], []
+        chains.weights, chains.inputs = [], []
         count = min(math.ceil(_GROUP_S / seconds), _MAX_CHAINS)
-        drawn = list(filter(None, (blocks.draw(seconds * 0.8 ** (n % 4)) for n in range(count))))
-        if not blocks.weights:
+        drawn = list(filter(None, (chains.draw(seconds * 0.8 ** (n % 4)) for n in range(count))))
+        if not chains.weights:
             return []
-        updates = models.make_optimizer("adam" if number % 5 == 1 else "sgd", blocks.weights, 0.0)
+        optimizer = models.make_optimizer("adam" if number % 5 == 1 else "sgd", chains.weights, 0.0)
 
         def step() -> None:
-            for it in (*blocks.weights, *blocks.inputs):
+            for it in (*chains.weights, *chains.inputs):
                 it.grad = None
-            torch.autograd.backward([block().mean() for block in drawn])
-            updates.step()
+            torch.autograd.backward([chain().mean() for chain in drawn])
+            optimizer.step()
 
         # The first step picks algorithms and makes the optimiser's state.
-        if self._seconds(step, 1) < 0.1:
-            self._seconds(step, 1)
-        return self._traced(step, 1).timings
+        if self._median_seconds(step, 1) < 0.1:
+            self._median_seconds(step, 1)
+        return self._profile(step, 1).timings
 
     def overheads(self) -> HostOverheads:
-        """From a network so small that the host sets its pace, and without the profiler's cost."""
+        """Measure a network so small that the host sets its pace, less the profiler's cost."""
         network = networks.mlp(*[16] * 9).to(self._device)
         x = torch.ones(4, 16, device=self._device)
-        updates = models.make_optimizer("sgd", [*network.parameters()], 0.0)
+        optimizer = models.make_optimizer("sgd", [*network.parameters()], 0.0)
 
         def step() -> None:
-            updates.zero_grad()
+            optimizer.zero_grad()
             network(x).mean().backward()
-            updates.step()
+            optimizer.step()
 
-        step_us, traced = 1e6 * self._seconds(step, 60), self._traced(step, times := 10)
+        step_us, traced = 1e6 * self._median_seconds(step, 60), self._profile(step, times := 10)
         seen, work_us = traced.overheads(), sum(it.us for it in traced.timings)
-        each_us = (step_us * times - work_us * (not self._on_gpu)) / len(traced.timings)
+        each_us = (step_us * times - (0 if self._on_gpu else work_us)) / len(traced.timings)
         factor = max(each_us, 0) / sum(seen.host_us.values())
-        return seen.model_copy(
-            update={"host_us": {k: us * factor for k, us in seen.host_us.items()}}
-        )
+        host_us = {kind: us * factor for kind, us in seen.host_us.items()}
+        return seen.model_copy(update={"host_us": host_us})
 
 
 def time_kernels(device: torch.device, seconds: float) -> tuple[list[KernelTiming], HostOverheads]:
-    deadline, timings = time.monotonic() + seconds, list[KernelTiming]()
+    """Benchmark the device for about `seconds`."""
+    deadline, on_gpu = time.monotonic() + seconds, device.type == "cuda"
+    timings: list[KernelTiming] = []
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
     # A GPU's memory would not hold what it can work through in the longest time.
-    longest_s = min(_LONGEST_S, seconds / 400) / (20 if device.type == "cuda" else 1)
+    longest_s = min(_LONGEST_S, seconds / 400) / (20 if on_gpu else 1)
     with (
         tempfile.TemporaryDirectory(prefix="ppa-") as scratch,
-        torch.cuda.device(device if device.type == "cuda" else -1),  # -1 selects none
-        torch.random.fork_rng([device] * (device.type == "cuda")),
+        torch.cuda.device(device if on_gpu else -1),  # -1 selects none
+        torch.random.fork_rng([device] if on_gpu else []),
         torch.enable_grad(),
     ):
         bench = KernelBenchmark(device, Path(scratch, "trace.json"))
-        overheads, blocks, number = bench.overheads(), bench.blocks(), 0
+        overheads, chains, number = bench.overheads(), bench.chain_generator(), 0
         while not timings or time.monotonic() < deadline:
-            timings += bench.group(blocks, number := number + 1, max(longest_s, 1e-4))
+            timings += bench.time_chains(chains, number := number + 1, max(longest_s, 1e-4))
     release = {"release_us_per_byte": bench.release_us_per_byte()}
     return timings, overheads.model_copy(update=release)

@@ -1,5 +1,6 @@
-"""Timings from a table, with a row for each shape of a float32 kernel."""
+"""Reads kernel timings from a table that has a row for each shape of a float32 kernel."""
 
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -17,29 +18,25 @@ from ppa.units import parse_number
 _TIME_COLUMN = "latency_ms"
 
 
-def _tensor(*shape: int) -> TensorSpec:
-    return TensorSpec(shape)
-
-
 def _linear(b: int, m: int, n: int, k: int) -> OperatorWork | None:
-    return operator_work(
-        "addmm", [_tensor(k), _tensor(b * m, n), TensorSpec((n, k), strides=(1, n))]
-    )
+    weight = TensorSpec((n, k), strides=(1, n))
+    return operator_work("addmm", [TensorSpec((k,)), TensorSpec((b * m, n)), weight])
 
 
 def _bmm(b: int, m: int, n: int, k: int) -> OperatorWork | None:
-    return operator_work("bmm", [_tensor(b, m, n), _tensor(b, n, k)])
+    return operator_work("bmm", [TensorSpec((b, m, n)), TensorSpec((b, n, k))])
 
 
 def _conv(
     b: int, inputs: int, outputs: int, window: int, side: int, stride: int, padding: int
 ) -> OperatorWork | None:
-    x, weight = _tensor(b, inputs, side, side), _tensor(outputs, inputs, window, window)
+    x = TensorSpec((b, inputs, side, side))
+    weight = TensorSpec((outputs, inputs, window, window))
     return operator_work("convolution", [x, weight, None, [stride], [padding], [1], False, [0], 1])
 
 
 def _add(b: int, h: int) -> OperatorWork | None:
-    return operator_work("add", [_tensor(b, h)] * 2)
+    return operator_work("add", [TensorSpec((b, h))] * 2)
 
 
 TABLE_OPERATORS: dict[str, tuple[Callable[..., OperatorWork | None], str]] = {
@@ -59,15 +56,15 @@ def _operator_in_name(path: Path) -> str:
     return str(found.pop())
 
 
-def _parse_row(operator: str, cell: Callable[[str], Any]) -> KernelTiming:
+def _parse_row(operator: str, values_of: Callable[[str], list[Any]], row: int) -> KernelTiming:
     if operator not in TABLE_OPERATORS:
         raise ValueError(unknown_name_text("operator", operator, TABLE_OPERATORS))
     describe, columns = TABLE_OPERATORS[operator]
     numbers = []
     for column in (_TIME_COLUMN, *columns.split()):
         try:
-            zero = column == "Padding" and cell(column) in (0, "0")
-            numbers.append(0.0 if zero else parse_number(cell(column)))
+            cell = values_of(column)[row]
+            numbers.append(0.0 if column == "Padding" and cell in (0, "0") else parse_number(cell))
         except ValueError as error:
             raise ValueError(f"{column} {error}.") from None
     ms, *sizes = numbers
@@ -77,39 +74,32 @@ def _parse_row(operator: str, cell: Callable[[str], Any]) -> KernelTiming:
 
 
 def read_timing_table(path: Path) -> dict[str | None, list[KernelTiming]]:
-    """By device, which is None without such a column."""
+    """A table's timings by device, which is None without such a column."""
     with DuckDbParser() as parser:
-        return _parse_sheet(open_table_file(str(path), parser, _TIME_COLUMN), path)
+        return _parse_table(open_table_file(str(path), parser, _TIME_COLUMN), path)
 
 
-def _parse_sheet(sheet: TableFile, path: Path) -> dict[str | None, list[KernelTiming]]:
-    columns: dict[str, list[Any]] = {}
+def _parse_table(table: TableFile, path: Path) -> dict[str | None, list[KernelTiming]]:
     labels = {
-        name: [" ".join(str(it or "").split()) for it in sheet.values(name)]
+        name: [" ".join(str(it or "").split()) for it in table.values(name)]
         for name in ("operator", "device")
-        if name in map(fold_name, sheet.names)
+        if name in map(fold_name, table.names)
     }
-    if not len(sheet):
+    if not len(table):
         raise InputError(f"{path} has no rows. Give a table of kernel timings.")
-    operators = labels.get("operator") or [_operator_in_name(path)] * len(sheet)
-    devices = labels.get("device") or [""] * len(sheet)
-    has_devices = any(devices)
+    operators = labels.get("operator") or [_operator_in_name(path)] * len(table)
+    devices = labels.get("device") or [""] * len(table)
+    has_devices, values_of = any(devices), functools.cache(table.typed_values)
     found: dict[str | None, list[KernelTiming]] = {}
     for row, operator in enumerate(operators):
-
-        def cell(name: str, row: int = row) -> Any:
-            if name not in columns:
-                columns[name] = sheet.typed_values(name)
-            return columns[name][row]
-
         try:
             if has_devices and not devices[row]:
                 raise ValueError("its device is blank.")
-            timing = _parse_row(operator.lower(), cell)
+            timing = _parse_row(operator.lower(), values_of, row)
         except ValueError as error:
             raise InputError(f"{path}: row {row + 1}: {error} Correct the table.") from None
         found.setdefault(devices[row] or None, []).append(timing)
     return {
-        device: [it._replace(place=n / len(timings)) for n, it in enumerate(timings)]
+        device: [it._replace(position=n / len(timings)) for n, it in enumerate(timings)]
         for device, timings in found.items()
     }

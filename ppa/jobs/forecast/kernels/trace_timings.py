@@ -1,4 +1,4 @@
-"""Timings from a profiler's trace that has shapes: on a GPU its kernels', else its operators'."""
+"""Reads kernel timings from a profiler trace that was recorded with shapes."""
 
 import contextlib
 import json
@@ -19,17 +19,21 @@ from ppa.jobs.traces.events import TraceFile, event_kind, finite_number
 from ppa.jobs.traces.json_reader import read_events
 
 _ITEMSIZES = {
-    "float": 4, "double": 8, "c10::Half": 2, "c10::BFloat16": 2, "long int": 8, "long": 8,
-    "long long": 8, "int": 4, "short int": 2, "bool": 1, "unsigned char": 1, "signed char": 1,
-}  # fmt: skip
+    **dict.fromkeys(("bool", "unsigned char", "signed char"), 1),
+    **dict.fromkeys(("c10::Half", "c10::BFloat16", "short int"), 2),
+    **dict.fromkeys(("float", "int"), 4),
+    **dict.fromkeys(("double", "long", "long int", "long long"), 8),
+}
 
 
 class _HostSpan(NamedTuple):
+    """An operator, or a call to the GPU's runtime, on one host thread of a trace."""
+
     at_us: float
     end_us: float
     work: OperatorWork | None
     correlation: str
-    """Of a call to the GPU, which has no work."""
+    """Links a call to the GPU, which has no `work`, to the kernels that it launched."""
 
 
 def _parse_argument(kind: str, shape: Any, strides: Any, value: Any) -> Any:
@@ -57,7 +61,7 @@ def _work_of_event(name: str, args: dict[str, Any]) -> OperatorWork | None:
 
 
 def _outermost_operators(spans: list[_HostSpan]) -> Iterator[tuple[_HostSpan, list[str]]]:
-    """Each with the calls in it. An operator without a rule was left out, so it is seen through."""
+    """Each outermost operator that has a work formula, with its GPU calls' correlation ids."""
     outer, calls = None, list[str]()
     for span in sorted(spans, key=lambda it: (it.at_us, -it.end_us, it.work is None)):
         if outer and span.at_us < outer.end_us:
@@ -72,6 +76,8 @@ def _outermost_operators(spans: list[_HostSpan]) -> Iterator[tuple[_HostSpan, li
 
 @dataclass(frozen=True)
 class TraceTimings:
+    """The time of each operator call in a trace: on a GPU its kernels', and else its own."""
+
     path: Path
     timings: list[KernelTiming]
     is_gpu: bool
@@ -86,13 +92,13 @@ class TraceTimings:
             if event.get("ph") != "X" or at_us is None or not isinstance(event.get("args"), dict):
                 continue
             kind, us = event_kind(str(event.get("cat")), name), finite_number(event.get("dur")) or 0
-            link = str(event["args"].get("correlation"))
+            correlation = str(event["args"].get("correlation"))
             if kind in ("kernel", "memset", "copy"):
                 # A copy to or from the host shows the bus's rate, and not the device's.
-                device_us[link] += us if kind != "copy" or "DtoD" in name else math.nan
+                device_us[correlation] += us if kind != "copy" or "DtoD" in name else math.nan
             elif (work := _work_of_event(name, event["args"])) or kind == "call":
                 thread = f"{event.get('pid')}/{event.get('tid')}"
-                threads[thread].append(_HostSpan(at_us, at_us + us, work, link))
+                threads[thread].append(_HostSpan(at_us, at_us + us, work, correlation))
         is_gpu, timings = bool(device_us), []
         for span, calls in (it for spans in threads.values() for it in _outermost_operators(spans)):
             us = sum(device_us[it] for it in calls) if is_gpu else span.end_us - span.at_us
@@ -104,15 +110,12 @@ class TraceTimings:
         return cls(path, timings, is_gpu, None)
 
     def overheads(self) -> HostOverheads:
-        """They include the profiler's own."""
+        """The host's overheads in this trace, which include the profiler's own."""
         with tempfile.TemporaryDirectory(prefix="ppa-trace-") as scratch:
             found = analyse_trace(TraceFile.read(self.path, Path(scratch, "events.parquet")), {})
         host_us = defaultdict(float, found.host_us)
         idle_us = host_us.pop("cpu", 0) - (0 if self.is_gpu else sum(it.us for it in self.timings))
         host_us["between_operators"] += max(idle_us, 0)
         each = {kind: us / len(self.timings) for kind, us in host_us.items() if us}
-        return HostOverheads(
-            host_us=each,
-            launch_us=max(found.device.launch_us, 0),
-            gap_us=max(found.device.gap_us, 0),
-        )
+        launch_us, gap_us = max(found.device.launch_us, 0), max(found.device.gap_us, 0)
+        return HostOverheads(host_us=each, launch_us=launch_us, gap_us=gap_us)

@@ -1,1 +1,1 @@
-"""Bursts of compute, memory and network within a step, learnt from generated models."""
+"""Predicts a rank's bursts of compute, memory and network use, learnt from generated models."""

@@ -1,4 +1,4 @@
-"""The twelve figures, and how fine readings of a rank are turned into them."""
+"""Sums up a rank's readings as twelve figures: each resource's burst, idle time and amount."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ NOISE_FLOORS = np.array([[1, 1, 0.05], [1, 1, 1e6], [1, 1, 1e6], [1, 1, 1e6]])
 
 
 class ResourceReading(NamedTuple):
-    """All but the memory are running totals."""
+    """One reading of a rank's clocks, memory and sockets. All but memory are running totals."""
 
     at_s: float
     busy_s: float
@@ -23,7 +23,7 @@ class ResourceReading(NamedTuple):
 
 
 def burst_figures(readings: list[ResourceReading], steps: int) -> Any:
-    """Resources × figures, for one step.
+    """An array of resources × figures, for one of the `steps` that the readings cover.
 
     Compute bursts while it is busy most of the time, and the others while above their own mean.
     """

@@ -1,6 +1,5 @@
-"""Training generated models on real ranks. Each is saved as it ends, and never run again."""
+"""Measures generated models on real ranks, and reads those measurements from a results file."""
 
-import functools
 import gc
 import json
 import time
@@ -14,13 +13,9 @@ import torch.distributed as dist
 
 from ppa.jobs.forecast.capture import capture_step
 from ppa.jobs.forecast.model_file import FrozenModel
-from ppa.jobs.forecast.resources import generated_models
-from ppa.jobs.forecast.resources.bursts import (
-    BURST_FIGURES,
-    RESOURCES,
-    ResourceReading,
-    burst_figures,
-)
+from ppa.jobs.forecast.resources import bursts
+from ppa.jobs.forecast.resources.bursts import BURST_FIGURES, RESOURCES, ResourceReading
+from ppa.jobs.forecast.resources.generated_models import family_of, generate_model
 from ppa.jobs.forecast.resources.monitor import memory_meter, monitor_resources
 from ppa.jobs.forecast.resources.step_graph import StepGraph
 from ppa.jobs.ranks.task import ReportFn
@@ -43,6 +38,8 @@ ORDER BY number"""
 
 
 class TrainingSetup(FrozenModel):
+    """The device, cores, ranks and update method on which resource use was measured."""
+
     device: str
     cpus: int
     ranks: int
@@ -54,6 +51,8 @@ class TrainingSetup(FrozenModel):
 
 
 class MeasuredModel(NamedTuple):
+    """A generated model's step graph and measured burst figures: one example to learn from."""
+
     number: int
     family: str
     graph: StepGraph
@@ -62,18 +61,18 @@ class MeasuredModel(NamedTuple):
 
 
 def read_measured_models(db: Path, setting: TrainingSetup, count: int) -> list[MeasuredModel]:
+    """The latest measurement in this setting of each of the first `count` models that has one."""
     with database.open_for_reading(db) as connection:
         rows = fetch_rows(connection, _LATEST_MODELS_SQL, *setting.model_dump().values(), count)
     for row in rows:
-        row.update(
-            graph=StepGraph.from_json(json.loads(row["graph"])), figures=np.array(row["figures"])
-        )
+        row["graph"] = StepGraph.from_json(json.loads(row["graph"]))
+        row["figures"] = np.array(row["figures"])
     return [MeasuredModel(**row) for row in rows]
 
 
-def _measure(number: int, method: str, seconds: float, device: torch.device) -> Row:
+def _measure_model(number: int, method: str, seconds: float, device: torch.device) -> Row:
     before = (memory := memory_meter(device))()
-    trainer = TRAINERS[method](generated_models.generate_model(number), device)
+    trainer = TRAINERS[method](generate_model(number), device)
 
     def sample(steps: int, meter: Callable[[], int] = int) -> list[ResourceReading]:
         with monitor_resources(device, meter) as readings:
@@ -82,10 +81,11 @@ def _measure(number: int, method: str, seconds: float, device: torch.device) -> 
         return readings
 
     readings = sample(steps := trainer.steps_in(seconds, _MIN_STEPS))
-    found = burst_figures(readings, steps)
+    found = bursts.burst_figures(readings, steps)
     # Reading the memory walks the heap, which can halve a rank's speed. So it has steps of its
     # own, from which only its level and its share of a step are taken.
-    burst, idle, amount = burst_figures(sample(max(steps // 2, 1), lambda: memory() - before), 1)[1]
+    with_memory = sample(max(steps // 2, 1), lambda: memory() - before)
+    burst, idle, amount = bursts.burst_figures(with_memory, 1)[1]
     found[1] = *(it * found[0, :2].sum() / (burst + idle) for it in (burst, idle)), amount
     figures = torch.tensor(found, device=device)
     dist.all_reduce(figures)
@@ -96,32 +96,30 @@ def _measure(number: int, method: str, seconds: float, device: torch.device) -> 
     }
 
 
-def _measure_models(
+def _graph_json(number: int, on_gpu: bool) -> str:
+    calls = capture_step(lambda _: generate_model(number), 1, on_gpu=on_gpu)
+    return json.dumps(StepGraph.of(calls))
+
+
+def measure_models(
     numbers: Sequence[int], method: str, seconds: float, device: torch.device, report: ReportFn
 ) -> None:
+    """Train each model for `seconds` as one of the ranks, and report it as it ends."""
     for number in numbers:
         gc.freeze()  # so that collecting takes no time, if earlier garbage is gone
-        started, graph = time.monotonic(), None
-        if dist.get_rank() == 0:
-            make = functools.partial(lambda it, _: generated_models.generate_model(it), number)
-            graph = json.dumps(StepGraph.of(capture_step(make, 1, on_gpu=device.type == "cuda")))
-        row = {"number": number, "family": generated_models.family_of(number), "graph": graph}
-        row |= _measure(number, method, seconds, device)
+        started = time.monotonic()
+        graph = _graph_json(number, device.type == "cuda") if dist.get_rank() == 0 else None
+        row = {"number": number, "family": family_of(number), "graph": graph}
+        row |= _measure_model(number, method, seconds, device)
         gc.collect()
         report("model", row | {"elapsed_s": time.monotonic() - started})
 
 
-def work_for(
-    numbers: Sequence[int], method: str, seconds: float
-) -> Callable[[Any, ReportFn], None]:
-    return functools.partial(_measure_models, numbers, method, seconds)
-
-
 def result_tables(row: Row, setting: TrainingSetup) -> dict[str, list[Row]]:
-    """Of what a rank has reported."""
-    bursts = [
+    """The results file's rows for a model that `measure_models` has reported."""
+    rows = [
         {"number": row["number"], "resource": name, **dict(zip(BURST_FIGURES, three, strict=True))}
         for name, three in zip(RESOURCES, row["figures"], strict=True)
     ]
     model = {key: it for key, it in row.items() if key != "figures"} | setting.model_dump()
-    return {"_generated_models": [model], "_bursts": bursts}
+    return {"_generated_models": [model], "_bursts": rows}

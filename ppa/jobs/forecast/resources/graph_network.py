@@ -22,16 +22,16 @@ _WIDTH, _LAYERS, _SUMS, _HEAD, _EPOCHS = 16, 2, 10, 12, 150
 
 
 def _padded_batch(graphs: Sequence[StepGraph]) -> tuple[torch.Tensor, ...]:
-    """Padded: each group's features and quantities, and the shares of its inputs and outputs."""
+    """Each group's features and quantities, and the shares of its inputs and outputs, padded."""
     count, most = len(graphs), max(len(it.groups) for it in graphs)
     features, amounts = (np.zeros((count, most, it)) for it in (_FEATURES, len(QUANTITIES)))
     flows = np.zeros((count, most, most))
     for n, graph in enumerate(graphs):
         amounts[n, : len(graph.groups)] = own = graph.quantities / _QUANTITY_SCALES
         sizes = np.log1p(np.hstack([own, own[:, 1:3] / own[:, :1]])) / 4
-        for place, it in enumerate(graph.groups):
+        for index, it in enumerate(graph.groups):
             labels = [*(it.kind == k for k in OPERATOR_KINDS), *(it.phase == p for p in PHASES)]
-            features[n, place] = [*labels, it.stretch / SEGMENTS_PER_PHASE, *sizes[place]]
+            features[n, index] = [*labels, it.segment / SEGMENTS_PER_PHASE, *sizes[index]]
         for source, target, tensors in graph.edges:
             flows[n, target, source] = tensors
     both = (it / np.maximum(it.sum(2, keepdims=True), 1) for it in (flows, flows.swapaxes(1, 2)))
@@ -39,6 +39,8 @@ def _padded_batch(graphs: Sequence[StepGraph]) -> tuple[torch.Tensor, ...]:
 
 
 class GraphNetwork(nn.Module):
+    """A graph neural network that embeds a step's graph, for a predictor's linear last layer."""
+
     def __init__(self) -> None:
         super().__init__()
         with torch.random.fork_rng([]):
@@ -67,7 +69,7 @@ class GraphNetwork(nn.Module):
 
 
 def train_graph_network(graphs: Sequence[StepGraph], targets: Any) -> GraphNetwork:
-    """With a last layer of its own, which the predictor then fits afresh."""
+    """Train with a temporary last layer, which the predictor then fits afresh."""
     network, batch = GraphNetwork(), _padded_batch(graphs)
     wanted = torch.tensor(targets - targets.mean(0), dtype=torch.float32)
     last = torch.zeros(_SUMS + _HEAD, wanted.shape[1], requires_grad=True)

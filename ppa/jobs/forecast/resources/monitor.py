@@ -1,4 +1,4 @@
-"""Readings of a rank every millisecond. They are taken inside it, where the clocks are exact."""
+"""Reads a rank's resource use every millisecond, from inside it, where the clocks are exact."""
 
 import contextlib
 import ctypes
@@ -21,11 +21,13 @@ _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks
 
 
 class _MallInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`, which describes the heap."""
+
     _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO.split())
 
 
 def memory_meter(device: torch.device) -> Callable[[], int]:
-    """Bytes in use. The RSS only stands in, since it hardly falls within a step."""
+    """A reader of the bytes in use. The RSS only stands in, since it hardly falls within a step."""
     if device.type == "cuda":
         return lambda: torch.cuda.memory_allocated(device)
     # Unlike CDLL, PyDLL keeps the GIL, and winning that back would delay the reading.
@@ -37,7 +39,7 @@ def memory_meter(device: torch.device) -> Callable[[], int]:
 
 
 def _busy_meter(device: torch.device) -> Callable[[], float]:
-    """Seconds for which the GPU's stream has had work, or else this thread has run."""
+    """A reader of the seconds for which the GPU's stream has had work, or this thread has run."""
     if device.type != "cuda":
         clock = time.pthread_getcpuclockid(threading.get_ident())
         return lambda: time.clock_gettime(clock)
@@ -45,7 +47,8 @@ def _busy_meter(device: torch.device) -> Callable[[], float]:
 
     def read() -> float:
         nonlocal last_s, busy_s
-        busy_s += ((now_s := time.perf_counter()) - last_s) * (not stream.query())
+        now_s = time.perf_counter()
+        busy_s += 0 if stream.query() else now_s - last_s
         last_s = now_s
         return busy_s
 
@@ -53,20 +56,14 @@ def _busy_meter(device: torch.device) -> Callable[[], float]:
 
 
 @contextlib.contextmanager
-def _tcp_connections() -> Iterator[list[socket.socket]]:
-    with contextlib.ExitStack() as stack:
-        own = [it for it in psutil.Process().net_connections("tcp") if it.raddr]
-        yield [stack.enter_context(socket.socket(fileno=os.dup(it.fd))) for it in own]
-
-
-@contextlib.contextmanager
 def monitor_resources(
     device: torch.device, memory: Callable[[], int] = int
 ) -> Iterator[list[ResourceReading]]:
+    """Give a list to which a background thread adds readings until the block ends."""
     readings, done = list[ResourceReading](), False
     busy = _busy_meter(device)
 
-    def sample(connections: list[socket.socket]) -> None:
+    def sample() -> None:
         while not done:
             infos = [
                 it.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size) for it in connections
@@ -78,8 +75,10 @@ def monitor_resources(
             )
             time.sleep(_INTERVAL_S)
 
-    with _tcp_connections() as connections:
-        (thread := threading.Thread(target=sample, args=[connections])).start()
+    with contextlib.ExitStack() as stack:
+        own = [it for it in psutil.Process().net_connections("tcp") if it.raddr]
+        connections = [stack.enter_context(socket.socket(fileno=os.dup(it.fd))) for it in own]
+        (thread := threading.Thread(target=sample)).start()
         try:
             yield readings
         finally:

@@ -1,4 +1,4 @@
-"""From a step's graph to its twelve figures, in one setting."""
+"""The resource predictor: the file that `ppa learn` writes and `ppa forecast` reads."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,21 +8,20 @@ from typing import Any, Self
 import numpy as np
 import pydantic
 
+from ppa.flags import StrPath
 from ppa.jobs.forecast.model_file import JsonWeights, ModelFile, weights_from_json, weights_to_json
-from ppa.jobs.forecast.resources import graph_network
 from ppa.jobs.forecast.resources.bursts import NOISE_FLOORS
 from ppa.jobs.forecast.resources.collect import MeasuredModel, TrainingSetup
+from ppa.jobs.forecast.resources.graph_network import GraphNetwork, train_graph_network
 from ppa.jobs.forecast.resources.ridge import fit_ridge, graph_summaries
 from ppa.jobs.forecast.resources.step_graph import QUANTITIES, OperatorGroup, StepGraph
 
-DEFAULT_PREDICTOR_FILE, BUNDLED_PREDICTOR = (
-    "ppa-resources.json",
-    Path(__file__).with_name("bundled.json"),
-)
+DEFAULT_PREDICTOR_FILE = "ppa-resources.json"
+BUNDLED_PREDICTOR = Path(__file__).with_name("bundled.json")
 LEARNERS = ("network", "ridge")
 
 PredictFunction = Callable[[Sequence[StepGraph]], Any]
-"""It gives graphs × resources × figures."""
+"""It gives an array of graphs × resources × figures."""
 
 
 def _log_figures(examples: Sequence[MeasuredModel]) -> Any:
@@ -31,9 +30,8 @@ def _log_figures(examples: Sequence[MeasuredModel]) -> Any:
 
 def _figures_from_logs(logs: Any) -> Any:
     """A burst and the idle time after it make up one step, whatever the resource."""
-    figures = np.maximum(
-        np.exp(logs).reshape(-1, *NOISE_FLOORS.shape) - NOISE_FLOORS, NOISE_FLOORS / 100
-    )
+    figures = np.exp(logs).reshape(-1, *NOISE_FLOORS.shape) - NOISE_FLOORS
+    figures = np.maximum(figures, NOISE_FLOORS / 100)
     steps = figures[:, :, :2].sum(2, keepdims=True)
     figures[:, :, :2] *= np.median(steps, 1, keepdims=True) / steps
     return figures
@@ -42,15 +40,14 @@ def _figures_from_logs(logs: Any) -> Any:
 def _embedding(weights: JsonWeights | None) -> Callable[[Sequence[StepGraph]], Any]:
     if not weights:
         return graph_summaries
-    (made := graph_network.GraphNetwork()).load_state_dict(weights_from_json(weights))
+    (made := GraphNetwork()).load_state_dict(weights_from_json(weights))
     return made.embed
 
 
 def mean_baseline(examples: Sequence[MeasuredModel]) -> PredictFunction:
-    """The baseline that ignores the graph."""
-    return lambda graphs: _figures_from_logs(
-        np.tile(_log_figures(examples).mean(0), (len(graphs), 1))
-    )
+    """Predicts the examples' geometric mean, whatever the graph."""
+    mean = _log_figures(examples).mean(0)
+    return lambda graphs: _figures_from_logs(np.tile(mean, (len(graphs), 1)))
 
 
 def leave_family_out_errors(
@@ -62,26 +59,33 @@ def leave_family_out_errors(
         own = {n: it for n, it in enumerate(examples) if it.family == family}
         predict = fit(family, [it for it in examples if it.family != family])
         actual = np.array([it.figures for it in own.values()])
-        errors[list(own)] = abs(predict([it.graph for it in own.values()]) - actual) / (
-            actual + NOISE_FLOORS
-        )
+        predicted = predict([it.graph for it in own.values()])
+        errors[list(own)] = abs(predicted - actual) / (actual + NOISE_FLOORS)
     return errors
 
 
 class ResourcePredictor(ModelFile):
-    WHAT, VERSION, MADE_BY = "resource predictor", 1, "ppa learn"
+    """A fitted model from a step's graph to its twelve burst figures, in one training setup."""
+
+    NAME, VERSION, MADE_BY = "resource predictor", 1, "ppa learn"
 
     setting: TrainingSetup
     models: int
-    """That were run in this setting."""
+    """How many were measured in this setting."""
     error: pydantic.NonNegativeFloat | None = None
     """The mean over all figures, on families that were left out."""
     adapted_from: TrainingSetup | None = None
     ranges: dict[str, tuple[float, float]]
-    """Of the totals of the graphs that it has seen."""
+    """The least and the most of each total, among the graphs that it has seen."""
     weights: JsonWeights | None
     """The network's. Without one, the last layer works on a graph's summary."""
     last_layer: list[list[float]]
+
+    @classmethod
+    def find(cls, path: StrPath | None) -> Self:
+        """Read the named predictor, or else the one in this folder, or else the bundled one."""
+        own = Path(path or DEFAULT_PREDICTOR_FILE)
+        return cls.read(own if path or own.exists() else BUNDLED_PREDICTOR)
 
     @property
     def learner(self) -> str:
@@ -92,7 +96,7 @@ class ResourcePredictor(ModelFile):
         return _embedding(self.weights)
 
     @pydantic.model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_weights(self) -> Self:
         if self.ranges.keys() != set(QUANTITIES):
             raise ValueError("it lacks a range")
         self.predict([StepGraph([OperatorGroup("forward", 0, "other", [1] * len(QUANTITIES))], [])])
@@ -103,31 +107,25 @@ class ResourcePredictor(ModelFile):
         return self._embed(graphs) @ np.array(weights) + offsets
 
     def predict(self, graphs: Sequence[StepGraph]) -> Any:
+        """An array of graphs × resources × figures."""
         return _figures_from_logs(self._logs(graphs))
 
     @classmethod
     def fit(cls, examples: Sequence[MeasuredModel], setting: TrainingSetup, learner: str) -> Self:
-        graphs, targets = [it.graph for it in examples], _log_figures(examples)
-        weights = (
-            weights_to_json(graph_network.train_graph_network(graphs, targets))
-            if learner == "network"
-            else None
-        )
-        embedded = _embedding(weights)(graphs)
+        graphs, logs = [it.graph for it in examples], _log_figures(examples)
+        network = train_graph_network(graphs, logs) if learner == "network" else None
+        weights = weights_to_json(network) if network else None
         totals = {name: [it.totals[name] for it in graphs] for name in QUANTITIES}
+        ranges = {name: (min(it), max(it)) for name, it in totals.items()}
+        last = fit_ridge(_embedding(weights)(graphs), logs).tolist()
         return cls(
-            setting=setting, models=len(examples), weights=weights,
-            ranges={name: (min(it), max(it)) for name, it in totals.items()},
-            last_layer=fit_ridge(embedded, targets).tolist(),
-        )  # fmt: skip
+            setting=setting, models=len(logs), ranges=ranges, weights=weights, last_layer=last
+        )
 
-    def adapted(self, examples: Sequence[MeasuredModel], setting: TrainingSetup) -> Self:
-        """Only the last layer moves, and only as far as the new runs show that it should."""
+    def adapt(self, examples: Sequence[MeasuredModel], setting: TrainingSetup) -> Self:
+        """A copy for another setting. Only the last layer moves, as far as the examples show."""
         graphs = [it.graph for it in examples]
         change = fit_ridge(self._embed(graphs), _log_figures(examples) - self._logs(graphs))
-        return self.model_copy(
-            update={
-                "setting": setting, "models": len(examples), "adapted_from": self.setting,
-                "error": None, "last_layer": (self.last_layer + change).tolist(),
-            }
-        )  # fmt: skip
+        origin = {"setting": setting, "models": len(examples), "adapted_from": self.setting}
+        fit = {"error": None, "last_layer": (self.last_layer + change).tolist()}
+        return self.model_copy(update=origin | fit)

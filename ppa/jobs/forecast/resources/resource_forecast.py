@@ -1,7 +1,6 @@
-"""What a predictor says of one model: its bursts, the cores that they leave, and its own limits."""
+"""The resources part of a forecast: bursts, the cores left for the loader, and warnings."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from ppa import machine
 from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
@@ -14,47 +13,46 @@ from ppa.tabular import Row
 from ppa.units import format_count, format_number
 
 _QUANTITY_NAMES = {
-    "calls": "number of operators", "flops": "arithmetic", "bytes": "memory traffic",
-    "kept_bytes": "activations", "gradient_bytes": "gradients",
-}  # fmt: skip
-
-CoresFor = Callable[[float], float | None]
-"""How many cores the loader needs for so many samples a second, if that is known."""
+    "calls": "number of operators",
+    "flops": "arithmetic",
+    "bytes": "memory traffic",
+    "kept_bytes": "activations",
+    "gradient_bytes": "gradients",
+}
 
 
 def _differences(
-    setting: TrainingSetup, asked: ForecastOptions, profile: DeviceProfile
+    setting: TrainingSetup, options: ForecastOptions, profile: DeviceProfile
 ) -> Iterator[str]:
     cpus = profile.threads or machine.usable_cpus()
     if profile.name != setting.device:
         yield f"on {profile.name}"
     elif not profile.is_gpu and cpus != setting.cpus:
         yield f"with {format_count(cpus, 'core')}"
-    if asked.ranks != setting.ranks:
-        yield f"of {format_count(asked.ranks, 'rank')}"
-    if asked.method != setting.method:
-        yield f"with {asked.method}"
+    if options.ranks != setting.ranks:
+        yield f"of {format_count(options.ranks, 'rank')}"
+    if options.method != setting.method:
+        yield f"with {options.method}"
 
 
 def _warnings(
-    it: ResourcePredictor, graph: StepGraph, asked: ForecastOptions, differences: list[str]
+    predictor: ResourcePredictor, graph: StepGraph, options: ForecastOptions, differences: list[str]
 ) -> Iterator[str]:
     if differences:
         yield (
             f"The forecast is for a job {' and '.join(differences)}, and these figures are not. "
             "On its machine, run: "
-            f"ppa learn --adapt bundled --ranks {asked.ranks} --method {asked.method}"
+            f"ppa learn --adapt bundled --ranks {options.ranks} --method {options.method}"
         )
-    if asked.optimizer != "sgd":
+    if options.optimizer != "sgd":
         yield "They were learnt with SGD, which keeps less state than this optimiser."
     outside = []
     for name, total in graph.totals.items():
-        low, high = it.ranges[name]
+        low, high = predictor.ranges[name]
         if not low <= total <= high:
             edge, which = (high, "most") if total > high else (low, "least")
-            outside.append(
-                f"its {_QUANTITY_NAMES[name]} ({format_number(total / max(edge, 1))}× the {which})"
-            )
+            ratio = format_number(total / max(edge, 1))
+            outside.append(f"its {_QUANTITY_NAMES[name]} ({ratio}× the {which})")
     if outside:
         yield f"The model lies outside those that were learnt on, in {', '.join(outside)}."
 
@@ -68,37 +66,42 @@ def _verdict(needed: float | None, in_bursts: float, on_average: float) -> str:
 
 
 def _loader_cores(
-    setting: TrainingSetup, compute: Row, batch_size: int, cores_for: CoresFor
+    setting: TrainingSetup, compute: Row, options: ForecastOptions, core_rate: float | None
 ) -> Row:
     step_ms = compute["burst_ms"] + compute["idle_ms"]
     in_bursts = max(setting.cpus - setting.ranks * compute["amount"], 0)
     busy = compute["burst_ms"] / step_ms
     on_average = in_bursts * busy + setting.cpus * (1 - busy)
-    needed = cores_for(rate := 1000 * setting.ranks * batch_size / step_ms)
+    rate = 1000 * setting.ranks * options.batch_size / step_ms
+    needed = rate / core_rate if core_rate else options.loader_cores
     return {
-        "samples_per_s": rate, "cores_needed": needed, "cores_free_in_bursts": in_bursts,
-        "cores_free_on_average": on_average, "verdict": _verdict(needed, in_bursts, on_average),
-    }  # fmt: skip
+        "samples_per_s": rate,
+        "cores_needed": needed,
+        "cores_free_in_bursts": in_bursts,
+        "cores_free_on_average": on_average,
+        "verdict": _verdict(needed, in_bursts, on_average),
+    }
 
 
 def forecast_resources(
-    it: ResourcePredictor,
+    predictor: ResourcePredictor,
     graph: StepGraph,
-    asked: ForecastOptions,
+    options: ForecastOptions,
     profile: DeviceProfile,
-    cores_for: CoresFor,
-) -> dict[str, Any]:
-    predicted = zip(RESOURCES.items(), it.predict([graph])[0].tolist(), strict=True)
+    core_rate: float | None,
+) -> Row:
+    """Make `Forecast.resources`. `core_rate` is the samples a second that one core loads."""
+    predicted = zip(RESOURCES.items(), predictor.predict([graph])[0].tolist(), strict=True)
     figures = {
         name: {**dict(zip(BURST_FIGURES, three, strict=True)), "unit": unit}
         for (name, unit), three in predicted
     }
-    differences = list(_differences(it.setting, asked, profile))
-    loader = _loader_cores(it.setting, figures["compute"], asked.batch_size, cores_for)
+    differences = list(_differences(predictor.setting, options, profile))
+    loader = _loader_cores(predictor.setting, figures["compute"], options, core_rate)
     return figures | {
         "loader": loader | {"same_setting": not differences},
-        "setting": it.setting.model_dump(),
-        "learner": it.learner,
-        "error": it.error,
-        "warnings": list(_warnings(it, graph, asked, differences)),
+        "setting": predictor.setting.model_dump(),
+        "learner": predictor.learner,
+        "error": predictor.error,
+        "warnings": list(_warnings(predictor, graph, options, differences)),
     }

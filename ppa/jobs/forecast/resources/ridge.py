@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import linalg
 
 from ppa.jobs.forecast.operator_work import OPERATOR_KINDS
 from ppa.jobs.forecast.resources.step_graph import StepGraph
@@ -24,15 +25,13 @@ def graph_summaries(graphs: Sequence[StepGraph]) -> Any:
 
 
 def fit_ridge(x: Any, y: Any) -> Any:
-    """Weights, then a row of offsets. Each output's penalty is the best for rows left out."""
+    """Weights, then a row of offsets. Each output's penalty has the least leave-one-out error."""
     center, offset = x.mean(0), y.mean(0)
-    left, values, right = np.linalg.svd(x - center, full_matrices=False)
-    projected, tries, misses = left.T @ (y - offset), [], []
+    x, y, fits, errors = x - center, y - offset, [], []
     for penalty in _PENALTIES:
-        kept = values**2 / (values**2 + penalty)
-        leverage = (left**2) @ kept + 1 / len(x)
-        residuals = y - offset - left @ (kept[:, None] * projected)
-        misses.append(np.abs(residuals / np.maximum(1 - leverage, 1e-9)[:, None]).mean(0))
-        tries.append(right.T @ ((values / (values**2 + penalty))[:, None] * projected))
-    weights = np.array(tries)[np.argmin(misses, 0), :, np.arange(y.shape[1])].T
+        solution = linalg.solve(x.T @ x + penalty * np.eye(len(center)), x.T, assume_a="pos")
+        leverage = (x * solution.T).sum(1, keepdims=True) + 1 / len(x)
+        fits.append(solution @ y)
+        errors.append(np.abs((y - x @ fits[-1]) / np.maximum(1 - leverage, 1e-9)).mean(0))
+    weights = np.array(fits)[np.argmin(errors, 0), :, np.arange(y.shape[1])].T
     return np.vstack([weights, offset - center @ weights])

@@ -1,4 +1,4 @@
-"""A step's operators in groups: those of one kind, in one stretch of one phase."""
+"""A step's graph of operator calls, reduced to the few groups that predictors take as input."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,30 +13,34 @@ QUANTITIES = ("calls", "flops", "bytes", "kept_bytes", "gradient_bytes")
 
 
 class OperatorGroup(NamedTuple):
+    """The operator calls of one kind in one segment of one phase, with their `QUANTITIES`."""
+
     phase: str
-    stretch: int
+    segment: int
     kind: str
     quantities: Sequence[float]
 
 
 class StepGraph(NamedTuple):
+    """A training step as groups of operator calls, and the tensors that pass between them."""
+
     groups: list[OperatorGroup]
     edges: list[tuple[int, int, int]]
     """From one group to another, and how many tensors pass."""
 
     @classmethod
-    def of(cls, nodes: Sequence[OperatorCall]) -> Self:
+    def of(cls, calls: Sequence[OperatorCall]) -> Self:
         keys = []
         for phase in PHASES:
-            own = [it for it in nodes if it.phase == phase]
-            stretches = 1 if phase == "optimizer" else SEGMENTS_PER_PHASE
-            keys += [(phase, n * stretches // len(own), it.work.kind) for n, it in enumerate(own)]
-        places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
-        sums, edges = np.zeros((len(places), len(QUANTITIES))), Counter[tuple[int, int]]()
-        for key, it in zip(keys, nodes, strict=True):
-            sums[places[key]] += 1, it.work.flops, it.work.bytes, it.kept_bytes, it.gradient_bytes
-            edges.update((places[keys[before]], places[key]) for before in it.after)
-        groups = [OperatorGroup(*key, sums[place].tolist()) for key, place in places.items()]
+            own = [it for it in calls if it.phase == phase]
+            segments = 1 if phase == "optimizer" else SEGMENTS_PER_PHASE
+            keys += [(phase, n * segments // len(own), it.work.kind) for n, it in enumerate(own)]
+        indices = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+        sums, edges = np.zeros((len(indices), len(QUANTITIES))), Counter[tuple[int, int]]()
+        for key, it in zip(keys, calls, strict=True):
+            sums[indices[key]] += 1, it.work.flops, it.work.bytes, it.kept_bytes, it.gradient_bytes
+            edges.update((indices[keys[before]], indices[key]) for before in it.producers)
+        groups = [OperatorGroup(*key, sums[index].tolist()) for key, index in indices.items()]
         return cls(groups, [(*pair, count) for pair, count in edges.items()])
 
     @classmethod
@@ -45,6 +49,7 @@ class StepGraph(NamedTuple):
 
     @property
     def quantities(self) -> Any:
+        """An array of groups × `QUANTITIES`."""
         return np.array([it.quantities for it in self.groups])
 
     @property
