@@ -17,9 +17,14 @@ BATCH_SIZES = {"lenet": 256, "alexnet": 4, "googlenet": 4, "inception_v3": 2, "r
 
 def network(name: str, rounds: int, db: Path) -> dict[str, Any]:
     found = ppa.scale(
-        name, ranks="1,2", batch_sizes=BATCH_SIZES[name], scaling="weak", rounds=rounds, db=db,
+        name,
+        ranks="1,2",
+        batch_sizes=BATCH_SIZES[name],
+        scaling="weak",
+        rounds=rounds,
+        db=db,
         quiet=True,
-    )  # fmt: skip
+    )
     measured, size = found.measurements, found.measurements.gradient_bytes
 
     def trials(ranks: int, method: str) -> list[dict[str, Any]]:
@@ -29,7 +34,7 @@ def network(name: str, rounds: int, db: Path) -> dict[str, Any]:
         """Each round's prediction has only that round's one rank and probe."""
         links = [it for it in measured.links if it["method"] == method]
         links = [
-            NetworkLink(it["latency_s"], it["bytes_per_s"], measured.plan.on_gpu) for it in links
+            NetworkLink(it["latency_s"], it["bytes_per_s"], measured.options.on_gpu) for it in links
         ]
         predictions = [
             predict_step(median_timing([alone]), method, 2, size, link).step_ms

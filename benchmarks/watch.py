@@ -34,6 +34,8 @@ LATE_RANK = "one slow rank of two"
 
 
 class Batches(Dataset):
+    """A dataset of whole batches, which are slowed by a sleep or by decoding JPEGs."""
+
     def __init__(self, sleep_s: float = 0, files: list[Path] | None = None) -> None:
         self.sleep_s, self.files, self.ready = sleep_s, files, torch.rand(BATCH, 3, SIDE, SIDE)
         self.prepare = transforms.Compose([transforms.Resize((SIDE, SIDE)), transforms.ToTensor()])
@@ -150,7 +152,8 @@ def cost(rounds: int) -> dict[str, Any]:
         else:
             light_job(last, 0.02, mark)
         own, theirs = (1e6 * (b - a) / (last - first) for a, b in zip(*marks, strict=True))
-        watchers.extend([theirs] * watched)
+        if watched:
+            watchers.append(theirs)
         return own + theirs
 
     ways = {"watched": True, "unwatched": False, "control": False}
@@ -175,7 +178,8 @@ def memory(rounds: int) -> dict[str, Any]:
     def mark(step: int) -> None:
         if step and step % 20_000 == 0:
             sizes[-1].append(watcher().memory_info().rss / 1e6)
-            cpu_us.extend([10 * sum(watcher().cpu_times()[:2])] * (step == 100_000))
+            if step == 100_000:
+                cpu_us.append(10 * sum(watcher().cpu_times()[:2]))
 
     for _ in range(rounds):
         sizes.append([])

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import random
+import subprocess
 import sys
 import time
 
@@ -17,7 +19,7 @@ from ppa.results.spool import RowSpool
 
 
 class Pause(torch.nn.Module):
-    """It stands for a device's work, whose time does not depend on the machine's load."""
+    """A model that sleeps, like a device whose time does not depend on the machine's load."""
 
     def __init__(self, seconds):
         super().__init__()
@@ -29,6 +31,8 @@ class Pause(torch.nn.Module):
 
 
 class Numbers(torch.utils.data.Dataset):
+    """A dataset of batches of eight, which calls `work` once for each batch."""
+
     def __init__(self, batches, work=lambda: None):
         self.batches, self.work = batches, work
 
@@ -66,21 +70,31 @@ def rows(query, db=None):
 
 
 def step_row(pid, step, started_s, data_s=0.001, comm_s=0.0, forward_s=0.03, **more):
-    seconds = [data_s, forward_s, 0.06, comm_s, 0.009]
-    names = ["data_s", "forward_s", "backward_s", "comm_s", "optimizer_s"]
-    return dict(zip(names, seconds, strict=True)) | {
-        "pid": pid, "step": step, "train_step": step, "mode": "train", "samples": 32, "gc_s": 0,
-        "started_s": started_s, "wall_s": sum(seconds), "new_pass": False, "profiled": False,
-        "workers": 4, "pinned": True, "phases": "dfbcu",
-        "ends_us": [round(1e6 * end) for end in itertools.accumulate(seconds)], **more,
-    }  # fmt: skip
+    seconds = {"data_s": data_s, "forward_s": forward_s, "backward_s": 0.06, "comm_s": comm_s}
+    seconds["optimizer_s"] = 0.009
+    ends_us = [round(1e6 * end) for end in itertools.accumulate(seconds.values())]
+    row = {"pid": pid, "step": step, "train_step": step, "mode": "train", "samples": 32, "gc_s": 0}
+    row |= {"new_pass": False, "profiled": False, "workers": 4, "pinned": True, "phases": "dfbcu"}
+    row |= {"started_s": started_s, "wall_s": sum(seconds.values()), "ends_us": ends_us}
+    return row | seconds | more
 
 
 def record(
-    db, *, steps=300, gpus=1, ranks=(0,), world_size=None, node="a", name="job", start_s=1.0,
-    step=lambda rank, number: {}, reading=lambda at_s: {}, clock=lambda at_s: at_s, **about,
-):  # fmt: skip
-    """Of a healthy job on 8 cores, but for what `step` and `reading` change. One GPU is not its."""
+    db,
+    *,
+    steps=300,
+    gpus=1,
+    ranks=(0,),
+    world_size=None,
+    node="a",
+    name="job",
+    start_s=1.0,
+    step=lambda rank, number: {},
+    reading=lambda at_s: {},
+    clock=lambda at_s: at_s,
+    **about,
+):
+    """Save a healthy job on 8 cores, with changes from `step` and `reading`, and a spare GPU."""
     about = machine.new_run_metadata() | {"host": node, "status": "finished"} | about
     (folder := RowSpool(db).folder / about["run_id"]).mkdir(parents=True)
     (folder / "node").write_text(node)
@@ -100,18 +114,46 @@ def record(
     noise = random.Random(0)
     for tick in range(1, int(2 * now_s) + 1):
         healthy = {
-            "at_s": clock(tick / 2), "seconds": 0.5, "cores": [95] + [30] * 7, "cpu": 38,
-            "busiest_core": 95, "io_wait": 1, "core_io_wait": 4, "steal": 0, "disk_read": 1e8,
-            "disk_write": 0, "memory": 8e9 + noise.gauss(0, 5e7), "mapped_files": 1e9,
-            "gpu": [noise.uniform(90, 100) for _ in range(gpus)], "gpu_memory": [3e10] * gpus,
+            "at_s": clock(tick / 2),
+            "seconds": 0.5,
+            "cores": [95] + [30] * 7,
+            "cpu": 38,
+            "busiest_core": 95,
+            "io_wait": 1,
+            "core_io_wait": 4,
+            "steal": 0,
+            "disk_read": 1e8,
+            "disk_write": 0,
+            "memory": 8e9 + noise.gauss(0, 5e7),
+            "mapped_files": 1e9,
+            "gpu": [noise.uniform(90, 100) for _ in range(gpus)],
+            "gpu_memory": [3e10] * gpus,
             "gpu_memory_share": [75] * gpus,
-        } | reading(tick / 2)  # fmt: skip
+        } | reading(tick / 2)
         streams["readings"].add({k: [*v, 0] if "gpu" in k else v for k, v in healthy.items()})
     (folder / "ended").touch()
     options = json.dumps({"command": name, "interval_s": 0.5, "settings": {}})
     run = BaseRunRecord(kind="watch", name=name, elapsed_s=now_s, options=options, cpus=8, **about)
     save_rows(db, record_rows(run.run_id, run))
     return run.run_id
+
+
+def run_torchrun(ranks, *command):
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [*torchrun, *loopback, *command], env=env, capture_output=True, text=True, timeout=280
+    )
+
+
+def until(condition):
+    """Poll until `condition` gives something true, and return that."""
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
 
 
 def with_a_straggler():

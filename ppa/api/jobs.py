@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ppa import flags
+from ppa.errors import InputError
 from ppa.flags import CommaList, Quantity, StrPath
 from ppa.reporting.progress import show_progress
+from ppa.units import parse_number, parse_rate, parse_time
 
 if TYPE_CHECKING:
     from ppa.jobs.models import ModelReference
@@ -34,14 +37,17 @@ def watch(
     `settings` are thresholds, such as `{"input_bound.percent": 5}`, and `rules` your own functions.
     `operators` is how many steps to run under `torch.profiler`.
     """
-    from ppa.jobs.watch.watch import Watch, WatchOptions
+    from ppa.jobs.watch.rules.rule_set import RuleSet
+    from ppa.jobs.watch.watch import Watch
+    from ppa.jobs.watch.watched_run import WatchOptions
     from ppa.reporting.job import watch_printer
     from ppa.results.database import database_path
 
-    wishes = WatchOptions.of(
-        database_path(db), interval, patience, operators, settings, rules, node, quiet
-    )
-    watching = Watch(wishes, watch_printer(quiet))
+    interval_s = flags.parse_value("--interval", parse_time, interval)
+    patience_s = flags.parse_value("--patience", parse_time, patience)
+    steps = flags.parse_count("--operators", operators) if operators else 0
+    options = WatchOptions(database_path(db), interval_s, patience_s, steps, node, quiet)
+    watching = Watch(options, RuleSet.of(rules, settings), watch_printer(quiet))
     return watching if command is None else watching.run(command)
 
 
@@ -86,11 +92,17 @@ def trace(
     from ppa.jobs.watch.rules.rule_set import RuleSet
     from ppa.results.database import database_path
 
-    questions = TraceOptions.of(batch_size, loader_rate, kernel_speedup, comm_speedup, fuse)
-    book, path = RuleSet.of(rules, settings), database_path(db)
+    options = TraceOptions(
+        None if batch_size is None else flags.parse_count("--batch-size", batch_size),
+        flags.parse_optional("--loader-rate", parse_number, loader_rate),
+        flags.parse_optional("--kernel-speedup", parse_number, kernel_speedup),
+        flags.parse_optional("--comm-speedup", parse_number, comm_speedup),
+        flags.parse_list("--fuse", fuse, str) if fuse else (),
+    )
+    rule_set, path = RuleSet.of(rules, settings), database_path(db)
     with show_progress(quiet) as progress:
-        run = import_traces(list(map(Path, files)), questions, book.settings, path, progress)
-    return diagnose_job(path, run, book).saved()
+        run = import_traces(list(map(Path, files)), options, rule_set.settings, path, progress)
+    return diagnose_job(path, run, rule_set).saved()
 
 
 def scale(
@@ -112,15 +124,29 @@ def scale(
 
     `model` is a built-in one's name, or a function from a batch size to `(model, inputs, loss)`.
     """
-    from ppa.jobs.ranks.task import rank_capacity
-    from ppa.jobs.scaling.options import ScalingOptions
+    from ppa.jobs.models import resolve_model
+    from ppa.jobs.ranks.task import UPDATE_METHODS, rank_capacity
+    from ppa.jobs.scaling.options import DEFAULT_RANKS, SCALINGS, ScalingOptions
     from ppa.jobs.scaling.scale import measure_scaling
     from ppa.results.database import database_path
 
-    plan = ScalingOptions.of(
-        model, ranks=ranks, batch_sizes=batch_sizes, methods=methods, scaling=scaling,
-        rounds=rounds, duration=duration, link=link, latency=latency, ranks_per_node=ranks_per_node,
+    def counts(flag: str, values: CommaList) -> tuple[int, ...]:
+        return flags.parse_list(flag, values, lambda it: flags.parse_count(flag, it))
+
+    if latency is not None and link is None:
+        raise InputError("--latency describes a --link. Give that too, as in --link 100Gbit/s.")
+    options = ScalingOptions(
+        resolve_model(model),
+        tuple(sorted({1, *counts("--ranks", DEFAULT_RANKS if ranks is None else ranks)})),
+        tuple(sorted(counts("--batch-sizes", batch_sizes))),
+        flags.parse_choices("--methods", methods, UPDATE_METHODS),
+        flags.parse_choices("--scaling", scaling, SCALINGS),
+        flags.parse_count("--rounds", rounds),
+        flags.parse_value("--duration", parse_time, duration),
+        flags.parse_optional("--link", parse_rate, link),
+        flags.parse_optional("--latency", parse_time, latency),
+        flags.parse_count("--ranks-per-node", ranks_per_node),
         **rank_capacity(),
-    )  # fmt: skip
+    )
     with show_progress(quiet) as progress:
-        return measure_scaling(plan, database_path(db), progress)
+        return measure_scaling(options, database_path(db), progress)

@@ -1,3 +1,5 @@
+"""`ppa diagnose`: sum up a watched job."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`ppa merge`: join the runs of a job's nodes."""
+
 from typing import Annotated
 
 import typer

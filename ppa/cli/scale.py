@@ -1,3 +1,5 @@
+"""`ppa scale`: measure and predict data-parallel scaling."""
+
 from typing import Annotated
 
 import ppa
@@ -9,9 +11,7 @@ EXAMPLES = ["ppa scale lenet", "ppa scale model.py:make --batch-sizes 16,32 --li
 
 def command(
     model: ModelArgument,
-    ranks: Annotated[
-        str | None, option("N,N", "Else 1,2,4,8,64. What can't run is predicted.")
-    ] = None,
+    ranks: Annotated[str | None, option("N,N", "To time or predict; else 1,2,4,8,64.")] = None,
     batch_sizes: Annotated[str, option("N,N", "On one rank.")] = "16",
     methods: Annotated[str, option("A,B", "Ways to update the weights.")] = "allreduce,p2p",
     scaling: Annotated[str, option("A,B", "The batch for each rank, or shared.")] = "weak,strong",
@@ -27,10 +27,18 @@ def command(
     from ppa.reporting.scaling import print_scaling
 
     result = ppa.scale(
-        model, ranks=ranks, batch_sizes=batch_sizes, methods=methods, scaling=scaling,
-        rounds=rounds, duration=duration, link=link, latency=latency, ranks_per_node=ranks_per_node,
+        model,
+        ranks=ranks,
+        batch_sizes=batch_sizes,
+        methods=methods,
+        scaling=scaling,
+        rounds=rounds,
+        duration=duration,
+        link=link,
+        latency=latency,
+        ranks_per_node=ranks_per_node,
         db=db,
-    )  # fmt: skip
+    )
     if result and as_json:
         print_json(result.to_dict())
     elif result:

@@ -1,3 +1,5 @@
+"""`ppa trace`: explain and replay profiler traces."""
+
 from typing import Annotated
 
 import typer
@@ -18,9 +20,7 @@ def command(
     ],
     batch_size: Annotated[str | None, option("N", "Of a rank; else from recorded shapes.")] = None,
     loader_rate: Annotated[str | None, option("N", "A rank's samples a second.", _IF)] = None,
-    kernel_speedup: Annotated[
-        str | None, option("N", "Kernels so many times as fast.", _IF)
-    ] = None,
+    kernel_speedup: Annotated[str | None, option("N", "Kernels N times as fast.", _IF)] = None,
     comm_speedup: Annotated[str | None, option("N", "The same for communication.", _IF)] = None,
     fuse: Annotated[str | None, option("A,B", "Runs of these operators are one.", _IF)] = None,
     settings: ThresholdsOption = None,
@@ -30,7 +30,14 @@ def command(
 ) -> None:
     """Explain the steps in PyTorch profiler traces, and replay them with changes."""
     diagnosis = ppa.trace(
-        *files, batch_size=batch_size, loader_rate=loader_rate, kernel_speedup=kernel_speedup,
-        comm_speedup=comm_speedup, fuse=fuse, settings=settings or (), rules=rules or (), db=db,
-    )  # fmt: skip
+        *files,
+        batch_size=batch_size,
+        loader_rate=loader_rate,
+        kernel_speedup=kernel_speedup,
+        comm_speedup=comm_speedup,
+        fuse=fuse,
+        settings=settings or (),
+        rules=rules or (),
+        db=db,
+    )
     show_job(diagnosis, as_json)

@@ -1,3 +1,5 @@
+"""`ppa watch`: run a training job, and record it."""
+
 import contextlib
 import json
 import os
@@ -18,7 +20,7 @@ EXAMPLES = ["ppa watch -- python train.py", "ppa watch --operators 5 -- torchrun
 CONTEXT = {"allow_interspersed_args": False}
 
 
-def _end_as(status: int) -> NoReturn:
+def _exit_like_job(status: int) -> NoReturn:
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the job's
         with contextlib.suppress(OSError):
@@ -41,13 +43,20 @@ def command(
 ) -> None:
     """Run a training job, and say whether it waits for data and what else is wrong."""
     if json_out:
-        place = json_out if json_out.exists() else json_out.parent
-        if json_out.is_dir() or not os.access(place, os.W_OK):
+        target = json_out if json_out.exists() else json_out.parent
+        if json_out.is_dir() or not os.access(target, os.W_OK):
             raise InputError(f"{json_out} can't be written. Name another --json-out.")
     watched = ppa.watch(
-        job, interval=interval, patience=patience, operators=operators, settings=settings or (),
-        rules=rules or (), node=node, quiet=quiet, db=db,
-    )  # fmt: skip
+        job,
+        interval=interval,
+        patience=patience,
+        operators=operators,
+        settings=settings or (),
+        rules=rules or (),
+        node=node,
+        quiet=quiet,
+        db=db,
+    )
     try:
         if json_out and watched.diagnosis:
             json_out.write_text(json.dumps(watched.diagnosis.to_dict(), indent=2) + "\n")
@@ -57,4 +66,4 @@ def command(
             f"{json_out} can't be written: {os_error_text(error)}.",
             "red",
         )
-    _end_as(watched.exit_status or 0)
+    _exit_like_job(watched.exit_status or 0)

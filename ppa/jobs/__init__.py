@@ -1,1 +1,1 @@
-"""The demand side: what a training job does with its time."""
+"""The training job's side: watching it, reading its traces, and predicting its speed."""

@@ -15,7 +15,7 @@ OPTIMIZERS = ("sgd", "adam")
 
 
 def supervised_workload(network: Any, inputs: tuple[Any, ...], labels: Any) -> Workload:
-    """Whole numbers are classes, and others the chance of a yes."""
+    """A workload with cross-entropy loss: over classes for integer labels, else binary."""
     from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
     network.register_buffer("_labels", labels, persistent=False)  # so that they move with it
@@ -33,9 +33,14 @@ def classification_workload(
 
 
 def dlrm(
-    batch_size: int, tables: int = 8, rows: int = 50_000, width: int = 64, lookups: int = 20,
-    bottom: tuple[int, ...] = (13, 512, 256), top: tuple[int, ...] = (512, 256),
-) -> Workload:  # fmt: skip
+    batch_size: int,
+    tables: int = 8,
+    rows: int = 50_000,
+    width: int = 64,
+    lookups: int = 20,
+    bottom: tuple[int, ...] = (13, 512, 256),
+    top: tuple[int, ...] = (512, 256),
+) -> Workload:
     import torch
 
     from ppa.jobs.networks import Dlrm
@@ -47,9 +52,13 @@ def dlrm(
 
 
 def transformer(
-    batch_size: int, words: int = 8000, length: int = 128, width: int = 256, heads: int = 4,
+    batch_size: int,
+    words: int = 8000,
+    length: int = 128,
+    width: int = 256,
+    heads: int = 4,
     depth: int = 4,
-) -> Workload:  # fmt: skip
+) -> Workload:
     import torch
 
     from ppa.jobs.networks import Transformer
@@ -90,7 +99,7 @@ def _normalize_name(name: str) -> str:
 
 
 def resolve_model(model: ModelReference) -> ModelReference:
-    """A built-in one's own spelling, or a reference that holds in any folder. Nothing is run."""
+    """A built-in model's exact name, or a reference that holds in any folder. Nothing is run."""
     if callable(model) or ":" in model:
         return flags.parse_value("MODEL", user_code.absolute_reference, model)  # type: ignore[return-value]
     if found := [
@@ -115,6 +124,7 @@ def make_optimizer(name: str, weights: list[Any], rate: float = 1e-3, **options:
 
 
 def make_workload(model: ModelReference, batch_size: int) -> Workload:
+    """Build a model, its inputs and its loss, and check what a user's function returned."""
     import torch
 
     match workload_factory(model)(batch_size):

@@ -2,27 +2,26 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 
 
 def lenet() -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(1, 6, 5), nn.Tanh(), nn.AvgPool2d(2), nn.Conv2d(6, 16, 5), nn.Tanh(),
-        nn.AvgPool2d(2), nn.Flatten(), nn.Linear(400, 120), nn.Tanh(), nn.Linear(120, 84),
-        nn.Tanh(), nn.Linear(84, 10),
-    )  # fmt: skip
+    first, second = ([nn.Conv2d(*it, 5), nn.Tanh(), nn.AvgPool2d(2)] for it in ((1, 6), (6, 16)))
+    head = [nn.Linear(400, 120), nn.Tanh(), nn.Linear(120, 84), nn.Tanh(), nn.Linear(84, 10)]
+    return nn.Sequential(*first, *second, nn.Flatten(), *head)
 
 
 def mlp(*widths: int) -> nn.Sequential:
-    """With a ReLU after every layer but the last."""
+    """A multilayer perceptron, with a ReLU after every layer but the last."""
     layers = [it for pair in pairwise(widths) for it in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
 class Dlrm(nn.Module):
-    """Naumov et al.'s recommender, with dense gradients. It scores a click."""
+    """DLRM, Naumov et al.'s recommendation model, with dense gradients. It scores a click."""
 
     def __init__(
         self, tables: int, rows: int, width: int, bottom: Sequence[int], top: Sequence[int]
@@ -35,7 +34,7 @@ class Dlrm(nn.Module):
         self.register_buffer("pairs", torch.tril_indices(tables + 1, tables + 1, -1), False)
 
     def forward(self, dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
-        """`sparse` is tables × batch × look-ups."""
+        """Score a batch. `sparse` has the shape tables × batch × look-ups."""
         first = self.bottom(dense).relu()
         bags = [bag(indices) for bag, indices in zip(self.bags, sparse, strict=True)]
         features = torch.stack([first, *bags], 1)
@@ -45,18 +44,20 @@ class Dlrm(nn.Module):
 
 
 class Transformer(nn.Module):
-    """An encoder that scores a word at each place."""
+    """A transformer encoder that predicts a token at each position."""
 
     def __init__(self, words: int, length: int, width: int, heads: int, depth: int) -> None:
         super().__init__()
         self.words = nn.Embedding(words, width)
-        self.places = nn.Parameter(torch.zeros(length, width))
-        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
-        self.layers = nn.Sequential(
-            *(nn.TransformerEncoderLayer(width, heads, 4 * width, **options) for _ in range(depth)),  # type: ignore[arg-type]
-            nn.LayerNorm(width), nn.Linear(width, words), nn.Flatten(0, 1),
-        )  # fmt: skip
+        self.positions = nn.Parameter(torch.zeros(length, width))
+        options: dict[str, Any] = {"activation": "gelu", "batch_first": True, "norm_first": True}
+        blocks = [
+            nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, **options)
+            for _ in range(depth)
+        ]
+        head = nn.LayerNorm(width), nn.Linear(width, words), nn.Flatten(0, 1)
+        self.layers = nn.Sequential(*blocks, *head)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        scores: torch.Tensor = self.layers(self.words(tokens) + self.places)
+        scores: torch.Tensor = self.layers(self.words(tokens) + self.positions)
         return scores

@@ -5,15 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ppa.errors import InputError
-from ppa.jobs.timeline import (
-    GPU_COLUMNS,
-    READING_COLUMNS,
-    STEP_COLUMNS,
-    ColumnGetter,
-    JobTimeline,
-    NodeTimeline,
-    step_records,
-)
+from ppa.jobs import timeline
+from ppa.jobs.timeline import ColumnGetter, JobTimeline, NodeTimeline
 from ppa.results import database
 from ppa.results.records import BaseRunRecord
 from ppa.results.run import fetch_rows, resolve_run_id
@@ -28,22 +21,20 @@ _ELAPSED_SQL = """SELECT greatest((SELECT max(at_s) FROM _readings WHERE run_id 
 
 
 def find_job(connection: Connection, db: Path, run: str | None) -> BaseRunRecord:
-    """The one whose id starts with `run`, or else the latest."""
+    """The run whose id starts with `run`, or else the latest watch or trace."""
     names = ", ".join(it.name for it in fields(BaseRunRecord))
     query = f"""SELECT {names} FROM runs
         WHERE coalesce(run_id = ?, kind IN {_JOB_KINDS} AND {_UNMERGED})
         ORDER BY started_at DESC LIMIT 1"""
     if not (found := fetch_rows(connection, query, run and resolve_run_id(connection, db, run))):
         raise InputError(f"{db} holds no watched job. Run `ppa watch -- python train.py` first.")
-    if (about := found[0])["kind"] not in _JOB_KINDS:
-        raise InputError(
-            f"run {about['run_id']} is a {about['kind']}, and this needs a watched job or a trace. "
-            "`ppa runs` lists them."
-        )
-    if about["status"] == "running":
-        about["elapsed_s"] = connection.execute(_ELAPSED_SQL, [about["run_id"]]).fetchall()[0][0]
-    about["started_at"] = str(about["started_at"])
-    return BaseRunRecord(**about)
+    if (record := found[0])["kind"] not in _JOB_KINDS:
+        wrong = f"run {record['run_id']} is a {record['kind']}, and"
+        raise InputError(f"{wrong} this needs a watched job or a trace. `ppa runs` lists them.")
+    if record["status"] == "running":
+        record["elapsed_s"] = connection.execute(_ELAPSED_SQL, [record["run_id"]]).fetchall()[0][0]
+    record["started_at"] = str(record["started_at"])
+    return BaseRunRecord(**record)
 
 
 def is_job_run(db: Path, run: str | None) -> bool:
@@ -55,23 +46,18 @@ def is_job_run(db: Path, run: str | None) -> bool:
     return any(row["kind"] in _JOB_KINDS for row in found)
 
 
-def _columns(connection: Connection, query: str, *parameters: object) -> ColumnGetter:
-    table: Any = connection.sql(query, params=parameters).to_arrow_table()
-    return lambda name: table[name].to_numpy()
+def read_timeline(connection: Connection, record: BaseRunRecord, ranks: list[Row]) -> JobTimeline:
+    def columns(names: tuple[str, ...], source: str, *parameters: str) -> ColumnGetter:
+        query = f"SELECT {', '.join(names)} FROM {source}"
+        table: Any = connection.sql(query, params=[record.run_id, *parameters]).to_arrow_table()
+        return lambda name: table[name].to_numpy()
 
-
-def read_timeline(connection: Connection, about: BaseRunRecord, ranks: list[Row]) -> JobTimeline:
-    run, nodes = about.run_id, list[NodeTimeline]()
-    named = {it["node"]: {"node": it["node"], "cpus": about.cpus, "gpus": []} for it in ranks}
-    named |= {it["node"]: it for it in fetch_rows(connection, "FROM nodes WHERE run_id = ?", run)}
-    for name, node in sorted(named.items()):
-        query = f"""SELECT {", ".join(READING_COLUMNS + GPU_COLUMNS)} FROM _readings
-            WHERE run_id = ? AND node = ? ORDER BY at_s"""
-        nodes.append(NodeTimeline.of(node, ranks, _columns(connection, query, run, name)))
-    query = (
-        f"SELECT mode, {', '.join(STEP_COLUMNS)} FROM steps WHERE run_id = ? ORDER BY rank, step"
-    )
-    steps = step_records(_columns(connection, query, run))
-    return JobTimeline(
-        steps, nodes, about.elapsed_s, about.status == "running", about.kind == "trace"
-    )
+    saved = fetch_rows(connection, "FROM nodes WHERE run_id = ?", record.run_id)
+    by_name = {it["node"]: {"node": it["node"], "cpus": record.cpus, "gpus": []} for it in ranks}
+    metrics, nodes = timeline.READING_COLUMNS + timeline.GPU_COLUMNS, []
+    for name, node in sorted((by_name | {it["node"]: it for it in saved}).items()):
+        readings = columns(metrics, "_readings WHERE run_id = ? AND node = ? ORDER BY at_s", name)
+        nodes.append(NodeTimeline.of(node, ranks, readings))
+    steps = columns(("mode", *timeline.STEP_COLUMNS), "steps WHERE run_id = ? ORDER BY rank, step")
+    running, traced = record.status == "running", record.kind == "trace"
+    return JobTimeline(timeline.step_records(steps), nodes, record.elapsed_s, running, traced)

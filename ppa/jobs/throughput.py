@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppa.jobs.timeline import MODES, JobTimeline, RecordArray, select
+from ppa.jobs.timeline import MODES, JobTimeline, RecordArray, by_rank, select
 
 
 @dataclass(frozen=True)
 class JobThroughput:
-    """Of the training steps, or in a job without any, of the others. Rates are for all ranks."""
+    """A job's step time and samples a second, for all ranks, with and without its wait for data."""
 
     mode: str
+    """The kind of step that the figures are of: `train`, if the job has any."""
     steps: int
     step_s: float
     samples_per_s: float | None
@@ -21,40 +22,37 @@ class JobThroughput:
     step_s_without_input_wait: float | None
     samples_per_s_without_input_wait: float | None
     target: float | None
-    """What the busiest node's loaders would then have to give together."""
+    """The samples a second that the busiest node's loaders must give for no step to wait."""
 
 
 def data_share(steps: RecordArray) -> float:
     return float(np.nansum(steps.data_s) / steps.wall_s.sum())
 
 
-def job_data_share(job: JobTimeline) -> float:
-    return _synchronized_data_share(job, job.ranks.values())
-
-
-def _synchronized_data_share(job: JobTimeline, ranks: Iterable[RecordArray]) -> float:
-    """Ranks that keep in step all wait for whichever of them gets its batch last."""
+def job_data_share(job: JobTimeline, ranks: Iterable[RecordArray]) -> float:
+    """The share of step time lost to data. Synchronised ranks all wait for the latest batch."""
     worst = max(map(data_share, ranks))
-    if (together := job.together) is None:
+    if (shared := job.synchronized_steps) is None:
         return worst
-    waits = np.nan_to_num(together.data_s).max(0)
-    return max(worst, float(waits.sum() / together.wall_s.mean(0).sum()))
+    return max(
+        worst, float(np.nan_to_num(shared.data_s).max(0).sum() / shared.wall_s.mean(0).sum())
+    )
 
 
 def _step_s_without_wait(job: JobTimeline, own: RecordArray) -> float:
-    if (together := job.together) is None:
+    if (shared := job.synchronized_steps) is None:
         return float(np.mean(own.wall_s - np.nan_to_num(own.data_s)))
     # The rank that comes last waits for nobody, so its communication is the transfer alone.
-    working = together.wall_s - np.nan_to_num(together.data_s) - together.comm_s
-    return float(np.mean(working.max(0) + together.comm_s.min(0)))
+    working = shared.wall_s - np.nan_to_num(shared.data_s) - shared.comm_s
+    return float(np.mean(working.max(0) + shared.comm_s.min(0)))
 
 
 def job_throughput(job: JobTimeline, replayed_s: float | None = None) -> JobThroughput | None:
-    """`replayed_s` is a step without its wait, where a trace tells that better."""
+    """None if the job has no steady step. `replayed_s` is a trace's step without its wait."""
     if not (mode := next((mode for mode in MODES if (job.steps.mode == mode).any()), None)):
         return None
     steps = select(job.steps, job.steps.mode == mode)
-    ranks = {int(rank): select(steps, steps.rank == rank) for rank in np.unique(steps.rank)}
+    ranks = by_rank(steps)
     count, step_s = max(map(len, ranks.values())), float(steps.wall_s.mean())
     if not (loads := np.isfinite(steps.data_s).any()) and not replayed_s:
         return JobThroughput(mode, count, step_s, None, None, None, None, None)
@@ -66,7 +64,7 @@ def job_throughput(job: JobTimeline, replayed_s: float | None = None) -> JobThro
         steps=count,
         step_s=step_s,
         samples_per_s=sum(sizes[n] / float(own.wall_s.mean()) for n, own in ranks.items()) or None,
-        data_share=_synchronized_data_share(job, ranks.values()) if loads else None,
+        data_share=job_data_share(job, ranks.values()) if loads else None,
         step_s_without_input_wait=max(free_s.values()),
         samples_per_s_without_input_wait=sum(rates.values()) or None,
         target=max(sum(rates.get(rank, 0) for rank in node.ranks) for node in job.nodes) or None,

@@ -1,9 +1,9 @@
-"""What a rule sees of a job: all of it afterwards, and its latest stretch while it runs."""
+"""A training job's steps and system readings as NumPy record arrays, which the rules read."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,14 +15,12 @@ ColumnGetter = Callable[[str], Any]
 
 PHASES = ("data", "forward", "backward", "comm", "optimizer", "other")
 MODES = ("train", "eval", "load")
-STEP_COLUMNS = (
-    "rank", "step", "train_step", "samples", "started_s", "wall_s", *(f"{it}_s" for it in PHASES),
-    "gc_s", "workers", "pinned", "new_pass", "steady",
-)  # fmt: skip
-READING_COLUMNS = (
-    "at_s", "seconds", "cpu", "busiest_core", "io_wait", "core_io_wait", "steal", "disk_read",
-    "disk_write", "network_in", "network_out", "memory", "mapped_files",
-)  # fmt: skip
+_STEP_TIMES = ("started_s", "wall_s", *(f"{it}_s" for it in PHASES), "gc_s")
+_STEP_SETUP = ("workers", "pinned", "new_pass", "steady")
+STEP_COLUMNS = ("rank", "step", "train_step", "samples", *_STEP_TIMES, *_STEP_SETUP)
+_CPU = ("cpu", "busiest_core", "io_wait", "core_io_wait", "steal")
+TRAFFIC_COLUMNS = ("disk_read", "disk_write", "network_in", "network_out")
+READING_COLUMNS = ("at_s", "seconds", *_CPU, *TRAFFIC_COLUMNS, "memory", "mapped_files")
 GPU_COLUMNS = ("gpu", "gpu_memory", "gpu_memory_share")
 
 
@@ -41,36 +39,35 @@ def step_records(column: ColumnGetter) -> RecordArray:
 
 @dataclass(frozen=True)
 class NodeTimeline:
+    """One machine of a job: its ranks, its GPUs and its system readings over time."""
+
     name: str
     cpus: int
     ranks: list[int]
     uses_gpu: bool
     gpus: list[int]
-    """NVML's numbers of those that the job uses."""
+    """NVML's numbers of the GPUs that the job uses. Each GPU column has a value for each."""
     readings: RecordArray
-    """The GPU columns have a value for each of `gpus`."""
 
     @classmethod
-    def of(cls, about: Row, ranks: Sequence[Row], column: ColumnGetter) -> "NodeTimeline":
-        own = [rank for rank in ranks if rank["node"] == about["node"]]
-        used = {uuid for rank in own for uuid in rank["gpus"]}
-        listed = [uuid.removeprefix("GPU-") for uuid in about["gpus"]]
-        gpus = [
-            n for n, uuid in enumerate(listed) if uuid in used or "" in used
-        ]  # "": an old torch
+    def of(cls, node: Row, ranks: Sequence[Row], column: ColumnGetter) -> Self:
+        own = [rank for rank in ranks if rank["node"] == node["node"]]
+        used = {uuid for rank in own for uuid in rank["gpus"]}  # an old torch gives "" for each
+        listed = [uuid.removeprefix("GPU-") for uuid in node["gpus"]]
+        gpus = [n for n, uuid in enumerate(listed) if uuid in used or "" in used]
         columns = {name: np.array(column(name), float) for name in READING_COLUMNS}
-        shape = len(columns["at_s"]), len(listed)
         for name in GPU_COLUMNS:
             values = np.array(list(column(name)) if listed else [], float)
-            columns[name] = values.reshape(shape)[:, gpus]
+            columns[name] = values.reshape(len(columns["at_s"]), len(listed))[:, gpus]
         numbers = sorted({rank["rank"] for rank in own})
-        return cls(about["node"], about["cpus"], numbers, bool(used), gpus, _record_array(columns))
+        return cls(node["node"], node["cpus"], numbers, bool(used), gpus, _record_array(columns))
 
 
 @dataclass(frozen=True)
 class JobTimeline:
-    every_step: RecordArray
-    """Each rank's are in order."""
+    """A job's steps, in order for each rank, and its nodes. Of a running job, only the latest."""
+
+    all_steps: RecordArray
     nodes: list[NodeTimeline]
     elapsed_s: float
     running: bool = False
@@ -78,16 +75,15 @@ class JobTimeline:
 
     @functools.cached_property
     def steps(self) -> RecordArray:
-        """Without each rank's first, and those that the profiler slowed."""
-        return select(self.every_step, self.every_step.steady == 1)
+        """The steady steps: not each rank's first, nor those that the profiler slowed."""
+        return select(self.all_steps, self.all_steps.steady == 1)
 
     @functools.cached_property
     def ranks(self) -> dict[int, RecordArray]:
-        steps = self.steps
-        return {int(rank): select(steps, steps.rank == rank) for rank in np.unique(steps.rank)}
+        return by_rank(self.steps)
 
     @functools.cached_property
-    def together(self) -> RecordArray | None:
+    def synchronized_steps(self) -> RecordArray | None:
         """The training steps that all ranks have, with a row for each rank, if they communicate."""
         own = [_since_restart(select(it, it.mode == "train")) for it in self.ranks.values()]
         if len(own) < 2 or not self.steps.comm_s.any():
@@ -96,22 +92,16 @@ class JobTimeline:
         rows = [select(it, np.isin(it.train_step, shared)) for it in own]
         return np.stack(rows).view(np.recarray) if len(shared) else None
 
-    def steps_on(self, node: NodeTimeline) -> RecordArray:
-        return select(self.steps, np.isin(self.steps.rank, node.ranks))
-
-    def during_steps(self, node: NodeTimeline) -> RecordArray:
-        """The node's readings that fall mostly within steps."""
-        return self._during_steps[node.name]
-
     @functools.cached_property
-    def _during_steps(self) -> dict[str, RecordArray]:
+    def readings_during_steps(self) -> dict[str, RecordArray]:
+        """By the node's name, its readings that fall mostly within steps."""
         return {
-            node.name: select(node.readings, self.share_of(node, node.readings, "wall_s") > 0.5)
+            node.name: select(node.readings, self.time_share(node, node.readings, "wall_s") > 0.5)
             for node in self.nodes
         }
 
-    def share_of(self, node: NodeTimeline, readings: RecordArray, column: str) -> Any:
-        """How much of each reading's time its ranks spent so. That is taken to start a step."""
+    def time_share(self, node: NodeTimeline, readings: RecordArray, column: str) -> Any:
+        """The share of each reading's time that falls within the first `column` of a step."""
         shares = [np.zeros(len(readings))]
         for steps in (self.ranks[rank] for rank in node.ranks if rank in self.ranks):
             seconds = np.nan_to_num(steps[column])
@@ -124,6 +114,10 @@ class JobTimeline:
 
 def select(records: RecordArray, chosen: Any) -> RecordArray:
     return records[chosen].view(np.recarray)  # type: ignore[no-any-return]
+
+
+def by_rank(steps: RecordArray) -> dict[int, RecordArray]:
+    return {int(rank): select(steps, steps.rank == rank) for rank in np.unique(steps.rank)}
 
 
 def _since_restart(steps: RecordArray) -> RecordArray:

@@ -1,37 +1,32 @@
-"""How a model scales, in the terminal."""
+"""Printing the result of `ppa scale`."""
 
 import itertools
 import math
 
 from rich.console import Console
 
+from ppa.jobs.scaling.measurements import TIME_COLUMNS
 from ppa.jobs.scaling.scale import Scaling
 from ppa.reporting.console import make_table, print_line
 from ppa.reporting.next_steps import format_recommend_command
 from ppa.tabular import Row
 from ppa.units import format_count, format_number, format_size
 
-_HEADERS = (
-    "method", "ranks", "batch", "basis", "step", "interval", "fwd+bwd", "update", "exposed",
-    "hidden", "memory", "efficiency", "limit", "samples/s", "--target",
-)  # fmt: skip
+_TIMES = ("step", "interval", "fwd+bwd", "update", "exposed", "hidden")
+_OUTCOME = ("memory", "efficiency", "limit", "samples/s", "--target")
+_HEADERS = ("method", "ranks", "batch", "basis", *_TIMES, *_OUTCOME)
 _WORDS = ("method", "basis", "limit")
 
 
 def _cells(row: Row) -> list[str]:
     setting = [row["method"], str(row["ranks"]), str(row["batch_size"]), row["basis"]]
     if row["step_ms"] is None:
-        return [*setting, *"-" * 8, "out of memory", *"--"]
-    step, low, high, *parts = (
-        format_number(round(row[f"{it}_ms"], 2))
-        for it in ("step", "low", "high", "compute", "update", "exposed_comm", "hidden_comm")
-    )
-    return [
-        *setting, step, f"{low}–{high}", *parts,
-        format_size(row["peak_bytes"]) if row["peak_bytes"] else "-",
-        f"{row['efficiency']:.0%}" if row["efficiency"] else "-", row["bottleneck"],
-        format_number(row["samples_per_s"]), str(math.ceil(row["target"])),
-    ]  # fmt: skip
+        return setting + ["out of memory" if it == "limit" else "-" for it in _TIMES + _OUTCOME]
+    step, low, high, *parts = (format_number(round(row[it], 2)) for it in TIME_COLUMNS)
+    memory = format_size(row["peak_bytes"]) if row["peak_bytes"] else "-"
+    efficiency = f"{row['efficiency']:.0%}" if row["efficiency"] else "-"
+    rates = format_number(row["samples_per_s"]), str(math.ceil(row["target"]))
+    return [*setting, step, f"{low}–{high}", *parts, memory, efficiency, row["bottleneck"], *rates]
 
 
 def print_scaling(out: Console, it: Scaling) -> None:

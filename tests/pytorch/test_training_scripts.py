@@ -1,12 +1,14 @@
+"""Whole training scripts on `ppa.Loader`: the manual's, and one under torchrun."""
+
+import itertools
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 
 import ppa
 from conftest import ROOT, real, write_photos
+from training_jobs import run_torchrun
 
 RANKS = """
 import json, sys, ppa, torch.distributed as dist
@@ -31,16 +33,7 @@ def test_ranks_under_torchrun_build_once_and_share_a_count_that_does_not_divide(
         json.dumps(pipeline.with_data(write_photos(tmp_path / "p", 25)).to_dict())
     )
     (tmp_path / "train.py").write_text(RANKS)
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=3",
-        *loopback,
-        "train.py",
-    ]
-    subprocess.run(["env", "GLOO_SOCKET_IFNAME=lo", *command], check=True, timeout=280)
+    assert (done := run_torchrun(3, "train.py")).returncode == 0, done.stderr
     ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(3)]
     assert sorted(rank["built"] for rank in ranks) == [0, 0, 25]
     for name in ("even", "block", "once"):
@@ -64,10 +57,5 @@ def test_the_documented_training_has_the_same_losses_from_any_split_and_across_a
     assert list(script["train"](folder, store, "b.pt")) == expected
     assert len(set(expected)) == len(expected) > 6
 
-    before = [
-        loss
-        for _, loss in zip(
-            range(len(expected) // 2 + 1), script["train"](folder, store, "c.pt"), strict=False
-        )
-    ]
+    before = list(itertools.islice(script["train"](folder, store, "c.pt"), len(expected) // 2 + 1))
     assert before + list(script["train"](folder, store, "c.pt")) == expected

@@ -20,66 +20,62 @@ from ppa.jobs.ranks.task import RankTask, ReportFn, under_torchrun
 from ppa.pipeline.user_code import user_traceback
 
 _FAILED, _DONE, _GRACE_S = "failed", "done", 1.0
+_Process = subprocess.Popen[bytes]
 
 
-def _start_rank(
-    rank: int, world: int, stack: contextlib.ExitStack
-) -> tuple[Any, subprocess.Popen[bytes]]:
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
-    loopback = dict.fromkeys(
-        ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if psutil.LINUX else "lo0"
-    )
-    environment = os.environ | loopback | {name: str(value) for name, value in place.items()}
+def _start_rank(rank: int, world: int, stack: contextlib.ExitStack) -> tuple[Any, _Process]:
+    loopback = "lo" if psutil.LINUX else "lo0"
+    env = os.environ | dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+    env |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world))
+    command = [sys.executable, "-P", "-m", __name__]
     ours, theirs = multiprocessing.Pipe()
     with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__], stdin=theirs.fileno(), stdout=2,
-            env=environment, process_group=0,
-        )  # fmt: skip
+        process = _Process(command, stdin=theirs.fileno(), stdout=2, env=env, process_group=0)
     for ending in (ours.close, process.wait, process.kill):
         stack.callback(ending)
     return ours, process
 
 
-def _dead_rank_error(ranks: list[subprocess.Popen[bytes]], to_save_memory: str) -> Error | None:
-    """Of a rank that had no last words. The others' errors only follow from it."""
+def _dead_rank_error(ranks: list[_Process], to_save_memory: str) -> Error | None:
+    """The error for a rank that died without a message. The others' errors only follow it."""
     for rank, process in enumerate(ranks):
         with contextlib.suppress(subprocess.TimeoutExpired):
             if status := process.wait(_GRACE_S / len(ranks)):
                 how = f"status {status}" if status > 0 else signal.Signals(-status).name
-                remedy = f" If memory ran out, {to_save_memory}." * (status == -signal.SIGKILL)
+                remedy = f" If memory ran out, {to_save_memory}." if how == "SIGKILL" else ""
                 return Error(f"rank {rank} died ({how}), so the others were stopped.{remedy}")
     return None
 
 
 def run_ranks(task: RankTask, report: ReportFn) -> None:
-    """Under torchrun, this process is one of them."""
+    """Run a task on new processes. Under torchrun, this process is one of the ranks instead."""
     if under_torchrun():
         from ppa.jobs.ranks.process_group import run_as_rank
 
         return run_as_rank(task, report)
     with contextlib.ExitStack() as stack:
-        meeting = f"file://{stack.enter_context(tempfile.TemporaryDirectory(prefix='ppa-'))}/ranks"
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ppa-"))
         started = dict(_start_rank(rank, task.ranks, stack) for rank in range(task.ranks))
-        for line in started:
-            line.send((sys.path, cloudpickle.dumps(task), meeting))
+        for pipe in started:
+            pipe.send((sys.path, cloudpickle.dumps(task), f"file://{folder}/ranks"))
         running = list(started)
         while running:
             ready = wait(running)
-            line = next(it for it in running if it in ready)
+            pipe = next(it for it in running if it in ready)
             try:
-                kind, news = line.recv()
+                kind, message = pipe.recv()
             except (EOFError, OSError):
-                kind, news = _FAILED, Error("a rank ended without a word.")
+                kind, message = _FAILED, Error("a rank ended without a word.")
             if kind == _FAILED:
-                raise _dead_rank_error(list(started.values()), task.to_save_memory) or news
-            running.remove(line) if kind == _DONE else report(kind, news)
+                raise _dead_rank_error(list(started.values()), task.to_save_memory) or message
+            running.remove(pipe) if kind == _DONE else report(kind, message)
     return None
 
 
 def _main() -> None:
     parent = Connection(0)
-    sys.path[:], task, meeting = parent.recv()
+    sys.path[:], task, init_method = parent.recv()
 
     def follow_parent() -> None:
         wait([parent])
@@ -89,7 +85,7 @@ def _main() -> None:
     try:
         from ppa.jobs.ranks.process_group import run_as_rank
 
-        run_as_rank(pickle.loads(task), lambda *news: parent.send(news), meeting)
+        run_as_rank(pickle.loads(task), lambda *message: parent.send(message), init_method)
         parent.send((_DONE, None))
     except (Exception, SystemExit) as error:
         told = Error(f"rank {os.environ['RANK']} failed:\n{user_traceback(error)}")

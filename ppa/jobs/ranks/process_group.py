@@ -1,4 +1,4 @@
-"""A rank joins its group, and keeps to its share of the machine."""
+"""Running one rank: joining the process group, within its share of the machine."""
 
 import contextlib
 import datetime
@@ -20,13 +20,12 @@ COLLECTIVE_TIMEOUT = datetime.timedelta(hours=1)
 
 @contextlib.contextmanager
 def _resource_limits(local_ranks: int, on_gpu: bool) -> Iterator[None]:
-    """Of cores and RAM. Asking for more memory is then an error, and not the kernel's kill."""
+    """Limit a rank to its share of cores and RAM, so that too much memory raises, not kills."""
     threads, limits = torch.get_num_threads(), resource.getrlimit(resource.RLIMIT_DATA)
     torch.set_num_threads(max(machine.usable_cpus() // local_ranks, 1))
     if psutil.LINUX and not on_gpu and limits[0] == resource.RLIM_INFINITY:
-        most = psutil.Process().memory_info().data + int(
-            0.9 * machine.usable_ram_bytes() / local_ranks
-        )
+        share = int(0.9 * machine.usable_ram_bytes() / local_ranks)
+        most = psutil.Process().memory_info().data + share
         resource.setrlimit(resource.RLIMIT_DATA, (most, limits[1]))
     try:
         yield
@@ -35,8 +34,8 @@ def _resource_limits(local_ranks: int, on_gpu: bool) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def run_as_rank(task: RankTask, report: ReportFn, meeting: str = "env://") -> None:
-    """As the rank that torchrun's variables name."""
+def run_as_rank(task: RankTask, report: ReportFn, init_method: str = "env://") -> None:
+    """Run the task as the rank that torchrun's variables name."""
     rank, world, local, here = (
         int(os.environ[it]) for it in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
@@ -46,7 +45,7 @@ def run_as_rank(task: RankTask, report: ReportFn, meeting: str = "env://") -> No
     if task.on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group(
-        "nccl" if task.on_gpu else "gloo", meeting, COLLECTIVE_TIMEOUT, world, rank
+        "nccl" if task.on_gpu else "gloo", init_method, COLLECTIVE_TIMEOUT, world, rank
     )
     with _resource_limits(here, task.on_gpu), contextlib.redirect_stdout(sys.stderr):
         task.work(device, report if rank == 0 else lambda *_: None)

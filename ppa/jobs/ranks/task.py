@@ -1,4 +1,4 @@
-"""What ranks are asked to do, and how many there is room for."""
+"""The work that a group of ranks is given, and how many ranks the machine has room for."""
 
 import os
 from collections.abc import Callable
@@ -12,10 +12,12 @@ from ppa.units import format_count
 UPDATE_METHODS = ("allreduce", "p2p")
 
 ReportFn = Callable[[str, Row], None]
-"""Told the kind of a piece of news, and the news. Only rank 0's is passed on."""
+"""Takes a message's kind and its row. Only rank 0's messages are passed on."""
 
 
 class RankTask(NamedTuple):
+    """A function for every rank of a group to run, with the number of ranks and their device."""
+
     work: Callable[[Any, ReportFn], None]
     """Each rank calls it with its torch device, once the group has met."""
     ranks: int
@@ -40,7 +42,7 @@ def gpu_count() -> int:
 
 
 def rank_capacity() -> dict[str, Any]:
-    """How many may be measured, and on what."""
+    """How many ranks can each have a GPU or a core of their own, and whether they get GPUs."""
     gpus = gpu_count()
     most = gpus or machine.usable_cpus()
     if under_torchrun():

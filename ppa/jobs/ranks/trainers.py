@@ -1,4 +1,4 @@
-"""Two ways for ranks to update their weights. Both give one process's on the whole batch."""
+"""Timed training steps on a rank, with two ways to keep the ranks' weights the same."""
 
 import inspect
 import time
@@ -14,7 +14,7 @@ from ppa.jobs.models import Workload, make_optimizer
 
 
 class StepSeconds(NamedTuple):
-    """In seconds. The rest of a step is communication that nothing hid."""
+    """The seconds of a training step and of its parts. The rest is exposed communication."""
 
     step: float
     compute: float
@@ -23,9 +23,9 @@ class StepSeconds(NamedTuple):
 
 
 class RankTrainer:
-    """One rank on its own. Its subclasses keep a group's ranks the same."""
+    """Runs and times training steps on one rank. Subclasses synchronise a group's weights."""
 
-    _warm_steps = 1
+    _warmup_steps = 1
 
     def __init__(self, workload: Workload, device: torch.device, group: Any = None) -> None:
         network, inputs, self._loss = workload
@@ -79,16 +79,16 @@ class RankTrainer:
 
     def steps_in(self, seconds: float, least: int) -> int:
         """Warm up, and agree with the other ranks how many steps would take that long."""
-        step_s = [self.step().step for _ in range(self._warm_steps)][-1]
+        step_s = [self.step().step for _ in range(self._warmup_steps)][-1]
         steps = torch.tensor(max(round(seconds / step_s), least), device=self._device)
         dist.broadcast(steps, 0, self._group)
         return int(steps)
 
 
 class AllReduceTrainer(RankTrainer):
-    """Every rank gets the mean gradient, bucket by bucket during the backward pass, and updates."""
+    """Trains with DistributedDataParallel: all ranks get the mean gradient, and update."""
 
-    _warm_steps = 2  # DDP sorts its buckets in its second step
+    _warmup_steps = 2  # DDP sorts its buckets in its second step
 
     def _join(self) -> None:
         # Buffers stay each rank's own, as with the other method. torch has renamed the option.
@@ -99,14 +99,13 @@ class AllReduceTrainer(RankTrainer):
 
 
 class PeerToPeerTrainer(RankTrainer):
-    """Rank 0 gets every rank's gradients, updates, and sends each of them the weights."""
+    """Trains with rank 0 as a parameter server, which gets gradients and sends weights."""
 
     def _join(self) -> None:
         sizes = [it.numel() for it in self.weights]
         self._flat = self.weights[0].new_empty(sum(sizes), dtype=torch.float32)
-        self._parts = [
-            a.view(b.shape) for a, b in zip(self._flat.split(sizes), self.weights, strict=True)
-        ]
+        pieces = zip(self._flat.split(sizes), self.weights, strict=True)
+        self._parts = [piece.view(weight.shape) for piece, weight in pieces]
         self._peers = range(1, dist.get_world_size(self._group))
         self._arriving = torch.empty_like(self._flat) if dist.get_rank() == 0 else None
         self._share_weights()

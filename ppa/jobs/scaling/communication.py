@@ -1,24 +1,25 @@
-"""A step's time on many ranks, from its time on one and from the link."""
+"""A model of gradient communication, which predicts a step on many ranks from one's."""
 
 import math
 from dataclasses import dataclass, replace
 
-BUCKET_BYTES = 25 * 2**20
-"""DDP's default."""
+BUCKET_BYTES = 25 * 2**20  # DDP's default
 DEFAULT_LATENCY_S = 20e-6
 
 
 @dataclass(frozen=True)
 class NetworkLink:
+    """The latency and bandwidth of one hop between ranks."""
+
     latency_s: float
     bytes_per_s: float
     overlaps: bool
-    """Not between a CPU's own cores, where moving the bytes takes those that compute."""
+    """Whether transfers overlap compute. Between a CPU's own cores, they don't."""
 
     def parts_ms(
         self, method: str, ranks: int, size: int, whole: bool = False
     ) -> tuple[float, float]:
-        """What latency and bandwidth each cost. Both methods take 2(n − 1) hops.
+        """The latency's and the bandwidth's part of exchanging `size` bytes in 2(n − 1) hops.
 
         All-reduce cuts `size` into buckets, unless it is to go `whole`.
         """
@@ -34,9 +35,10 @@ def bucket_count(size: int) -> int:
 
 @dataclass(frozen=True)
 class StepTiming:
+    """A training step's time and its parts. Compute is the forward and the backward pass."""
+
     step_ms: float
     compute_ms: float
-    """Forward and backward."""
     backward_ms: float
     optimizer_ms: float
 

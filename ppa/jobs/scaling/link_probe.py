@@ -1,4 +1,4 @@
-"""The latency and bandwidth between ranks, as each way of updating meets them."""
+"""Measuring the latency and bandwidth between ranks, as each update method meets them."""
 
 import statistics
 import time
@@ -37,7 +37,7 @@ def _round_trip(data: torch.Tensor) -> None:
 
 
 def probe_link(method: str, gradient_bytes: int, device: torch.device) -> Row:
-    """The model's formulas, solved for their two constants."""
+    """Time a tiny and a large exchange, and solve the communication model for its constants."""
     ranks, size = dist.get_world_size(), min(max(gradient_bytes, _MIN_BYTES), 2 * BUCKET_BYTES)
     exchange: Callable[[torch.Tensor], Any] = _round_trip
     hops, moved = 2, 2.0 * size

@@ -1,4 +1,4 @@
-"""From trials and probes to a row for each setting."""
+"""Turning timed trials and link probes into the rows of `ppa scale`."""
 
 import statistics
 from collections.abc import Sequence
@@ -12,64 +12,63 @@ from ppa.stats import median_with_interval
 from ppa.tabular import Row
 
 _EFFICIENT, _MODEL_MARGIN = 0.9, 1.25
-_FIGURES = (
-    "step_ms", "low_ms", "high_ms", "compute_ms", "update_ms", "exposed_comm_ms", "hidden_comm_ms",
-    "peak_bytes", "efficiency", "bottleneck", "samples_per_s", "target",
-)  # fmt: skip
+_TIMES = ("step", "low", "high", "compute", "update", "exposed_comm", "hidden_comm")
+TIME_COLUMNS = tuple(f"{it}_ms" for it in _TIMES)
+_FIGURES = (*TIME_COLUMNS, "peak_bytes", "efficiency", "bottleneck", "samples_per_s", "target")
 
 
 def median_timing(trials: Sequence[Row]) -> StepTiming:
-    return StepTiming(
-        *(statistics.median(row[it.name] for row in trials) for it in fields(StepTiming))
-    )
+    parts = ([row[it.name] for row in trials] for it in fields(StepTiming))
+    return StepTiming(*map(statistics.median, parts))
 
 
 @dataclass
 class ScalingMeasurements:
-    plan: ScalingOptions
+    """The trials and link probes of a `ppa scale` run, from which its rows are worked out."""
+
+    options: ScalingOptions
     trials: list[Row] = field(default_factory=list)
     links: list[Row] = field(default_factory=list)
     gradient_bytes: int = 0
     too_large: int | None = None
     """The least batch size that ran out of memory."""
 
-    def _of(self, cell: ScalingConfig) -> list[Row]:
-        return [row for row in self.trials if all(row[k] == v for k, v in cell._asdict().items())]
+    def _trials(self, config: ScalingConfig) -> list[Row]:
+        return [row for row in self.trials if config._asdict().items() <= row.items()]
 
-    def probed(self, method: str) -> NetworkLink | None:
+    def _probed_link(self, method: str) -> NetworkLink | None:
         if not (own := [row for row in self.links if row["method"] == method]):
             return None
-        latency_s, rate = (
-            statistics.median(it[k] for it in own) for k in ("latency_s", "bytes_per_s")
-        )
-        return NetworkLink(latency_s, rate, self.plan.on_gpu)
+        latency_s = statistics.median(it["latency_s"] for it in own)
+        rate = statistics.median(it["bytes_per_s"] for it in own)
+        return NetworkLink(latency_s, rate, self.options.on_gpu)
 
     def link(self, method: str) -> NetworkLink | None:
-        """The one for predictions."""
-        if rate := self.plan.link_bytes_per_s:
-            return NetworkLink(self.plan.latency_s or DEFAULT_LATENCY_S, rate, True)
-        return self.probed(method)
+        """The link that predictions use: the user's, or else the probed one."""
+        if rate := self.options.link_bytes_per_s:
+            return NetworkLink(self.options.latency_s or DEFAULT_LATENCY_S, rate, True)
+        return self._probed_link(method)
 
-    def _alone(self, cell: ScalingConfig) -> StepTiming | None:
-        """A batch of one, on which some layers can't train, is read off the next two sizes."""
-        if own := self._of(cell._replace(ranks=1)):
+    def _one_rank(self, config: ScalingConfig) -> StepTiming | None:
+        """One rank's step. A batch of one, which some layers refuse, is extrapolated."""
+        if own := self._trials(config._replace(ranks=1)):
             return median_timing(own)
         sizes = sorted({row["batch_size"] for row in self.trials if row["ranks"] == 1})[:2]
-        known = [self._of(ScalingConfig(1, size, cell.method)) for size in sizes]
-        if cell.batch_size > 1 or len(known) < 2 or not all(known):
+        known = [self._trials(ScalingConfig(config.method, 1, size)) for size in sizes]
+        if config.batch_size > 1 or len(known) < 2 or not all(known):
             return None
         first, second = (np.array(astuple(median_timing(it))) for it in known)
         line = first - (second - first) / (sizes[1] - sizes[0]) * (sizes[0] - 1)
         return StepTiming(*np.clip(line, first / sizes[0], first).tolist())
 
-    def _limit(
-        self, cell: ScalingConfig, timing: StepTiming, ideal_ms: float, link: NetworkLink | None
+    def _bottleneck(
+        self, config: ScalingConfig, timing: StepTiming, ideal_ms: float, link: NetworkLink | None
     ) -> str:
         """What most of the time is lost to, against one rank that scaled perfectly."""
-        alone = self._alone(cell)
+        alone = self._one_rank(config)
         if not (alone and link) or ideal_ms >= _EFFICIENT * timing.step_ms:
             return "compute"
-        latency, bandwidth = link.parts_ms(cell.method, cell.ranks, self.gradient_bytes)
+        latency, bandwidth = link.parts_ms(config.method, config.ranks, self.gradient_bytes)
         losses = {
             "latency" if latency > bandwidth else "bandwidth": timing.exposed_ms - alone.exposed_ms,
             "small_batch": alone.step_ms - ideal_ms,
@@ -77,60 +76,46 @@ class ScalingMeasurements:
         }
         return max(losses, key=losses.__getitem__)
 
-    def _figures(self, scaling: str, cell: ScalingConfig) -> Row | None:
-        if self.too_large and cell.batch_size >= self.too_large:
+    def _figures(self, scaling: str, config: ScalingConfig, measured: bool) -> Row | None:
+        method, ranks, batch_size = config
+        if self.too_large and batch_size >= self.too_large:
             return dict.fromkeys(_FIGURES) | {"bottleneck": "memory"}
-        measured, alone, size = (
-            cell.ranks <= self.plan.most_ranks,
-            self._alone(cell),
-            self.gradient_bytes,
-        )
-        link = self.probed(cell.method) if measured else self.link(cell.method)
-        if trials := self._of(cell if measured else cell._replace(ranks=1)):
-            median, low, high = median_with_interval([row["step_ms"] for row in trials])
-            spread = low / median, high / median
-        else:
-            spread = 1.0, 1.0
+        alone, link = self._one_rank(config), (self._probed_link if measured else self.link)(method)
+        trials = self._trials(config if measured else config._replace(ranks=1))
         if measured and trials:
-            timing = median_timing(trials)
+            timing, margin = median_timing(trials), 1.0
         elif not measured and alone and link:
-            timing = predict_step(alone, cell.method, cell.ranks, size, link)
-            spread = spread[0] / _MODEL_MARGIN, spread[1] * _MODEL_MARGIN
+            timing = predict_step(alone, method, ranks, self.gradient_bytes, link)
+            margin = _MODEL_MARGIN
         else:
             return None
-        shared = cell.ranks if scaling == "strong" else 1
-        whole = self._alone(cell._replace(batch_size=cell.batch_size * shared))
-        ideal_ms, rate = whole and whole.step_ms / shared, 1000 * cell.batch_size / timing.step_ms
-        moving_ms = sum(link.parts_ms(cell.method, cell.ranks, size)) if link else 0
-        added_ms = timing.exposed_ms - (alone.exposed_ms if alone else 0)
+        steps_ms = [row["step_ms"] for row in trials]
+        median, low, high = median_with_interval(steps_ms) if trials else (1, 1, 1)
+        shared = ranks if scaling == "strong" else 1
+        whole = self._one_rank(config._replace(batch_size=batch_size * shared))
+        ideal_ms, rate = whole and whole.step_ms / shared, 1000 * batch_size / timing.step_ms
+        moving_ms = sum(link.parts_ms(method, ranks, self.gradient_bytes)) if link else 0
+        added_ms = max(timing.exposed_ms - (alone.exposed_ms if alone else 0), 0)
+        peaks = [it for row in trials for it in row["peak_bytes"] if it]
         return {
             "step_ms": timing.step_ms,
-            "low_ms": timing.step_ms * spread[0],
-            "high_ms": timing.step_ms * spread[1],
+            "low_ms": timing.step_ms * low / median / margin,
+            "high_ms": timing.step_ms * high / median * margin,
             "compute_ms": timing.compute_ms,
             "update_ms": timing.step_ms - timing.compute_ms,
             "exposed_comm_ms": timing.exposed_ms,
-            "hidden_comm_ms": max(moving_ms - max(added_ms, 0), 0) * (cell.method == "allreduce"),
-            "peak_bytes": max((it or 0 for row in trials for it in row["peak_bytes"]), default=0)
-            or None,
+            "hidden_comm_ms": max(moving_ms - added_ms, 0) if method == "allreduce" else 0.0,
+            "peak_bytes": max(peaks, default=None),
             "efficiency": ideal_ms and ideal_ms / timing.step_ms,
-            "bottleneck": self._limit(cell, timing, ideal_ms or timing.step_ms, link),
-            "samples_per_s": rate * cell.ranks,
-            "target": rate * min(cell.ranks, self.plan.ranks_per_node),
+            "bottleneck": self._bottleneck(config, timing, ideal_ms or timing.step_ms, link),
+            "samples_per_s": rate * ranks,
+            "target": rate * min(ranks, self.options.ranks_per_node),
         }
 
     def rows(self) -> list[Row]:
-        return [
-            {
-                "scaling": scaling,
-                "method": cell.method,
-                "ranks": cell.ranks,
-                "batch_size": cell.batch_size,
-            }
-            | {
-                "basis": "measured" if cell.ranks <= self.plan.most_ranks else "predicted",
-                **figures,
-            }
-            for scaling, cell in self.plan.settings()
-            if (figures := self._figures(scaling, cell))
-        ]
+        rows = []
+        for scaling, config in self.options.requested():
+            basis = "measured" if config.ranks <= self.options.most_ranks else "predicted"
+            if figures := self._figures(scaling, config, basis == "measured"):
+                rows.append({"scaling": scaling, **config._asdict(), "basis": basis, **figures})
+        return rows

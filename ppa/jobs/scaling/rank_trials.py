@@ -1,4 +1,4 @@
-"""What each rank does: every cell in each round, in an order that they all share."""
+"""What each rank of `ppa scale` runs: every configuration in each round, in a shared order."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ppa.jobs import models
+from ppa.jobs.models import make_workload
 from ppa.jobs.ranks.process_group import COLLECTIVE_TIMEOUT
 from ppa.jobs.ranks.task import ReportFn
 from ppa.jobs.ranks.trainers import TRAINERS, RankTrainer, StepSeconds
@@ -21,6 +21,7 @@ from ppa.jobs.scaling.options import ScalingConfig, ScalingOptions
 from ppa.tabular import Row
 
 _MIN_STEPS = 2
+_OUT_OF_MEMORY = "out of memory|allocate memory|bad_alloc"
 
 
 def _reset_peak(device: torch.device) -> None:
@@ -43,68 +44,61 @@ def _peak_bytes(device: torch.device) -> int | None:
 
 
 class RankTrials:
-    def __init__(self, plan: ScalingOptions, device: torch.device, report: ReportFn) -> None:
-        self._plan, self._device, self._report = plan, device, report
-        self._everyone: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-        counts = sorted({cell.ranks for cell in plan.cells()})
-        self._groups: dict[int, Any] = {
-            count: dist.new_group(list(range(count))) for count in counts
-        }
+    """One rank's part in timing all configurations, and in probing the link."""
 
-    def _gathered(self, own: Any) -> list[Any]:
+    def __init__(self, options: ScalingOptions, device: torch.device, report: ReportFn) -> None:
+        self._options, self._device, self._report = options, device, report
+        self._everyone: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        counts = sorted({config.ranks for config in options.timed_configs()})
+        self._groups: dict[int, Any] = {n: dist.new_group(list(range(n))) for n in counts}
+
+    def _all_gather(self, own: Any) -> list[Any]:
         found: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(found, own, self._everyone)
         return found
 
     def _gradient_bytes(self, batch_size: int) -> int | None:
-        """None if it runs out of memory. No rank waits for another here, so none can hang."""
+        """The gradients' size, or None if a step runs out of memory. No rank waits here."""
         try:
-            trainer = RankTrainer(models.make_workload(self._plan.model, batch_size), self._device)
+            trainer = RankTrainer(make_workload(self._options.model, batch_size), self._device)
             buffers = [torch.zeros_like(it) for it in trainer.weights for _ in range(3)]
             trainer.step()
             return sum(it.nbytes for it in buffers) // 3
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError) or re.search(
-                "out of memory|allocate memory|bad_alloc", str(error)
-            ):
+            if isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error)):
                 return None
             raise
 
-    def _time(self, cell: ScalingConfig) -> tuple[StepSeconds, int | None]:
+    def _time(self, config: ScalingConfig) -> tuple[list[float], int | None]:
+        """The mean of each part of a step, in seconds, and the peak memory."""
         _reset_peak(self._device)
-        group = self._groups[cell.ranks]
-        trainer = TRAINERS[cell.method](
-            models.make_workload(self._plan.model, cell.batch_size), self._device, group
-        )
-        times = [trainer.step() for _ in range(trainer.steps_in(self._plan.seconds, _MIN_STEPS))]
-        return StepSeconds(*map(statistics.mean, zip(*times, strict=True))), _peak_bytes(
-            self._device
-        )
+        kind, group = TRAINERS[config.method], self._groups[config.ranks]
+        trainer = kind(make_workload(self._options.model, config.batch_size), self._device, group)
+        times = [trainer.step() for _ in range(trainer.steps_in(self._options.seconds, _MIN_STEPS))]
+        return list(map(statistics.mean, zip(*times, strict=True))), _peak_bytes(self._device)
 
-    def _trial(self, cell: ScalingConfig) -> Row:
-        own = self._time(cell) if dist.get_rank() < cell.ranks else None
-        times, peaks = zip(*self._gathered(own)[: cell.ranks], strict=True)
-        slowest = {
-            f"{name}_ms": 1000 * max(getattr(it, name) for it in times)
-            for name in StepSeconds._fields
-        }
-        return cell._asdict() | slowest | {"peak_bytes": list(peaks)}
+    def _trial(self, config: ScalingConfig) -> Row:
+        own = self._time(config) if dist.get_rank() < config.ranks else None
+        times, peaks = zip(*self._all_gather(own)[: config.ranks], strict=True)
+        parts = zip(StepSeconds._fields, *times, strict=True)
+        slowest = {f"{name}_ms": 1000 * max(seconds) for name, *seconds in parts}
+        return config._asdict() | slowest | {"peak_bytes": list(peaks)}
 
     def run(self) -> None:
-        cells, size = self._plan.cells(), 0
-        for batch_size in sorted({cell.batch_size for cell in cells}):
+        configs, size = self._options.timed_configs(), 0
+        for batch_size in sorted({config.batch_size for config in configs}):
             _reset_peak(self._device)
-            if None in (sizes := self._gathered(self._gradient_bytes(batch_size))):
+            if None in (sizes := self._all_gather(self._gradient_bytes(batch_size))):
                 self._report("too_large", {"batch_size": batch_size})
-                cells = [cell for cell in cells if cell.batch_size < batch_size]
+                configs = [config for config in configs if config.batch_size < batch_size]
                 break
             self._report("model", {"gradient_bytes": (size := sizes[0])})
-        for number in range(self._plan.rounds if cells else 0):
-            for method in self._plan.methods if dist.get_world_size() > 1 else ():
+        for number in range(self._options.rounds if configs else 0):
+            for method in self._options.methods if dist.get_world_size() > 1 else ():
                 self._report("link", {"round": number, **probe_link(method, size, self._device)})
-            for cell in random.Random(number).sample(cells, len(cells)):
-                self._report("trial", {"round": number, **self._trial(cell)})
+            for config in random.Random(number).sample(configs, len(configs)):
+                self._report("trial", {"round": number, **self._trial(config)})
 
 
-def run_rank_trials(plan: ScalingOptions, device: torch.device, report: ReportFn) -> None:
-    RankTrials(plan, device, report).run()
+def run_rank_trials(options: ScalingOptions, device: torch.device, report: ReportFn) -> None:
+    RankTrials(options, device, report).run()

@@ -1,4 +1,4 @@
-"""A run of `ppa scale`, of which what was measured is saved however it ends."""
+"""Running `ppa scale`. What was measured is saved however the run ends."""
 
 import functools
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from ppa.units import format_count, format_number, format_rate, format_size
 
 @dataclass(frozen=True)
 class Scaling(TabularResult):
-    """As a table, it is its `rows`, which are those of the `scale_rows` view."""
+    """The result of `ppa scale`: a row for each configuration, as in the `scale_rows` view."""
 
     run_id: str
     model: str
@@ -42,51 +42,48 @@ class Scaling(TabularResult):
         return f"Run {self.run_id} of {self.model}.", ()
 
 
-def _assumptions(found: ScalingMeasurements) -> list[str]:
-    plan = found.plan
-    threads = format_count(max(machine.usable_cpus() // plan.world_size, 1), "core")
-    each = "one GPU, with NCCL" if plan.on_gpu else f"{threads}, with gloo"
-    said = [f"Each rank has {each}, and {format_size(found.gradient_bytes)} of gradients."]
-    if plan.ranks[-1] > plan.most_ranks:
-        said.append(
-            f"There is room for {format_count(plan.most_ranks, 'rank')}, so more are predicted."
-        )
-        for method in plan.methods:
-            if link := found.link(method):
-                source = "--link" if plan.link_bytes_per_s else "as probed"
+def _assumptions(measured: ScalingMeasurements) -> list[str]:
+    options = measured.options
+    threads = format_count(max(machine.usable_cpus() // options.world_size, 1), "core")
+    each = "one GPU, with NCCL" if options.on_gpu else f"{threads}, with gloo"
+    lines = [f"Each rank has {each}, and {format_size(measured.gradient_bytes)} of gradients."]
+    if options.ranks[-1] > options.most_ranks:
+        room = format_count(options.most_ranks, "rank")
+        lines.append(f"There is room for {room}, so more are predicted.")
+        for method in options.methods:
+            if link := measured.link(method):
+                source = "--link" if options.link_bytes_per_s else "as probed"
                 delay = format_number(1e6 * link.latency_s)
                 hop = f"{format_rate(link.bytes_per_s)} and {delay} µs"
-                said.append(f"For {method}, each hop has {hop} ({source}).")
-        if not plan.link_bytes_per_s and not found.links:
-            said.append("No link could be probed, so nothing is predicted. Give --link.")
-    return [*said, f"A target is for one node, of up to {plan.ranks_per_node} ranks."]
+                lines.append(f"For {method}, each hop has {hop} ({source}).")
+        if not options.link_bytes_per_s and not measured.links:
+            lines.append("No link could be probed, so nothing is predicted. Give --link.")
+    return [*lines, f"A target is for one node, of up to {options.ranks_per_node} ranks."]
 
 
-def measure_scaling(plan: ScalingOptions, db: Path, progress: Progress) -> Scaling | None:
-    """Under torchrun, only rank 0 gets the result."""
-    work = functools.partial(run_rank_trials, plan)
-    task = RankTask(work, plan.world_size, plan.on_gpu, "use smaller --batch-sizes")
+def measure_scaling(options: ScalingOptions, db: Path, progress: Progress) -> Scaling | None:
+    """Time the model on real ranks, and predict the rest. Under torchrun, rank 0 gets it."""
+    work = functools.partial(run_rank_trials, options)
+    task = RankTask(work, options.world_size, options.on_gpu, "use smaller --batch-sizes")
     if is_secondary_rank():
         run_ranks(task, lambda *_: None)
         return None
-    name, found, entry = (
-        callable_name(plan.model),
-        ScalingMeasurements(plan),
-        RunWriter(db, "scale"),
-    )
+    name, writer = callable_name(options.model), RunWriter(db, "scale")
+    measured = ScalingMeasurements(options)
 
     def report(kind: str, row: Row) -> None:
         if kind in ("trial", "link"):
-            (found.trials if kind == "trial" else found.links).append(row)
+            (measured.trials if kind == "trial" else measured.links).append(row)
             progress.advance(kind == "trial")
         else:
-            found.gradient_bytes = row.get("gradient_bytes", found.gradient_bytes)
-            found.too_large = row.get("batch_size")
+            measured.gradient_bytes = row.get("gradient_bytes", measured.gradient_bytes)
+            measured.too_large = row.get("batch_size")
 
-    progress.begin(f"Timing {name}", plan.rounds * len(plan.cells()))
-    with entry.ending(name, asdict(replace(plan, model=name))) as tables:
+    progress.begin(f"Timing {name}", options.rounds * len(options.timed_configs()))
+    with writer.ending(name, asdict(replace(options, model=name))) as tables:
         try:
             run_ranks(task, report)
         finally:  # only now, since the ranks have had every core
-            tables.update(_scale_trials=found.trials, _links=found.links, _scale_rows=found.rows())
-    return Scaling(entry.run_id, name, tables["_scale_rows"], _assumptions(found), found, db)
+            rows = measured.rows()
+            tables.update(_scale_trials=measured.trials, _links=measured.links, _scale_rows=rows)
+    return Scaling(writer.run_id, name, rows, _assumptions(measured), measured, db)

@@ -1,4 +1,4 @@
-"""All that is learnt from one trace file, as rows for the results file."""
+"""Analysing one trace file into rows for the results file."""
 
 import itertools
 from collections import Counter
@@ -10,13 +10,7 @@ from typing import Any
 from ppa.errors import InputError, unknown_name_text
 from ppa.jobs.traces.dependencies import DependencyTracker, HostEvent, StreamWork
 from ppa.jobs.traces.events import TraceFile
-from ppa.jobs.traces.replay import (
-    CriticalPathReplay,
-    DeviceDelays,
-    HostWork,
-    ReplayInstruction,
-    ReplayScenario,
-)
+from ppa.jobs.traces.replay import CriticalPathReplay, DeviceDelays, HostWork, ReplayScenario
 from ppa.jobs.traces.steps import StepRowBuilder
 from ppa.results import database
 from ppa.results.run import fetch_rows
@@ -24,13 +18,7 @@ from ppa.results.schema import Connection
 from ppa.results.utf8 import escape_non_utf8
 from ppa.tabular import Row
 
-OVERHEAD_KINDS = (
-    "between_operators",
-    "before_launches",
-    "launch",
-    "between_launches",
-    "after_launches",
-)
+OVERHEADS = ("between_operators", "before_launches", "launch", "between_launches", "after_launches")
 _KERNELS_SQL = """SELECT kind, name AS kernel, count(*) / $1 AS calls,
     sum(end_us - at_us) / 1e6 / $1 AS gpu_s
 FROM work WHERE NOT earlier GROUP BY ALL"""
@@ -43,14 +31,16 @@ _BUSY_SQL = """SELECT bin, sum(least(to_part, bin + 1) - greatest(from_part, bin
 
 @dataclass(frozen=True)
 class TraceAnalysis:
+    """One trace's steps, kernels, operators, overheads and replays, as rows by table."""
+
     file: TraceFile
     start_us: float
     end_us: float
     tables: dict[str, list[Row]]
-    """By name. Their moments are still by the trace's own clock."""
+    """Their times are still by the trace's own clock."""
     device: DeviceDelays
     host_us: dict[str, float]
-    """In all: each overhead, and as `cpu` the operators that launch nothing."""
+    """The total of each overhead, and as `cpu` the operators that launch nothing."""
 
 
 def limit_memory(connection: Connection) -> None:
@@ -65,10 +55,7 @@ def _rows(connection: Connection, query: str) -> Iterator[tuple[Any, ...]]:
 
 def _events(connection: Connection) -> Iterator[HostEvent]:
     for own, rows in itertools.groupby(_rows(connection, "FROM ordered"), lambda row: row[:5]):
-        kind, name, thread, at_us, end_us = own
-        yield HostEvent(
-            kind, name, thread, at_us, end_us, [StreamWork(*row[6]) for row in rows if row[6]]
-        )
+        yield HostEvent._make((*own, [StreamWork(*row[6]) for row in rows if row[6]]))
 
 
 def _readings(connection: Connection, steps: list[Row]) -> list[Row]:
@@ -84,27 +71,24 @@ def _readings(connection: Connection, steps: list[Row]) -> list[Row]:
     ]
 
 
-def analyse_trace(file: TraceFile, what_ifs: Mapping[str, ReplayScenario]) -> TraceAnalysis:
+def analyse_trace(file: TraceFile, scenarios: Mapping[str, ReplayScenario]) -> TraceAnalysis:
     with database.connect_in_memory() as connection:
         connection.execute("SET temp_directory = ?", [f"{file.table}.spill"])
         limit_memory(connection)
         connection.read_parquet(str(file.table)).create_view("events")
         connection.execute((resources.files(__package__) / "queries.sql").read_text("utf-8"))
-        return _analysis(connection, file, what_ifs)
+        return _analyse(connection, file, scenarios)
 
 
-def _analysis(
-    connection: Connection, file: TraceFile, what_ifs: Mapping[str, ReplayScenario]
+def _analyse(
+    connection: Connection, file: TraceFile, scenarios: Mapping[str, ReplayScenario]
 ) -> TraceAnalysis:
-    (about,), on_gpu = (
-        fetch_rows(connection, "FROM about"),
-        bool(fetch_rows(connection, "FROM work LIMIT 1")),
-    )
-    device = DeviceDelays(**fetch_rows(connection, "FROM delays")[0], is_gpu=on_gpu)
-    replays = {name: CriticalPathReplay(device, what_if) for name, what_if in what_ifs.items()}
-    counts, host_us = Counter[str](), dict.fromkeys((*OVERHEAD_KINDS, "cpu"), 0.0)
+    (about,), (delays,) = (fetch_rows(connection, f"FROM {it}") for it in ("about", "delays"))
+    device = DeviceDelays(**delays, is_gpu=bool(fetch_rows(connection, "FROM work LIMIT 1")))
+    replays = {name: CriticalPathReplay(device, it) for name, it in scenarios.items()}
+    counts, host_us = Counter[str](), dict.fromkeys((*OVERHEADS, "cpu"), 0.0)
 
-    def emit(instruction: ReplayInstruction) -> None:
+    def emit(instruction: Any) -> None:
         if isinstance(instruction, HostWork) and instruction.kind in host_us:
             counts[instruction.kind] += 1
             host_us[instruction.kind] += instruction.us
@@ -112,39 +96,43 @@ def _analysis(
             replay.run(instruction)
 
     exposed = "SELECT at_us, end_us FROM stretches WHERE state = 'comm' ORDER BY at_us"
-    steps = StepRowBuilder(_rows(connection, exposed), about["loads"])
-    graph = DependencyTracker(about["main"], about["start_us"], device, emit, steps.mark)
+    builder = StepRowBuilder(_rows(connection, exposed), about["loads"])
+    tracker = DependencyTracker(about["main"], about["start_us"], device, emit, builder.mark)
     for event in _events(connection):
-        graph.add(event)
-    for name in sorted(
-        {it for each in what_ifs.values() for it in each.fused} - graph.operators.keys()
-    ):
-        raise InputError(f"{file.path}: {unknown_name_text('--fuse', name, graph.operators)}")
+        tracker.add(event)
+    fused = {name for it in scenarios.values() for name in it.fused}
+    if unknown := fused - tracker.operators.keys():
+        problem = unknown_name_text("--fuse", min(unknown), tracker.operators)
+        raise InputError(f"{file.path}: {problem}")
 
-    count = len(steps.rows) or 1
-    gpu = fetch_rows(connection, "FROM totals, idleness")[0] if on_gpu else {}
-    recorded = (
-        {"step_ms": 1000 * sum(it["wall_s"] for it in steps.rows) / count} if steps.rows else {}
-    )
-    path = escape_non_utf8(str(file.path))
+    steps, count = builder.rows, len(builder.rows) or 1
+
+    def per_step(calls: int, **totals_us: float) -> Row:
+        return {"calls": calls / count} | {key: us / 1e6 / count for key, us in totals_us.items()}
+
+    summary: Row = {"file": escape_non_utf8(str(file.path)), "steps": len(steps)}
+    if steps:
+        summary["step_ms"] = 1000 * sum(it["wall_s"] for it in steps) / count
+    if device.is_gpu:
+        summary |= fetch_rows(connection, "FROM totals, idleness")[0]
     tables = {
-        "_traces": [{"file": path, "steps": len(steps.rows), **recorded, **gpu}],
-        "_steps": steps.rows,
-        "_readings": _readings(connection, steps.rows) if on_gpu and steps.rows else [],
+        "_traces": [summary],
+        "_steps": steps,
+        "_readings": _readings(connection, steps) if device.is_gpu and steps else [],
         "_kernels": fetch_rows(connection, _KERNELS_SQL, count),
         "_operators": [
-            {"operator": name, "calls": it.calls / count, "cpu_s": it.host_us / 1e6 / count,
-             "gpu_s": it.device_us / 1e6 / count}
-            for name, it in graph.operators.items()
+            {"operator": name, **per_step(it.calls, cpu_s=it.host_us, gpu_s=it.device_us)}
+            for name, it in tracker.operators.items()
         ],
         "_overheads": [
-            {"kind": kind, "calls": counts[kind] / count, "mean_us": us / counts[kind],
-             "host_s": us / 1e6 / count}
-            for kind, us in host_us.items() if counts[kind] and kind in OVERHEAD_KINDS
+            {"kind": kind, "mean_us": us / counts[kind], **per_step(counts[kind], host_s=us)}
+            for kind, us in host_us.items()
+            if counts[kind] and kind in OVERHEADS
         ],
         "_replays": [
             {"ordinal": ordinal, "scenario": name, "step_ms": replay.step_us / 1000}
-            for ordinal, (name, replay) in enumerate(replays.items()) if replay.step_us
+            for ordinal, (name, replay) in enumerate(replays.items())
+            if replay.step_us
         ],
-    }  # fmt: skip
+    }
     return TraceAnalysis(file, about["start_us"], about["end_us"], tables, device, host_us)

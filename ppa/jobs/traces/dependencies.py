@@ -1,6 +1,6 @@
-"""From a trace's events to the instructions that replay it.
+"""Inferring what waited for what in a trace, as the instructions that replay it.
 
-Recorded times only tell what waited for what. No wait's length is passed on.
+Recorded times only tell the dependencies. No wait's length is passed on.
 """
 
 import math
@@ -10,17 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ppa.jobs.traces.replay import (
-    MAX_IN_FLIGHT,
-    BeginOperator,
-    DeviceDelays,
-    HostWork,
-    JoinThread,
-    LaunchWork,
-    ReplayInstruction,
-    StepBoundary,
-    WaitForStream,
-)
+from ppa.jobs.traces import replay
 
 _PROMPT_US, _WAKING_US, _LONG_US = 30, 150, 300
 """How soon a stream goes on after what it waited for; how soon a thread; and a suspicious pause."""
@@ -29,7 +19,7 @@ _BACKWARD = re.compile(r"autograd::engine::|torch::autograd::|\w+Backward\d*$")
 
 
 class StreamWork(NamedTuple):
-    """On a stream."""
+    """A kernel, a copy or a collective that ran on a device stream."""
 
     kind: str
     name: str
@@ -39,7 +29,7 @@ class StreamWork(NamedTuple):
 
 
 class HostEvent(NamedTuple):
-    """On a host thread."""
+    """An operator, a call or a mark on a host thread, with the work that it launched."""
 
     kind: str
     name: str
@@ -51,6 +41,8 @@ class HostEvent(NamedTuple):
 
 @dataclass
 class _HostThread:
+    """How far a host thread has been followed, and what it is in the middle of."""
+
     name: str
     at_us: float
     operator: HostEvent | None = None
@@ -61,7 +53,7 @@ class _HostThread:
 
 @dataclass
 class OperatorCosts:
-    """Of one outermost operator."""
+    """The calls of one outermost operator, and their total time on the host and the device."""
 
     calls: int = 0
     host_us: float = 0.0
@@ -77,17 +69,21 @@ def _just_before(queue: deque[StreamWork], at_us: float) -> int | None:
 
 @dataclass
 class DependencyTracker:
+    """Turns a trace's host events into replay instructions, and marks the phases of steps."""
+
     main: str
     start_us: float
-    device: DeviceDelays
-    emit: Callable[[ReplayInstruction], None]
+    device: replay.DeviceDelays
+    emit: Callable[[replay.ReplayInstruction], None]
     mark: Callable[[str, float], None]
     """Told each change of phase, at the time when the device got there."""
     operators: dict[str, OperatorCosts] = field(default_factory=lambda: defaultdict(OperatorCosts))
 
     def __post_init__(self) -> None:
         self._threads = {self.main: _HostThread(self.main, self.start_us)}
-        self._streams = defaultdict[str, deque[StreamWork]](lambda: deque(maxlen=MAX_IN_FLIGHT))
+        self._streams = defaultdict[str, deque[StreamWork]](
+            lambda: deque(maxlen=replay.MAX_IN_FLIGHT)
+        )
         self._phase, self._updated = "other", False
         self._phase_until_us: float | None = None
 
@@ -98,12 +94,10 @@ class DependencyTracker:
             self._phase, self._phase_until_us = phase, until_us
 
     def _wait(self, thread: _HostThread, stream: str, until_us: float) -> None:
-        """For all of a stream's work, if the trace allows that."""
-        if (
-            self._streams[stream]
-            and (end_us := self._streams[stream][-1].end_us) <= until_us + _PROMPT_US
-        ):
-            self.emit(WaitForStream(thread.name, stream))
+        """Make a thread wait for all of a stream's work, if that had ended by `until_us`."""
+        queue = self._streams[stream]
+        if queue and (end_us := queue[-1].end_us) <= until_us + _PROMPT_US:
+            self.emit(replay.WaitForStream(thread.name, stream))
             thread.at_us = min(max(thread.at_us, end_us), until_us)
 
     def _advance(self, thread: _HostThread, to_us: float, kind: str) -> None:
@@ -113,7 +107,7 @@ class DependencyTracker:
             if thread.operator is None:  # as while the autograd engine's thread works
                 for other in self._threads.values():
                     if thread.at_us < other.at_us <= to_us:
-                        self.emit(JoinThread(thread.name, other.name))
+                        self.emit(replay.JoinThread(thread.name, other.name))
                         thread.at_us = other.at_us
             # A pause that ends just as a stream runs dry is a wait whose call was not recorded.
             if to_us - thread.at_us > _LONG_US and (self.device.is_gpu or kind != "cpu"):
@@ -122,16 +116,15 @@ class DependencyTracker:
                     if queue and max(thread.at_us, to_us - waking_us) < queue[-1].end_us <= to_us:
                         self._wait(thread, stream, to_us)
         if to_us > thread.at_us:
-            self.emit(HostWork(thread.name, to_us - thread.at_us, kind))
+            self.emit(replay.HostWork(thread.name, to_us - thread.at_us, kind))
             thread.at_us = to_us
 
     def _settle(self, now_us: float) -> None:
         """End what has ended by now."""
         for thread in self._threads.values():
             if thread.operator and thread.operator.end_us <= now_us:
-                self._advance(
-                    thread, thread.operator.end_us, "after_launches" if thread.launches else "cpu"
-                )
+                kind = "after_launches" if thread.launches else "cpu"
+                self._advance(thread, thread.operator.end_us, kind)
                 thread.operator = None
             if thread.data_until_us is not None and thread.data_until_us <= now_us:
                 self._advance(thread, thread.data_until_us, "data")
@@ -140,7 +133,7 @@ class DependencyTracker:
             self._enter("other", self._phase_until_us)
 
     def add(self, event: HostEvent) -> None:
-        """In the order of their starts, the longer first."""
+        """Take the next event. They come in the order of their starts, the longer first."""
         self._settle(event.at_us)
         if event.thread not in self._threads:
             self._threads[event.thread] = _HostThread(event.thread, self.start_us)
@@ -152,7 +145,7 @@ class DependencyTracker:
                 self._launch(thread, work)
         elif event.kind == "step":
             self._advance(thread, event.at_us, "between_operators")
-            self.emit(StepBoundary(thread.name))
+            self.emit(replay.StepBoundary(thread.name))
             ends = [queue[-1].end_us for queue in self._streams.values() if queue]
             self._phase, self._updated = "other", False
             self.mark(event.name, max([event.at_us, *ends]))
@@ -162,7 +155,7 @@ class DependencyTracker:
     def _outermost(self, thread: _HostThread, event: HostEvent) -> None:
         name = event.name.removeprefix("autograd::engine::evaluate_function: ")
         if event.kind == "operator":
-            self.emit(BeginOperator(thread.name, name))
+            self.emit(replay.BeginOperator(thread.name, name))
         self._advance(thread, event.at_us, "between_operators")
         if event.kind == "operator":
             thread.operator, thread.launches = event._replace(name=name), 0
@@ -185,21 +178,15 @@ class DependencyTracker:
         inside = "between_launches" if thread.launches else "before_launches"
         self._advance(thread, call.at_us, inside if thread.operator else "between_operators")
         if not call.work:
-            for stream in list(self._streams):
-                queue = self._streams[stream]
-                waited = bool(queue) and queue[-1].end_us > thread.at_us
-                if (
-                    waited
-                    or "Device" in call.name
-                    or ("Stream" in call.name and stream == thread.stream)
-                ):
+            for stream, queue in list(self._streams.items()):
+                named = "Device" in call.name or ("Stream" in call.name and stream == thread.stream)
+                if named or (queue and queue[-1].end_us > thread.at_us):
                     self._wait(thread, stream, call.end_us)
             self._advance(thread, call.end_us, "sync")
             return
         first = call.work[0]
-        blocks = "Pageable" in first.name and (
-            "DtoH" in first.name or first.end_us - first.at_us > _SMALL_COPY_US
-        )
+        is_large = first.end_us - first.at_us > _SMALL_COPY_US
+        blocks = "Pageable" in first.name and ("DtoH" in first.name or is_large)
         if blocks:
             self._wait(thread, first.stream, call.end_us)
         for work in call.work:
@@ -209,20 +196,18 @@ class DependencyTracker:
 
     def _launch(self, thread: _HostThread, work: StreamWork) -> None:
         own = self._streams[work.stream]
-        could_us = max(
-            thread.at_us + self.device.launch_us, own[-1].end_us if own else thread.at_us
-        )
-        late = work.at_us - could_us > _PROMPT_US
+        free_us = own[-1].end_us if own else thread.at_us
+        late = work.at_us - max(thread.at_us + self.device.launch_us, free_us) > _PROMPT_US
         for stream, queue in self._streams.items():
             if stream == work.stream or not queue:
                 continue
             # A collective follows the work that made its input, and an update all collectives.
             feeds = stream == thread.stream if work.kind == "comm" else self._phase == "optimizer"
             if feeds and queue[-1].end_us <= work.at_us:
-                self.emit(WaitForStream(work.stream, stream))
+                self.emit(replay.WaitForStream(work.stream, stream))
             elif late and (back := _just_before(queue, work.at_us)) is not None:
-                self.emit(WaitForStream(work.stream, stream, back))
-        self.emit(LaunchWork(thread.name, work.stream, work.end_us - work.at_us, work.kind))
+                self.emit(replay.WaitForStream(work.stream, stream, back))
+        self.emit(replay.LaunchWork(thread.name, work.stream, work.end_us - work.at_us, work.kind))
         own.append(work)
         if work.kind == "kernel" or (work.kind != "comm" and not thread.stream):
             thread.stream = work.stream

@@ -1,4 +1,4 @@
-"""Sorting a trace's events into ppa's own kinds, whichever release of torch wrote them."""
+"""Converting a trace's events to a Parquet table of ppa's kinds, whichever torch wrote them."""
 
 import functools
 import itertools
@@ -17,17 +17,18 @@ from ppa.jobs.traces.json_reader import read_events
 from ppa.results.utf8 import escape_non_utf8
 
 _SCHEMA = pa.schema(
-    {
-        "kind": pa.string(), "name": pa.string(), "thread": pa.string(), "stream": pa.string(),
-        "at_us": pa.float64(), "us": pa.float64(), "correlation": pa.string(),
-    }
-)  # fmt: skip
+    dict.fromkeys(("kind", "name", "thread", "stream"), pa.string())
+    | {"at_us": pa.float64(), "us": pa.float64(), "correlation": pa.string()}
+)
 _BATCH_ROWS = 32_768
-_CATEGORIES = {
-    "kernel": "kernel", "memcpy": "copy", "gpu_memcpy": "copy", "memset": "memset",
-    "gpu_memset": "memset", "runtime": "call", "cuda_runtime": "call", "cuda_driver": "call",
-    "operator": "operator", "cpu_op": "operator", "user_annotation": "annotation",
-}  # fmt: skip
+_BY_CATEGORY = {
+    "kernel": ("kernel",),
+    "copy": ("memcpy", "gpu_memcpy"),
+    "memset": ("memset", "gpu_memset"),
+    "call": ("runtime", "cuda_runtime", "cuda_driver"),
+    "operator": ("operator", "cpu_op"),
+    "annotation": ("user_annotation",),
+}
 _BY_NAME = {
     "step": r"ProfilerStep#\d{1,15}$",
     "data": r"enumerate\(Data(Loader|Pipe)\)#|ppa\.Loader$",
@@ -40,7 +41,7 @@ _TAKES_A_BATCH = re.compile(r"aten::(to|conv\dd|linear)$")
 
 @functools.lru_cache(4096)
 def event_kind(category: str, name: str) -> str | None:
-    kind = _CATEGORIES.get(category.lower())
+    kind = next((it for it, names in _BY_CATEGORY.items() if category.lower() in names), None)
     if kind == "kernel" and re.match("[nr]ccl", name, re.I):
         return "comm"
     if kind in ("operator", "annotation"):
@@ -57,9 +58,10 @@ def finite_number(value: Any) -> float | None:
 
 @dataclass
 class TraceFile:
+    """One rank's profiler trace, whose events have been copied to the Parquet file `table`."""
+
     path: Path
     table: Path
-    """A Parquet file of its events."""
     rank: int | None = None
     world_size: int | None = None
     origin_us: float = 0.0
@@ -67,9 +69,9 @@ class TraceFile:
     batch_size: int | None = None
     """As the first operator that takes a batch shows, if shapes and a loader were recorded."""
 
-    def _rows(self, about: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+    def _rows(self, metadata: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
         origin, batch_at, loads = None, math.inf, False
-        for event in read_events(self.path, about):
+        for event in read_events(self.path, metadata):
             name = escape_non_utf8(str(event.get("name", "")))
             if event.get("ph") != "X" or not (kind := event_kind(str(event.get("cat")), name)):
                 continue
@@ -84,9 +86,8 @@ class TraceFile:
                         self.batch_size, batch_at = size, at
             thread, stream = f"{event.get('pid')}/{event.get('tid')}", None
             if kind in ("kernel", "comm", "copy", "memset"):
-                stream = (
-                    f"{args.get('device', event.get('pid'))}/{args.get('stream', event.get('tid'))}"
-                )
+                device = args.get("device", event.get("pid"))
+                stream = f"{device}/{args.get('stream', event.get('tid'))}"
             link = None if (link := args.get("correlation")) is None else str(link)
             thread, stream, link = escape_non_utf8([thread, stream, link])
             duration = max(finite_number(event.get("dur")) or 0, 0)
@@ -95,8 +96,8 @@ class TraceFile:
 
     @classmethod
     def read(cls, path: Path, table: Path) -> "TraceFile":
-        read, about, count = cls(path, table), dict[str, Any](), 0
-        rows = read._rows(about)
+        file, metadata, count = cls(path, table), dict[str, Any](), 0
+        rows = file._rows(metadata)
         try:
             with pyarrow.parquet.ParquetWriter(table, _SCHEMA) as writer:
                 while some := list(itertools.islice(rows, _BATCH_ROWS)):
@@ -112,8 +113,8 @@ class TraceFile:
                 f"{path} has none of the PyTorch profiler's events. Give a file from its "
                 "export_chrome_trace, with an active step in it."
             )
-        match about.get("distributedInfo"):
-            case {"rank": int(read_rank), "world_size": int(size)}:
-                read.rank, read.world_size = read_rank, size
-        read.origin_us += (finite_number(about.get("baseTimeNanoseconds")) or 0) / 1000
-        return read
+        match metadata.get("distributedInfo"):
+            case {"rank": int(rank), "world_size": int(size)}:
+                file.rank, file.world_size = rank, size
+        file.origin_us += (finite_number(metadata.get("baseTimeNanoseconds")) or 0) / 1000
+        return file

@@ -1,4 +1,4 @@
-"""The critical path through host threads and device streams.
+"""Replaying steps along the critical path through host threads and device streams.
 
 Its input has durations and dependencies, and no timestamps, so it can come from a trace or from a
 model of one. An instruction comes after all that it depends on.
@@ -12,7 +12,7 @@ MAX_IN_FLIGHT = 4096
 
 
 class HostWork(NamedTuple):
-    """A thread is busy: with one of the five overheads, or `cpu`, `copy`, `sync` or `data`."""
+    """Replay instruction: a thread is busy with an overhead, `cpu`, `copy`, `sync` or `data`."""
 
     thread: str
     us: float
@@ -20,13 +20,15 @@ class HostWork(NamedTuple):
 
 
 class BeginOperator(NamedTuple):
-    """What follows on the thread, up to the next of these, leads to this operator or is in it."""
+    """Replay instruction: the thread's work up to the next of these belongs to this operator."""
 
     thread: str
     operator: str
 
 
 class LaunchWork(NamedTuple):
+    """Replay instruction: a thread queues a kernel, a copy or a collective on a stream."""
+
     thread: str
     stream: str
     us: float
@@ -34,12 +36,14 @@ class LaunchWork(NamedTuple):
 
 
 class JoinThread(NamedTuple):
+    """Replay instruction: a thread waits for another to get as far as it has been replayed."""
+
     thread: str
     other: str
 
 
 class WaitForStream(NamedTuple):
-    """A thread or a stream waits for the work that is `back` places from the end of a stream."""
+    """Replay instruction: a thread or stream waits for the work `back` from a stream's end."""
 
     waiter: str
     stream: str
@@ -47,7 +51,7 @@ class WaitForStream(NamedTuple):
 
 
 class StepBoundary(NamedTuple):
-    """Of a step, which is over once its thread and all streams have come this far."""
+    """Replay instruction: a step ends, once its thread and all streams have come this far."""
 
     thread: str
 
@@ -59,6 +63,8 @@ ReplayInstruction = (
 
 @dataclass(frozen=True)
 class DeviceDelays:
+    """A device's fixed delays before it starts a kernel."""
+
     launch_us: float = 0.0
     """From the start of a launch call to that of its kernel, on an idle device."""
     gap_us: float = 0.0
@@ -68,6 +74,8 @@ class DeviceDelays:
 
 @dataclass(frozen=True)
 class ReplayScenario:
+    """The what-if changes to apply in a replay. The defaults change nothing."""
+
     batch_us: float | None = None
     """The time that a prefetching loader takes for a step's data. None keeps the recorded waits."""
     kernel_speedup: float = 1.0
@@ -77,24 +85,26 @@ class ReplayScenario:
 
 
 class CriticalPathReplay:
-    def __init__(self, device: DeviceDelays, what_if: ReplayScenario) -> None:
-        self._device, self._if = device, what_if
+    """Simulates threads and streams from replay instructions, to give a step's time."""
+
+    def __init__(self, device: DeviceDelays, scenario: ReplayScenario) -> None:
+        self._device, self._scenario = device, scenario
         self._clocks = defaultdict[str, float](float)
         self._ends = defaultdict[str, deque[float]](lambda: deque(maxlen=MAX_IN_FLIGHT))
         self._longest: dict[str, float] = {}
-        """For each thread that is in a fused run."""
+        """The longest piece so far, for each thread that is in a fused run."""
         self._absorbed = set[str]()
         self._boundaries: list[float] = []
 
     @property
     def step_us(self) -> float | None:
-        """The mean. A loader that prefetches sets the pace only if it is the slower."""
+        """The mean step. A loader that prefetches sets the pace only if it is the slower."""
         if len(marks := self._boundaries) < 2:
             return None
-        return max((marks[-1] - marks[0]) / (len(marks) - 1), self._if.batch_us or 0)
+        return max((marks[-1] - marks[0]) / (len(marks) - 1), self._scenario.batch_us or 0)
 
     def _work_us(self, thread: str, us: float) -> float:
-        us /= self._if.kernel_speedup
+        us /= self._scenario.kernel_speedup
         if (longest := self._longest.get(thread)) is None:
             return us
         self._longest[thread] = max(longest, us)
@@ -104,12 +114,12 @@ class CriticalPathReplay:
         if it.kind == "cpu" and not self._device.is_gpu:
             self._clocks[it.thread] += self._work_us(it.thread, it.us)
         elif it.kind == "data":
-            self._clocks[it.thread] += it.us * (self._if.batch_us is None)
+            self._clocks[it.thread] += it.us if self._scenario.batch_us is None else 0
         elif it.thread not in self._absorbed:
             self._clocks[it.thread] += it.us
 
     def _begin(self, it: BeginOperator) -> None:
-        if it.operator not in self._if.fused:
+        if it.operator not in self._scenario.fused:
             self._longest.pop(it.thread, None)
             self._absorbed.discard(it.thread)
         elif it.thread in self._longest:
@@ -122,8 +132,8 @@ class CriticalPathReplay:
         if it.kind == "kernel":
             us = self._work_us(it.thread, us)
         elif it.kind == "comm":
-            us /= self._if.comm_speedup
-        queued = clocks[it.stream] + device.gap_us * (it.thread not in self._absorbed)
+            us /= self._scenario.comm_speedup
+        queued = clocks[it.stream] + (0 if it.thread in self._absorbed else device.gap_us)
         clocks[it.stream] = max(queued, clocks[it.thread] + device.launch_us) + us
         self._ends[it.stream].append(clocks[it.stream])
 

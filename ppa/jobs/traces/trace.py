@@ -1,17 +1,15 @@
-"""Making one run of a job's trace files."""
+"""Importing a job's trace files into the results file, as one run."""
 
 import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 
 import pyarrow as pa
 
-from ppa import flags, machine
+from ppa import machine
 from ppa.errors import InputError
-from ppa.flags import CommaList, Quantity
 from ppa.jobs.traces.analysis import TraceAnalysis, analyse_trace, limit_memory
 from ppa.jobs.traces.events import TraceFile
 from ppa.jobs.traces.replay import ReplayScenario
@@ -23,35 +21,24 @@ from ppa.results.records import BaseRunRecord
 from ppa.results.schema import Connection, transaction
 from ppa.results.spool import upsert_rows
 from ppa.tabular import Row
-from ppa.units import parse_number
 
 _ENDINGS = (".json", ".json.gz")
 _BY_RANK = ("_traces", "_kernels", "_overheads", "_replays")
+_BY_PROCESS = ("_ranks", "_steps", "_operators")
 _TIME_COLUMNS = ("started_s", "at_s")
 
 
 @dataclass(frozen=True)
 class TraceOptions:
+    """The parsed options of `ppa trace`: the batch size, and the what-if changes to replay."""
+
     batch_size: int | None
     loader_rate: float | None
     kernel_speedup: float | None
     comm_speedup: float | None
     fuse: tuple[str, ...]
 
-    @classmethod
-    def of(
-        cls, batch_size: Quantity | None, loader_rate: Quantity | None,
-        kernel_speedup: Quantity | None, comm_speedup: Quantity | None, fuse: CommaList | None,
-    ) -> Self:  # fmt: skip
-        return cls(
-            None if batch_size is None else flags.parse_count("--batch-size", batch_size),
-            flags.parse_optional("--loader-rate", parse_number, loader_rate),
-            flags.parse_optional("--kernel-speedup", parse_number, kernel_speedup),
-            flags.parse_optional("--comm-speedup", parse_number, comm_speedup),
-            flags.parse_list("--fuse", fuse, str) if fuse else (),
-        )
-
-    def what_ifs(self, file: TraceFile) -> dict[str, ReplayScenario]:
+    def scenarios(self, file: TraceFile) -> dict[str, ReplayScenario]:
         changes: dict[str, Row] = {}
         if rate := self.loader_rate:
             if not file.batch_size:
@@ -65,12 +52,8 @@ class TraceOptions:
             changes[f"{', '.join(self.fuse)} fused"] = {"fused": frozenset(self.fuse)}
         if len(changes) > 1:
             changes["all of those"] = {k: v for each in changes.values() for k, v in each.items()}
-        asked = {name: ReplayScenario(**change) for name, change in changes.items()}
-        return {
-            UNCHANGED_SCENARIO: ReplayScenario(),
-            NO_WAIT_SCENARIO: ReplayScenario(batch_us=0),
-            **asked,
-        }
+        always: dict[str, Row] = {UNCHANGED_SCENARIO: {}, NO_WAIT_SCENARIO: {"batch_us": 0}}
+        return {name: ReplayScenario(**change) for name, change in (always | changes).items()}
 
 
 def _trace_paths(paths: Sequence[Path]) -> list[Path]:
@@ -98,24 +81,22 @@ def _files_by_rank(files: list[TraceFile]) -> dict[int, TraceFile]:
 
 
 def _save(connection: Connection, run: str, rank: int, it: TraceAnalysis, shift_us: float) -> None:
-    gpus, file = ["traced"] * bool(it.tables["_readings"]), it.file
+    gpus, file = ["traced"] if it.tables["_readings"] else [], it.file
     tables: dict[str, list[Row]] = it.tables | {
         "_nodes": [{"cpus": None, "gpus": gpus}],
         "_ranks": [{"step": 0, "rank": rank, "world_size": file.world_size or 1, "gpus": gpus}],
         "_steps": [step | {"samples": file.batch_size} for step in it.tables["_steps"]],
-    }  # fmt: skip
+    }
     for table, rows in tables.items():
         owner: Row = {"rank": rank} if table in _BY_RANK else {"node": f"rank {rank}"}
-        owner |= {"pid": rank} if table in ("_ranks", "_steps", "_operators") else {}
+        owner |= {"run_id": run, "pid": rank} if table in _BY_PROCESS else {"run_id": run}
         moved = [
-            {**row, **{key: row[key] + shift_us / 1e6 for key in _TIME_COLUMNS if key in row}}
-            | {"run_id": run, **owner}
+            row | owner | {key: row[key] + shift_us / 1e6 for key in _TIME_COLUMNS if key in row}
             for row in rows
         ]
         if moved:
-            connection.from_arrow(pa.Table.from_pylist(moved)).query(
-                "new", f"INSERT INTO {table} BY NAME FROM new"
-            )
+            new = connection.from_arrow(pa.Table.from_pylist(moved))
+            new.query("new", f"INSERT INTO {table} BY NAME FROM new")
     connection.execute(
         """INSERT INTO _events BY NAME SELECT ? AS run_id, ? AS rank, * REPLACE (at_us + ? AS at_us)
         FROM read_parquet(?)""",
@@ -124,8 +105,9 @@ def _save(connection: Connection, run: str, rank: int, it: TraceAnalysis, shift_
 
 
 def import_traces(
-    paths: Sequence[Path], questions: TraceOptions, settings: object, db: Path, progress: Progress
+    paths: Sequence[Path], options: TraceOptions, settings: object, db: Path, progress: Progress
 ) -> str:
+    """Analyse one trace for each rank, save them as a run, and return its id."""
     paths, here = _trace_paths(paths), machine.new_run_metadata()
     save_rows(db, [])  # refuses an unusable file before any work is done
     with tempfile.TemporaryDirectory(prefix="ppa-trace-") as scratch:
@@ -133,23 +115,21 @@ def import_traces(
         files, analyses = [], {}
         for number, path in enumerate(paths):
             file = TraceFile.read(path, Path(scratch, f"{number}.parquet"))
-            files.append(replace(file, batch_size=questions.batch_size or file.batch_size))
+            files.append(replace(file, batch_size=options.batch_size or file.batch_size))
             progress.advance(1)
         for rank, file in _files_by_rank(files).items():
-            analyses[rank] = analyse_trace(file, questions.what_ifs(file))
+            analyses[rank] = analyse_trace(file, options.scenarios(file))
             progress.advance(1)
         starts = {rank: it.file.origin_us + it.start_us for rank, it in analyses.items()}
         shifts = {n: starts[n] - min(starts.values()) - it.start_us for n, it in analyses.items()}
-        options = {"command": " ".join(map(str, paths)), "interval_s": 0, "settings": settings}
-        about = BaseRunRecord(
-            kind="trace", name=paths[0].name, status="finished", options=json.dumps(options),
-            elapsed_s=max(it.end_us + shifts[rank] for rank, it in analyses.items()) / 1e6,
-            cpus=machine.usable_cpus(), **here,
-        )  # fmt: skip
+        saved = {"command": " ".join(map(str, paths)), "interval_s": 0, "settings": settings}
+        elapsed_s = max(it.end_us + shifts[rank] for rank, it in analyses.items()) / 1e6
+        here |= {"name": paths[0].name, "cpus": machine.usable_cpus(), "options": json.dumps(saved)}
+        record = BaseRunRecord(kind="trace", status="finished", elapsed_s=elapsed_s, **here)
         with database.open_for_writing(db) as connection:
             limit_memory(connection)
             with transaction(connection):
-                upsert_rows(connection, record_rows(about.run_id, about))
+                upsert_rows(connection, record_rows(record.run_id, record))
                 for rank, analysis in analyses.items():
-                    _save(connection, about.run_id, rank, analysis, shifts[rank])
-    return about.run_id
+                    _save(connection, record.run_id, rank, analysis, shifts[rank])
+    return record.run_id

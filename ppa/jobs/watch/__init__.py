@@ -1,1 +1,1 @@
-"""Watching a training job: its hooks, its records, and the rules that diagnose it."""
+"""`ppa watch`: recording a running job's steps and system use, and diagnosing them."""

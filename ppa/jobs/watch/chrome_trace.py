@@ -1,4 +1,4 @@
-"""A watched job in Chrome's trace format, which Perfetto opens."""
+"""Exporting a watched job in Chrome's trace format, which Perfetto opens."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -26,8 +26,8 @@ _THREADS_SQL = "SELECT DISTINCT node, rank FROM ranks WHERE run_id = $1"
 
 
 def _events(connection: Connection, run: str) -> Iterator[Row]:
-    """A node is a process, and a rank a thread. No id is 0, which Perfetto keeps for idling."""
-    nodes: dict[str, int] = {}
+    """The run's trace events, in which a node is a process and a rank a thread."""
+    nodes: dict[str, int] = {}  # no id is 0, which Perfetto keeps for idling
 
     def rows(query: str) -> Iterator[tuple[Any, ...]]:
         cursor = connection.execute(query, [run])
@@ -45,14 +45,8 @@ def _events(connection: Connection, run: str) -> Iterator[Row]:
         reached[rank] = end if category == "phase" else start
         place = {"pid": pid, "tid": 1000 + rank, "ts": start, "dur": end - start}
         yield {"ph": "X", "name": name, "cat": category, **place}
-    for pid, metric, unit, from_s, value in rows(_COUNTERS_SQL):
-        yield {
-            "ph": "C",
-            "name": metric,
-            "pid": pid,
-            "ts": round(from_s * 1e6),
-            "args": {unit: value},
-        }
+    for pid, name, unit, at_s, value in rows(_COUNTERS_SQL):
+        yield {"ph": "C", "name": name, "pid": pid, "ts": round(at_s * 1e6), "args": {unit: value}}
     for node, pid in nodes.items():
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": node}}
 
@@ -68,10 +62,9 @@ def export_chrome_trace(db: Path, runs: Sequence[str], out: Path) -> RunTransfer
             with atomic_output(out) as partial, partial.open("w") as file:
                 file.write('{"displayTimeUnit": "ms", "traceEvents": [')
                 for number, event in enumerate(_events(connection, run)):
-                    file.write(f"{',' * bool(number)}\n{json.dumps(event)}")
+                    file.write((",\n" if number else "\n") + json.dumps(event))
                 file.write("\n]}\n")
     except OSError as error:
-        raise Error(
-            f"{out} can't be written: {os_error_text(error)}. Name another --out."
-        ) from None
+        reason = os_error_text(error)
+        raise Error(f"{out} can't be written: {reason}. Name another --out.") from None
     return RunTransfer(str(out), [run], [])

@@ -1,4 +1,4 @@
-"""A watched or traced job, summed up and judged."""
+"""The summary of a watched or traced job: its throughput, its tables and its rules' findings."""
 
 import json
 import math
@@ -25,26 +25,32 @@ _GPU_STATES = ("compute", "exposed_comm", "hidden_comm", "exposed_copy", "idle",
 PHASES_SQL = f"""SELECT mode, rank, count(*) AS steps, avg(wall_s) AS wall_s,
     {", ".join(f"avg({it}_s) AS {it}_s" for it in PHASES)}
 FROM steps WHERE run_id = ? AND steady GROUP BY ALL ORDER BY mode DESC, rank"""
-OPERATORS_SQL = """SELECT operator, avg(calls) AS calls, avg(cpu_s) AS cpu_s, avg(gpu_s) AS gpu_s
-FROM operators WHERE run_id = ? AND NOT regexp_matches(operator, '^enumerate.Data|^ppa.Loader')
-GROUP BY ALL ORDER BY avg(gpu_s) DESC, avg(cpu_s) DESC LIMIT 10"""
-_SYSTEM_SQL = """SELECT node, metric, unit, min(value) AS min, median(value) AS median,
-    quantile_cont(value, 0.95) AS p95, max(value) AS max
-FROM _metrics WHERE run_id = ? GROUP BY ALL ORDER BY node, unit, metric"""
-_TRACES_SQL = (
-    "SELECT * EXCLUDE (run_id) FROM traces WHERE run_id = ? ORDER BY rank",
-    """SELECT kernel, avg(calls) AS calls, avg(gpu_s) AS gpu_s FROM kernels WHERE run_id = ?
-    GROUP BY ALL ORDER BY gpu_s DESC LIMIT 10""",
-    """SELECT kind, avg(calls) AS calls, avg(mean_us) AS mean_us, avg(host_s) AS host_s
+_TABLES_SQL = {
+    "alerts": "SELECT * EXCLUDE (run_id) FROM alerts WHERE run_id = ? ORDER BY at_s",
+    "ranks": "SELECT * EXCLUDE (run_id) FROM ranks WHERE run_id = ? ORDER BY rank",
+    "phases": PHASES_SQL,
+    "operators": """SELECT operator, avg(calls) AS calls, avg(cpu_s) AS cpu_s, avg(gpu_s) AS gpu_s
+    FROM operators WHERE run_id = ? AND NOT regexp_matches(operator, '^enumerate.Data|^ppa.Loader')
+    GROUP BY ALL ORDER BY avg(gpu_s) DESC, avg(cpu_s) DESC LIMIT 10""",
+    "system": """SELECT node, metric, unit, min(value) AS min, median(value) AS median,
+        quantile_cont(value, 0.95) AS p95, max(value) AS max
+    FROM _metrics WHERE run_id = ? GROUP BY ALL ORDER BY node, unit, metric""",
+}
+_TRACE_TABLES_SQL = {
+    "traces": "SELECT * EXCLUDE (run_id) FROM traces WHERE run_id = ? ORDER BY rank",
+    "kernels": """SELECT kernel, avg(calls) AS calls, avg(gpu_s) AS gpu_s
+    FROM kernels WHERE run_id = ? GROUP BY ALL ORDER BY gpu_s DESC LIMIT 10""",
+    "overheads": """SELECT kind, avg(calls) AS calls, avg(mean_us) AS mean_us, avg(host_s) AS host_s
     FROM overheads WHERE run_id = ? GROUP BY ALL ORDER BY host_s DESC""",
-    """SELECT scenario, max(step_ms) AS step_ms FROM replays WHERE run_id = ?
+    "replays": """SELECT scenario, max(step_ms) AS step_ms FROM replays WHERE run_id = ?
     GROUP BY scenario, ordinal ORDER BY ordinal""",
-)
+}
+_FINDINGS_SQL = "SELECT * EXCLUDE (run_id) FROM findings WHERE run_id = ? ORDER BY rule"
 
 
 @dataclass(frozen=True)
 class Diagnosis(TabularResult):
-    """What a job did with its time. As a table, it is its findings."""
+    """A report on where a watched or traced job's time went. As a table, it is its findings."""
 
     run_id: str
     db: Path
@@ -58,7 +64,7 @@ class Diagnosis(TabularResult):
     operators: list[Row] = field(repr=False)
     system: list[Row] = field(repr=False)
     traces: list[Row] = field(repr=False)
-    """It and those below are empty for a watched job."""
+    """This table and those below are empty for a watched job."""
     kernels: list[Row] = field(repr=False)
     overheads: list[Row] = field(repr=False)
     replays: list[Row] = field(repr=False)
@@ -74,14 +80,14 @@ class Diagnosis(TabularResult):
 
     @property
     def straggler(self) -> int | None:
-        """Of a trace's ranks. A collective is briefest for the one that joins it last."""
+        """The rank of a trace that the others wait for: its collectives are the briefest."""
         waits = {row["rank"]: row["comm_s"] for row in self.phases if row["mode"] == "train"}
         is_telling = self.traces and len(waits) > 1 and all(waits.values())
         return min(waits, key=waits.__getitem__) if is_telling else None
 
     @property
     def commands(self) -> list[str]:
-        """Those that find an input pipeline which keeps up."""
+        """The `ppa` commands that find an input pipeline which keeps up with the job."""
         if not (self.pace and self.pace.target):
             return []
         rank, db = self.ranks[0], db_flag(self.db)
@@ -93,35 +99,27 @@ class Diagnosis(TabularResult):
         ]
 
     def saved(self) -> "Diagnosis":
+        """Save the findings in the results file, and return this diagnosis."""
         save_rows(self.db, record_rows(self.run_id, *self.findings))
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        about = {name: getattr(self.about, name) for name in ("name", "status", "elapsed_s")}
-        pace = (
-            asdict(self.pace)
-            if self.pace
-            else dict.fromkeys(it.name for it in fields(JobThroughput))
-        )
-        lists = ("alerts", "ranks", "phases", "operators", "system", "commands")
-        return {
-            "run": self.run_id, **about, "exit_status": self.options.get("exit_status"), **pace,
-            "findings": self._rows(), **{name: getattr(self, name) for name in lists},
-        } | (self._traced() if self.traces else {})  # fmt: skip
+        summary: Row = {"run": self.run_id, **_pick(self.about, "name", "status", "elapsed_s")}
+        summary["exit_status"] = self.options.get("exit_status")
+        summary |= {it.name: getattr(self.pace, it.name, None) for it in fields(JobThroughput)}
+        summary |= {"findings": self._rows(), **_pick(self, *_TABLES_SQL, "commands")}
+        return summary | self._trace_summary() if self.traces else summary
 
-    def _traced(self) -> dict[str, Any]:
-        """The GPU's times are the ranks' mean, and a step's is the slowest rank's."""
+    def _trace_summary(self) -> Row:
+        """What only a trace tells. GPU times are the ranks' mean, and a step is the slowest's."""
         gpus = [row for row in self.traces if row["total_ms"] is not None]
         keys = [f"{name}_ms" for name in _GPU_STATES]
-        said: dict[str, Any] = {
-            "gpu": {key: statistics.mean(it[key] for it in gpus) for key in keys} if gpus else None,
-            "straggler": self.straggler,
-            **{name: getattr(self, name) for name in ("traces", "kernels", "overheads", "replays")},
-        }
+        gpu = {key: statistics.mean(it[key] for it in gpus) for key in keys} if gpus else None
+        summary: Row = {"gpu": gpu, **_pick(self, "straggler", *_TRACE_TABLES_SQL)}
         if replayed := {row["scenario"]: row["step_ms"] for row in self.replays}:
-            said["step_ms"] = max(row["step_ms"] or 0 for row in self.traces)
-            said["step_ms_without_input_wait"] = replayed[NO_WAIT_SCENARIO]
-        return said
+            summary["step_ms"] = max(row["step_ms"] or 0 for row in self.traces)
+            summary["step_ms_without_input_wait"] = replayed[NO_WAIT_SCENARIO]
+        return summary
 
     def _rows(self) -> list[Row]:
         return list(map(asdict, self.findings))
@@ -130,28 +128,25 @@ class Diagnosis(TabularResult):
         return f"Run {self.run_id} of {self.about.name}, {self.about.status}.", ()
 
 
+def _pick(owner: object, *names: str) -> Row:
+    return {name: getattr(owner, name) for name in names}
+
+
 def diagnose_job(
-    db: Path, run: str | None, book: RuleSet, patience_s: float = database.LOCK_TIMEOUT_S
+    db: Path, run: str | None, rules: RuleSet, timeout_s: float = database.LOCK_TIMEOUT_S
 ) -> Diagnosis:
-    """Thresholds are the watch's unless `book` sets them. Other rules keep their saved findings."""
-    with database.open_for_reading(db, patience_s) as connection:
-        about = find_job(connection, db, run)
+    """Summarise a saved job, and run `rules` on it. Other rules keep their saved findings.
 
-        def rows(query: str) -> list[Row]:
-            return fetch_rows(connection, query, about.run_id)
-
-        ranks = rows("SELECT * EXCLUDE (run_id) FROM ranks WHERE run_id = ? ORDER BY rank")
-        job = read_timeline(connection, about, ranks)
-        earlier = rows("SELECT * EXCLUDE (run_id) FROM findings WHERE run_id = ? ORDER BY rule")
-        alerts = rows("SELECT * EXCLUDE (run_id) FROM alerts WHERE run_id = ? ORDER BY at_s")
-        summaries = [
-            rows(query) for query in (PHASES_SQL, OPERATORS_SQL, _SYSTEM_SQL, *_TRACES_SQL)
-        ]
-    book = replace(book, settings=json.loads(about.options)["settings"] | dict(book.settings))
-    findings = book.judge(job) + [Finding(**it) for it in earlier if it["rule"] not in book.rules]
-    replayed = [
-        row["step_ms"] / 1000 for row in summaries[-1] if row["scenario"] == NO_WAIT_SCENARIO
-    ]
-    return Diagnosis(
-        about.run_id, db, about, job_throughput(job, *replayed), findings, alerts, ranks, *summaries
-    )
+    A threshold that `rules` does not set is the one that the job was watched with.
+    """
+    with database.open_for_reading(db, timeout_s) as connection:
+        record, queries = find_job(connection, db, run), _TABLES_SQL | _TRACE_TABLES_SQL
+        tables = {name: fetch_rows(connection, sql, record.run_id) for name, sql in queries.items()}
+        job = read_timeline(connection, record, tables["ranks"])
+        saved = fetch_rows(connection, _FINDINGS_SQL, record.run_id)
+    settings = json.loads(record.options)["settings"] | dict(rules.settings)
+    findings = replace(rules, settings=settings).evaluate(job)
+    findings += [Finding(**it) for it in saved if it["rule"] not in rules.rules]
+    replayed_s = {row["scenario"]: row["step_ms"] / 1000 for row in tables["replays"]}
+    throughput = job_throughput(job, replayed_s.get(NO_WAIT_SCENARIO))
+    return Diagnosis(record.run_id, db, record, throughput, findings, **tables)

@@ -1,5 +1,6 @@
-"""Following a job as it runs, in memory that does not grow."""
+"""Running the rules on a job while it runs, in memory that does not grow."""
 
+import contextlib
 import json
 from collections import deque
 from collections.abc import Iterator
@@ -15,17 +16,19 @@ _MIN_WINDOW_S, _MAX_STEPS, _OLDER_READINGS = 60, 4096, 256
 
 
 class LiveRules:
-    def __init__(self, folder: Path, node: Row, book: RuleSet, patience_s: float) -> None:
-        self._folder, self._node, self._book, self._patience_s = folder, node, book, patience_s
+    """Runs the rules on a running job's latest steps and readings, and raises alerts."""
+
+    def __init__(self, folder: Path, node: Row, rules: RuleSet, patience_s: float) -> None:
+        self._folder, self._node, self._rules, self._patience_s = folder, node, rules, patience_s
         self._window_s = max(_MIN_WINDOW_S, 6 * patience_s)
-        self._read: dict[Path, int] = {}
+        self._offsets: dict[Path, int] = {}
         self._ranks: dict[int, Row] = {}
         self._first_steps: dict[int, Row] = {}
         self._steps, self._readings = deque[Row](maxlen=_MAX_STEPS), deque[Row]()
         self._older: list[Row] = []
         """Ever fewer of the earlier readings, in which a slow leak shows."""
         self._firing_since: dict[str, float] = {}
-        self._told = set[str]()
+        self._alerted = set[str]()
 
     def add_reading(self, reading: Row) -> None:
         self._readings.append(reading)
@@ -37,50 +40,41 @@ class LiveRules:
         if len(self._older) > 2 * _OLDER_READINGS:
             del self._older[1::2]
 
-    def _fresh(self, table: str) -> Iterator[Row]:
-        for file in sorted(self._folder.glob(f"{table}.*")):
-            try:
-                lines = (
-                    read_complete_lines(file, start := self._read.get(file, 0))
-                    if log_table_name(file)
-                    else b""
-                )
-            except FileNotFoundError:  # another command has moved it into the results file
-                continue
-            self._read[file] = start + len(lines)
-            yield from map(json.loads, lines.splitlines())
+    def _new_rows(self, table: str) -> Iterator[Row]:
+        for file in sorted(filter(log_table_name, self._folder.glob(f"{table}.*"))):
+            # Another command may have moved the file into the results file.
+            with contextlib.suppress(FileNotFoundError):
+                lines = read_complete_lines(file, start := self._offsets.get(file, 0))
+                self._offsets[file] = start + len(lines)
+                yield from map(json.loads, lines.splitlines())
 
-    def job(self, now_s: float) -> JobTimeline:
-        self._read = {file: place for file, place in self._read.items() if file.exists()}
-        for step in self._fresh("_steps"):
+    def timeline(self, now_s: float) -> JobTimeline:
+        self._offsets = {file: place for file, place in self._offsets.items() if file.exists()}
+        for step in self._new_rows("_steps"):
             del step["phases"], step["ends_us"]
             step["steady"] = bool(step["step"] and step["train_step"] != 0 and not step["profiled"])
             step["other_s"] = step["wall_s"] - sum(step.get(f"{it}_s") or 0 for it in PHASES)
             if step is not self._first_steps.setdefault(step["pid"], step):
                 self._steps.append(step)
         # After the steps, so that the rank of each is known.
-        self._ranks |= {
-            it["pid"]: it | {"node": self._node["node"]} for it in self._fresh("_ranks")
-        }
+        for rank in self._new_rows("_ranks"):
+            self._ranks[rank["pid"]] = rank | {"node": self._node["node"]}
         while len(self._steps) > 100 and self._steps[0]["started_s"] < now_s - self._window_s:
             self._steps.popleft()
-        steps, readings = (
-            [*self._first_steps.values(), *self._steps],
-            [*self._older, *self._readings],
-        )
+        steps = [*self._first_steps.values(), *self._steps]
+        readings = [*self._older, *self._readings]
         for step in steps:
             step["rank"] = self._ranks[step["pid"]]["rank"]
         ranks = list(self._ranks.values())
         node = NodeTimeline.of(self._node, ranks, lambda name: [it.get(name) for it in readings])
-        return JobTimeline(
-            step_records(lambda name: [it.get(name) for it in steps]), [node], now_s, True
-        )
+        records = step_records(lambda name: [it.get(name) for it in steps])
+        return JobTimeline(records, [node], now_s, running=True)
 
     def alerts(self, now_s: float) -> list[Finding]:
         """The rules that have now been firing for long enough, each of them once in a job."""
-        fired = [it for it in self._book.judge(self.job(now_s)) if it.status == "fired"]
+        fired = [it for it in self._rules.evaluate(self.timeline(now_s)) if it.status == "fired"]
         self._firing_since = {it.rule: self._firing_since.get(it.rule, now_s) for it in fired}
         due = [it for it in fired if now_s - self._firing_since[it.rule] >= self._patience_s]
-        fresh = [it for it in due if it.rule not in self._told]
-        self._told |= {it.rule for it in fresh}
+        fresh = [it for it in due if it.rule not in self._alerted]
+        self._alerted |= {it.rule for it in fresh}
         return fresh

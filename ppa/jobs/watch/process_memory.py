@@ -14,8 +14,7 @@ import psutil
 
 from ppa.tabular import Row
 
-_CORE_BUDGET = 0.002
-"""Of a core."""
+_CORE_BUDGET = 0.002  # the share of a core that reading PSS may take
 
 
 def _proc_fields(pid: int, name: str) -> list[bytes]:
@@ -32,10 +31,11 @@ def _anonymous_bytes(pid: int) -> int:
 
 @dataclass
 class _ProcessMemory:
+    """One process's memory in bytes: anonymous, mapped files, and the rest of its PSS."""
+
     anonymous: int
     files: int = 0
-    rest: int = 0
-    """What takes the sum to the PSS. It is negative where anonymous pages are shared."""
+    rest: int = 0  # negative where anonymous pages are shared
 
     @classmethod
     def of(cls, pid: int) -> "_ProcessMemory":
@@ -50,11 +50,13 @@ class _ProcessMemory:
 
 
 class ProcessTreeMemory:
+    """Tracks the total memory of a process and its descendants."""
+
     def __init__(self, job: psutil.Process) -> None:
         self._job, self._sizes = job, dict[int, _ProcessMemory]()
         self._began = self._due = time.monotonic()
 
-    def _walk(self) -> None:
+    def _read_pss(self) -> None:
         started, self._sizes = time.process_time(), {}
         with contextlib.suppress(psutil.Error):
             tree = {process.pid for process in (self._job, *self._job.children(recursive=True))}
@@ -66,9 +68,9 @@ class ProcessTreeMemory:
 
     def read(self) -> Row:
         if time.monotonic() >= self._due:
-            self._walk()
+            self._read_pss()
         for pid, size in self._sizes.items():
-            # One that has ended keeps its size until the next walk, as does a worker's successor.
+            # One that has ended keeps its size until PSS is next read, as for a new worker.
             with contextlib.suppress(psutil.Error, OSError, ValueError):
                 size.anonymous = _anonymous_bytes(pid) or size.anonymous
         files = sum(size.files for size in self._sizes.values())

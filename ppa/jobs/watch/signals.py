@@ -1,4 +1,4 @@
-"""Running a job so that it can't tell it has a parent in between."""
+"""Forwarding signals to a watched job, so that it can't tell that it has a parent in between."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _GRACE_S = 0.1
 
 
 def _start_witness() -> subprocess.Popen[bytes]:
-    """A process in our group that ends at any of those signals, and when we do."""
+    """Start a process in our process group that ends at a forwarded signal, or when we do."""
     names = " ".join(it.name.removeprefix("SIG") for it in _FORWARDED)
     command = ["/bin/sh", "-c", f"trap exit {names}; read line"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
@@ -21,7 +21,7 @@ def _start_witness() -> subprocess.Popen[bytes]:
 
 @contextlib.contextmanager
 def forwarding_signals(jobs: list[subprocess.Popen[bytes]]) -> Iterator[None]:
-    """The job gets each signal once.
+    """Forward signals to the jobs during the block, so that they get each one exactly once.
 
     A terminal or a scheduler signals the whole group, job included, and a second signal would cut
     its checkpoint short. So one is passed on only if the witness was spared.

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +16,15 @@ from ppa.tabular import Row
 
 
 class _SystemCounters(NamedTuple):
+    """The kernel's running totals of CPU time and of bytes moved, at one moment."""
+
     moment: float
     cores: list[Any]
     moved: dict[str, int]
 
 
 class GpuMonitor:
-    """There are none without NVML."""
+    """Reads each GPU's use and memory through NVML. Without NVML, it finds no GPUs."""
 
     def __init__(self) -> None:
         self._handles, self.uuids = list[Any](), list[str]()
@@ -35,25 +37,25 @@ class GpuMonitor:
                     self.uuids.append(os.fsdecode(nvml.nvmlDeviceGetUUID(handle)))
                     self._handles.append(handle)
 
-    def _each(self, query: str, figure: Callable[[Any], float]) -> list[float | None]:
-        def ask(handle: Any) -> float | None:
+    def _query(self, function: str) -> Iterator[Any]:
+        for handle in self._handles:
             try:
-                return figure(getattr(self._nvml, query)(handle))
+                yield getattr(self._nvml, function)(handle)
             except self._nvml.NVMLError:  # as for the use of a GPU that MIG has divided
-                return None
-
-        return list(map(ask, self._handles))
+                yield None
 
     def read(self) -> Row:
-        memory = "nvmlDeviceGetMemoryInfo"
+        memory = list(self._query("nvmlDeviceGetMemoryInfo"))
         return {
-            "gpu": self._each("nvmlDeviceGetUtilizationRates", lambda it: it.gpu),
-            "gpu_memory": self._each(memory, lambda it: it.used),
-            "gpu_memory_share": self._each(memory, lambda it: round(100 * it.used / it.total, 1)),
+            "gpu": [it and it.gpu for it in self._query("nvmlDeviceGetUtilizationRates")],
+            "gpu_memory": [it and it.used for it in memory],
+            "gpu_memory_share": [it and round(100 * it.used / it.total, 1) for it in memory],
         }
 
 
 class SystemMonitor:
+    """Takes readings of a machine's cores, disks, network and GPUs, and of a job's memory."""
+
     def __init__(self, job: psutil.Process, origin: float) -> None:
         self._memory, self._origin, self.gpus = ProcessTreeMemory(job), origin, GpuMonitor()
         self._allowed = os.sched_getaffinity(0) if machine.can_pin() else None
@@ -94,7 +96,7 @@ class SystemMonitor:
         return row | {"cores": [busy.get(core) for core in range(max(busy) + 1)]}
 
     def read(self) -> Row:
-        """What has happened since the last reading."""
+        """A row of what has happened since the last reading."""
         before, now = self._last, self._counters()
         self._last, seconds = now, now.moment - before.moment
         row: Row = {"at_s": round(now.moment - self._origin, 4), "seconds": round(seconds, 4)}

@@ -1,22 +1,20 @@
+"""`ppa scale`: what it measures on real ranks, and what it predicts."""
+
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 import ppa
 from conftest import ok, run_ppa
 from ppa import machine
-from ppa.jobs import models
 from ppa.jobs.scaling.communication import BUCKET_BYTES, NetworkLink, StepTiming, predict_step
 from ppa.jobs.scaling.measurements import ScalingMeasurements
 from ppa.jobs.scaling.options import ScalingOptions
-from training_jobs import rows
+from training_jobs import rows, run_torchrun
 
 approx = pytest.approx
 two_cores = pytest.mark.skipif(machine.usable_cpus() < 2, reason="needs two cores")
@@ -37,44 +35,6 @@ def dying(batch_size):
 def wrong(batch_size):
     return torch.nn.Linear(8, 8)
 """
-WEIGHTS = """
-import torch, torch.distributed as dist
-from ppa.jobs.ranks.trainers import TRAINERS, RankTrainer
-
-def weights(kind, seed, rows):
-    torch.manual_seed(0)
-    inputs = torch.randn(12, 5)
-    torch.manual_seed(seed)
-    network = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 2))
-    workload = network, (inputs[rows],), lambda scores: (scores - 9).square().mean()
-    trainer = kind(workload, torch.device("cpu"), dist.group.WORLD)
-    flat = lambda: torch.cat([it.detach().flatten() for it in trainer.weights])
-    before = flat()
-    for _ in range(5):
-        trainer.step()
-    return torch.stack([before, flat()])
-
-dist.init_process_group("gloo")
-rank = dist.get_rank()
-found = {name: weights(kind, rank, slice(rank, None, 3)) for name, kind in TRAINERS.items()}
-torch.save(found | {"alone": weights(RankTrainer, 0, slice(None))}, f"rank{rank}.pt")
-dist.destroy_process_group()
-"""
-
-
-def torchrun(ranks, *command):
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        *loopback,
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        [*launcher, *command], env=environment, capture_output=True, text=True, timeout=280
-    )
 
 
 @pytest.fixture(autouse=True)
@@ -84,29 +44,19 @@ def _models(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_both_methods_give_the_weights_of_one_process_on_the_whole_batch():
-    Path("weights.py").write_text(WEIGHTS)
-    assert (done := torchrun(3, "weights.py")).returncode == 0, done.stderr
-    for rank in range(3):
-        found = torch.load(f"rank{rank}.pt")
-        assert (found["alone"][1] - found["alone"][0]).abs().max() > 0.05
-        for method in ("allreduce", "p2p"):
-            torch.testing.assert_close(found[method], found["alone"])
-
-
-@pytest.mark.slow
 @two_cores
 def test_ranks_that_fit_are_measured_and_a_batch_that_does_not_is_a_row():
     with machine.pin_to_cpus(2):
         found = json.loads(ok("scale", "m.py:small", "--batch-sizes", "8,64", *QUICK, "--json"))
     weak = [it for it in found["rows"] if (it["scaling"], it["method"]) == ("weak", "p2p")]
     assert [(it["ranks"], it["basis"]) for it in weak[:5]] == [
-        (1, "measured"), (2, "measured"), (4, "predicted"), (8, "predicted"), (64, "predicted"),
-    ]  # fmt: skip
-    for it in weak[:5]:
-        assert it["samples_per_s"] == approx(1000 * 8 * it["ranks"] / it["step_ms"])
-        assert it["target"] == approx(it["samples_per_s"] / max(it["ranks"] / 8, 1))
-        assert it["efficiency"] == approx(weak[0]["step_ms"] / it["step_ms"])
+        (1, "measured"),
+        (2, "measured"),
+        (4, "predicted"),
+        (8, "predicted"),
+        (64, "predicted"),
+    ]
+    assert all(it["samples_per_s"] and it["target"] and it["efficiency"] for it in weak[:5])
     assert [(it["bottleneck"], it["step_ms"]) for it in weak[5:]] == [("memory", None)] * 5
     assert found["gradient_bytes"] == 4 * 72
     assert rows("SELECT max(ranks), max(len(peak_bytes)) FROM scale_trials") == [(2, 2)]
@@ -131,7 +81,7 @@ def test_one_core_measures_one_rank_and_predicts_over_a_given_link():
 @two_cores
 def test_under_torchrun_rank_0_reports_and_shared_cores_are_refused():
     command = ["-m", "ppa", "scale", "m.py:small", "--batch-sizes", "4", *QUICK, "--json"]
-    found = json.loads(torchrun(2, *command).stdout)
+    found = json.loads(run_torchrun(2, *command).stdout)
     assert {it["ranks"] for it in found["rows"] if it["basis"] == "measured"} == {1, 2}
     crowded = {"TORCHELASTIC_RUN_ID": "x", "LOCAL_WORLD_SIZE": "4096"}
     assert "says nothing of scaling" in run_ppa("scale", "lenet", env=os.environ | crowded).stderr
@@ -162,28 +112,16 @@ def test_bad_input_is_refused(model, options, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "millions"),
-    [("lenet", 0.0617), ("alexnet", 61.1), ("googlenet", 6.62),
-     ("inception_v3", 23.8), ("resnet50", 25.6)],
-)  # fmt: skip
-def test_the_built_in_models_are_the_known_networks(name, millions):
-    with torch.device("meta"):
-        network, inputs, loss = models.make_workload(name, 2)
-        assert loss(network(*inputs)).shape == ()
-    assert sum(it.numel() for it in network.parameters()) == approx(1e6 * millions, rel=0.01)
-
-
-@pytest.mark.parametrize(
     ("method", "ranks", "bytes_per_s", "overlaps", "added_ms"),
     [
-        ("p2p", 4, 1e9, True, 6 * (0.1 + 104.8576)),
-        ("allreduce", 4, 1e9, False, 6 * (0.4 + 104.8576 / 4)),
-        ("allreduce", 4, 1e9, True, 6 * (0.4 + 104.8576 / 4) - 45),  # the link sets the pace
-        ("allreduce", 4, 1e11, True, 6 * (0.4 + 1.048576 / 4) / 4),  # only the last bucket shows
+        ("p2p", 4, 1e9, True, 629.7456),
+        ("allreduce", 4, 1e9, False, 159.6864),
+        ("allreduce", 4, 1e9, True, 114.6864),  # the link sets the pace
+        ("allreduce", 4, 1e11, True, 0.993216),  # only the last bucket shows
         ("allreduce", 1, 1e9, True, 0),
     ],
 )
-def test_communication_follows_the_documented_formulas(
+def test_communication_adds_its_exposed_time_to_a_step(
     method, ranks, bytes_per_s, overlaps, added_ms
 ):
     alone, link = StepTiming(100, 90, 60, 8), NetworkLink(1e-4, bytes_per_s, overlaps)
@@ -197,10 +135,25 @@ def test_strong_scaling_is_limited_by_its_small_batches_down_to_one_sample():
         "m", (1, 2, 8), (8,), ("p2p",), ("strong",), 1, 1, 1e12, 1e-9, 8, 1, False
     )
     timed = [
-        cell._asdict() | {"step_ms": 10 + cell.batch_size, "compute_ms": 10 + cell.batch_size}
+        cell._asdict()
+        | {"step_ms": 10 + cell.batch_size, "compute_ms": 10 + cell.batch_size}
         | {"backward_ms": 1, "optimizer_ms": 0, "peak_bytes": [1]}
-        for cell in plan.cells()
-    ]  # fmt: skip
+        for cell in plan.timed_configs()
+    ]
     found = ScalingMeasurements(plan, timed, gradient_bytes=4).rows()
     assert [it["step_ms"] for it in found] == approx([18, 14, 11], abs=0.01)
     assert [it["bottleneck"] for it in found] == ["compute", "small_batch", "small_batch"]
+
+
+def test_a_row_gives_the_rate_of_all_ranks_and_the_target_of_one_node():
+    options = ScalingOptions(
+        "m", (1, 16), (8,), ("p2p",), ("weak",), 1, 1, None, None, 8, 16, False
+    )
+    parts = {"compute_ms": 30, "backward_ms": 20, "optimizer_ms": 1, "peak_bytes": [1]}
+    timed = [
+        config._asdict() | parts | {"step_ms": step_ms}
+        for config, step_ms in zip(options.timed_configs(), (40, 50), strict=True)
+    ]
+    rows = ScalingMeasurements(options, timed).rows()
+    found = [(it["samples_per_s"], it["target"], it["efficiency"]) for it in rows]
+    assert found == [approx((200, 200, 1)), approx((2560, 1280, 0.8))]

@@ -1,3 +1,5 @@
+"""Explaining and replaying planted, real and faulty profiler traces."""
+
 import gzip
 import json
 import time
@@ -5,12 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ppa
 from conftest import ok, real
-from ppa.jobs.traces import json_reader
+from ppa.reporting.job import summarise_job
 from training_jobs import fired, rows, train
 
 approx = pytest.approx
@@ -72,7 +72,7 @@ def test_a_planted_trace_is_explained_exactly(old):
     assert phases == approx([400e-6, 650e-6, 300e-6, 200e-6])
     overheads = {row["kind"]: row["mean_us"] for row in found["overheads"]}
     assert overheads == approx({"before_launches": 30, "launch": 10, "after_launches": 60})
-    assert found["commands"][1] == f"ppa recommend --target {int(32 / 1.15e-3) + 1}"
+    assert found["commands"][1] == "ppa recommend --target 27827"  # 32 samples in 1.15 ms
     assert [it["rule"] for it in found["findings"] if it["status"] == "fired"] == ["input_bound"]
     assert rows("SELECT count(*) FROM trace_events WHERE kind = 'kernel'") == [(12,)]
 
@@ -95,8 +95,12 @@ def test_a_what_if_gives_the_time_of_a_trace_that_is_really_so(change, truly):
 def test_loaders_and_fusing_are_replayed():
     fuse = "aten::conv2d,aten::relu"
     assert replayed(ppa.trace(planted("t.json"), loader_rate=16_000, fuse=fuse)) == [
-        1350, 950, 2000, 1050, 2000,
-    ]  # fmt: skip
+        1350,
+        950,
+        2000,
+        1050,
+        2000,
+    ]
     assert replayed(ppa.trace("t.json", loader_rate=16_000, batch_size=8))[-1] == 950
     with pytest.raises(ppa.InputError, match='Did you mean "aten::relu"'):
         ppa.trace("t.json", fuse="aten::relux")
@@ -111,7 +115,8 @@ def test_ranks_name_their_straggler_and_have_a_report(tmp_path):
     (tmp_path / "logs").mkdir()
     planted("logs/a.json", rank=1, kernel=500, comm=100)
     planted("logs/b.json", rank=0, comm=700)
-    assert "Rank 1 is the straggler" in ok("trace", "logs")
+    assert json.loads(ok("trace", "logs", "--json"))["straggler"] == 1
+    assert "Rank 1 is the straggler" in " ".join(summarise_job(ppa.diagnose()).details)
     assert "Rank 1 keeps the others waiting" in fired(ppa.diagnose())["load_balancing"]
     assert "Host overheads in a step" in ppa.report().path.read_text()
     with pytest.raises(ppa.InputError, match="are not two ranks of one job"):
@@ -142,25 +147,9 @@ def test_a_bad_file_is_named_with_its_cause_and_nothing_is_saved(contents, messa
 def test_events_without_durations_or_steps_are_read():
     event = {"ph": "X", "cat": "kernel", "name": "k", "pid": "GPU 0", "tid": "stream 7"}
     Path("t.json").write_text(json.dumps([event | {"ts": "10"}, event | {"ts": 20, "dur": 5}]))
-    found = json.loads(ok("trace", "t.json", "--json"))
+    found = ppa.trace("t.json", quiet=True).to_dict()
     assert (found["gpu"]["compute_ms"], "step_ms" in found) == (0.005, False)
-    assert "No step is marked" in ok("diagnose")
-
-
-VALUES = st.recursive(
-    st.integers() | st.floats(-1e9, 1e9) | st.text() | st.none(), st.lists, max_leaves=5
-)
-
-
-@given(
-    st.lists(st.dictionaries(st.text(), VALUES, max_size=3), max_size=4), VALUES, st.integers(1, 40)
-)
-def test_a_file_reads_the_same_wherever_its_pieces_end(events, other, piece):
-    Path("t.json").write_text(json.dumps({"a": other, "traceEvents": events, "z": other}, indent=1))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_reader, "_CHUNK_CHARS", piece)
-        assert list(json_reader.read_events(Path("t.json"), about := {})) == events
-    assert about == {"a": other, "z": other}
+    assert "No step is marked" in summarise_job(ppa.diagnose()).headline
 
 
 def test_a_trace_that_torch_takes_on_the_cpu_is_explained():

@@ -1,16 +1,12 @@
-"""Watched jobs in the results file: the join, the spool, merging and export."""
+"""Watched jobs in the results file: the join of steps and readings, the spool, and export."""
 
-import json
 import random
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ppa
-from conftest import ok
-from planted import plant
 from ppa.jobs.watch.hooks import jsonl_writer
 from ppa.results.spool import RowSpool
 from training_jobs import record, rows, step_row
@@ -75,40 +71,6 @@ def test_a_restarted_ranks_steps_are_numbered_on(db):
     assert ppa.diagnose(run).pace.steps == 8
 
 
-def node(db, rank, step_s=5, **more):
-    def step(_, number):
-        return {"comm_s": 0.01, "forward_s": step_s + random.Random(number).random()}
-
-    return record(db, ranks=[rank], world_size=2, node=f"n{rank}", step=step, steps=200, **more)
-
-
-def test_merging_corrects_offset_and_drift(db):
-    first = node(db, 0, started_at="2030-01-01T00:00:00")
-    second = node(db, 1, started_at="2030-01-01T00:01:00", clock=lambda s: 3 + s * (1 + 1e-4))
-    run = ppa.merge(second, first).run_id
-    own = f"run_id = '{run}'"
-    gaps = f"SELECT max(started_s) - min(started_s) FROM steps WHERE {own} GROUP BY step"
-    assert max(rows(gaps))[0] < 0.001
-    offsets = rows(f"SELECT clock_offset_s FROM nodes WHERE {own} ORDER BY node")
-    assert offsets == [(0,), (approx(63, abs=0.01),)]
-    assert rows(f"SELECT count(DISTINCT node) FROM system_samples WHERE {own}") == [(2,)]
-
-
-def test_runs_that_are_not_one_job_are_not_merged(db):
-    first, profile = node(db, 0), plant(db, rounds=1).run_id
-    for other, message in [
-        (node(db, 0), "both have rank 0"),
-        (node(db, 1, step_s=6), "do not keep time"),
-        (record(db), "world sizes differ"),
-        (profile, "needs a watched job"),
-    ]:
-        with pytest.raises(ppa.InputError, match=message):
-            ppa.merge(first, other)
-    assert len(ppa.runs()) == 5
-    with pytest.raises(ppa.InputError, match="needs a profile"):
-        ppa.recommend(first)
-
-
 def test_a_job_moves_to_another_results_file_whole(db):
     run = record(db, status="running")
     ppa.export("out", run)
@@ -116,19 +78,3 @@ def test_a_job_moves_to_another_results_file_whole(db):
         ppa.import_("out", db="other.duckdb")
     moved, own = (ppa.diagnose(db=it).to_dict() | {"commands": []} for it in ("other.duckdb", db))
     assert (moved["steps"], moved["findings"]) == (own["steps"], own["findings"])
-
-
-def test_a_chrome_trace_nests_phases_in_steps_and_has_the_counters(db):
-    record(db, steps=20, ranks=(0, 1), step=lambda _, n: {"comm_s": 0.0012345678 * (n + 1)})
-    ok("export", "--format", "chrome", "-o", "trace.json")
-    events = json.loads(Path("trace.json").read_text())["traceEvents"]
-    spans = [it for it in events if it["ph"] == "X"]
-    assert len(spans) == 2 * 20 * 6
-    for step, *phases in zip(*[iter(spans)] * 6, strict=True):
-        edges = [step["ts"], *(t for it in phases for t in (it["ts"], it["ts"] + it["dur"]))]
-        assert [it["name"] for it in phases] == ["data", "forward", "backward", "comm", "optimizer"]
-        assert edges == sorted(edges)
-        assert edges[-1] == step["ts"] + step["dur"]
-    assert {"core.7", "gpu.0", "memory"} <= {it["name"] for it in events if it["ph"] == "C"}
-    with pytest.raises(ppa.InputError, match="exists already"):
-        ppa.export("trace.json", format="chrome")

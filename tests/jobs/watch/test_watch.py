@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 import ppa
-from conftest import ok, run_ppa, write_photos
-from training_jobs import fired, rows, train
+from conftest import ROOT, ok, run_ppa, write_photos
+from training_jobs import fired, rows, train, until
 
 WATCH = [sys.executable, "-m", "ppa", "watch"]
 SCRIPT = """
@@ -52,14 +52,6 @@ def nvmlDeviceGetUtilizationRates(handle):
 """
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
-
-
 def watcher_of(pid):
     def found():
         children = psutil.Process(pid).children()
@@ -68,7 +60,7 @@ def watcher_of(pid):
     return until(found)
 
 
-def has(table):
+def row_count(table):
     return Path("ppa.duckdb").exists() and rows(f"SELECT count(*) FROM {table}")[0][0]
 
 
@@ -83,8 +75,8 @@ def test_a_new_users_job_is_told_live_that_it_waits_and_the_commands_that_follow
         [*WATCH, *flags.split(), "--", sys.executable, "train.py"], **pipes
     ) as job:
         try:
-            until(lambda: has("alerts WHERE rule = 'input_bound'") and has("operators"))
-            until(lambda: has("alerts WHERE rule = 'mine'"))
+            until(lambda: row_count("alerts WHERE rule = 'input_bound'") and row_count("operators"))
+            until(lambda: row_count("alerts WHERE rule = 'mine'"))
             assert ppa.diagnose().about.status == "running"
         finally:
             Path("enough").touch()
@@ -155,9 +147,9 @@ def test_steps_survive_the_jobs_crash_even_inside_a_with_block():
     code = """import os, ppa, training_jobs
 with ppa.watch():
     training_jobs.train(each=lambda step: step == 20 and os.kill(os.getpid(), 9))"""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT / "tests", ROOT)))}
     assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == -9
-    until(lambda: has("findings"))
+    until(lambda: row_count("findings"))
     assert rows("SELECT status, (SELECT count(*) FROM steps) FROM runs") == [("failed", 20)]
 
 
@@ -177,13 +169,13 @@ def test_the_job_outlasts_a_killed_watcher_and_a_held_results_file_loses_nothing
 
 def test_gpus_are_read_through_nvml(tmp_path, monkeypatch):
     (tmp_path / "pynvml.py").write_text(FAKE_NVML)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with ppa.watch(interval="50ms", quiet=True):
-        until(lambda: has("system_samples"))
+        until(lambda: row_count("system_samples"))
     found = dict(rows("SELECT DISTINCT metric, value FROM system_samples WHERE metric ^@ 'gpu'"))
     memory = {f"gpu_memory{it}.{n}": v for it, v in (("", 10), ("_share", 25)) for n in range(2)}
     assert found == {"gpu.0": 83} | memory
-    assert has("system_samples WHERE metric ^@ 'core.'")
+    assert row_count("system_samples WHERE metric ^@ 'core.'")
 
 
 @pytest.mark.slow
@@ -194,11 +186,23 @@ def test_two_nodes_under_torchrun_merge_on_one_clock_and_name_their_straggler():
     torchrun = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-m", "torch.distributed.run"]
     jobs = [
         subprocess.Popen(
-            [*WATCH, "--quiet", "--node", f"n{n}", "--db", f"n{n}.duckdb", "--", *torchrun,
-             "--nnodes=2", f"--node-rank={n}", *meeting, *script]
+            [
+                *WATCH,
+                "--quiet",
+                "--node",
+                f"n{n}",
+                "--db",
+                f"n{n}.duckdb",
+                "--",
+                *torchrun,
+                "--nnodes=2",
+                f"--node-rank={n}",
+                *meeting,
+                *script,
+            ]
         )
         for n in range(2)
-    ]  # fmt: skip
+    ]
     assert [job.wait(280) for job in jobs] == [0, 0]
     assert "It lacks 1 rank" in ok("diagnose", "--db", "n1.duckdb")
     ppa.sql(
@@ -215,16 +219,21 @@ def test_two_nodes_under_torchrun_merge_on_one_clock_and_name_their_straggler():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("command", "options", "message"),
     [
-        (["--", "train.py"], "Put python before it"),
-        (["--interval", "1ms", "touch", "ran"], "--interval must be 50ms"),
-        (["--set", "input_bound.share=1", "touch", "ran"], "is not known"),
-        (["--json-out", "no/such/file", "touch", "ran"], "can't be written"),
-        (["--db", "no/such/file", "touch", "ran"], "Name another --db"),
+        ("train.py", {}, "Put python before it"),
+        ("touch ran", {"interval": "1ms"}, "--interval must be 50ms"),
+        ("touch ran", {"settings": "input_bound.share=1"}, "is not known"),
+        ("touch ran", {"db": "no/such/file"}, "Name another --db"),
     ],
 )
-def test_bad_input_is_refused_before_the_job_starts(arguments, message, tmp_path):
-    done = run_ppa("watch", *arguments)
-    assert (done.returncode, message in done.stderr) == (2, True)
+def test_bad_input_is_refused_before_the_job_starts(command, options, message, tmp_path):
+    with pytest.raises(ppa.InputError, match=message):
+        ppa.watch(command, **options)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_summary_file_that_cant_be_written_is_refused_before_the_job_starts(tmp_path):
+    done = run_ppa("watch", "--json-out", "no/such/file", "touch", "ran")
+    assert (done.returncode, "can't be written" in done.stderr) == (2, True)
     assert list(tmp_path.iterdir()) == []

@@ -9,6 +9,8 @@ from .tracer import TracedStep
 
 
 class CudaClock:
+    """Times a step's phases on the GPU with CUDA events, without ever synchronising."""
+
     def __init__(self, cuda: Any) -> None:
         self._cuda = cuda
         self._device: int | None = None
@@ -24,6 +26,7 @@ class CudaClock:
         return [n for n in range(count) if self._cuda.memory_reserved(n)]
 
     def event(self) -> Any:
+        """Record a CUDA event on the current stream, if the job uses a GPU."""
         cuda = self._cuda
         if cuda.is_current_stream_capturing():
             return None
@@ -60,6 +63,7 @@ class CudaClock:
         return bool(stream == self._compute_stream == self._cuda.current_stream(self._device))
 
     def has_passed(self, step: TracedStep) -> bool:
+        """Whether the GPU has reached all of a step's events."""
         if step.marks[-1][2] is None:
             return True
         if self._cuda.is_current_stream_capturing():

@@ -1,4 +1,7 @@
-"""Acting when a module has been imported, so that watching imports nothing for the job."""
+"""Post-import hooks, so that watching imports nothing for the job.
+
+wrapt has these too, but the job's environment may hold only torch and the standard library.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,8 @@ from typing import Any
 
 
 class PostImportHook:
+    """An import finder that calls a function on each named module once it has been imported."""
+
     def __init__(self, actions: dict[str, Callable[[Any], None]]) -> None:
         self._actions, self._finding = actions, set[str]()
         sys.meta_path.insert(0, self)

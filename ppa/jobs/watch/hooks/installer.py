@@ -1,4 +1,4 @@
-"""Putting the wrappers in place, and taking them out. No fault of theirs reaches the job."""
+"""Installing and removing the wrappers on torch. No fault of theirs reaches the job."""
 
 from __future__ import annotations
 
@@ -27,10 +27,12 @@ send _broadcast_coalesced"""
 
 
 class TorchHooks:
+    """All of one process's hooks on torch, which are installed when the job imports it."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self._undo = settings, contextlib.ExitStack()
         self._log: StepLog | None = None
-        self._on, self._owner = True, 0
+        self._enabled, self._finalizing_pid = True, 0
         self._tracer = StepTracer(self._finish, self._event)
         actions = {
             "torch": self._hook_torch,
@@ -41,15 +43,14 @@ class TorchHooks:
         self._undo.callback(PostImportHook(dict(guarded)).remove)
 
     def _safely(self, work: Function, *args: Any) -> Any:
+        """Call `work`. At the first error, say so and turn the recording off."""
         try:
-            return work(*args) if self._on else None
+            return work(*args) if self._enabled else None
         except Exception as error:
-            self._on = False
+            self._enabled = False
             if os.path.isdir(self._settings["folder"]):  # else it has outlived the watch
                 with contextlib.suppress(Exception):
-                    print(
-                        f"ppa: process {os.getpid()} goes on unwatched: {error!r}", file=sys.stderr
-                    )
+                    sys.stderr.write(f"ppa: process {os.getpid()} goes on unwatched: {error!r}\n")
             return None
 
     def _event(self) -> Any:
@@ -62,8 +63,8 @@ class TorchHooks:
     def _finish(self, step: TracedStep) -> None:
         if self._log:
             self._safely(self._log.add, step)
-        if self._owner != os.getpid():  # multiprocessing's forks end without `atexit`
-            self._owner, ending = os.getpid(), sys.modules.get("multiprocessing.util")
+        if self._finalizing_pid != os.getpid():  # multiprocessing's forks end without `atexit`
+            self._finalizing_pid, ending = os.getpid(), sys.modules.get("multiprocessing.util")
             if ending:
                 ending.Finalize(None, self._flush, exitpriority=0)
 
@@ -88,7 +89,7 @@ class TorchHooks:
         os.register_at_fork(after_in_child=start_afresh)
         self._wrappers = wrap = TorchWrappers(torch, self._tracer, self._clock, self._safely)
         data, updates = torch.utils.data.dataloader, sys.modules["torch.optim.optimizer"]
-        self._replace(data.DataLoader, "__iter__", wrap.begin_pass(loaders.of_torch))
+        self._replace(data.DataLoader, "__iter__", wrap.begin_pass(loaders.torch_info))
         self._replace(data._BaseDataLoaderIter, "__next__", wrap.fetch)
         self._replace(torch.nn.Module, "__call__", wrap.forward)
         self._replace(torch.autograd, "backward", wrap.backward)
@@ -99,16 +100,16 @@ class TorchHooks:
         self._replace(torch.cuda.Stream, "wait_event", wrap.wait_event)  # `wait_stream` calls both
         self._undo.callback(updates.register_optimizer_step_pre_hook(wrap.before_update).remove)
         self._undo.callback(updates.register_optimizer_step_post_hook(wrap.after_update).remove)
-        gc.callbacks.append(self._tracer.collecting)
-        self._undo.callback(gc.callbacks.remove, self._tracer.collecting)
+        gc.callbacks.append(self._tracer.on_gc)
+        self._undo.callback(gc.callbacks.remove, self._tracer.on_gc)
         atexit.register(self._flush)
         self._undo.callback(atexit.unregister, self._flush)
 
     def _hook_ppa(self, module: Any) -> None:
-        self._replace(module.Loader, "__iter__", self._wrappers.begin_pass(loaders.of_ppa))
+        self._replace(module.Loader, "__iter__", self._wrappers.begin_pass(loaders.ppa_info))
 
     def _hide_from_dynamo(self, dynamo: Any) -> None:
-        """After a graph break, it would compile each of our frames as if it were the model's."""
+        """Make Dynamo skip our frames, or it would compile them after a graph break."""
 
         def skip(code: types.CodeType) -> None:
             dynamo.eval_frame.skip_code(code)
@@ -126,9 +127,10 @@ class TorchHooks:
 
     def remove(self) -> None:
         self._flush()
-        self._on = False
+        self._enabled = False
         self._undo.close()
 
 
 def install(settings: str) -> TorchHooks:
+    """Install the hooks. `settings` is the JSON in $PPA_WATCH."""
     return TorchHooks(json.loads(settings))

@@ -1,4 +1,4 @@
-"""Rows on their way to the results file, which `ppa.results.job_logs` takes in."""
+"""Appending rows to the spool's JSON Lines files, which `ppa.results.job_logs` reads."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class JsonlWriter:
-    """A row is with the kernel when `add` returns, so no crash of this process can lose it."""
+    """Appends one table's rows to numbered JSON Lines files, unbuffered, so a crash loses none."""
 
     def __init__(self, folder: str, table: str) -> None:
         self._stem = os.path.join(folder, f"{table}.{os.getpid()}-{time.monotonic_ns()}")

@@ -1,4 +1,4 @@
-"""What is recorded of a loader and its batches."""
+"""Describing a job's data loader, and counting the samples in its batches."""
 
 from __future__ import annotations
 
@@ -11,32 +11,33 @@ from typing import Any, NamedTuple
 _TRAINING = {"backward", "step", "fit", "train", "parse_args"}
 
 
-class About(NamedTuple):
+class LoaderInfo(NamedTuple):
+    """A loader's settings, and the name of its dataset's class or of its pipeline."""
+
     workers: int
     pinned: bool
     batch_size: int | None
     dataset: str
-    """Its class's name, or the pipeline's."""
     spec: str | None = None
     data: str | None = None
 
 
-def of_torch(loader: Any) -> About:
+def torch_info(loader: Any) -> LoaderInfo:
     dataset = loader.dataset
     while type(dataset).__name__ == "Subset":
         dataset = dataset.dataset
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    return About(loader.num_workers, bool(loader.pin_memory), size, type(dataset).__name__)
+    return LoaderInfo(loader.num_workers, bool(loader.pin_memory), size, type(dataset).__name__)
 
 
-def of_ppa(loader: Any) -> About:
+def ppa_info(loader: Any) -> LoaderInfo:
     pipeline, pinned = loader.pipeline, loader.device.type == "cuda"
     paths = pipeline.spec_path, pipeline.data_path
-    return About(loader.workers, pinned, loader.batch_size, pipeline.name, *paths)
+    return LoaderInfo(loader.workers, pinned, loader.batch_size, pipeline.name, *paths)
 
 
-def samples_in(batch: Any, nominal: int | None) -> int:
-    """A pass's last batch may be short. Tensors that disagree have their samples on other axes."""
+def count_samples(batch: Any, nominal: int | None) -> int:
+    """A batch's length, or else `nominal`: tensors that disagree have samples on other axes."""
     values = batch.values() if hasattr(batch, "keys") else batch
     parts: Any = values if isinstance(values, (list, tuple, type({}.values()))) else [batch]
     lengths = [part.shape[0] for part in parts if getattr(part, "ndim", 0)]
@@ -45,12 +46,7 @@ def samples_in(batch: Any, nominal: int | None) -> int:
     return int(min(lengths[0], nominal or lengths[0]))
 
 
-def _can_be_imported(script: str) -> bool:
-    """Without starting to train."""
-    return any("__main__" in line for line in linecache.getlines(script))
-
-
-def maker_of(dataset: str) -> str | None:
+def find_dataset_function(dataset: str) -> str | None:
     """`FILE.py:FUNCTION`, if the script has one that seems only to make such a dataset."""
     script = sys.modules["__main__"]
     for name, value in list(vars(script).items()):
@@ -59,6 +55,9 @@ def maker_of(dataset: str) -> str | None:
             needs = code.co_argcount + code.co_kwonlyargcount
             needs -= len(value.__defaults__ or ()) + len(value.__kwdefaults__ or ())
             makes = dataset in code.co_names and not _TRAINING & set(code.co_names)
-            if makes and not needs and name != "main" and _can_be_imported(code.co_filename):
+            if not makes or needs or name == "main":
+                continue
+            # Without such a guard, importing the script would start to train.
+            if any("__main__" in line for line in linecache.getlines(code.co_filename)):
                 return f"{os.path.abspath(code.co_filename)}:{name}"
     return None

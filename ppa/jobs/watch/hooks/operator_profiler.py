@@ -1,4 +1,4 @@
-"""A few steps under `torch.profiler`."""
+"""Running `torch.profiler` for a few steps of a watched job, for `--operators`."""
 
 from __future__ import annotations
 
@@ -6,24 +6,26 @@ import os
 import warnings
 from typing import Any
 
-WARM_STEPS = 10
+_WARMUP_STEPS = 10
 
 
 class OperatorProfiler:
+    """Profiles a number of training steps after a warm-up, and sums up each operator's time."""
+
     def __init__(self, torch: Any, steps: int) -> None:
         self._torch, self._steps = torch, steps
         self._trained = self._taken = 0
         self._profiler: Any = None
-        self.disturbs = False
+        self.slows_step = False
         """Whether the step under way is slowed, by profiling or by its summing up."""
 
     def advance(self) -> list[dict[str, Any]]:
-        """After a training step. At the window's end, it gives each operator's time in a step."""
+        """Count a training step. After the last profiled one, return a row for each operator."""
         self._trained += 1
         self._taken += self._profiler is not None
-        self.disturbs = WARM_STEPS <= self._trained <= WARM_STEPS + self._steps
+        self.slows_step = _WARMUP_STEPS <= self._trained <= _WARMUP_STEPS + self._steps
         torch = self._torch
-        if self._trained == WARM_STEPS and not torch.autograd._profiler_enabled():
+        if self._trained == _WARMUP_STEPS and not torch.autograd._profiler_enabled():
             kinds = torch.profiler.ProfilerActivity
             activities = [kinds.CPU, kinds.CUDA] if torch.cuda.is_initialized() else [kinds.CPU]
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it writes to the job's output

@@ -1,4 +1,4 @@
-"""One process's record: its steps, and what rank it is."""
+"""Writing one process's steps, and its rank, to the spool."""
 
 from __future__ import annotations
 
@@ -10,61 +10,54 @@ from . import loaders
 from .cuda_clock import CudaClock
 from .jsonl_writer import JsonlWriter
 from .operator_profiler import OperatorProfiler
-from .tracer import BACKWARD, BRIEF_US, COMM, DATA, FORWARD, OPTIMIZER, OTHER, TracedStep
-
-_LINE = (  # after a step's work the caches are cold, and `json` then takes several times as long
-    '{"pid":%d,"step":%d,"mode":"%s","train_step":%s,"samples":%s,"started_s":%de-6,'
-    '"wall_s":%de-6,"data_s":%s,"forward_s":%de-6,"backward_s":%de-6,"comm_s":%de-6,'
-    '"optimizer_s":%de-6,"gc_s":%de-6,"new_pass":%d,"profiled":%d,"workers":%s,"pinned":%s,'
-    '"phases":"%s","ends_us":%s}'
-)
+from .tracer import BACKWARD, COMM, DATA, FORWARD, OPTIMIZER, TracedStep, summarize_phases
 
 
 class StepLog:
+    """Writes each finished step as a row, once the GPU has passed it."""
+
     def __init__(self, torch: Any, settings: dict[str, Any]) -> None:
         self._torch, self._settings, self._pid = torch, settings, os.getpid()
-        self.clock, self._window = (
-            CudaClock(torch.cuda),
-            OperatorProfiler(torch, settings["operators"]),
-        )
-        self._stream = JsonlWriter(settings["folder"], "_steps")
+        self.clock = CudaClock(torch.cuda)
+        self._profiler = OperatorProfiler(torch, settings["operators"])
+        self._writer = JsonlWriter(settings["folder"], "_steps")
         self._waiting: deque[tuple[TracedStep, bool]] = deque()
         self._steps = self._trained = 0
-        self._loader: loaders.About | None = None
+        self._loader: loaders.LoaderInfo | None = None
 
     def add(self, step: TracedStep) -> None:
-        self._waiting.append((step, self._window.disturbs))
+        self._waiting.append((step, self._profiler.slows_step))
         if step.trained and self._settings["operators"]:
-            self._add_rows("_operators", self._window.advance())
+            self._add_rows("_operators", self._profiler.advance())
         while self._waiting and self.clock.has_passed(self._waiting[0][0]):
             self._write(*self._waiting.popleft())
 
     def close(self) -> None:
-        """It does not wait for the GPU, which a failed job may have left hanging."""
-        self._add_rows("_operators", self._window.close())
+        """Write what is ready. It does not wait for the GPU, which may have hung."""
+        self._add_rows("_operators", self._profiler.close())
         for step, profiled in self._waiting:
             if self.clock.has_passed(step):
                 self._write(step, profiled)
         self._waiting.clear()
-        self._stream.close()
+        self._writer.close()
 
     def _add_rows(self, table: str, rows: list[dict[str, Any]]) -> None:
         if rows:
-            stream = JsonlWriter(self._settings["folder"], table)
+            writer = JsonlWriter(self._settings["folder"], table)
             for row in rows:
-                stream.add({"pid": self._pid, **row})
-            stream.close()
+                writer.add({"pid": self._pid, **row})
+            writer.close()
 
-    def _introduce(self) -> None:
+    def _write_rank(self) -> None:
         group, loader = self._torch.distributed, self._loader
         joined = group.is_available() and group.is_initialized()
         row = {
             "step": self._steps,
-            "rank": group.get_rank() if joined else _number("RANK", 0),
-            "world_size": group.get_world_size() if joined else _number("WORLD_SIZE", 1),
+            "rank": group.get_rank() if joined else _env_number("RANK", 0),
+            "world_size": group.get_world_size() if joined else _env_number("WORLD_SIZE", 1),
             "gpus": self.clock.gpus(),
             "dataset": loader and loader.dataset,
-            "spec": loader and (loader.spec or loaders.maker_of(loader.dataset)),
+            "spec": loader and (loader.spec or loaders.find_dataset_function(loader.dataset)),
             "data": loader and loader.data,
         }
         self._add_rows("_ranks", [row])
@@ -72,30 +65,26 @@ class StepLog:
     def _write(self, step: TracedStep, profiled: bool) -> None:
         self._loader = loader = step.loader or self._loader
         if not self._steps or (step.trained and not self._trained):
-            self._introduce()
-        times = self.clock.times(step)
-        spent = {DATA: 0, FORWARD: 0, BACKWARD: 0, COMM: 0, OPTIMIZER: 0, OTHER: 0}
-        phases, ends, reached = "", [], 0
-        for place in range(1, len(times)):
-            phase, end = step.marks[place - 1][0], int(1e6 * (times[place] - times[0]))
-            spent[phase] += end - reached
-            if not phases or (phase != phases[-1] and end - reached >= BRIEF_US):
-                phases += phase
-                ends.append(end)
-            ends[-1] = reached = end
-        values = (
-            self._pid, self._steps, step.mode,
-            self._trained if step.trained else "null", step.samples or "null",
-            1e6 * (times[0] - self._settings["origin"]), reached,
-            f"{spent[DATA]}e-6" if loader else "null",
-            spent[FORWARD], spent[BACKWARD], spent[COMM], spent[OPTIMIZER], 1e6 * step.gc_s,
-            step.new_pass, profiled, loader.workers if loader else "null",
-            int(loader.pinned) if loader else "null", phases, ends,
-        )  # fmt: skip
-        self._stream.add_line(_LINE % values)
+            self._write_rank()
+        (start, *times), origin = self.clock.times(step), self._settings["origin"]
+        pairs = [(step.marks[n][0], int(1e6 * (end - start))) for n, end in enumerate(times)]
+        us, phases, ends = summarize_phases(pairs)
+        data_s = workers = pinned = "null"
+        if loader:
+            data_s, workers, pinned = f"{us[DATA]}e-6", str(loader.workers), f"{loader.pinned:d}"
+        # After a step's work the caches are cold, and `json` then takes several times as long.
+        self._writer.add_line(
+            f'{{"pid":{self._pid},"step":{self._steps},"mode":"{step.mode}",'
+            f'"train_step":{self._trained if step.trained else "null"},'
+            f'"samples":{step.samples or "null"},"started_s":{start - origin:.6f},'
+            f'"wall_s":{ends[-1] if ends else 0}e-6,"data_s":{data_s},"forward_s":{us[FORWARD]}e-6,'
+            f'"backward_s":{us[BACKWARD]}e-6,"comm_s":{us[COMM]}e-6,"gc_s":{step.gc_s:.6f},'
+            f'"optimizer_s":{us[OPTIMIZER]}e-6,"new_pass":{step.new_pass:d},"profiled":{profiled:d},'
+            f'"workers":{workers},"pinned":{pinned},"phases":"{phases}","ends_us":{ends}}}'
+        )
         self._steps, self._trained = self._steps + 1, self._trained + step.trained
 
 
-def _number(variable: str, default: int) -> int:
+def _env_number(variable: str, default: int) -> int:
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else default

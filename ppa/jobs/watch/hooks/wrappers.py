@@ -1,4 +1,4 @@
-"""What takes the place of torch's functions. Each tells the tracer, and changes nothing else.
+"""Wrappers for torch's functions. Each tells the tracer of a phase, and changes nothing else.
 
 Nothing is attached to a model, so it copies, pickles and compiles as it would unwatched.
 """
@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .cuda_clock import CudaClock
-from .loaders import About, samples_in
+from .loaders import LoaderInfo, count_samples
 from .tracer import BACKWARD, COMM, DATA, FORWARD, OPTIMIZER, OTHER, StepTracer
 
 Function = Callable[..., Any]
 
 
 class TorchWrappers:
+    """Makes the wrappers for torch's module calls, backward, collectives and loaders."""
+
     def __init__(
         self, torch: Any, tracer: StepTracer, clock: Callable[[], CudaClock], safely: Function
     ) -> None:
@@ -24,12 +26,12 @@ class TorchWrappers:
         self._compiling = torch.compiler.is_dynamo_compiling
 
     def forward(self, original: Function) -> Function:
-        """Every layer comes through here, so torch's own is skipped if it only passes calls on."""
+        """Wrap `Module.__call__`. It is hot, so torch's own is skipped if it only delegates."""
         tracer, compiling = self._tracer, self._compiling
         passes_on = original.__code__.co_names == ("_compiled_call_impl", "_call_impl")
 
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if compiling() or tracer.phase == FORWARD or not tracer.is_free():
+            if compiling() or tracer.phase == FORWARD or not tracer.can_begin_phase():
                 if passes_on and module._compiled_call_impl is None:
                     return module._call_impl(*args, **kwargs)
                 return original(module, *args, **kwargs)
@@ -45,9 +47,9 @@ class TorchWrappers:
         tracer, compiling = self._tracer, self._compiling
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or not tracer.is_free():
+            if compiling() or not tracer.can_begin_phase():
                 return original(*args, **kwargs)
-            outer, hook = tracer.compute(BACKWARD), self._safely(self._mark_the_wait, args)
+            outer, hook = tracer.compute(BACKWARD), self._safely(self._mark_gradient_wait, args)
             try:
                 return original(*args, **kwargs)
             finally:
@@ -57,8 +59,8 @@ class TorchWrappers:
 
         return call
 
-    def _mark_the_wait(self, args: Any) -> Any:
-        """DDP and FSDP wait for their gradients in a final callback, so ours is queued before."""
+    def _mark_gradient_wait(self, args: Any) -> Any:
+        """Start `comm` just before the final callback in which DDP and FSDP wait for gradients."""
         torch, group = self._torch, self._torch.distributed
         if not (args and group.is_available() and group.is_initialized()):
             return None
@@ -66,14 +68,19 @@ class TorchWrappers:
         if getattr(root, "grad_fn", None) is None:
             return None
 
-        def mark() -> None:
-            self._tracer.switch(COMM)
-
         def queue(_: Any) -> None:
             if not self._compiling():
-                torch.autograd.Variable._execution_engine.queue_callback(mark)
+                engine = torch.autograd.Variable._execution_engine
+                engine.queue_callback(lambda: self._tracer.switch(COMM))
 
         return root.grad_fn.register_prehook(queue)
+
+    def _as_comm(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._tracer.switch(COMM)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._tracer.switch(outer)
 
     def collective(self, original: Function) -> Function:
         tracer, compiling = self._tracer, self._compiling
@@ -83,11 +90,7 @@ class TorchWrappers:
                 return original(*args, **kwargs)
             if tracer.phase == DATA or tracer.thread != threading.get_ident():
                 return original(*args, **kwargs)
-            outer = tracer.switch(COMM)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                tracer.switch(outer)
+            return self._as_comm(original, *args, **kwargs)
 
         return call
 
@@ -110,31 +113,27 @@ class TorchWrappers:
             # On a GPU, autograd's own thread runs the backward pass while the job's waits for it.
             if tracer.phase != BACKWARD and tracer.thread != threading.get_ident():
                 return original(stream, event)
-            outer = tracer.switch(COMM)
-            try:
-                return original(stream, event)
-            finally:
-                tracer.switch(outer)
+            return self._as_comm(original, stream, event)
 
         return call
 
     def before_update(self, *_: Any) -> None:
         if not self._compiling():
             self._tracer.adopt_thread()
-            if self._tracer.is_free():
+            if self._tracer.can_begin_phase():
                 self._tracer.compute(OPTIMIZER)
 
     def after_update(self, optimizer: Any, *_: Any) -> None:
         if not self._compiling() and self._tracer.phase == OPTIMIZER:
             self._tracer.updated(id(optimizer))
 
-    def begin_pass(self, describe: Callable[[Any], About]) -> Callable[[Function], Function]:
-        """For `__iter__`, which may start workers. A generator has no `__next__` to replace."""
+    def begin_pass(self, describe: Callable[[Any], LoaderInfo]) -> Callable[[Function], Function]:
+        """Wrap a loader's `__iter__`, and a generator that it returns, which has no `__next__`."""
         tracer = self._tracer
 
         def wrap(original: Function) -> Function:
             def call(loader: Any) -> Any:
-                free = tracer.is_free()
+                free = tracer.can_begin_phase()
                 if free:
                     tracer.begin_pass()
                 try:
@@ -142,20 +141,20 @@ class TorchWrappers:
                 finally:
                     if free:
                         tracer.switch(OTHER)
-                about = self._safely(describe, loader)
+                info = self._safely(describe, loader)
                 if hasattr(batches, "gi_frame"):
-                    return self._passed_on(batches, about)
-                self._safely(setattr, batches, "_ppa_about", about)
+                    return self._timed_batches(batches, info)
+                self._safely(setattr, batches, "_ppa_info", info)
                 return batches
 
             return call
 
         return wrap
 
-    def _passed_on(self, batches: Any, about: About | None) -> Iterator[Any]:
+    def _timed_batches(self, batches: Any, info: LoaderInfo | None) -> Iterator[Any]:
         try:
             while True:
-                yield self._fetched(next, batches, about)
+                yield self._fetch(next, batches, info)
         except StopIteration:
             return
         finally:
@@ -163,20 +162,20 @@ class TorchWrappers:
 
     def fetch(self, original: Function) -> Function:
         def call(batches: Any) -> Any:
-            return self._fetched(original, batches, getattr(batches, "_ppa_about", None))
+            return self._fetch(original, batches, getattr(batches, "_ppa_info", None))
 
         return call
 
-    def _fetched(self, take: Function, batches: Any, about: About | None) -> Any:
+    def _fetch(self, take: Function, batches: Any, info: LoaderInfo | None) -> Any:
         tracer = self._tracer
-        if not tracer.is_free():
+        if not tracer.can_begin_phase():
             return take(batches)
-        tracer.ask()
+        tracer.request_batch()
         try:
             batch = take(batches)
         except BaseException:
             tracer.exhausted()
             raise
-        samples = self._safely(samples_in, batch, about and about.batch_size)
-        tracer.received(id(batches), about, samples or 0)
+        samples = self._safely(count_samples, batch, info and info.batch_size)
+        tracer.received(id(batches), info, samples or 0)
         return batch

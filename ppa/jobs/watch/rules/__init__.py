@@ -1,1 +1,1 @@
-"""A rule is a function of a `Job`, whose keyword arguments are its thresholds."""
+"""Rules that find a job's faults: functions of a `JobTimeline`, with thresholds as keywords."""

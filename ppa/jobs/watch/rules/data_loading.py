@@ -1,4 +1,4 @@
-"""Whether the job waits for data, and why."""
+"""The rules that find whether a job waits for data, and why."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from ppa.units import format_count
 
 def input_bound(job: JobTimeline, percent: float = 10) -> RuleResult:
     require_loader(job)
-    share, steps, parts = job_data_share(job), job.steps, []
+    share, steps, parts = job_data_share(job, job.ranks.values()), job.steps, []
     modes = [mode for mode in MODES if (steps.mode == mode).any()]
     if len(modes) > 1:
         parts += [f"{it} {data_share(select(steps, steps.mode == it)):.0%}" for it in modes]
@@ -26,20 +26,18 @@ def input_bound(job: JobTimeline, percent: float = 10) -> RuleResult:
         rank = max(job.ranks, key=lambda rank: data_share(job.ranks[rank]))
         parts.append(f"rank {rank} the most, {data_share(job.ranks[rank]):.0%}")
     detail = f" ({'; '.join(parts)})" if parts else ""
-    return RuleResult(
-        100 * share > percent,
-        f"{share:.0%} of step time is spent waiting for data{detail}.",
-        "Find a faster input pipeline with `ppa profile`.",
-    )
+    evidence = f"{share:.0%} of step time is spent waiting for data{detail}."
+    remedy = "Find a faster input pipeline with `ppa profile`."
+    return RuleResult(100 * share > percent, evidence, remedy)
 
 
 def _idle_share(
     job: JobTimeline, node: NodeTimeline, readings: RecordArray, gpu_percent: float
 ) -> Any:
-    """For how much of each reading. Without a GPU, that is while steps wait for data."""
+    """The share of each reading in which the GPU is idle, or without one, steps wait for data."""
     if node.gpus:
         return (readings.gpu < gpu_percent).mean(1)
-    return job.share_of(node, readings, "data_s")
+    return job.time_share(node, readings, "data_s")
 
 
 def _high_while_idle(
@@ -51,13 +49,8 @@ def _high_while_idle(
     else:
         require_loader(job)
     shares = [
-        (
-            float(
-                np.mean((readings[metric] > limit) * _idle_share(job, node, readings, gpu_percent))
-            ),
-            node,
-        )
-        for node, readings in require_readings(job, metric)
+        (float(np.mean((it[metric] > limit) * _idle_share(job, node, it, gpu_percent))), node)
+        for node, it in require_readings(job, metric)
     ]
     share, node = max(shares, key=lambda pair: pair[0])
     idle = "the GPU was idle" if node.gpus else "the step waited for data"
@@ -67,23 +60,17 @@ def _high_while_idle(
 def cpu_bottleneck(
     job: JobTimeline, percent: float = 50, core_percent: float = 90, gpu_percent: float = 10
 ) -> RuleResult:
-    share, said = _high_while_idle(job, "busiest_core", core_percent, gpu_percent)
-    return RuleResult(
-        100 * share > percent,
-        f"A core was {said}",
-        "Spread the loading over more workers, or run its fixed stages once, offline.",
-    )
+    share, evidence = _high_while_idle(job, "busiest_core", core_percent, gpu_percent)
+    remedy = "Spread the loading over more workers, or run its fixed stages once, offline."
+    return RuleResult(100 * share > percent, f"A core was {evidence}", remedy)
 
 
 def io_bottleneck(
     job: JobTimeline, percent: float = 50, io_percent: float = 50, gpu_percent: float = 10
 ) -> RuleResult:
-    share, said = _high_while_idle(job, "core_io_wait", io_percent, gpu_percent)
-    return RuleResult(
-        100 * share > percent,
-        f"A core's I/O wait was {said}",
-        "Read fewer and larger files, store a smaller split, or use a faster disk.",
-    )
+    share, evidence = _high_while_idle(job, "core_io_wait", io_percent, gpu_percent)
+    remedy = "Read fewer and larger files, store a smaller split, or use a faster disk."
+    return RuleResult(100 * share > percent, f"A core's I/O wait was {evidence}", remedy)
 
 
 def dataloader(
@@ -94,12 +81,12 @@ def dataloader(
         raise NoDataError("A trace does not show the workers or the cores.")
     faults, fine = list[tuple[str, str]](), ""
     for node in job.nodes:
-        steps = job.steps_on(node)
+        steps = select(job.steps, np.isin(job.steps.rank, node.ranks))
+        cores = format_count(node.cpus, "core") + on_node(job, node)
         for mode in np.unique(steps.mode[np.isfinite(steps.workers)]):
             own = select(steps, (steps.mode == mode) & np.isfinite(steps.workers))
-            ranks = len(np.unique(own.rank))
-            workers, cores = np.median(own.workers) * ranks, format_count(node.cpus, "core")
-            fine = f"{mode} steps have {format_count(workers, 'worker')} for {cores}{on_node(job, node)}"
+            workers = np.median(own.workers) * (ranks := len(np.unique(own.rank)))
+            fine = f"{mode} steps have {format_count(workers, 'worker')} for {cores}"
             fitting = f"Try {format_count(max(node.cpus // ranks, 1), 'worker')} in each loader."
             waits = 100 * data_share(own) > wait_percent
             if waits and 100 * workers < least_percent * node.cpus:

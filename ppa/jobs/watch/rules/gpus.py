@@ -1,4 +1,4 @@
-"""Whether the GPUs are well used."""
+"""The rules that find underused GPUs."""
 
 import numpy as np
 

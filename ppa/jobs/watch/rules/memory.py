@@ -1,4 +1,4 @@
-"""Whether memory keeps growing."""
+"""The rule that finds a leak of host or GPU memory."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +10,8 @@ from ppa.jobs.watch.rules.result import NoDataError, RuleResult, on_node, requir
 from ppa.units import format_size, format_time
 
 _SEGMENTS, _POINTS = 4, 16
-_STEADY = 0.1
-"""The least of the whole growth that each stretch must add, which a single jump does not."""
+_MIN_SEGMENT_GROWTH = 0.1
+"""The least of the whole growth that each segment must add, which a single jump does not."""
 
 
 def _memory_series(job: JobTimeline, from_s: float, to_s: float) -> Iterator[tuple[str, Any, Any]]:
@@ -31,7 +31,7 @@ def memory_increase(
     least_bytes: float = 5e7,
 ) -> RuleResult:
     require_steps(job)
-    ends = job.every_step.started_s + job.every_step.wall_s
+    ends = job.all_steps.started_s + job.all_steps.wall_s
     from_s, to_s, trends = ends.min() + warmup_s, ends.max(), []
     for name, moments, used in _memory_series(job, from_s, to_s) if to_s - from_s >= span_s else ():
         if (known := np.isfinite(used)).sum() >= _SEGMENTS:
@@ -40,7 +40,7 @@ def memory_increase(
             levels = np.median(curve.reshape(_SEGMENTS, -1), 1).tolist()
             growth, seconds = levels[-1] - levels[0], float(even[-_POINTS] - even[0])
             large = growth > max(least_bytes, percent / 100 * levels[0])
-            steady = np.diff(levels).min() > _STEADY * growth
+            steady = np.diff(levels).min() > _MIN_SEGMENT_GROWTH * growth
             trends.append((large and steady, growth, name, levels, seconds))
     if not trends:
         raise NoDataError(

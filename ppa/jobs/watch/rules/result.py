@@ -1,4 +1,4 @@
-"""What a rule gives, and how it says that it lacks its data."""
+"""What a rule returns, and the checks with which it says that it lacks its data."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,15 @@ MIN_STEPS, MIN_READINGS = 3, 4
 
 
 class RuleResult(NamedTuple):
+    """Whether a rule fired, with its evidence and the remedy to suggest."""
+
     fired: bool
     evidence: str
     remedy: str | None = None
 
 
 class NoDataError(Exception):
-    """The rule does not apply. The message says why."""
+    """Raised by a rule that does not apply to a job. The message says why."""
 
 
 def require_steps(job: JobTimeline, least: int = MIN_STEPS) -> None:
@@ -35,16 +37,15 @@ def require_gpus(job: JobTimeline) -> None:
     if not any(node.uses_gpu for node in job.nodes):
         raise NoDataError("The job used no GPU.")
     if not any(node.gpus for node in job.nodes):
-        raise NoDataError(
-            f"NVML did not show the job's GPUs. Install it with: {install_command('gpu')}"
-        )
+        remedy = f"Install it with: {install_command('gpu')}"
+        raise NoDataError(f"NVML did not show the job's GPUs. {remedy}")
 
 
 def require_readings(job: JobTimeline, metric: str) -> list[tuple[NodeTimeline, RecordArray]]:
-    """For each node that has enough of them, those during steps in which `metric` is known."""
+    """Each node's readings during steps in which `metric` is known, if it has enough."""
     found = []
     for node in job.nodes:
-        values = (readings := job.during_steps(node))[metric]
+        values = (readings := job.readings_during_steps[node.name])[metric]
         known = np.isfinite(values).all(1) if values.ndim > 1 else np.isfinite(values)
         if values.size and known.sum() >= MIN_READINGS:
             found.append((node, select(readings, known)))

@@ -1,4 +1,4 @@
-"""The rules in force, with their thresholds."""
+"""The built-in rules and a user's own, with their thresholds."""
 
 import contextlib
 import inspect
@@ -20,7 +20,7 @@ Rule = Callable[..., Any]
 Thresholds = Mapping[str, flags.Quantity] | Sequence[str] | str
 Rules = Sequence[Rule | str] | Rule | str
 
-_OURS: tuple[Rule, ...] = (
+_BUILT_IN: tuple[Rule, ...] = (
     data_loading.input_bound,
     data_loading.cpu_bottleneck,
     data_loading.io_bottleneck,
@@ -32,7 +32,7 @@ _OURS: tuple[Rule, ...] = (
     stalls.step_outlier,
     stalls.initialization_time,
 )
-BUILT_IN_RULES = {rule.__name__: rule for rule in _OURS}
+BUILT_IN_RULES = {rule.__name__: rule for rule in _BUILT_IN}
 
 
 def thresholds_of(rule: Rule) -> dict[str, float]:
@@ -41,14 +41,13 @@ def thresholds_of(rule: Rule) -> dict[str, float]:
 
 
 def _parse_threshold(name: str, value: flags.Quantity) -> float:
-    """The end of its name gives its unit."""
+    """Read a threshold's value. The end of its name gives its unit."""
     with contextlib.suppress(ValueError):
         if 0 <= (number := float(str(value).removesuffix("%"))) < math.inf:
             return number
     if name.endswith(("_s", "_bytes")):
-        return flags.parse_value(
-            f"--set {name}", parse_time if name.endswith("_s") else parse_size, value
-        )
+        parse = parse_time if name.endswith("_s") else parse_size
+        return flags.parse_value(f"--set {name}", parse, value)
     raise InputError(f'--set {name} takes a number, such as 20, not "{value}".')
 
 
@@ -76,22 +75,22 @@ def _load_user_rules(given: Rules) -> dict[str, Rule]:
 
 @dataclass(frozen=True)
 class RuleSet:
+    """The rules to run on a job, by name, and the thresholds that the user has set."""
+
     rules: Mapping[str, Rule]
-    settings: Mapping[str, float]
-    """By `RULE.THRESHOLD`."""
+    settings: Mapping[str, float]  # by "RULE.THRESHOLD"
 
     @classmethod
     def of(cls, rules: Rules = (), settings: Thresholds = ()) -> "RuleSet":
+        """The built-in rules and these, with thresholds as a mapping or as `NAME=VALUE` texts."""
         every = BUILT_IN_RULES | (_load_user_rules(rules) if rules else {})
         known = [f"{name}.{it}" for name, rule in every.items() for it in thresholds_of(rule)]
-        if unknown := [name for name in _threshold_pairs(settings) if name not in known]:
+        pairs = _threshold_pairs(settings)
+        if unknown := [name for name in pairs if name not in known]:
             raise InputError(unknown_name_text("--set", unknown[0], known))
-        return cls(
-            every,
-            {name: _parse_threshold(name, it) for name, it in _threshold_pairs(settings).items()},
-        )
+        return cls(every, {name: _parse_threshold(name, it) for name, it in pairs.items()})
 
-    def judge(self, job: JobTimeline) -> list[Finding]:
+    def evaluate(self, job: JobTimeline) -> list[Finding]:
         with contextlib.redirect_stdout(sys.stderr):  # standard output is the job's
             return [self._finding(name, job) for name in self.rules]
 
@@ -99,11 +98,11 @@ class RuleSet:
         pairs = ((key.partition("."), value) for key, value in self.settings.items())
         own = {threshold: value for (rule, _, threshold), value in pairs if rule == name}
         try:
-            if (said := self.rules[name](job, **own)) is None:
+            if (result := self.rules[name](job, **own)) is None:
                 raise NoDataError("It lacks its data.")
-            if not isinstance(said, tuple):
+            if not isinstance(result, tuple):
                 raise TypeError("it must return (fired, evidence, remedy), or None")
-            fired, evidence, remedy = RuleResult(*said)
+            fired, evidence, remedy = RuleResult(*result)
             if not fired:
                 return Finding(name, "passed", str(evidence))
             return Finding(name, "fired", str(evidence), remedy and str(remedy))

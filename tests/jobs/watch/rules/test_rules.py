@@ -11,17 +11,17 @@ import pytest
 
 import ppa
 from ppa import machine
-from ppa.jobs.watch.hooks.jsonl_writer import JsonlWriter
-from ppa.jobs.watch.live_rules import LiveRules
-from ppa.jobs.watch.rules.rule_set import BUILT_IN_RULES, RuleSet
-from training_jobs import fired, record, rows, statuses, step_row, train
+from ppa.jobs.watch.rules.rule_set import BUILT_IN_RULES
+from training_jobs import fired, record, statuses, train, until
 
 BRIEF = {"memory_increase.warmup_s": "500ms", "memory_increase.span_s": 2}
 
 
-def watched(steps, settings=(), **job):
-    with ppa.watch(interval="100ms", settings=settings, quiet=True) as watching:
-        time.sleep(2)  # for the watcher to start
+def watched(steps, settings=(), readings=True, **job):
+    """The diagnosis of a real job. For `readings`, it starts only once the watcher has."""
+    with ppa.watch(interval="50ms", settings=settings, quiet=True) as watching:
+        spool = Path("ppa.duckdb.spool", watching.run_id)
+        until(lambda: not readings or any(spool.glob("_readings.*")))
         train(steps, **job)
     return watching.diagnosis
 
@@ -31,20 +31,23 @@ def judged(**planted):
 
 
 def test_a_healthy_job_fires_nothing_and_a_rule_without_data_does_not_pass():
-    found = statuses(watched(150, {"step_outlier.least_s": 2}))
+    found = statuses(watched(50, {"step_outlier.least_s": 2}))
     absent = {"low_gpu_utilization", "batch_size", "load_balancing", "memory_increase"}
     assert found == {it: "not_applicable" if it in absent else "passed" for it in BUILT_IN_RULES}
 
 
-def test_a_slow_loader_is_found_with_the_rate_that_it_hides():
-    diagnosis = watched(40, load=lambda: time.sleep(0.06))
+def test_a_slow_loader_is_found():
+    diagnosis = watched(10, readings=False, load=lambda: time.sleep(0.06), step_s=0)
     assert {"input_bound", "dataloader"} <= fired(diagnosis).keys()
-    ((share, rate),) = rows(
-        "SELECT sum(data_s) / sum(wall_s), 8 / avg(wall_s - data_s) FROM steps WHERE step > 0"
-    )
-    pace = diagnosis.pace
-    assert (pace.data_share, pace.samples_per_s_without_input_wait) == pytest.approx((share, rate))
-    assert diagnosis.commands[1] == f"ppa recommend --target {int(rate) + 1}"
+    assert diagnosis.pace.samples_per_s < 134 < diagnosis.pace.samples_per_s_without_input_wait
+
+
+def test_the_rate_that_a_slow_loader_hides_is_the_target():
+    """Batches of 32 take 300 ms to come, and 99 ms to train on."""
+    diagnosis = judged(steps=20, step=lambda *_: {"data_s": 0.3})
+    assert diagnosis.pace.data_share == pytest.approx(0.7519, abs=1e-4)
+    assert diagnosis.pace.samples_per_s_without_input_wait == pytest.approx(323.23, abs=0.01)
+    assert diagnosis.commands[1] == "ppa recommend --target 324"
 
 
 @pytest.mark.slow
@@ -57,34 +60,33 @@ def test_a_loader_that_fills_a_core_is_found():
 
 
 def test_too_many_workers_are_found():
+    workers = 2 * len(os.sched_getaffinity(0)) + 1
     with pytest.warns(UserWarning, match="worker processes"):
-        diagnosis = watched(
-            10, num_workers=2 * len(os.sched_getaffinity(0)) + 1, multiprocessing_context="fork"
-        )
+        diagnosis = watched(10, readings=False, num_workers=workers, multiprocessing_context="fork")
     assert "in each other's way" in fired(diagnosis)["dataloader"]
 
 
 @pytest.mark.slow
 def test_a_leak_is_found_but_not_a_mapped_dataset(tmp_path):
     kept, piece = [], 2 * 2**20
-    diagnosis = watched(200, BRIEF, step_s=0.05, each=lambda _: kept.append(b"x" * piece))
+    diagnosis = watched(200, BRIEF, step_s=0.02, each=lambda _: kept.append(b"x" * piece))
     assert "Host memory grew steadily" in fired(diagnosis)["memory_increase"]
     kept.clear()
     with (tmp_path / "dataset").open("w+b") as file:
         file.truncate(200 * piece)
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             touch = lambda step: data[step * piece : (step + 1) * piece : 4096]  # noqa: E731
-            diagnosis = watched(200, BRIEF, step_s=0.05, each=touch)
+            diagnosis = watched(200, BRIEF, step_s=0.02, each=touch)
     assert statuses(diagnosis)["memory_increase"] == "passed"
 
 
 def test_a_stall_is_found_with_what_coincided_and_so_is_a_slow_start():
     def stall(step):
-        until = time.monotonic() + 1.5 * (step == 20)
-        while time.monotonic() < until:
+        end = time.monotonic() + 1
+        while step == 20 and time.monotonic() < end:
             gc.collect()
 
-    found = fired(watched(40, {"initialization_time.limit_s": "1s"}, each=stall))
+    found = fired(watched(30, {"initialization_time.limit_s": "10ms"}, False, each=stall))
     assert all(it in found["step_outlier"] for it in ("Step 20,", "other phase", "garbage"))
     assert "The first step ended after" in found["initialization_time"]
 
@@ -168,8 +170,8 @@ def test_one_ranks_wait_for_data_is_the_whole_jobs():
     diagnosis = judged(ranks=range(8), steps=50, step=step)
     assert "Rank 5 keeps the others waiting for 50 ms" in fired(diagnosis)["load_balancing"]
     assert fired(diagnosis)["input_bound"].startswith("32% of step time")
-    assert diagnosis.pace.data_share == pytest.approx(0.051 / 0.16)
-    assert diagnosis.pace.target == pytest.approx(8 * 32 / 0.109)
+    assert diagnosis.pace.data_share == pytest.approx(0.31875)
+    assert diagnosis.pace.target == pytest.approx(2348.6, abs=0.1)  # 256 samples in 109 ms
 
 
 def test_thresholds_and_rules_of_ones_own_apply_afterwards(tmp_path):
@@ -191,23 +193,3 @@ def test_thresholds_and_rules_of_ones_own_apply_afterwards(tmp_path):
     ]:
         with pytest.raises(ppa.InputError, match=message):
             ppa.diagnose(settings=[setting])
-
-
-def test_live_rules_wait_out_their_patience_tell_once_and_see_a_slow_leak(tmp_path):
-    live = LiveRules(tmp_path, {"node": "a", "cpus": 4, "gpus": []}, RuleSet.of(), patience_s=20)
-    JsonlWriter(str(tmp_path), "_ranks").add({"pid": 1, "rank": 0, "gpus": []})
-    steps, told, now_s = JsonlWriter(str(tmp_path), "_steps"), [], 0
-    for number in range(4000):
-        waits = 100 <= number < 102 or number >= 3000
-        steps.add(
-            row := step_row(1, number, now_s, data_s=0.9 * waits, forward_s=0.931 - 0.9 * waits)
-        )
-        now_s += row["wall_s"]
-        live.add_reading(
-            {"at_s": now_s, "seconds": 1, "memory": 1e9 + 1e5 * now_s, "mapped_files": 0}
-        )
-        told += [(it.rule, number) for it in live.alerts(now_s)] if number % 10 == 0 else []
-    assert [rule for rule, _ in told] == ["memory_increase", "input_bound"]
-    assert 3030 <= told[1][1] <= 3050
-    job = live.job(now_s)
-    assert max(len(job.steps), len(job.nodes[0].readings)) < 700

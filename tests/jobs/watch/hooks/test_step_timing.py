@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 import ppa
 from ppa.jobs.watch.hooks import installer, step_log
 from ppa.jobs.watch.hooks.cuda_clock import CudaClock
-from ppa.jobs.watch.hooks.loaders import samples_in
+from ppa.jobs.watch.hooks.loaders import count_samples
 from ppa.jobs.watch.hooks.tracer import TracedStep
 from training_jobs import Numbers, Pause, train
 
@@ -76,17 +76,20 @@ def test_evaluation_is_told_from_training_and_what_lies_between_passes_is_in_no_
         model(torch.zeros(1, 4))  # as for a summary
         for _ in range(2):
             train(2, model=model)
-            time.sleep(0.3)
+            time.sleep(0.1)
             with torch.no_grad():
                 for batch in loader:
                     model(batch)
     assert [(it.mode, it.samples, it.new_pass) for it in seen] == 2 * [
-        ("train", 8, True), ("train", 8, False),
-        ("eval", 6, True), ("eval", 6, False), ("eval", 4, False),
-    ]  # fmt: skip
+        ("train", 8, True),
+        ("train", 8, False),
+        ("eval", 6, True),
+        ("eval", 6, False),
+        ("eval", 4, False),
+    ]
     assert [it.train_step for it in seen if it.mode == "train"] == [0, 1, 2, 3]
     assert [order(it) for it in seen[2:5]] == ["df", "df", "dfd"]
-    assert seen[2].started_s - seen[1].started_s - seen[1].wall_s >= 0.3
+    assert seen[2].started_s - seen[1].started_s - seen[1].wall_s >= 0.1
 
 
 def without_a_loader(model):
@@ -138,10 +141,14 @@ def in_a_thread(model):
 @pytest.mark.parametrize(
     ("loop", "samples"),
     [
-        (without_a_loader, None), (with_two_loaders, 16), (with_two_optimizers, 8),
-        (with_a_closure, 8), (accumulating, 8), (leaving_early, 8),
+        (without_a_loader, None),
+        (with_two_loaders, 16),
+        (with_two_optimizers, 8),
+        (with_a_closure, 8),
+        (accumulating, 8),
+        (leaving_early, 8),
     ],
-)  # fmt: skip
+)
 def test_loops_of_other_shapes_have_a_step_for_each_turn(steps, loop, samples):
     with steps() as seen:
         loop(Pause(0.002))
@@ -238,7 +245,7 @@ def test_a_fault_in_the_hooks_is_told_once_and_the_job_goes_on(steps, monkeypatc
     ],
 )
 def test_a_batchs_samples_are_counted(batch, nominal, samples):
-    assert samples_in(batch, nominal) == samples
+    assert count_samples(batch, nominal) == samples
 
 
 def test_a_wait_for_data_counts_only_while_the_gpu_has_no_work():
