@@ -1,4 +1,4 @@
-"""The bridge to numba: the decorators for native loops."""
+"""Decorators that compile Python loops to native code with numba, and cache them on disk."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @functools.cache
 def _digest(module: str) -> int:
-    """Of a module's source, and of those whose native code it imports."""
+    """A hash of a module's source, and of the modules whose native code it imports."""
     names = vars(sys.modules[module])
     native = (it for it in names.values() if type(it).__module__.startswith("numba."))
     used = sorted({it.__module__ for it in native if it.__module__.startswith("ppa.")} - {module})
@@ -52,7 +52,7 @@ def _private_folder() -> str:
 
 
 def _cache_for(function: Callable[..., Any]) -> _OptionalCache | None:
-    """Beside the source or in the user's home, else in a temporary folder, else nowhere."""
+    """A cache beside the source or in the user's home, else in a temporary folder, else None."""
     with contextlib.suppress(RuntimeError):  # numba's way to say that no place can be written to
         return _OptionalCache(function)
     chosen = numba.config.CACHE_DIR
@@ -83,10 +83,10 @@ def kernel(function: F) -> F:
 
 
 def kernel_holding_gil(function: F) -> F:
-    """A kernel so brief that it keeps the GIL: handing it over would take longer."""
+    """As `kernel`, for a loop so brief that releasing the GIL would take longer."""
     return _compiled(function, cache=True)
 
 
 def subroutine(function: F) -> F:
-    """A part of kernels that Python never calls, which makes it quicker to compile."""
+    """Compile a helper that only kernels call, and never Python, which is quicker to compile."""
     return _compiled(function, no_cpython_wrapper=True)

@@ -1,4 +1,4 @@
-"""The random generators that users' code can reach: seeding them, and telling if it drew."""
+"""Seeds, saves and watches the random generators that users' code can reach."""
 
 import contextlib
 import pickle
@@ -44,13 +44,11 @@ def _seed(generator: Any, seed: int) -> None:
 
 
 class RandomGenerators:
-    """The global ones of Python, NumPy and torch, and those that `code` holds."""
+    """The global random generators of Python, NumPy and torch, and any that `code` holds."""
 
     def __init__(self, code: object) -> None:
-        held = [
-            getattr(it, "bit_generator", it)
-            for it in DependencyScan(code, contents=False).generators
-        ]
+        found = DependencyScan(code, contents=False).generators
+        held = [getattr(it, "bit_generator", it) for it in found]
         self._named: list[tuple[str, Any]] = [
             ("Python's global generator", random),
             ("NumPy's global generator", np.random),
@@ -77,12 +75,13 @@ class RandomGenerators:
         return [pickle.dumps(_state(generator)) for _, generator in self._named]
 
     def drawn_from(self, before: list[bytes]) -> str | None:
+        """The name of a generator that has changed since the snapshot `before`, if any has."""
         pairs = zip(self._named, before, self.snapshot(), strict=True)
         return next((name for (name, _), old, new in pairs if old != new), None)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Leave them as they were found."""
+        """Puts the generators' states back at the end of the block."""
         states = self.states()
         try:
             yield

@@ -1,7 +1,7 @@
-"""All that a callable depends on: its code, its helpers, its parameters and its generators.
+"""Finds and hashes all that a callable depends on: its code, helpers, parameters and generators.
 
-The user's code counts by its bytecode, which is what runs, and which comments, docstrings and
-line numbers leave alone. An installed library's counts by its name, and its version is kept apart.
+The user's code counts by its bytecode, which is what runs, and which comments, docstrings and line
+numbers leave alone. An installed library's counts by its name, and its version is kept apart.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ def is_users_module(value: object) -> bool:
     return _is_users(vars(value).get("__file__") or next(iter(folders)))
 
 
-def is_generator(value: object) -> bool:
+def _is_generator(value: object) -> bool:
     kinds = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
     torch = sys.modules.get("torch")
     return isinstance(value, kinds) or (torch is not None and isinstance(value, torch.Generator))
@@ -98,6 +98,8 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 class DependencyScan:
+    """A walk over all that an object reaches, which hashes it and lists generators and files."""
+
     def __init__(self, root: object, *, contents: bool = True) -> None:
         """Without `contents`, arrays are not read, which is enough to find the generators."""
         self._contents = contents
@@ -107,30 +109,30 @@ class DependencyScan:
         self.libraries: set[str] = set()
         """The installed modules that were reached."""
         self.files: set[str] = set()
-        """Those that it holds open."""
+        """The files that it holds open."""
         self._seen: dict[int, tuple[object, str]] = {}
         self._classes: set[tuple[type, bool]] = set()
         self._depth = 0
-        self._note(PARAMETERS, self._describe(root))
+        self._record(PARAMETERS, self._describe(root))
 
-    def _note(self, name: str, description: str) -> None:
+    def _record(self, name: str, description: str) -> None:
         self.digests[name] = _digest(self.digests.get(name, "") + description)
 
     def _describe(self, value: Any) -> str:
-        """The same text for equal values, in any process."""
+        """A text for the value that is the same for equal values, in any process."""
         if type(value) in _SCALARS:
             return repr(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, type(value).__name__  # what a cycle finds
             if self._depth < _MAX_DEPTH:
                 self._depth += 1
-                spelt = self._spell(value)
-                self._seen[id(value)] = value, spelt if spelt == _UNOPENED else _digest(spelt)
+                text = self._contents_text(value)
+                self._seen[id(value)] = value, text if text == _UNOPENED else _digest(text)
                 self._depth -= 1
         return self._seen[id(value)][1]
 
-    def _spell(self, value: Any) -> str:
-        if is_generator(value):  # its state is no parameter, since ppa seeds it
+    def _contents_text(self, value: Any) -> str:
+        if _is_generator(value):  # its state is no parameter, since ppa seeds it
             self.generators.append(value)
             return "generator"
         if isinstance(value, types.FunctionType):
@@ -188,7 +190,7 @@ class DependencyScan:
             return self._describe(value.__wrapped__)
         if isinstance(value, types.MethodType):
             return self._describe((value.__func__, value.__self__))
-        for attribute in filter(is_generator, attributes.values()):
+        for attribute in filter(_is_generator, attributes.values()):
             self._describe(attribute)
         if type(value).__module__.startswith("albumentations"):
             attributes.pop("params", None)  # what its last call drew
@@ -198,7 +200,7 @@ class DependencyScan:
         except Exception:
             if files := _held_open(value):
                 self.files.update(files)
-                self._note(OPEN_FILES, f"{files} {getattr(value, 'name', '')}")
+                self._record(OPEN_FILES, f"{files} {getattr(value, 'name', '')}")
                 self.libraries.add(type(value).__module__)
                 return _UNOPENED
             return self._describe((type(value), attributes))
@@ -214,29 +216,28 @@ class DependencyScan:
         return self._describe(parts)
 
     def _class(self, cls: type, made: bool = False) -> str:
-        """For an object that is already `made`, its state stands for `__init__`."""
+        """Describes a class. For an object already `made`, its state stands for `__init__`."""
         if not _is_users_class(cls):
             self.libraries.add(cls.__module__)
             return f"{cls.__module__.partition('.')[0]}.{cls.__qualname__}"
         if (cls, made) not in self._classes:
             self._classes.add((cls, made))
             for name, member in list(vars(cls).items()):
-                counts = isinstance(member, types.FunctionType) or not name.startswith(
-                    ("__", "_abc")
-                )
+                is_method = isinstance(member, types.FunctionType)
+                counts = is_method or not name.startswith(("__", "_abc"))
                 if counts and not (made and name == "__init__"):
                     self._variable(f"{cls.__name__}.{name}", member)
         return cls.__name__ + str([self._class(base, made) for base in cls.__bases__])
 
     def _variable(self, name: str, value: object) -> str:
-        """A function has an entry of its own, so only data needs one under its variable's name."""
+        """Records a variable's data under its name. A function or class has an entry of its own."""
         if isinstance(value, types.ModuleType):  # the members that are used have their own
             if not is_users_module(value):
                 self.libraries.add(value.__name__)
             return value.__name__
         description = self._describe(value)
         if not isinstance(value, types.FunctionType | type):
-            self._note(name, description)
+            self._record(name, description)
             return name
         return description
 
@@ -244,7 +245,8 @@ class DependencyScan:
         code, closed = function.__code__, []
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # a cell may be empty
-                closed += [(name, cell.cell_contents)] * (name != "__class__")
+                if name != "__class__":
+                    closed.append((name, cell.cell_contents))
         if not _is_users(code.co_filename):  # a library's decorator may wrap the user's function
             self.libraries.add(str(function.__module__))
             wrapped = self._describe(getattr(function, "__wrapped__", None))
@@ -259,9 +261,7 @@ class DependencyScan:
         ]
         for level, step in zip(steps, steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":
-                name = (
-                    "." * level.argval + step.argval if type(level.argval) is int else step.argval
-                )
+                name = ("." * level.argval if type(level.argval) is int else "") + step.argval
                 used.append((name, _imported(name, function.__globals__.get("__package__"))))
                 if used[-1][1] is None:
                     self.libraries.add(name)
@@ -272,23 +272,26 @@ class DependencyScan:
                 fresh = {f"{module.__name__}.{word}": member for word, member in members.items()}
                 queue += [member for name, member in fresh.items() if name not in found]
                 found |= fresh
-        spelt = [(step.opname, self._describe(step.argval)) for step in steps]
+        text = [(step.opname, self._describe(step.argval)) for step in steps]
         defaults = self._describe((function.__defaults__, function.__kwdefaults__))
         names = [self._variable(name, value) for name, value in found.items()]
-        self._note(function.__qualname__.rpartition("<locals>.")[2], f"{spelt}{defaults}{names}")
+        self._record(function.__qualname__.rpartition("<locals>.")[2], f"{text}{defaults}{names}")
         return function.__name__
+
+
+def module_location(name: str) -> str | None:
+    """A top-level module's file, or a namespace package's folder. Nothing is imported."""
+    with contextlib.suppress(ImportError, ValueError):
+        if name.isidentifier() and (found := importlib.util.find_spec(name)):
+            places = [found.origin] if found.has_location else found.submodule_search_locations
+            return next(filter(None, places or ()), None)
+    return None
 
 
 def _imported(name: str, package: str | None) -> types.ModuleType | None:
     """A module that a function imports as it runs: the user's, or torch, which must be seeded."""
     with contextlib.suppress(ImportError, ValueError):
         name = importlib.util.resolve_name(name, package)
-        found = importlib.util.find_spec(name.partition(".")[0])
-        places = (
-            [found.origin]
-            if found and found.has_location
-            else found and found.submodule_search_locations
-        )
-        if name.startswith("torch") or (places and _is_users(next(iter(places)))):
+        if name.startswith("torch") or _is_users(module_location(name.partition(".")[0])):
             return importlib.import_module(name)
     return None

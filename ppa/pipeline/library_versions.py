@@ -1,7 +1,5 @@
 """The versions of installed libraries, by the names under which they are imported."""
 
-import contextlib
-import importlib.util
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,18 +7,11 @@ from pathlib import Path
 
 import xxhash
 
-
-def _file_of(name: str) -> Path | None:
-    """A top-level module's file, or a namespace package's folder. Nothing is imported."""
-    with contextlib.suppress(ImportError, ValueError):
-        if name.isidentifier() and (found := importlib.util.find_spec(name)):
-            places = [found.origin] if found.has_location else found.submodule_search_locations
-            return next((Path(place) for place in places or () if place), None)
-    return None
+from ppa.pipeline.dependency_scan import module_location
 
 
 def _installed_in(folder: Path, names: list[str]) -> dict[str, str]:
-    """`metadata.packages_distributions` tells the same, but takes seconds in a large folder."""
+    """Versions by the RECORD files. `metadata.packages_distributions` takes seconds for this."""
     found = defaultdict(list)
     for record in sorted(folder.glob("*.dist-info/RECORD")):
         listed = b"\n" + record.read_bytes()
@@ -33,12 +24,12 @@ def _installed_in(folder: Path, names: list[str]) -> dict[str, str]:
 
 
 def installed_versions(modules: Iterable[str]) -> dict[str, str]:
-    """By top-level name, for those that are installed and not Python's or ppa's own.
+    """The versions of these modules' packages, by top-level name, but not of Python's or ppa's.
 
     One that no installer has recorded has a digest of its file for a version.
     """
     names = {module.partition(".")[0] for module in modules} - {"ppa", *sys.stdlib_module_names}
-    files = {name: file for name in sorted(names) if (file := _file_of(name))}
+    files = {name: Path(found) for name in sorted(names) if (found := module_location(name))}
     by_folder = defaultdict(list)
     for name, file in files.items():
         by_folder[file.parents[1] if file.stem == "__init__" else file.parent].append(name)
@@ -52,10 +43,7 @@ def installed_versions(modules: Iterable[str]) -> dict[str, str]:
 
 
 def describe_version_changes(recorded: Mapping[str, str]) -> str | None:
-    """Words for those that are now installed in another version, if any are."""
-    changes = [
-        f"{name} has gone from {recorded[name]} to {version}"
-        for name, version in installed_versions(recorded).items()
-        if recorded.get(name, version) != version
-    ]
-    return ", ".join(changes) or None
+    """Says which of the recorded libraries are now installed in another version, if any are."""
+    now = installed_versions(recorded)
+    changed = (name for name in now if recorded.get(name, now[name]) != now[name])
+    return ", ".join(f"{it} has gone from {recorded[it]} to {now[it]}" for it in changed) or None

@@ -1,4 +1,4 @@
-"""Paths in options: relative to the spec while one is read, and else to the current folder."""
+"""Resolves paths in options: against the spec's folder while one is read, else the current one."""
 
 import contextlib
 import contextvars
@@ -39,7 +39,7 @@ PathOption = Annotated[NonEmptyStr, BeforeValidator(absolute_path)]
 
 
 def file_digest(path: str) -> str:
-    """Of a file that an op depends on."""
+    """A hash of a file that an op depends on, cached until the file changes."""
     try:
         status = os.stat(path)
         return _digest(path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)

@@ -1,4 +1,4 @@
-"""Users' functions, named as `file.py:function` or `package.module:function`."""
+"""Imports users' functions, named as `file.py:function` or `package.module:function`."""
 
 import contextlib
 import functools
@@ -10,18 +10,19 @@ import traceback
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from ppa.errors import InputError, unknown_name_text
 from ppa.pipeline.paths import absolute_path
 
+R = TypeVar("R")
 _OURS = str(Path(__file__).parent.parent) + os.sep
 
 
 def absolute_reference(call: object) -> object:
-    """`call`, with its file's path made absolute."""
+    """A `file.py:function` with its path made absolute. Modules' names and callables pass."""
     if callable(call):
         return call
     where, _, name = call.rpartition(":") if isinstance(call, str) else ("", "", "")
@@ -38,13 +39,13 @@ def callable_name(call: object) -> str:
 
 
 def user_traceback(error: BaseException) -> str:
-    """Without ppa's own frames."""
+    """The error's traceback as text, without ppa's own frames."""
     told = traceback.TracebackException.from_exception(error)
     told.stack[:] = [frame for frame in told.stack if not frame.filename.startswith(_OURS)]
     return "".join(told.format()).rstrip()
 
 
-def run_user_setup(what: str, function: Callable[[], Any]) -> Any:
+def run_user_setup(what: str, function: Callable[[], R]) -> R:
     """Run users' code that sets things up. Its failure is then bad input."""
     try:
         with contextlib.redirect_stdout(sys.stderr):  # standard output is kept for results
@@ -72,14 +73,11 @@ def import_module(where: str) -> types.ModuleType:
     """A user's module, by its file's path or by its name."""
     if where.endswith(".py"):
         return _module_in(Path(where))
-    module: types.ModuleType = run_user_setup(
-        f"importing {where}", lambda: importlib.import_module(where)
-    )
-    return module
+    return run_user_setup(f"importing {where}", lambda: importlib.import_module(where))
 
 
 def _module_in(path: Path) -> types.ModuleType:
-    """Named by its contents, so that an edited file is read again."""
+    """Imports a file under a name made from its contents, so that an edited file is read again."""
     try:
         source = path.read_bytes()
     except OSError as error:
@@ -93,9 +91,8 @@ def _module_in(path: Path) -> types.ModuleType:
     module.__file__ = str(path)
     with contextlib.ExitStack() as undo:
         undo.callback(sys.modules.pop, name)
-        run_user_setup(
-            f"importing {path}", lambda: exec(compile(source, path, "exec"), vars(module))
-        )
+        scope = vars(module)
+        run_user_setup(f"importing {path}", lambda: exec(compile(source, path, "exec"), scope))
         undo.pop_all()
     cloudpickle.register_pickle_by_value(module)  # no other process could import that name
     return module

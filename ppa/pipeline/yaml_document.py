@@ -1,4 +1,4 @@
-"""A YAML document read within limits, which can tell the line of any of its values."""
+"""Reads a spec's YAML within size limits, and finds the line of any of its values."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ MAX_VALUES = 10_000
 
 
 class _NodeSize(NamedTuple):
-    """How large a finished node is, with its aliases expanded."""
+    """The size of a YAML node, with its aliases expanded."""
 
     values: int
     characters: int
@@ -24,54 +24,56 @@ class _NodeSize(NamedTuple):
 
 
 class _BoundedYamlLoader(yaml.SafeLoader):
-    """Counts while it reads, so that a hostile file is refused before it costs anything."""
+    """A YAML loader that counts as it reads, to refuse a hostile file before it costs anything."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = self._values = self._characters = 0
-        self._extent: dict[yaml.Node, _NodeSize] = {}
+        self._sizes: dict[yaml.Node, _NodeSize] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         values, characters = self._values, self._characters
         self._depth += 1
-        self._keep_limits(event, levels=0)
+        self._check_limits(event, levels=0)
         node = super().compose_node(parent, index)
         assert node is not None
         self._depth -= 1
         if not isinstance(event, yaml.AliasEvent):
             self._values += 1
             self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
-            below = max((self._extent[child].levels for child in _children(node)), default=0)
-            self._extent[node] = _NodeSize(
-                self._values - values, self._characters - characters, below + 1
-            )
+            below = max((self._sizes[child].levels for child in _children(node)), default=0)
+            added = self._values - values, self._characters - characters
+            self._sizes[node] = _NodeSize(*added, below + 1)
             _refuse_repeated_keys(node)
-        elif node in self._extent:
-            self._values += self._extent[node].values
-            self._characters += self._extent[node].characters
+        elif node in self._sizes:
+            self._values += self._sizes[node].values
+            self._characters += self._sizes[node].characters
         else:
-            raise _fault("an alias refers to a value that contains it", event.start_mark)
-        self._keep_limits(event, levels=self._extent[node].levels)
+            raise _yaml_error("an alias refers to a value that contains it", event.start_mark)
+        self._check_limits(event, levels=self._sizes[node].levels)
         return node
 
-    def scalar_spans(self) -> list[range]:
-        """Read the text, and say where its keys and values are."""
-        self.get_single_node()
-        scalars = (node for node in self._extent if isinstance(node, yaml.ScalarNode))
+    @classmethod
+    def scalar_spans(cls, text: str) -> list[range]:
+        """Where the keys and values are in a YAML text."""
+        (loader := cls(text)).get_single_node()
+        scalars = (node for node in loader._sizes if isinstance(node, yaml.ScalarNode))
         return [range(node.start_mark.index, node.end_mark.index) for node in scalars]
 
-    def _keep_limits(self, event: Any, levels: int) -> None:
+    def _check_limits(self, event: Any, levels: int) -> None:
         if self._depth + levels > MAX_DEPTH:
-            raise _fault(f"it nests deeper than the limit of {MAX_DEPTH} levels", event.start_mark)
+            raise _yaml_error(
+                f"it nests deeper than the limit of {MAX_DEPTH} levels", event.start_mark
+            )
         if self._values > MAX_VALUES:
             problem = f"it expands to more than the limit of {MAX_VALUES:,} values"
-            raise _fault(problem, event.start_mark)
+            raise _yaml_error(problem, event.start_mark)
         if self._characters > MAX_BYTES:
             problem = f"its aliases expand to more than the limit of {MAX_BYTES // 1024} KiB"
-            raise _fault(problem, event.start_mark)
+            raise _yaml_error(problem, event.start_mark)
 
 
 # YAML 1.2's scalars. In PyYAML's own 1.1, `no` is false, `010` is 8 and `1e-3` is text.
@@ -82,12 +84,11 @@ for _tag, _pattern in {
     "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }.items():
-    _BoundedYamlLoader.add_implicit_resolver(
-        f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None
-    )
+    _regex = re.compile(f"({_pattern})$")
+    _BoundedYamlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", _regex, None)
 
 
-def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+def _yaml_error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
@@ -102,21 +103,19 @@ def _refuse_repeated_keys(node: yaml.Node) -> None:
     for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
         if isinstance(key, yaml.ScalarNode):
             if key.value in seen:
-                raise _fault(f'"{key.value}" is given twice', key.start_mark)
+                raise _yaml_error(f'"{key.value}" is given twice', key.start_mark)
             seen.add(key.value)
 
 
 class YamlDocument:
-    """A spec file's plain data, with the line of each value."""
+    """A spec file's YAML as plain data, which can add the line's number to an error."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
             data = self._read()
             text = data.decode(yaml.reader.Reader(data).encoding)
-            self._text = normalize_whitespace(
-                text, lambda plain: _BoundedYamlLoader(plain).scalar_spans()
-            )
+            self._text = normalize_whitespace(text, _BoundedYamlLoader.scalar_spans)
             loader = _BoundedYamlLoader(self._text)
             self._root = loader.get_single_node()
             self.data: object = self._root and loader.construct_document(self._root)

@@ -1,4 +1,4 @@
-"""The spaces and invisible marks that a spec picks up from web pages and word processors.
+"""Cleans up the odd spaces and invisible marks that a spec picks up from web pages.
 
 YAML takes them for letters, so `name: birds` with a no-break space is one word and not a key.
 """
@@ -17,7 +17,7 @@ _LINE = re.compile(r"^([ \t]*(?=[^\s#]))?(.*)", re.MULTILINE)
 
 
 def normalize_whitespace(text: str, value_spans: Callable[[str], Iterable[range]]) -> str:
-    """The text as it looks, except within values, since a file's name may hold any character.
+    """Makes all spaces plain, except within values, since a file's name may hold any character.
 
     `value_spans` says where the values are in a text that has only plain spaces.
     """

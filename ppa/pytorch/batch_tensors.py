@@ -1,4 +1,4 @@
-"""Finding and replacing the tensors in a batch, whatever classes hold them."""
+"""Finds, replaces and moves the tensors in a batch, whatever classes hold them."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import inspect
 import logging
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -18,18 +18,8 @@ BatchPath = tuple[Any, ...]
 """The keys, positions and attribute names that lead from a batch to a value in it."""
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
-_NOT_DATA = (
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.MethodType,
-    enum.Enum,
-    PurePath,
-    np.ndarray,
-    logging.Logger,
-    torch.nn.Module,
-    torch.utils.data.Dataset,
-)
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, logging.Logger)
+_NOT_DATA = (*_CODE, PurePath, np.ndarray, torch.nn.Module, torch.utils.data.Dataset)
 """What a batch may refer to without owning the tensors in it."""
 _BUILT_INS = (OrderedDict, defaultdict, dict, list, deque, set, types.SimpleNamespace, object)
 
@@ -60,16 +50,14 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def _children(value: Any, path: BatchPath) -> list[tuple[BatchPath, Any, str | None, Any]]:
+def _children(value: Any, path: BatchPath) -> Iterator[tuple[BatchPath, Any, str | None, Any]]:
     """Each item's or attribute's path, its key, its attribute name, and its value."""
     names = getattr(type(value), "_fields", None) if isinstance(value, tuple) else None
-    children: list[tuple[BatchPath, Any, str | None, Any]] = [
-        ((*path, names[key] if names else key), key, None, item) for key, item in _items(value)
-    ]
+    for key, item in _items(value):
+        yield (*path, names[key] if names else key), key, None, item
     for name, item in _attributes(value).items():
         wraps = isinstance(value, Mapping) and isinstance(item, dict)  # as a UserDict does `data`
-        children.append((path if wraps else (*path, name), None, name, item))
-    return children
+        yield path if wraps else (*path, name), None, name, item
 
 
 def _blank(value: Any) -> Any:
@@ -109,7 +97,7 @@ def _immutable(value: Any, items: list[tuple[Any, Any]]) -> Any:
 
 
 class BatchTensors:
-    """The tensors in a batch: in containers, in attributes and slots, at any depth."""
+    """An index of the tensors in a batch: in containers, attributes and slots, at any depth."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = batch
@@ -123,7 +111,7 @@ class BatchTensors:
                 self.found.append((path, value))
             elif id(value) not in seen and not isinstance(value, _NOT_DATA):
                 seen.add(id(value))
-                for inner, _, _, child in reversed(_children(value, path)):
+                for inner, _, _, child in reversed(list(_children(value, path))):
                     if type(child) not in _SCALARS:
                         self._holders[id(child)].append(id(value))
                         waiting.append((inner, child))
@@ -163,7 +151,8 @@ class BatchTensors:
             frozen = isinstance(value, tuple | frozenset | types.MappingProxyType)
             if not frozen:  # first, so that a child which refers to its parent finds the copy
                 made = copies[id(value)] = _blank(value)
-            parts = [(key, name, visit(it, at)) for at, key, name, it in _children(value, path)]
+            children = list(_children(value, path))  # first, since `instead` may change `value`
+            parts = [(key, name, visit(it, at)) for at, key, name, it in children]
             items = [(key, item) for key, name, item in parts if name is None]
             if frozen:
                 made = _immutable(value, items)
@@ -178,7 +167,7 @@ class BatchTensors:
 
 
 def _with_attributes(made: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
-    """`Tensor.to` keeps a subclass, but only some subclasses pass their attributes on."""
+    """Copies a tensor's attributes, since only some subclasses pass them on in `Tensor.to`."""
     if not original.is_nested:
         for name, value in vars(original).items():
             vars(made).setdefault(name, value)
@@ -186,13 +175,11 @@ def _with_attributes(made: torch.Tensor, original: torch.Tensor) -> torch.Tensor
 
 
 def _moves_itself(holder: Any, device: torch.device) -> bool:
-    if not callable(getattr(type(holder), "to", None)):
-        return False
-    try:
-        inspect.signature(holder.to).bind(device)
-    except (TypeError, ValueError):
-        return False
-    return True
+    with contextlib.suppress(TypeError, ValueError):
+        if callable(getattr(type(holder), "to", None)):
+            inspect.signature(holder.to).bind(device)
+            return True
+    return False
 
 
 def to_device(batch: Any, device: torch.device, *, non_blocking: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""Noticing that a pipeline's dataset or code has changed, as it may between two epochs."""
+"""Detects changes to a pipeline's dataset or code between epochs, and converts the dataset anew."""
 
 import os
 import warnings
@@ -42,7 +42,7 @@ def warn_unsplit(error: Error) -> None:
 
 
 class ChangeDetector:
-    """Watches a pipeline's dataset, code and environment, of which workers have older copies."""
+    """Detects changes to a pipeline's dataset, code or environment, which workers would not see."""
 
     def __init__(self, pipeline: Pipeline, start: int) -> None:
         """`start` is the first stage that runs online."""

@@ -1,4 +1,4 @@
-"""Moving batches to a device, overlapped with the training step where it is a CUDA GPU."""
+"""Moves batches to a device. On a CUDA GPU, the copy overlaps with the training step."""
 
 import functools
 import os
@@ -33,12 +33,12 @@ def _pinned(device: torch.device, size: int) -> memoryview:
 
 
 def host_allocator(device: torch.device) -> Callable[[int], memoryview]:
-    """Workers write straight into pinned memory, which saves a thread and a second copy."""
+    """Allocates batches' memory. For a GPU it is pinned, which saves a thread and a second copy."""
     return functools.partial(_pinned, device) if device.type == "cuda" else aligned_memory
 
 
 def shared_memory_pinner(device: torch.device) -> Callable[[ByteArray], None] | None:
-    """The same for the memory that worker processes share, which has to be pinned where it lies."""
+    """For a GPU, a function that pins in place the memory that worker processes share."""
     return functools.partial(_pin, device) if device.type == "cuda" else None
 
 

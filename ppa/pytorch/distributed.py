@@ -1,4 +1,4 @@
-"""Which rank this is, and how many share its machine."""
+"""Finds this process's rank and world size, from torch.distributed or the launcher's variables."""
 
 import os
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from ppa.errors import InputError, require_int
 
 
 class RankInfo(NamedTuple):
-    """This process's place among those that share the samples."""
+    """This process's rank, and the number of ranks that share the samples."""
 
     rank: int = 0
     world_size: int = 1
@@ -19,24 +19,31 @@ class UnknownRankError(InputError):
     """A launcher has said that there are several ranks, but not yet which one this is."""
 
 
-def _joined() -> bool:
+def _in_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def _told(*variables: str) -> int | None:
+def _env_int(*variables: str) -> int | None:
     """The first of these environment variables that holds a number."""
     values = (os.environ.get(name, "").strip() for name in variables)
     return next((int(value) for value in values if value.isdigit()), None)
 
 
-def _rank_by_launcher(world_size: int) -> int:
-    """torchrun sets RANK. Lightning's own launcher sets only LOCAL_RANK and NODE_RANK."""
-    if (rank := _told("RANK")) is not None:
+def _world_size() -> int:
+    in_group = _in_process_group()
+    return torch.distributed.get_world_size() if in_group else _env_int("WORLD_SIZE") or 1
+
+
+def _rank_by_launcher() -> int:
+    """The rank by the environment. Lightning's launcher sets only LOCAL_RANK and NODE_RANK."""
+    if (rank := _env_int("RANK")) is not None:
         return rank
-    local, node = _told("LOCAL_RANK"), _told("NODE_RANK", "GROUP_RANK")
-    if local is not None and node is not None and (not node or _told("LOCAL_WORLD_SIZE")):
-        return node * (_told("LOCAL_WORLD_SIZE") or 0) + local
-    if (rank := _told("SLURM_PROCID", "OMPI_COMM_WORLD_RANK")) is not None:
+    if (world_size := _world_size()) == 1:
+        return 0
+    local, node = _env_int("LOCAL_RANK"), _env_int("NODE_RANK", "GROUP_RANK")
+    if local is not None and node is not None and (not node or _env_int("LOCAL_WORLD_SIZE")):
+        return node * (_env_int("LOCAL_WORLD_SIZE") or 0) + local
+    if (rank := _env_int("SLURM_PROCID", "OMPI_COMM_WORLD_RANK")) is not None:
         return rank
     if local is not None and node is None:
         return local
@@ -47,17 +54,12 @@ def _rank_by_launcher(world_size: int) -> int:
 
 
 def resolve_ranks(rank: int | None = None, world_size: int | None = None) -> RankInfo:
-    """What is not given comes from the process group, or before there is one from the launcher."""
-    launched = _told("WORLD_SIZE") or 1
-    if world_size is None:
-        world_size = torch.distributed.get_world_size() if _joined() else launched
-    world_size = require_int("world_size", world_size)
-    if rank is None and world_size > 1 and _joined():
-        rank = torch.distributed.get_rank()
-    elif rank is None and world_size > 1 and launched > 1:
-        rank = _rank_by_launcher(launched)
+    """The rank and world size: as given, else the process group's, else the launcher's."""
+    world_size = require_int("world_size", _world_size() if world_size is None else world_size)
+    if rank is None and world_size > 1:
+        rank = torch.distributed.get_rank() if _in_process_group() else _rank_by_launcher()
     elif rank is None:
-        rank = (_told("RANK") or 0) if world_size > 1 else 0
+        rank = 0
     if require_int("rank", rank, least=0) >= world_size:
         raise InputError(f"rank must be below world_size, which is {world_size}, not {rank}.")
     return RankInfo(int(rank), world_size)
@@ -65,7 +67,7 @@ def resolve_ranks(rank: int | None = None, world_size: int | None = None) -> Ran
 
 def local_world_size() -> int:
     """How many ranks are on this machine: as torchrun says, or else one for each GPU."""
-    if ranks := _told("LOCAL_WORLD_SIZE"):
+    if ranks := _env_int("LOCAL_WORLD_SIZE"):
         return ranks
-    everywhere = torch.distributed.get_world_size() if _joined() else _told("WORLD_SIZE") or 1
+    everywhere = _world_size()
     return min(everywhere, torch.cuda.device_count() or everywhere) if everywhere > 1 else 1

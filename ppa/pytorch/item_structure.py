@@ -1,4 +1,4 @@
-"""An item's tuples, lists and dicts, taken apart into fields and put together again."""
+"""Takes a dataset's items apart into named fields, and rebuilds items and batches from fields."""
 
 import copy
 from collections import defaultdict
@@ -21,7 +21,7 @@ OTHER_SIZES = "has lists or dicts of other sizes than those that were tried"
 
 @dataclass(frozen=True)
 class Leaf:
-    """The place of a value among a transform's arguments."""
+    """Marks a value among a transform's nested arguments. Stores' fingerprints hold its fields."""
 
     field: str
     is_tensor: bool
@@ -29,7 +29,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class ItemField:
-    """The place of a field in an item, and the type that the dataset gives it."""
+    """Marks where a field goes in an item, with the type that the dataset gives it."""
 
     name: str
     kind: type
@@ -45,13 +45,13 @@ class TypedMapping:
 
 @dataclass(frozen=True)
 class WholeItem:
-    """An item that is built unlike the dataset's others, and so travels in one field."""
+    """Wraps an item whose structure is unlike the others', so that it travels in one piece."""
 
     item: Any
 
 
 def _is_sequence(value: Any) -> bool:
-    """Other subclasses, such as `torch.Size`, can't hold just anything, so they count as values."""
+    """Whether it is a list, tuple or named tuple. `torch.Size` and such count as single values."""
     return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields"))
 
 
@@ -60,7 +60,7 @@ def _sequence_like(example: Any, parts: list[Any]) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same containers, with `function` applied to all else."""
+    """Copies nested containers, with `function` applied to every value in them."""
     if isinstance(value, TypedMapping):
         return value.make(map_leaves(function, value.contents))
     if isinstance(value, Mapping):
@@ -71,7 +71,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def container_keys(value: Any) -> list[Any] | None:
-    """A container's keys or places; None for any other value."""
+    """A container's keys or positions. None for any other value."""
     if isinstance(value, Mapping):
         return list(value)
     return list(range(len(value))) if _is_sequence(value) else None
@@ -102,11 +102,9 @@ def argument_template(item: Any, paths: Sequence[ItemPath], path: ItemPath = ())
     """A transform's arguments, with a `Leaf` at each of the paths."""
     if path in paths:
         return Leaf("", isinstance(item, torch.Tensor))
-    if isinstance(item, Mapping):
-        return {key: argument_template(value, paths, (*path, key)) for key, value in item.items()}
-    return _sequence_like(
-        item, [argument_template(it, paths, (*path, n)) for n, it in enumerate(item)]
-    )
+    keys = container_keys(item) or ()
+    parts = {key: argument_template(item[key], paths, (*path, key)) for key in keys}
+    return parts if isinstance(item, Mapping) else _sequence_like(item, list(parts.values()))
 
 
 def structure_of(item: Any, fields: Mapping[ItemPath, str], path: ItemPath = ()) -> Any:
@@ -114,9 +112,8 @@ def structure_of(item: Any, fields: Mapping[ItemPath, str], path: ItemPath = ())
     if path in fields:
         restorable = isinstance(item, torch.Tensor | np.integer)
         return ItemField(fields[path], type(item) if restorable else object)
-    parts = {
-        key: structure_of(item[key], fields, (*path, key)) for key in container_keys(item) or ()
-    }
+    keys = container_keys(item) or ()
+    parts = {key: structure_of(item[key], fields, (*path, key)) for key in keys}
     if not isinstance(item, Mapping):
         return _sequence_like(item, list(parts.values()))
     if isinstance(item, defaultdict):
@@ -133,7 +130,7 @@ def as_tensor(value: Any) -> Any:
 
 
 def to_item(sample: Sample, origin: TorchOrigin | None) -> Any:
-    """One sample, as a dataset gives it."""
+    """One sample's fields, in the structure and types that the dataset gives."""
     if origin is None:
         return {k: as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in sample.items()}
     if isinstance(first := next(iter(sample.values())), WholeItem):
@@ -145,17 +142,14 @@ def to_item(sample: Sample, origin: TorchOrigin | None) -> Any:
         value = sample[field.name]
         if swapped and issubclass(field.kind, torch.Tensor) and isinstance(value, np.ndarray):
             return as_tensor(value).as_subclass(field.kind)
-        return (
-            field.kind(value)
-            if issubclass(field.kind, np.integer) and type(value) is int
-            else value
-        )
+        was_numpy = issubclass(field.kind, np.integer) and type(value) is int
+        return field.kind(value) if was_numpy else value
 
     return map_leaves(restored, origin.structure)
 
 
 def _batched(structure: Any, columns: Sample, in_sequence: bool = False) -> Any:
-    """The columns in the containers that `default_collate` makes. They leave `columns`."""
+    """Moves the columns out of `columns`, into the containers that `default_collate` makes."""
     if isinstance(structure, ItemField):
         column = columns.pop(structure.name)
         if not isinstance(column, list):

@@ -1,4 +1,4 @@
-"""A loader's place in its epochs, and that place as plain data."""
+"""A loader's position in its epochs, and the `state_dict` that saves and resumes it."""
 
 import base64
 from collections.abc import Iterator, Mapping
@@ -26,12 +26,12 @@ class EpochPosition:
     batches: int = 0
     cursor: EpochCursor = field(default_factory=EpochCursor)
     checksum: int | None = 0
-    """Of the samples that a DataLoader's sampler has given so far. None if it is not known."""
+    """A hash of the samples that a DataLoader's sampler has given so far. None if not known."""
     generators: list[Any] | None = None
     """The states of that sampler's own generators at the epoch's start."""
 
     def after(self, cursor: EpochCursor, ids: UInt64s) -> "EpochPosition":
-        """One batch further."""
+        """The position one batch further on."""
         checksum = None if self.checksum is None else _checksum(self.checksum, ids)
         return EpochPosition(self.epoch, self.batches + 1, cursor, checksum, self.generators)
 
@@ -43,7 +43,7 @@ def _checksum(before: int, ids: UInt64s) -> int:
 def skip_done_batches(
     tasks: Iterator[BatchTask], start: EpochPosition, ids: UInt64s
 ) -> tuple[Iterator[BatchTask], int]:
-    """A sampler's tasks after those that were done, and the checksum of those."""
+    """Skips a torch sampler's tasks up to `start`. Returns the rest, and the skipped ones' hash."""
     checksum = 0
     for _, task in zip(range(start.batches), tasks, strict=False):
         checksum = _checksum(checksum, ids[task.positions])
@@ -83,7 +83,7 @@ def to_state_dict(position: EpochPosition, epochs: EpochOrder, counted: bool) ->
 
 
 def from_state_dict(state: Mapping[str, Any], epochs: EpochOrder, counted: bool) -> EpochPosition:
-    """The saved position. A DataLoader's sampler is put back as it then was."""
+    """The position that a state holds. A DataLoader's sampler is put back as it then was."""
     for name, value in epochs.settings(counted).items():
         if state.get(name) != value:
             raise InputError(

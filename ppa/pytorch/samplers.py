@@ -1,10 +1,11 @@
-"""A DataLoader's sampler and batch sampler, as the order of ppa's epochs."""
+"""Uses a DataLoader's sampler or batch sampler for the order of ppa's epochs."""
 
 import array
-import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, cycle, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,7 +40,7 @@ _WORLD_SIZES = (
 
 @dataclass(frozen=True)
 class DataLoaderSampling:
-    """Which samples a DataLoader takes, in what order, and how many at a time."""
+    """A DataLoader's sampling settings: its sampler, batch size, `drop_last` and generator."""
 
     sampler: Any
     """It gives indices, or with `gives_batches`, lists of them."""
@@ -58,8 +59,8 @@ class DataLoaderSampling:
             return cls(batches, True, None, False, loader.generator)
         return cls(batches.sampler, False, batches.batch_size, batches.drop_last, loader.generator)
 
-    def nested(self) -> Iterator[Any]:
-        """The sampler, and those that it wraps."""
+    def layers(self) -> Iterator[Any]:
+        """The sampler, and all the samplers that it wraps."""
         found = [self.sampler]
         for sampler in found:
             inner = (getattr(sampler, name, None) for name in _INNER_SAMPLERS)
@@ -68,25 +69,25 @@ class DataLoaderSampling:
 
     def own_ranks(self) -> RankInfo | None:
         """The sampler's rank and world size, if it gives each rank its share by itself."""
-        for sampler in self.nested():
-            rank, world_size = (_number(sampler, names) for names in (_RANKS, _WORLD_SIZES))
+        for sampler in self.layers():
+            rank, world_size = (_int_attribute(sampler, names) for names in (_RANKS, _WORLD_SIZES))
             if rank is not None and world_size is not None:
                 return RankInfo(rank, world_size)
         return None
 
     def own_epoch(self) -> int | None:
         """What the sampler's `set_epoch` was last given, if it shows that."""
-        told = (_number(it, ["epoch"]) for it in self.nested() if hasattr(it, "set_epoch"))
+        told = (_int_attribute(it, ["epoch"]) for it in self.layers() if hasattr(it, "set_epoch"))
         return next((epoch for epoch in told if epoch is not None), None)
 
     def set_epoch(self, epoch: int) -> None:
-        if sampler := next((it for it in self.nested() if hasattr(it, "set_epoch")), None):
+        if sampler := next((it for it in self.layers() if hasattr(it, "set_epoch")), None):
             sampler.set_epoch(epoch)
 
     def plain_shuffle(self, samples: int, own_generator: bool) -> bool | None:
-        """Whether it shuffles, if it gives each of `samples` once as ppa's own order does.
+        """True for a plain shuffle of `samples` indices, False for them in order, else None.
 
-        With `own_generator`, a sampler that has one does not count, and so keeps its order.
+        With `own_generator`, a sampler that has a generator gives None, and so keeps its order.
         """
         sampler, kind = self.sampler, type(self.sampler)
         plain = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler)
@@ -94,9 +95,8 @@ class DataLoaderSampling:
             return None
         if kind is data.SequentialSampler:
             return False
-        if kind is data.RandomSampler and (
-            sampler.replacement or len(sampler.data_source) != samples
-        ):
+        is_random = kind is data.RandomSampler
+        if is_random and (sampler.replacement or len(sampler.data_source) != samples):
             return None
         return None if own_generator and sampler.generator is not None else True
 
@@ -109,7 +109,7 @@ class DataLoaderSampling:
         return iter(sampler)
 
 
-def _number(sampler: Any, names: Iterable[str]) -> int | None:
+def _int_attribute(sampler: Any, names: Iterable[str]) -> int | None:
     values = (getattr(sampler, name, None) for name in names)
     return next((int(it) for it in values if isinstance(it, int | np.integer)), None)
 
@@ -126,13 +126,13 @@ def current_dataset(origin: TorchOrigin) -> Any:
     return origin.dataset if origin.loader is None else sampled_dataset(origin.loader)
 
 
-def _in_groups(values: Iterable[T], size: int) -> Iterator[list[T]]:
+def _batched(values: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(values)
-    while group := list(itertools.islice(remaining, size)):
+    while group := list(islice(remaining, size)):
         yield group
 
 
-def _with_own_draws(values: Iterator[T], seed: int) -> Iterator[T]:
+def _with_private_generators(values: Iterator[T], seed: int) -> Iterator[T]:
     """Run an iterator with global generators of its own, which the training loop does not see."""
     generators = RandomGenerators(None)
     with generators.borrowed():
@@ -141,7 +141,7 @@ def _with_own_draws(values: Iterator[T], seed: int) -> Iterator[T]:
     while True:
         with generators.borrowed():
             generators.restore(states)
-            taken, states = list(itertools.islice(values, 1)), generators.states()
+            taken, states = list(islice(values, 1)), generators.states()
         if not taken:
             return
         yield taken[0]
@@ -149,7 +149,7 @@ def _with_own_draws(values: Iterator[T], seed: int) -> Iterator[T]:
 
 @dataclass(frozen=True)
 class TorchSamplerOrder:
-    """The order of an epoch as a sampler gives it. It is asked lazily, so it may be endless."""
+    """Makes an epoch's batch tasks from a torch sampler, read lazily since it may be endless."""
 
     sampling: DataLoaderSampling
     rows: Positions
@@ -168,7 +168,7 @@ class TorchSamplerOrder:
     """Whether bad samples need substitutes."""
 
     @property
-    def _sharers(self) -> int:
+    def _shard_count(self) -> int:
         return self.ranks.world_size if self.shards else 1
 
     def _length(self) -> int:
@@ -180,7 +180,7 @@ class TorchSamplerOrder:
             raise UncountedError(f"the DataLoader's {name} has no length. Give it one.") from None
 
     def _count_samples(self) -> int:
-        """A batch sampler has to be run for this, which leaves its generators as they were."""
+        """Samples in an epoch. A batch sampler is run for this, and its generators put back."""
         if not self.sampling.gives_batches:
             return self._length()
         self._length()
@@ -188,15 +188,13 @@ class TorchSamplerOrder:
             return sum(len(list(batch)) for batch in self.sampling.sampler)
 
     def refuse_if_ambiguous(self) -> None:
-        """A sampler that has taken one rank's share without showing it must not be shared again."""
-        sampler, world_size = self.sampling.sampler, self._sharers
-        if world_size == 1 or all(
-            type(it).__module__.startswith("torch.") for it in self.sampling.nested()
-        ):
+        """Raises if the sampler may have taken one rank's share already, without showing a rank."""
+        sampler, world_size = self.sampling.sampler, self._shard_count
+        modules = (type(it).__module__ for it in self.sampling.layers())
+        if world_size == 1 or all(module.startswith("torch.") for module in modules):
             return
-        if not hasattr(sampler, "__len__") or self._count_samples() <= -(
-            -len(self.rows) // world_size
-        ):
+        one_share = math.ceil(len(self.rows) / world_size)
+        if not hasattr(sampler, "__len__") or self._count_samples() <= one_share:
             raise InputError(
                 f"ppa can't tell whether the DataLoader's {type(sampler).__name__} gives the "
                 f"samples of all {world_size} ranks, or of this one. If of this one, pass "
@@ -204,12 +202,12 @@ class TorchSamplerOrder:
             )
 
     def batches(self) -> int:
-        """How many this rank gets in an epoch."""
+        """How many batches this rank gets in an epoch."""
         units = self._length() if self.batch_size is None else self._count_samples()
         if self.even:
-            units = (units + (0 if self.drop_last else self._sharers - 1)) // self._sharers
+            units = (units + (0 if self.drop_last else self._shard_count - 1)) // self._shard_count
         else:
-            units = len(range(self.ranks.rank if self.shards else 0, units, self._sharers))
+            units = len(range(self.ranks.rank if self.shards else 0, units, self._shard_count))
         size = self.batch_size or 1
         return (units + (0 if self.drop_last else size - 1)) // size
 
@@ -225,10 +223,10 @@ class TorchSamplerOrder:
             ) from None
 
     def _units(self, epoch: int) -> Iterator[list[int]]:
-        """What ranks take in turn: single indices, or the batches that are kept."""
+        """What is dealt to the ranks in turn: single indices, or a batch sampler's batches."""
         units: Iterator[Any] = iter(self.sampling)
         if self.sampling.gives_batches and self.batch_size is not None:
-            units = itertools.chain.from_iterable(units)
+            units = chain.from_iterable(units)
         if self.batch_size is None:
             units = (list(map(self._index, batch)) for batch in units)
         else:
@@ -241,17 +239,17 @@ class TorchSamplerOrder:
             np.random.default_rng(derive_seed(self.seed, epoch, "/order")).shuffle(ordered)
         return iter(ordered)
 
-    def _own_units(self, epoch: int) -> Iterator[list[SampledIndex]]:
+    def _units_for_rank(self, epoch: int) -> Iterator[list[SampledIndex]]:
         """This rank's units. Repeats count through all ranks, so no two get the same draws."""
-        (rank, world_size), sharers = self.ranks, self._sharers
+        (rank, world_size), shard_count = self.ranks, self._shard_count
         counts, first = array.array("I", bytes(4 * len(self.rows))), None
         strided = type(self.sampling.sampler) is data.DistributedSampler and self.shuffle is None
-        for turn, group in enumerate(_in_groups(self._units(epoch), sharers)):
+        for turn, group in enumerate(_batched(self._units(epoch), shard_count)):
             first = first or group
-            if self.even and len(group) < sharers:
+            if self.even and len(group) < shard_count:
                 if self.drop_last:
                     return
-                group = group + list(itertools.islice(itertools.cycle(first), sharers - len(group)))
+                group = list(islice(chain(group, cycle(first)), shard_count))
             for taker, unit in enumerate(group):
                 draws = []
                 for index in unit:
@@ -265,15 +263,16 @@ class TorchSamplerOrder:
                     yield draws
 
     def _batches(self, epoch: int) -> Iterator[list[SampledIndex]]:
-        for units in _in_groups(self._own_units(epoch), self.batch_size or 1):
+        for units in _batched(self._units_for_rank(epoch), self.batch_size or 1):
             if len(units) == (self.batch_size or 1) or not self.drop_last:
-                yield list(itertools.chain.from_iterable(units))
+                yield list(chain.from_iterable(units))
 
     def tasks(self, epoch: int) -> Iterator[BatchTask]:
         # Ranks that are given their shares by ppa must draw alike.
-        batches = _with_own_draws(self._batches(epoch), derive_seed(self.seed, epoch, "/sampler"))
+        seed = derive_seed(self.seed, epoch, "/sampler")
+        batches = _with_private_generators(self._batches(epoch), seed)
         offset, previous = 0, None
-        while window := self._window(batches):
+        while window := self._next_batches(batches):
             made = []
             for batch in window:
                 indices, repeats = np.array(batch, np.int64).reshape(-1, 2).T
@@ -287,8 +286,8 @@ class TorchSamplerOrder:
                 yield BatchTask(epoch, rows, offset=offset, repeats=numbers, substitutes=pool)
                 offset += len(rows)
 
-    def _window(self, batches: Iterator[list[SampledIndex]]) -> list[list[SampledIndex]]:
-        """The next batch, or as many as substitutes are chosen among."""
+    def _next_batches(self, batches: Iterator[list[SampledIndex]]) -> list[list[SampledIndex]]:
+        """The next batch, or if bad samples are skipped, enough to choose substitutes among."""
         window, samples = [], 0
         for batch in batches:
             window.append(batch)

@@ -224,9 +224,11 @@ def test_a_state_resumes_a_samplers_epoch_and_those_after_it(settings, taken):
 
 
 def test_a_sampler_that_does_not_repeat_itself_is_not_resumed():
+    seeds = itertools.count()  # a state that ppa can't save
+
     class Unseeded(list):
         def __iter__(self):
-            return iter(np.random.default_rng().permutation(20))
+            return iter(random.Random(next(seeds)).sample(range(20), 20))
 
     stopped, resumed = (loader_of(DataLoader(Numbers(), 8, sampler=Unseeded([0]))) for _ in "ab")
     next(iter(stopped))

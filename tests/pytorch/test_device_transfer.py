@@ -1,3 +1,5 @@
+"""A loader with `device` delivers its batches there."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What each thread is working on, kept where another process can read it.
+"""Records the stage and sample that each thread is at, where another process can read them.
 
 A thread that is stuck in native code may hold the GIL, and then nothing in its process can say
 where it is. So the stage and the sample go into shared memory beforehand. `watchdog.py` reads them.
@@ -29,14 +29,14 @@ STACK_SIGNAL = signal.SIGURG
 
 _SLOTS = 1024
 _HEADER, _COUNT = struct.Struct("Qd"), struct.Struct("Q")
-_WHAT, _STACK = struct.Struct("QQ200s800s"), struct.Struct("Q3000s")
+_RECORD, _STACK = struct.Struct("QQ200s800s"), struct.Struct("Q3000s")
 _SLOT_BYTES = 4096
 MAX_STACK_FRAMES = 12
 PACKAGE_DIR = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 class ActivityRecord(NamedTuple):
-    """One thread's work, as read from a board."""
+    """The stage and sample that one thread is working on, as read from an `ActivityBoard`."""
 
     serial: int
     """Changes whenever the thread starts or ends a stage."""
@@ -53,10 +53,10 @@ def _text(padded: bytes) -> str:
 
 
 class ActivityBoard:
-    """A shared file with a slot for each busy thread of one process, which alone writes to it."""
+    """Shared memory in which one process records what each of its busy threads is working on."""
 
     def __init__(self, descriptor: int) -> None:
-        """It takes over `descriptor`, which may be of an empty file."""
+        """Takes over `descriptor`, which may be that of an empty file."""
         self.file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
         if not os.fstat(descriptor).st_size:
             self.file.truncate((1 + _SLOTS) * _SLOT_BYTES)
@@ -71,7 +71,7 @@ class ActivityBoard:
 
     @property
     def heartbeat(self) -> int:
-        """Changes for as long as the process can run Python."""
+        """A number that keeps changing for as long as the process can run Python."""
         return int(_HEADER.unpack_from(self.memory)[0])
 
     @property
@@ -82,8 +82,8 @@ class ActivityBoard:
     def entries(self) -> Iterator[ActivityRecord]:
         (used,) = _COUNT.unpack_from(self.memory, _HEADER.size)
         for offset in range(_SLOT_BYTES, used + 1, _SLOT_BYTES):
-            serial, thread, stage, sample = _WHAT.unpack_from(self.memory, offset)
-            of_serial, stack = _STACK.unpack_from(self.memory, offset + _WHAT.size)
+            serial, thread, stage, sample = _RECORD.unpack_from(self.memory, offset)
+            of_serial, stack = _STACK.unpack_from(self.memory, offset + _RECORD.size)
             if serial:
                 stack = stack if of_serial == serial else b""
                 yield ActivityRecord(serial, thread, *map(_text, (stage, sample, stack)))
@@ -94,7 +94,7 @@ class ActivityBoard:
 
 
 class _ActivityRegistry:
-    """This process's board, and the activities that hold its slots."""
+    """This process's `ActivityBoard`, and the `ThreadActivity` that holds each of its slots."""
 
     def __init__(self) -> None:
         self.board: ActivityBoard | None = None
@@ -102,28 +102,25 @@ class _ActivityRegistry:
         self.lock, self.local = threading.RLock(), threading.local()
         self.activities: dict[int, ThreadActivity] = {}
 
-    def ready(self) -> ActivityBoard:
-        with self.lock:
-            self.board = self.board or ActivityBoard.new()
-            return self.board
 
-
-_recorder = _ActivityRegistry()
-os.register_at_fork(after_in_child=_recorder.__init__)  # type: ignore[misc]
+_registry = _ActivityRegistry()
+os.register_at_fork(after_in_child=_registry.__init__)  # type: ignore[misc]
 
 
 def own_board() -> ActivityBoard:
-    return _recorder.ready()
+    with _registry.lock:
+        _registry.board = _registry.board or ActivityBoard.new()
+        return _registry.board
 
 
 def board_watched_by_parent() -> ActivityBoard | None:
-    """In a worker process, its own board, which its parent watches."""
-    return _recorder.board if _recorder.has_parent else None
+    """This process's board if it is a worker, whose parent watches it. Otherwise None."""
+    return _registry.board if _registry.has_parent else None
 
 
 def report_to(board: ActivityBoard) -> None:
     """Make this worker process write to the board that its parent gave it."""
-    _recorder.board, _recorder.has_parent = board, True
+    _registry.board, _registry.has_parent = board, True
     faulthandler.register(STACK_SIGNAL, board.file, all_threads=False)
 
 
@@ -131,20 +128,20 @@ def refresh_board() -> None:
     """Bring the board up to date. Some thread calls this a few times a second."""
     board = own_board()
     _COUNT.pack_into(board.memory, 0, time.monotonic_ns())
-    with _recorder.lock:
-        for activity in list(_recorder.activities.values()):
+    with _registry.lock:
+        for activity in list(_registry.activities.values()):
             activity.refresh()
 
 
 def _is_compiling(thread: int) -> bool:
-    """Whether it is in Numba's compiler, which on a busy machine may take minutes, once."""
+    """Whether the thread is in Numba's compiler, which on a busy machine may take minutes."""
     frame = sys._current_frames().get(thread)
     frames = (it for it, _ in traceback.walk_stack(frame)) if frame else ()
     return any(it.f_globals.get("__name__") == "numba.core.dispatcher" for it in frames)
 
 
-def stack_of(thread: int) -> str:
-    """From the user's outermost frame, if there is one."""
+def _stack_of(thread: int) -> str:
+    """A thread's stack as text, from the user's outermost frame if there is one."""
     frame = sys._current_frames().get(thread)
     frames = list(traceback.extract_stack(frame, MAX_STACK_FRAMES)) if frame else []
     ours = [place for place, it in enumerate(frames) if it.filename.startswith(PACKAGE_DIR)]
@@ -153,35 +150,35 @@ def stack_of(thread: int) -> str:
 
 
 class ThreadActivity:
-    """A thread's work on some rows. Outside a `with` block, nobody watches it.
+    """Tells the watchdog which stage and sample a thread is at, for the length of a `with` block.
 
     Set `place` to the index in `rows` of the sample that the next stages get. Only a user's stage
-    is written to the board as it starts. ppa's own let go of the GIL, so `publish` finds them.
+    is recorded as it starts. ppa's own release the GIL, so `refresh_board` finds them.
     """
 
     def __init__(self, sample_index: "SampleIndex | None", rows: Any) -> None:
         self._sample_index, self._rows = sample_index, rows
         self.place: int | None = None
         self._stage, self._serial, self._written, self._seen = "", time.monotonic_ns(), False, 0
-        self._named: tuple[int | None, bytes] = (None, b"")
+        self._cached_name: tuple[int | None, bytes] = (None, b"")
         self._memory: mmap.mmap | None = None
 
     def __enter__(self) -> "ThreadActivity":
         self._thread, self._native_id = threading.get_ident(), threading.get_native_id()
-        self._outer, _recorder.local.activity = current_activity(), self
-        with _recorder.lock:
+        self._outer, _registry.local.activity = current_activity(), self
+        with _registry.lock:
             offsets = itertools.count(_SLOT_BYTES, _SLOT_BYTES)
-            self._offset = next(it for it in offsets if it not in _recorder.activities)
+            self._offset = next(it for it in offsets if it not in _registry.activities)
             if self._offset <= _SLOTS * _SLOT_BYTES:
-                _recorder.activities[self._offset], self._memory = self, own_board().memory
+                _registry.activities[self._offset], self._memory = self, own_board().memory
                 (used,) = _COUNT.unpack_from(self._memory, _HEADER.size)
                 _COUNT.pack_into(self._memory, _HEADER.size, max(used, self._offset))
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        _recorder.local.activity = self._outer
-        with _recorder.lock:
-            if self._memory and _recorder.activities.pop(self._offset, None):
+        _registry.local.activity = self._outer
+        with _registry.lock:
+            if self._memory and _registry.activities.pop(self._offset, None):
                 _COUNT.pack_into(self._memory, self._offset, 0)
         if isinstance(error, SystemExit) and self._stage:  # it would end training in silence
             where = "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
@@ -204,14 +201,14 @@ class ThreadActivity:
             _COUNT.pack_into(self._memory, self._offset, 0)
 
     def refresh(self) -> None:
-        """On another thread. It adds the stack of work that has gone on since the last call."""
+        """Records the stack of work that has lasted since the last call, from another thread."""
         serial, self._seen = self._seen, self._serial
         if serial == self._seen and self._memory:
             if _is_compiling(self._thread):
                 self._serial += 1  # which restarts the watchdog's clock
             self._write()
-            stack = os.fsencode(stack_of(self._thread))[_COUNT.size - _STACK.size :]
-            _STACK.pack_into(self._memory, self._offset + _WHAT.size, serial, stack)
+            stack = os.fsencode(_stack_of(self._thread))[_COUNT.size - _STACK.size :]
+            _STACK.pack_into(self._memory, self._offset + _RECORD.size, serial, stack)
 
     def _sample(self) -> bytes:
         place = self.place if self._stage else None
@@ -222,18 +219,15 @@ class ThreadActivity:
     def _name(self, place: int) -> bytes:
         if self._sample_index is None or place >= len(self._rows):
             return b""
-        named = self._named
-        if named[0] != place:
-            name = os.path.join(
-                self._sample_index.root, self._sample_index.catalog.key(self._rows[place])
-            )
-            named = self._named = place, os.fsencode(name)
-        return named[1]
+        if (cached := self._cached_name)[0] != place:
+            root, key = self._sample_index.root, self._sample_index.catalog.key(self._rows[place])
+            cached = self._cached_name = place, os.fsencode(os.path.join(root, key))
+        return cached[1]
 
     def _write(self) -> None:
         if self._memory:
             what = self._serial, self._native_id, self._stage.encode(), self._sample()
-            _WHAT.pack_into(self._memory, self._offset, *what)
+            _RECORD.pack_into(self._memory, self._offset, *what)
             self._written = True
 
 
@@ -241,4 +235,4 @@ _UNWATCHED = ThreadActivity(None, ())
 
 
 def current_activity() -> ThreadActivity:
-    return getattr(_recorder.local, "activity", _UNWATCHED)
+    return getattr(_registry.local, "activity", _UNWATCHED)

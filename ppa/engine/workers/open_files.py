@@ -42,7 +42,7 @@ class _OpenFile(NamedTuple):
 
 
 def _readable_files() -> dict[int, _OpenFile]:
-    """All but those that standard output and standard error go to."""
+    """The files that are open for reading, except those behind standard output and error."""
     files, streams = {}, list[os.stat_result]()
     for descriptor in sorted(map(int, os.listdir(_DESCRIPTORS))):
         with contextlib.suppress(OSError):  # closed since, as the listing's own is
@@ -76,21 +76,20 @@ def _reopen_and_seek(file: _OpenFile, raw: io.FileIO, position: int, whence: int
 
 
 class InheritedFiles:
-    """The files that this process has open. Make it before a fork, and call `unshare` in the fork.
+    """The open files that a fork will inherit. Make it before the fork, and `unshare` in it.
 
     The positions are noted beforehand, since the parent may move them while the fork starts.
     """
 
     def __init__(self) -> None:
         self._files = _readable_files() if os.path.isdir(_DESCRIPTORS) else {}
-        self._undecided = _flushed_file_objects(
-            {descriptor for descriptor, file in self._files.items() if file.may_be_a_log}
-        )
+        logs = {descriptor for descriptor, file in self._files.items() if file.may_be_a_log}
+        self._undecided = _flushed_file_objects(logs)
         if self._undecided:
             self._files = _readable_files()  # flushing has moved them
 
     def unshare(self) -> None:
-        """A file that is open for both, and at its end, is a log unless the worker seeks in it."""
+        """Reopens each file. One that may be a log is reopened only if the worker seeks in it."""
         for descriptor, file in self._files.items():
             if raw := self._undecided.get(descriptor):
                 raw.seek = functools.partial(_reopen_and_seek, file, raw)  # type: ignore[method-assign]

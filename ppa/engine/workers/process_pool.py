@@ -1,4 +1,4 @@
-"""Worker processes that take tasks in turn, and that never outlive their owner."""
+"""A pool of worker processes, which take tasks in turn and never outlive their parent."""
 
 import contextlib
 import itertools
@@ -25,7 +25,7 @@ from ppa.engine.workers import watchdog, worker_main
 from ppa.engine.workers.activity import ActivityBoard
 from ppa.engine.workers.inline_pool import INLINE, InlinePool
 from ppa.engine.workers.open_files import InheritedFiles
-from ppa.engine.workers.worker_main import ResultWithFiles, TaskHandler
+from ppa.engine.workers.worker_main import ForkInheritance, MakeHandler, ResultWithFiles, WorkerId
 from ppa.errors import Error, InputError
 from ppa.ops.decoders.pillow_settings import WithPillowSettings
 
@@ -47,7 +47,7 @@ _lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def _drop_lifelines() -> None:
-    """In any fork, since a copy would keep the workers alive after their parent."""
+    """Closes them in any fork, since a copy would keep the workers alive after their parent."""
     for lifeline in list(_lifelines):
         lifeline.close()
 
@@ -55,15 +55,15 @@ def _drop_lifelines() -> None:
 os.register_at_fork(after_in_child=_drop_lifelines)
 
 
-def _default_start() -> str:
-    """A fork takes any dataset and imports nothing again. ArrayRecord's threads crash in one."""
+def _default_start_method() -> str:
+    """Fork, which takes any dataset and imports nothing again, unless ArrayRecord would crash."""
     safe = sys.platform == "linux" and "array_record.python.array_record_module" not in sys.modules
     return "fork" if safe and not multiprocessing.current_process().daemon else "spawn"
 
 
 @contextlib.contextmanager
-def _main_hidden() -> Iterator[None]:
-    """Or `multiprocessing` would run the user's script again in each worker."""
+def _main_module_hidden() -> Iterator[None]:
+    """Hides `__main__`, or `multiprocessing` would run the user's script again in each worker."""
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
         yield
@@ -72,8 +72,8 @@ def _main_hidden() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """A fork inherits the mask, so Ctrl-C can't reach it before it has come to ignore it."""
+def _sigint_blocked() -> Iterator[None]:
+    """Blocks Ctrl-C. A fork inherits the mask, so is safe until it has come to ignore it."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # raises one that came before
@@ -86,11 +86,7 @@ class _WorkerProcess:
     """The parent's handle on one worker process."""
 
     def __init__(
-        self,
-        method: str,
-        make: Callable[[], TaskHandler],
-        first: Sequence[str],
-        place: worker_main.WorkerId,
+        self, method: str, make: MakeHandler, first_on_path: Sequence[str], worker_id: WorkerId
     ) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
@@ -98,13 +94,13 @@ class _WorkerProcess:
         self._process: Any
         self.board = ActivityBoard.new(watchdog.current_limit_s())
         worker_main.send_descriptor(self.connection, self.board.file.fileno())
-        self.connection.send(place)
+        self.connection.send(worker_id)
         with theirs, lifeline:
             if method == "spawn":
                 descriptors = [theirs.fileno(), lifeline.fileno()]
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", worker_main.__name__, *map(str, descriptors)],
-                    env={**os.environ, "PYTHONPATH": os.pathsep.join([*first, *sys.path])},
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join([*first_on_path, *sys.path])},
                     pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # so that Ctrl-C does not reach it as it starts
@@ -112,16 +108,10 @@ class _WorkerProcess:
             else:
                 context: Any = multiprocessing.get_context(method)
                 forks = method == "fork"
-                forked = (
-                    worker_main.ForkInheritance(make, InheritedFiles(), self.connection)
-                    if forks
-                    else None
-                )
-                arguments = (theirs, lifeline, forked)
-                self._process = context.Process(
-                    target=worker_main.run_worker, args=arguments, daemon=True
-                )
-                with _interrupts_held() if forks else _main_hidden():
+                forked = ForkInheritance(make, InheritedFiles(), self.connection) if forks else None
+                target, arguments = worker_main.run_worker, (theirs, lifeline, forked)
+                self._process = context.Process(target=target, args=arguments, daemon=True)
+                with _sigint_blocked() if forks else _main_module_hidden():
                     self._process.start()
         self.watchdog = watchdog.Watchdog(self.board, self._process.pid, self.board.limit_s)
 
@@ -131,7 +121,7 @@ class _WorkerProcess:
         return not self._process.is_alive()
 
     def stop(self) -> int:
-        """Returns its exit status."""
+        """Kills it and its descendants, and returns its exit status."""
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(self._process.pid).children(recursive=True):
                 child.kill()
@@ -151,17 +141,17 @@ def _stop_all(workers: list[_WorkerProcess], owner: int) -> None:
 
 
 class ProcessPool:
-    """Each calls `make` once, and gives its tasks to the server that this returns."""
+    """A pool of worker processes. Each calls `make` once, for the handler that runs its tasks."""
 
     def __init__(
         self,
         count: int,
-        make: Callable[[], TaskHandler],
+        make: MakeHandler,
         method: str | None = None,
         first_on_path: Sequence[str] = (),
     ) -> None:
         """`first_on_path` is where spawned workers look for modules first."""
-        method, self._workers = method or _default_start(), list[_WorkerProcess]()
+        method, self._workers = method or _default_start_method(), list[_WorkerProcess]()
         weakref.finalize(self, _stop_all, self._workers, os.getpid())
         self._owner = os.getpid()
         try:
@@ -171,10 +161,8 @@ class ProcessPool:
                 f"the pipeline can't be sent to a {method} worker: {error}. Open such things on "
                 'first use, or pass start_method="fork".'
             ) from None
-        for number in range(count):
-            self._workers.append(
-                _WorkerProcess(method, make, first_on_path, worker_main.WorkerId(number, count))
-            )
+        ids = (WorkerId(number, count) for number in range(count))
+        self._workers.extend(_WorkerProcess(method, make, first_on_path, it) for it in ids)
         for worker in self._workers if sent else ():
             self._send(worker, sent or b"")
 
@@ -203,10 +191,10 @@ class ProcessPool:
         try:
             worker.connection.send_bytes(message)
         except OSError:
-            raise self._death(worker) from None
+            raise self._death_error(worker) from None
 
     def _wait(self, worker: _WorkerProcess, timeout_s: float | None) -> None:
-        """Until more of its answer has come. Any worker that dies or is stuck is reported."""
+        """Waits for more of a worker's answer. Raises if any worker dies or is stuck."""
         poll = select.poll()
         deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         for each in self._workers:  # a hang-up is always reported, so any death ends the wait
@@ -214,17 +202,17 @@ class ProcessPool:
         while not (ready := dict(poll.poll(1000 * watchdog.CHECK_EVERY_S))):
             for each in self._workers:
                 if each.is_dead():  # its children may hold its end open
-                    raise self._death(each)
+                    raise self._death_error(each)
                 each.watchdog.check()
             if time.monotonic() > deadline:
                 said = f"a worker process gave no answer in {timeout_s:g} s."
                 raise WorkerTimeoutError(f"{said}\n{worker.watchdog.slowest()}".rstrip())
         for other in self._workers:
             if other is not worker and other.connection.fileno() in ready:
-                raise self._death(other)
+                raise self._death_error(other)
 
     def _read(self, worker: _WorkerProcess, size: int, timeout_s: float | None) -> bytearray:
-        """A piece at a time, since a stage that keeps the GIL can stop an answer halfway."""
+        """Reads piece by piece, since a stage that keeps the GIL can stop an answer halfway."""
         unfilled = memoryview(data := bytearray(size))
         while unfilled:
             self._wait(worker, timeout_s)
@@ -235,16 +223,15 @@ class ProcessPool:
 
     def _result(self, worker: _WorkerProcess, timeout_s: float | None) -> Any:
         try:
-            (size,) = worker_main.LENGTH_PREFIX.unpack(
-                self._read(worker, worker_main.LENGTH_PREFIX.size, timeout_s)
-            )
+            prefix = self._read(worker, worker_main.LENGTH_PREFIX.size, timeout_s)
+            (size,) = worker_main.LENGTH_PREFIX.unpack(prefix)
             failed, result, count = pickle.loads(self._read(worker, size, timeout_s))
             descriptors = []
             for _ in range(count):
                 self._wait(worker, timeout_s)
                 descriptors.append(worker_main.receive_descriptor(worker.connection))
         except (EOFError, OSError):
-            raise self._death(worker) from None
+            raise self._death_error(worker) from None
         except (Error, KeyboardInterrupt) as error:
             if isinstance(error, KeyboardInterrupt) and (stuck := worker.watchdog.slowest()):
                 error.add_note(stuck)
@@ -254,17 +241,15 @@ class ProcessPool:
             raise result
         return ResultWithFiles(result, descriptors) if descriptors else result
 
-    def _death(self, worker: _WorkerProcess) -> Error:
+    def _death_error(self, worker: _WorkerProcess) -> Error:
         time.sleep(0.05)  # lets it finish dying, so that the status is its own
         last = [watchdog.sample_and_stage(entry) for entry in worker.board.entries() if entry.stage]
         status = worker.stop()
         self._workers.remove(worker)
         self.close()
-        how = (
-            f"was ended by {signal.Signals(-status).name}"
-            if status < 0
-            else f"exited with {status}"
-        )
+        how = f"exited with {status}"
+        if status < 0:
+            how = f"was ended by {signal.Signals(-status).name}"
         where = f" It was at {watchdog.escape_unprintable(last[0])}." if last else ""
         return WorkerDiedError(
             f"a worker process {how}.{where} If memory ran out, use fewer workers or smaller "
@@ -273,7 +258,7 @@ class ProcessPool:
 
 
 def start_workers(
-    count: int, make: Callable[[], TaskHandler], method: str | None = None
+    count: int, make: MakeHandler, method: str | None = None
 ) -> ProcessPool | InlinePool:
     """Worker processes, or with the method "inline", a stand-in that runs in this one."""
     return InlinePool(count, make) if method == INLINE else ProcessPool(count, make, method)

@@ -1,4 +1,4 @@
-"""A thread pool for stages, which a stuck one can't keep from closing, or Python from exiting."""
+"""A thread pool that reports stuck stages, and can close while one is stuck."""
 
 import atexit
 import contextlib
@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ppa.engine.workers import activity, watchdog
+from ppa.engine.workers.gil_guard import gil_guard
 
 R = TypeVar("R")
 
@@ -23,7 +24,7 @@ _open: "weakref.WeakSet[ThreadPool]" = weakref.WeakSet()
 
 
 class ThreadPool:
-    """Daemon threads that take tasks from one queue, and are watched while a result is awaited.
+    """A pool of daemon threads, which a watchdog checks while a result is awaited.
 
     `ThreadPoolExecutor` joins its threads at exit, however long they take.
     """
@@ -40,7 +41,7 @@ class ThreadPool:
             self._watchdog = watchdog.Watchdog(activity.own_board(), self._pid, limit_s)
             self._threads.append(threading.Thread(target=self._publish, name="ppa-watchdog"))
             if runs_users_code:
-                watchdog.gil_guard.acquire()
+                gil_guard.acquire()
                 self._guarded = True
         for thread in self._threads:
             thread.daemon = True
@@ -85,7 +86,7 @@ class ThreadPool:
                 thread.join(max(deadline - time.monotonic(), 0))
         finally:
             if self._guarded:
-                watchdog.gil_guard.release()
+                gil_guard.release()
 
     def _work(self) -> None:
         while task := self._tasks.get():
@@ -108,6 +109,6 @@ class ThreadPool:
 
 @atexit.register
 def _close_all() -> None:
-    """A daemon thread that is in C++ code when Python exits may abort the process."""
+    """Closes pools at exit, when a daemon thread that is in C++ code may abort the process."""
     for pool in list(_open):
         pool.close()

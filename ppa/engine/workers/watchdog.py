@@ -1,4 +1,4 @@
-"""Names a stage that is stuck, with its sample and its stack.
+"""The watchdog, which reports a stuck stage with its sample and its stack.
 
 A parent watches its worker processes, and the thread that waits for worker threads watches those.
 Slow can't be told from stuck, so training and building only warn. `time_limit` makes it an error.
@@ -6,13 +6,9 @@ Slow can't be told from stuck, so training and building only warn. `time_limit` 
 
 import contextlib
 import contextvars
-import faulthandler
 import logging
 import math
 import os
-import select
-import signal
-import subprocess
 import sys
 import threading
 import time
@@ -27,8 +23,7 @@ TRIAL_LIMIT_S = 40.0
 """The time limit for commands that only try a pipeline out."""
 CHECK_EVERY_S = 0.2
 TIMEOUT_VARIABLE = "PPA_STAGE_TIMEOUT"
-_FROZEN_S = 3.0
-"""A process that runs no Python for this long after Ctrl-C is taken to be unable to."""
+
 
 _limit_s = contextvars.ContextVar[float | None]("limit_s", default=None)
 
@@ -39,7 +34,7 @@ class StuckStageError(Error):
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Within this, workers that spend longer on one stage of one sample are given up."""
+    """In this block, a worker that spends longer on one stage of one sample is an error."""
     token = _limit_s.set(seconds)
     try:
         yield
@@ -58,7 +53,7 @@ def current_limit_s() -> float | None:
 
 
 class Watchdog:
-    """Watches the board of one process, each time that `check` is called."""
+    """Finds stuck stages in one process, by reading its `ActivityBoard` at each `check`."""
 
     def __init__(
         self, board: ActivityBoard, pid: int, limit_s: float | None, only_thread: int | None = None
@@ -84,17 +79,15 @@ class Watchdog:
                 raise StuckStageError(
                     self._describe(entry, f"did not end in {age_s:.0f} s. {remedy}")
                 )
-            if (
-                int(age_s / WARN_AFTER_S).bit_length()
-                > int((was_s or 0) / WARN_AFTER_S).bit_length()
-            ):
+            warned, due = (int(it / WARN_AFTER_S).bit_length() for it in (was_s or 0, age_s))
+            if due > warned:
                 said = self._describe(entry, f"has been running for {age_s:.0f} s. Still waiting.")
                 logging.getLogger("ppa").warning("%s", said)
 
-    def slowest(self, at_least_s: float = 1.0) -> str:
-        """The work that has lasted longest, in words, or nothing if none has lasted that long."""
+    def slowest(self) -> str:
+        """Describes the work that has lasted longest. Empty if none has lasted a second."""
         aged = [(self._ages_s.get(it[:2], 0), it) for it in self._board.entries()]
-        if not aged or (oldest := max(aged))[0] < at_least_s:
+        if not aged or (oldest := max(aged))[0] < 1:
             return ""
         return self._describe(oldest[1], f"had been running for {oldest[0]:.0f} s.")
 
@@ -103,7 +96,7 @@ class Watchdog:
         return escape_unprintable(f"{sample_and_stage(entry)} {predicate}\n{stack}".rstrip())
 
     def _signalled_stack(self, thread: int) -> str:
-        """It needs no GIL. Linux gives a signal that is sent to a thread's id to that thread."""
+        """Gets a stack without the GIL. Linux gives a signal for a thread's id to that thread."""
         descriptor = self._board.file.fileno()
         start = os.fstat(descriptor).st_size
         with contextlib.suppress(ProcessLookupError):
@@ -138,116 +131,19 @@ def start_watching() -> Callable[[], None]:
     return stop
 
 
-@contextlib.contextmanager
-def watch_this_thread() -> Iterator[None]:
-    """`start_watching`, for the length of a block."""
-    stop = start_watching()
-    try:
-        yield
-    finally:
-        stop()
+def watch_this_thread() -> contextlib.ExitStack:
+    """`start_watching`, for the length of a `with` block."""
+    (block := contextlib.ExitStack()).callback(start_watching())
+    return block
 
 
 def sample_and_stage(entry: ActivityRecord) -> str:
-    """The sample and the stage."""
+    """Names the work for a message, as in `cat.jpg: resize`."""
     if not entry.sample:
         return entry.stage
     return f"{entry.sample}: {entry.stage or 'reading or decoding'}"
 
 
 def escape_unprintable(text: str) -> str:
-    """A file's name may hold control characters, or bytes that are not text."""
+    """Escapes the control characters and stray bytes that a file's name may hold."""
     return "".join(it if it.isprintable() or it == "\n" else ascii(it)[1:-1] for it in text)
-
-
-class _GilGuard:
-    """A small process that watches this one while users' stages run on its threads.
-
-    If one of them never lets go of the GIL, only another process can name it, or act on Ctrl-C.
-    """
-
-    def __init__(self) -> None:
-        self._users, self._lock = 0, threading.RLock()
-        self._signals: list[int] = []
-
-    def acquire(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._start(activity.own_board())
-
-    def _start(self, board: ActivityBoard) -> None:
-        package_parent = os.path.dirname(os.path.dirname(activity.PACKAGE_DIR))
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which it inherits
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-SPm", __name__, str(board.file.fileno()), str(os.getpid())],
-                env={**os.environ, "PYTHONPATH": package_parent},
-                pass_fds=[board.file.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-            )
-            faulthandler.register(STACK_SIGNAL, board.file, all_threads=False, chain=True)
-            self._signals = [STACK_SIGNAL]
-            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                pipe = self._process.stdin
-                assert pipe is not None
-                faulthandler.register(signal.SIGINT, pipe, all_threads=False, chain=True)
-                self._signals.append(signal.SIGINT)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users and self._signals:
-                while self._signals:
-                    faulthandler.unregister(self._signals.pop())
-                with self._process:
-                    self._process.kill()
-
-    def forget(self) -> None:
-        """In a fork, whose signals are not its parent's."""
-        for number in self._signals:
-            faulthandler.unregister(number)
-        self._users, self._lock, self._signals = 0, threading.RLock(), []
-
-
-gil_guard = _GilGuard()
-os.register_at_fork(after_in_child=gil_guard.forget)
-
-
-def _is_computing(pid: int) -> bool:
-    """Whether its main thread is. Then that may hold the GIL, and will see Ctrl-C in the end."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/stat", "rb") as status:
-        return status.read().rpartition(b")")[2].split()[0] == b"R"
-    return False
-
-
-def _guard_parent(board: ActivityBoard, parent: int) -> None:
-    """The guard's whole life. Anything on standard input means that its parent got Ctrl-C."""
-    beat, frozen_s, interrupted = -1, 0.0, False
-    while os.getppid() == parent:
-        if (latest := board.heartbeat) != beat:
-            interrupted = False
-            beat, frozen_s, watchdog = latest, 0.0, Watchdog(board, parent, current_limit_s())
-        if select.select([0], [], [], CHECK_EVERY_S / 2)[0]:
-            if not os.read(0, 2**16):
-                return
-            interrupted, frozen_s = True, 0.0
-            continue
-        frozen_s += CHECK_EVERY_S / 2
-        try:
-            watchdog.check()
-            unheard = interrupted and frozen_s > _FROZEN_S and not _is_computing(parent)
-            stuck = watchdog.slowest() if unheard else ""
-        except StuckStageError as error:
-            stuck = str(error)
-        if stuck:
-            print(f"{stuck}\nIt holds the GIL, so the process is killed.", file=sys.stderr)
-            os.kill(parent, signal.SIGKILL)
-            return
-
-
-if __name__ == "__main__":
-    _guard_parent(ActivityBoard(int(sys.argv[1])), int(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""The inside of a worker process. It imports little, so that thread pools are limited first."""
+"""The main loop of a worker process. It imports little, so that thread pools are limited first."""
 
 import contextlib
 import fcntl
@@ -30,6 +30,7 @@ from ppa.errors import Error
 
 TaskHandler = Callable[[Any], Callable[[], Any]]
 """Takes a task as soon as it arrives and starts its reads. What it returns finishes the task."""
+MakeHandler = Callable[[], TaskHandler]
 
 LENGTH_PREFIX = struct.Struct("Q")
 """What precedes a worker's answer: its size in bytes."""
@@ -38,27 +39,27 @@ _PARENT_CHECK_S = 0.2
 
 
 class WorkerId(NamedTuple):
-    """Which of the workers that were started together a process is."""
+    """A worker's number, and how many workers its pool has."""
 
     number: int
     workers: int
 
 
 worker_id: WorkerId | None = None
-"""This process's own, from before `make` is called. None unless it is a worker."""
+"""This process's, set before `make` is called. None unless it is a worker."""
 
 
 class ResultWithFiles(NamedTuple):
-    """A result, with file descriptors that go along with it."""
+    """A task's result, with open file descriptors to be sent to the parent along with it."""
 
     result: Any
     descriptors: list[int]
 
 
 class ForkInheritance(NamedTuple):
-    """What a forked worker inherits. Any other gets `make` as its first message."""
+    """The objects that a forked worker inherits. Any other gets `make` as its first message."""
 
-    make: Callable[[], TaskHandler]
+    make: MakeHandler
     open_files: InheritedFiles
     parents_connection: Connection
 
@@ -76,7 +77,7 @@ def _die_with_parent(lifeline: Connection) -> None:
         os._exit(0)
 
 
-def _keep_to_one_thread() -> None:
+def _limit_thread_pools() -> None:
     os.environ.update(dict.fromkeys(machine.THREAD_POOL_VARIABLES, "1"))
     threadpool_limits(1)
     if torch := sys.modules.get("torch"):
@@ -86,7 +87,7 @@ def _keep_to_one_thread() -> None:
 
 
 def _receive(connection: Connection, tasks: "queue.SimpleQueue[bytes]") -> None:
-    """On a thread, so that the parent never waits to send. It ends the process with its parent."""
+    """Queues tasks on a thread, so that the parent never waits to send. Exits with the parent."""
     parent, published = os.getppid(), 0.0
     with contextlib.suppress(EOFError, OSError):
         while os.getppid() == parent:  # some other fork may hold the connection open
@@ -99,7 +100,7 @@ def _receive(connection: Connection, tasks: "queue.SimpleQueue[bytes]") -> None:
 
 
 def _socket_of(connection: Connection) -> socket.socket:
-    """For descriptors. `send_handle` may wait for a receipt, which `_receive` would take."""
+    """A socket for descriptors. `send_handle` may wait for a receipt, which `_receive` takes."""
     channel = socket.socket(fileno=os.dup(connection.fileno()))
     channel.setblocking(True)  # a default timeout would else unblock the connection too
     return channel
@@ -128,7 +129,7 @@ def _send(connection: Connection, message: bytes, descriptors: list[int]) -> Non
         os.close(descriptor)
 
 
-def _failure(error: BaseException) -> bytes:
+def _pickled_failure(error: BaseException) -> bytes:
     if not isinstance(error, Exception):  # raised in the parent, it would end that in silence
         where = "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
         error = Error(f"code in a worker process raised {error!r}. Raise an error there.\n{where}")
@@ -144,7 +145,7 @@ def _failure(error: BaseException) -> bytes:
 def run_worker(
     connection: Connection, lifeline: Connection, forked: ForkInheritance | None = None
 ) -> None:
-    """A worker's whole life: it answers each task, until its parent kills it or dies."""
+    """Answers each task from the parent, until that kills this process or dies."""
     global worker_id
     gc.freeze()  # what a fork inherited is not ours to finalise
     _die_with_parent(lifeline)
@@ -158,11 +159,11 @@ def run_worker(
     sys.stdout, current_process().daemon = sys.stderr, False
     activity.report_to(activity.ActivityBoard(receive_descriptor(connection)))
     worker_id = connection.recv()
-    _keep_to_one_thread()
+    _limit_thread_pools()
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(connection, tasks), daemon=True).start()
     begun: deque[Callable[[], Any]] = deque()
-    server, sender = None, ThreadPoolExecutor(1)
+    handler, sender = None, ThreadPoolExecutor(1)
 
     def start() -> TaskHandler:
         with activity.ThreadActivity(None, ()) as starting:
@@ -170,25 +171,25 @@ def run_worker(
             return (forked.make if forked else pickle.loads(tasks.get()))()
 
     def begin(task: bytes) -> Callable[[], Any]:
-        """A failure waits for its task's turn."""
+        """Starts a task. A failure is raised only when that task's turn comes."""
         try:
-            assert server is not None
-            return server(pickle.loads(task))
+            assert handler is not None
+            return handler(pickle.loads(task))
         except BaseException as error:
             return functools.partial(_raise, error)
 
     while True:
         try:
-            server = server or start()
+            handler = handler or start()
             while not (begun and tasks.empty()):
                 begun.append(begin(tasks.get()))
             done = begun.popleft()()
             result, descriptors = done if isinstance(done, ResultWithFiles) else (done, [])
             message = pickle.dumps((False, result, len(descriptors)), pickle.HIGHEST_PROTOCOL)
         except BaseException as error:
-            message, descriptors = _failure(error), []
+            message, descriptors = _pickled_failure(error), []
         sending = sender.submit(_send, connection, message, descriptors)
-        if server is None:
+        if handler is None:
             sending.result()
             threading.Event().wait()  # for the parent to read why, and end us
 

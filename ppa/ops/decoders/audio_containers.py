@@ -1,7 +1,8 @@
-"""Finding all the audio in a file, whatever its header says of its length.
+"""Finds all the audio in a file, and any sign of loss, whatever its header says of its length.
 
-libsndfile believes the header, or guesses, and reports neither audio past that length nor a file
-that ends before it. So each container's framing is walked first, which decodes nothing.
+libsndfile reports neither audio past the stated length nor a file that ends before it. Nor does
+PyAV 18: it decoded 8 of 10 formats cut in half without an error, and only the first of two joined
+WAVs. So each container's framing is walked first, which decodes nothing.
 """
 
 import functools
@@ -25,7 +26,7 @@ _MP3_LOW_RATE_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 
 
 
 class AudioStream(NamedTuple):
-    """One recording, as a file of its own whose header hides none of it."""
+    """One recording in an audio file, as a file of its own whose header hides none of it."""
 
     data: bytes
     container: str | None = None
@@ -37,11 +38,11 @@ class AudioStream(NamedTuple):
 
 
 def audio_streams(data: bytes) -> Iterator[AudioStream]:
-    """A file has several where files were joined, as by `cat`."""
+    """The recordings in a file. There are several where files were joined, as by `cat`."""
     tagged, data = data.startswith(b"ID3"), data[_past_id3(data, 0) :]
     if data.startswith((b"RIFF", b"RIFX", b"RF64", b"FORM")):
         while data:
-            stream, data = _chunked(data)
+            stream, data = _wav_or_aiff(data)
             yield stream
     elif data.startswith(b"fLaC"):
         yield from _flac(data)
@@ -53,7 +54,7 @@ def audio_streams(data: bytes) -> Iterator[AudioStream]:
         yield AudioStream(data, fault=ENDS_EARLY if _stated_bytes(data) > len(data) else None)
 
 
-def _number(data: bytes, at: int, width: int, order: Literal["big", "little"] = "big") -> int:
+def _uint(data: bytes, at: int, width: int, order: Literal["big", "little"] = "big") -> int:
     return int.from_bytes(data[at : at + width], order)
 
 
@@ -66,10 +67,10 @@ def _past_id3(data: bytes, at: int) -> int:
 
 def _stated_bytes(data: bytes) -> int:
     """The size that an AU, Wave64 or uncompressed NIST SPHERE file should have."""
-    if data.startswith(b".snd") and _number(data, 8, 4) < _PLACEHOLDER:
-        return _number(data, 4, 4) + _number(data, 8, 4)
-    if data.startswith(b"riff") and _number(data, 16, 8, "little") < 2**62:
-        return _number(data, 16, 8, "little")
+    if data.startswith(b".snd") and _uint(data, 8, 4) < _PLACEHOLDER:
+        return _uint(data, 4, 4) + _uint(data, 8, 4)
+    if data.startswith(b"riff") and _uint(data, 16, 8, "little") < 2**62:
+        return _uint(data, 16, 8, "little")
     if data.startswith(b"NIST_1A") and b"shorten" not in data[:1024]:
         stated = dict(re.findall(rb"(\w+) -i (\d+)", data[:1024]))
         count, width = (int(stated.get(key, 0)) for key in (b"sample_count", b"sample_n_bytes"))
@@ -77,13 +78,13 @@ def _stated_bytes(data: bytes) -> int:
     return 0
 
 
-def _chunked(data: bytes) -> tuple[AudioStream, bytes]:
+def _wav_or_aiff(data: bytes) -> tuple[AudioStream, bytes]:
     """A WAV or AIFF file's stream, and any file that follows it."""
     order: Literal["big", "little"] = "little" if data[:4] in (b"RIFF", b"RF64") else "big"
     container, wanted = ("aiff", b"SSND") if data.startswith(b"FORM") else ("wav", b"data")
 
     def past(chunk: int) -> int:
-        return chunk + 8 + _number(data, chunk + 4, 4, order)
+        return chunk + 8 + _uint(data, chunk + 4, 4, order)
 
     def is_chunk(at: int) -> bool:
         named = data.startswith((b"LIST", b"id3 ", *_TAGS), at)
@@ -96,7 +97,7 @@ def _chunked(data: bytes) -> tuple[AudioStream, bytes]:
         return AudioStream(data, container), b""
     # RF64 keeps both sizes in a chunk of its own, in 64 bits.
     whole_at, size_at, width = (20, 28, 8) if data.startswith(b"RF64") else (4, at + 4, 4)
-    whole, size = (_number(data, place, width, order) for place in (whole_at, size_at))
+    whole, size = (_uint(data, place, width, order) for place in (whole_at, size_at))
     end = start + size
     if end > len(data):
         unknown = size >= (_PLACEHOLDER if width == 4 else 2**62)
@@ -105,61 +106,61 @@ def _chunked(data: bytes) -> tuple[AudioStream, bytes]:
             return AudioStream(data, container, fault=ENDS_EARLY), b""
     else:
         if following := _CHUNKED_START.search(data, end):
-            return _chunked(data[: following.start()])[0], data[following.start() :]
+            return _wav_or_aiff(data[: following.start()])[0], data[following.start() :]
         left = len(data) - end
         padding = left < 8 or (size > 0 and left < 4096 and data[end:].isascii())
         if padding or is_chunk(end) or is_chunk(end + size % 2):
             return AudioStream(data, container), b""
-    mended = bytearray(data)
+    repaired = bytearray(data)
     for place, length in (whole_at, len(data) - 8), (size_at, len(data) - start):
-        mended[place : place + width] = min(length, 256**width - 1).to_bytes(width, order)
-    return AudioStream(bytes(mended), container), b""
+        repaired[place : place + width] = min(length, 256**width - 1).to_bytes(width, order)
+    return AudioStream(bytes(repaired), container), b""
 
 
 def _flac(data: bytes) -> Iterator[AudioStream]:
-    """With each header's length set to "unknown", so that decoders go on to the last frame."""
+    """A FLAC file's streams, with their lengths set to unknown, so that decoders read all."""
     starts = [0, *(found.start() for found in _FLAC_START.finditer(data, 1))]
     for start, end in zip(starts, [*starts[1:], len(data)], strict=True):
-        rest, frames = divmod(_number(data, start + 21, 5), 2**36)
+        rest, frames = divmod(_uint(data, start + 21, 5), 2**36)
         parts = data[start : start + 21], (rest << 36).to_bytes(5, "big"), data[start + 26 : end]
         yield AudioStream(b"".join(parts), "flac", frames)
 
 
 def _ogg(data: bytes) -> Iterator[AudioStream]:
-    """A chained file starts each link with a page that is flagged as the first."""
+    """An Ogg file's streams. A chained file starts each with a page that is flagged as first."""
     start = at = 0
     starting, fault = True, None
     expected: dict[int, int] = {}
     """The next page's number, by the serial number of its stream."""
     while (page := data.find(b"OggS\0", at)) >= 0:
-        body = page + 27 + _number(data, page + 26, 1)
+        body = page + 27 + _uint(data, page + 26, 1)
         if (end := body + sum(data[page + 27 : body])) > len(data):
             break
         first = bool(data[page + 5] & 2)
         if first and not starting:
             yield AudioStream(data[start:at], "ogg", fault=fault)
             start, at, fault, expected = page, page, None, {}
-        serial, number = (_number(data, page + place, 4, "little") for place in (14, 18))
+        serial, number = (_uint(data, page + place, 4, "little") for place in (14, 18))
         # A recording of a broadcast jumps once, from its headers to where the listener came in.
         in_turn = page == at and number == expected.get(serial, number)
-        if not (in_turn and _has_its_checksum(data[page:end])):
+        if not (in_turn and _ogg_checksum_matches(data[page:end])):
             fault = fault or f"it is damaged near byte {at:,}"
-        if _number(data, page + 6, 8):
+        if _uint(data, page + 6, 8):
             expected[serial] = number + 1
         starting, at = first, end
     cut = at < len(data) and b"OggS".startswith(data[at : at + 4])
     yield AudioStream(data[start:at], "ogg", fault=ENDS_EARLY if cut else fault)
 
 
-def _has_its_checksum(page: bytes) -> bool:
-    """Ogg's CRC is zlib's with the bits in the other order, and no inversion at either end."""
+def _ogg_checksum_matches(page: bytes) -> bool:
+    """Checks a page's CRC, which is zlib's with mirrored bits and no inversion at either end."""
     blanked, ones = page[:22] + bytes(4) + page[26:], 0xFFFF_FFFF
     crc = zlib.crc32(blanked.translate(_MIRRORED_BITS), ones) ^ ones
     return crc.to_bytes(4, "big").translate(_MIRRORED_BITS) == page[22:26]
 
 
 class _Mp3Frame(NamedTuple):
-    """What the header of an MPEG Layer III frame says."""
+    """The fields of an MP3 frame's header."""
 
     size: int
     samples: int
@@ -186,7 +187,7 @@ def _mp3_frame(header: bytes) -> _Mp3Frame | None:
 
 
 def _next_mp3_frame(data: bytes, at: int) -> tuple[int, _Mp3Frame] | None:
-    """Other bytes may look like a header, so two more must follow it, or the file's end."""
+    """Finds a header that two more follow, or the file's end, since others may be chance."""
     for found in _MP3_SYNC.finditer(data, _past_id3(data, at)):
         place, first = found.start(), _mp3_frame(data[found.start() : found.start() + 4])
         for _ in range(3):
@@ -202,7 +203,7 @@ def _next_mp3_frame(data: bytes, at: int) -> tuple[int, _Mp3Frame] | None:
 
 
 def _mp3(data: bytes) -> Iterator[AudioStream]:
-    """Runs of frames. A Xing header that counts too few of them is left out."""
+    """An MP3 file's runs of frames. A Xing header that counts too few of them is left out."""
     opening = _mp3_frame(data[:4])
     upcoming = (0, opening) if opening else _next_mp3_frame(data, 0)
     while upcoming:
@@ -210,7 +211,7 @@ def _mp3(data: bytes) -> Iterator[AudioStream]:
         audio, tag = start, start + first.xing_at
         if _has_xing(data, start, first):
             audio += first.size
-            stated = _number(data, tag + 8, 4) if _number(data, tag + 4, 4) & 1 else None
+            stated = _uint(data, tag + 8, 4) if _uint(data, tag + 4, 4) & 1 else None
         at = audio
         while (frame := _mp3_frame(data[at : at + 4])) and at + frame.size <= len(data):
             if frame.layout != first.layout or _has_xing(data, at, frame):

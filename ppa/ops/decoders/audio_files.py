@@ -1,6 +1,5 @@
-"""Audio files to waveforms: by libsndfile, and by PyAV where that would refuse or stop short."""
+"""Decodes audio files: with libsndfile, and with PyAV where that would refuse or stop short."""
 
-import functools
 import io
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 Floats = NDArray[np.float32]
 Blocks = Iterator[tuple[int, Floats]]
-"""Each has its sample rate, and frames × channels."""
+"""Decoded pieces of a recording: each one's sample rate, and its frames × channels."""
 
 MAX_FRAMES = 2**30
 """Silence packs into next to nothing, and at a high rate `max_seconds` alone would allow 20 GB."""
@@ -32,7 +31,7 @@ class _LostAudioError(BadValueError):
 
 
 def decode_waveform(stage: "DecodeAudio", data: bytes) -> Floats:
-    """The channels' mean, at the stage's rate."""
+    """An audio file's waveform: the mean of its channels, resampled to the stage's rate."""
     waves, seconds, frames = [], 0.0, 0
     for stream in audio_streams(data):
         blocks, rate = [], stage.rate
@@ -63,13 +62,15 @@ def decode_waveform(stage: "DecodeAudio", data: bytes) -> Floats:
 
 
 def _blocks(stream: AudioStream, stage: "DecodeAudio") -> Blocks:
+    soundfile = import_extra("soundfile", "audio")
     try:
-        file = _sequential_file()(io.BytesIO(stream.data))
-    except import_extra("soundfile", "audio").LibsndfileError as error:
+        file = soundfile.SoundFile(io.BytesIO(stream.data))
+    except soundfile.LibsndfileError as error:
         if stream.container is None:
             raise BadValueError(f"it is not audio, or damaged ({error.error_string})") from None
         yield from _with_pyav(stream)  # FLAC of 12, 20 or 32 bits, for one
         return
+    file.seekable = lambda: False  # or it seeks after each read, which fails at an unknown length
     with file:
         stated = stream.frames or (file.frames if file.frames < _UNKNOWN_FRAMES else 0)
         if (seconds := stated / file.samplerate) > stage.max_seconds and not stream.fault:
@@ -82,17 +83,6 @@ def _blocks(stream: AudioStream, stage: "DecodeAudio") -> Blocks:
             yield from _with_pyav(stream)
         else:
             yield from _with_libsndfile(file, stated)
-
-
-@functools.cache
-def _sequential_file() -> Any:
-    class SequentialFile(import_extra("soundfile", "audio").SoundFile):  # type: ignore[misc]
-        """A `SoundFile` that does not seek after each read, which fails at an unknown length."""
-
-        def seekable(self) -> bool:
-            return False
-
-    return SequentialFile
 
 
 def _with_libsndfile(file: Any, stated: int) -> Blocks:
@@ -114,7 +104,7 @@ def _with_libsndfile(file: Any, stated: int) -> Blocks:
 
 
 def _with_pyav(stream: AudioStream) -> Blocks:
-    """The container is named, since some of those that FFmpeg would detect open files or URLs."""
+    """Decodes with the container named, since some that FFmpeg would detect open files or URLs."""
     av, rates = import_extra("av", "audio"), set()
     try:
         with av.open(io.BytesIO(stream.data), format=stream.container) as container:

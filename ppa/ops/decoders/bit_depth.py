@@ -1,4 +1,4 @@
-"""Grey images of 16 or 32 bits, or of floats, to 8-bit pixels.
+"""Scales grey images of 16 or 32 bits, or of floats, to 8-bit pixels.
 
 Pillow clips their values to 0-255, which is right for those that lie there, and turns other
 pictures white or black.
@@ -71,7 +71,7 @@ def _implied_range(
 
 
 def _refuse_two_scales(stage: "DecodeImage", high: float, is_32_bits: bool) -> None:
-    """Among 16-bit pictures, one that stays under 256 is dark, and not an 8-bit picture."""
+    """Raises if images under and over 256 are mixed: the former may be dark, or 8-bit."""
     if id(stage) not in _first_seen:
         weakref.finalize(stage, _first_seen.pop, id(stage), None)
     first = _first_seen.setdefault(id(stage), {}).setdefault(is_32_bits, high)

@@ -1,4 +1,4 @@
-"""Image files to RGB pixels."""
+"""Decodes image files to RGB pixels, with simplejpeg or Pillow."""
 
 import contextlib
 import io
@@ -23,7 +23,7 @@ _PNG_SIGNATURE, _PNG_METADATA = b"\x89PNG\r\n\x1a\n", (b"iCCP", b"iTXt", b"tEXt"
 
 
 def to_rgb(image: Image.Image) -> Pixels:
-    """As `image.convert("RGB")` gives them."""
+    """The pixels that `image.convert("RGB")` gives, as an array."""
     image.load()
     image.info.pop("transparency", None)  # alpha is dropped anyway; this spares a warning
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
@@ -56,7 +56,7 @@ def decode_image(
 
 
 def exif_orientation(data: EncodedBytes, max_pixels: int | None = None) -> int:
-    """The EXIF tag, from 1 for upright to 8."""
+    """The file's EXIF orientation, from 1 for upright to 8."""
 
     def tag_of(image: Image.Image) -> int:
         tag = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -75,7 +75,7 @@ def apply_orientation(pixels: Pixels, tag: int) -> Pixels:
 
 
 def _limit(max_pixels: int | None) -> int | None:
-    """By default Pillow's, which refuses an image at twice the size at which it warns."""
+    """The pixel limit. Pillow's, the default, is twice the size at which it warns."""
     pillows = Image.MAX_IMAGE_PIXELS
     return max_pixels or (None if pillows is None else int(2 * pillows))
 

@@ -1,4 +1,4 @@
-"""Decoding a JPEG only as far down as it is needed.
+"""Decodes only the top rows of a JPEG, for a crop that needs no more.
 
 Its rows are coded in order, so those below a crop can be left out, but not those above it.
 """
@@ -18,26 +18,25 @@ _CONTEXT_ROWS = 8
 
 
 class JpegHeader(NamedTuple):
+    """A JPEG's size, and the offset in the file at which it states its height."""
+
     height: int
     width: int
     height_at: int
-    """Where the file states its height."""
 
 
 def read_jpeg_header(data: EncodedBytes) -> JpegHeader | None:
-    """None for all but a whole JPEG in colour or grey, in one scan without restart markers."""
+    """The header of a whole colour or grey JPEG in one scan without restart markers, else None."""
     if data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
         return None
-    at, frame, components = 2, None, 0
+    at, header, components = 2, None, 0
     while at + 10 < len(data) and data[at] == 0xFF:
         marker, length = data[at + 1], _word(data, at + 2)
         if marker in _SEQUENTIAL_FRAMES and data[at + 4] == 8 and data[at + 9] in (1, 3):
-            frame, components = (
-                JpegHeader(_word(data, at + 5), _word(data, at + 7), at + 5),
-                data[at + 9],
-            )
+            header = JpegHeader(_word(data, at + 5), _word(data, at + 7), at + 5)
+            components = data[at + 9]
         elif marker == _START_OF_SCAN:
-            return frame if frame and min(frame) and data[at + 4] == components else None
+            return header if header and min(header) and data[at + 4] == components else None
         elif marker not in _TABLES_AND_NOTES and (marker != _RESTARTS or _word(data, at + 4)):
             return None
         at += 2 + length
@@ -49,11 +48,11 @@ def _word(data: EncodedBytes, at: int) -> int:
 
 
 def decode_top_rows(
-    data: EncodedBytes, frame: JpegHeader, rows: int, out: NDArray[np.uint8]
+    data: EncodedBytes, header: JpegHeader, rows: int, out: NDArray[np.uint8]
 ) -> bool:
     """Write at least the first `rows` to `out`, which could hold them all. False if it failed."""
-    shorter, wanted = bytearray(data), min(rows + _CONTEXT_ROWS, frame.height)
-    shorter[frame.height_at : frame.height_at + 2] = wanted.to_bytes(2, "big")
+    shorter, wanted = bytearray(data), min(rows + _CONTEXT_ROWS, header.height)
+    shorter[header.height_at : header.height_at + 2] = wanted.to_bytes(2, "big")
     try:
         simplejpeg.decode_jpeg(shorter, buffer=out)
     except ValueError as error:

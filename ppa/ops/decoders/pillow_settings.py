@@ -67,7 +67,7 @@ class PillowSettings:
 
 
 class WithPillowSettings(Generic[R]):
-    """A function to be pickled, which first applies the settings of the process that wrapped it."""
+    """Wraps a function for another process, where it first applies this one's Pillow settings."""
 
     def __init__(self, function: Callable[..., R]) -> None:
         self._settings, self._function = PillowSettings(), function

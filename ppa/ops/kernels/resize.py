@@ -34,7 +34,7 @@ _TURNED = 2 * BAND
 
 @subroutine
 def tap_count(before: int, after: int) -> int:
-    """The same for all outputs, padded with zeros, which keeps the loops' branches predictable."""
+    """How many inputs each output blends. One count for all keeps the branches predictable."""
     return min(int(np.ceil(2 * max(before / after, 1.0))), before)
 
 
@@ -61,13 +61,13 @@ def fill_taps(before: int, after: int, index: int, taps: Taps) -> None:
 
 @subroutine
 def _line_bytes(length: int) -> int:
-    """For a row of 16-bit values, with room for the vectors that run past its end."""
+    """The bytes for a row of 16-bit values, with room for the vectors that run past its end."""
     return 64 * (length // 32 + 3)
 
 
 @subroutine
 def work_bytes(source_row: int, output_row: int) -> int:
-    """What `resize_band` needs, for rows of these many bytes."""
+    """The scratch memory that `resize_band` needs, for rows of these many bytes."""
     return 2 * BAND * (_line_bytes(source_row) + _line_bytes(output_row))
 
 
@@ -95,7 +95,7 @@ def _blend_rows(line: int, source: int, stride: int, length: int, taps: Taps, co
 
 @subroutine
 def _blend_columns(blended: int, turned: int, channels: int, across: Taps, count: int) -> None:
-    """Three channels at a time. With only one, the next pixel overwrites the other two."""
+    """The horizontal pass, on three channels. With one, the next pixel overwrites the others."""
     pixel = channels * _TURNED
     for column in range(len(across)):
         at = turned + (across[column, 0] - across[0, 0]) * pixel
@@ -114,9 +114,14 @@ def _blend_columns(blended: int, turned: int, channels: int, across: Taps, count
 
 @subroutine
 def resize_band(
-    source: int, stride: int, channels: int, down: Taps, across: Taps, counts: tuple[int, int],
+    source: int,
+    stride: int,
+    channels: int,
+    down: Taps,
+    across: Taps,
+    counts: tuple[int, int],
     work: int,
-) -> tuple[int, int]:  # fmt: skip
+) -> tuple[int, int]:
     """Make a row for each of `down`. Returns where in `work` they lie, and how far apart."""
     length = (across[-1, 0] + counts[1] - across[0, 0]) * channels
     made = len(across) * channels

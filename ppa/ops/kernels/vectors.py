@@ -1,4 +1,4 @@
-"""Vectors and raw memory for kernels. LLVM fits them to the registers that the CPU has.
+"""SIMD vectors and raw memory access for numba kernels. LLVM fits them to the CPU's registers.
 
 Addresses are integers. The kind of a vector's lanes, and their number, must be constants.
 """
@@ -19,6 +19,8 @@ _ADDRESS = types.int64
 
 
 class _Vector(types.Type):  # type: ignore[misc]
+    """The numba type of a SIMD vector: a number of lanes of one kind."""
+
     def __init__(self, kind: str, lanes: int) -> None:
         self.kind, self.lanes = kind, lanes
         super().__init__(f"{kind}x{lanes}")
@@ -30,12 +32,14 @@ class _Vector(types.Type):  # type: ignore[misc]
 
 @extending.register_model(_Vector)
 class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+    """Tells numba to represent a `_Vector` as an LLVM vector."""
+
     def __init__(self, manager: Any, vector: _Vector) -> None:
         super().__init__(manager, vector, vector.llvm)
 
 
 def _intrinsic(define: Callable[..., Any]) -> Any:
-    """`define` takes the arguments' types, and returns the signature and `_emitting(...)`."""
+    """Declares an intrinsic by a function from its arguments' types to signature and emitter."""
     return extending.intrinsic(prefer_literal=True)(define)
 
 
@@ -48,8 +52,8 @@ def _load(builder: Any, address: Any, vector: Any, offset: int = 0) -> Any:
     return builder.load(builder.inttoptr(at, vector.as_pointer()), align=1)
 
 
-def _store(builder: Any, address: Any, value: Any, align: int = 1) -> Any:
-    return builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=align)
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
@@ -88,10 +92,7 @@ def load(_: Any, address: Any, kind: Any, lanes: Any) -> Any:
 
 @_intrinsic
 def store(_: Any, address: Any, vector: Any) -> Any:
-    def emit(builder: Any, address: Any, value: Any) -> None:
-        _store(builder, address, value)
-
-    return types.void(_ADDRESS, vector), _emitting(emit)
+    return types.void(_ADDRESS, vector), _emitting(_store)
 
 
 @_intrinsic
@@ -99,7 +100,8 @@ def store_nontemporal(_: Any, address: Any, vector: Any) -> Any:
     """Store past the caches, at a multiple of eight lanes. Call `fence` afterwards."""
 
     def emit(builder: Any, address: Any, value: Any) -> None:
-        written = _store(builder, address, value, align=int(vector.kind[1:]))
+        pointer = builder.inttoptr(address, value.type.as_pointer())
+        written = builder.store(value, pointer, align=int(vector.kind[1:]))
         written.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
     return types.void(_ADDRESS, vector), _emitting(emit)

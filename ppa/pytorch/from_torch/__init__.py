@@ -1,1 +1,6 @@
-"""Making a pipeline of a torch dataset."""
+"""`from_torch`: converts a torch dataset or DataLoader to a pipeline that gives the same items.
+
+`convert.py` is the entry. In a worker (`isolation.py`), `search.py` reads a few items (`probe.py`)
+and tries ways to split the dataset into a source and stages (`layout.py`), until one gives what the
+dataset gives (`comparison.py`). `libraries/` has what is known about each library's classes.
+"""

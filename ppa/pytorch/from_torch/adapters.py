@@ -1,6 +1,8 @@
-"""The callables that stand between ppa's fields and a dataset or transform that runs as it is."""
+"""Callables that adapt a user's transform to the fields of a pipeline.
 
-import io
+Stores' fingerprints hold their names and their fields' names, so those must not change.
+"""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +14,14 @@ from PIL import Image
 from ppa.pytorch.item_structure import ItemPath, map_leaves, value_at
 
 
-def open_rgb(data: bytes) -> Image.Image:
-    """As `ImageFolder` decodes."""
-    return Image.open(io.BytesIO(data)).convert("RGB")
-
-
 def unchanged(*values: Any, **named: Any) -> Any:
-    """Takes a dataset's transform's place."""
+    """The identity transform, for any number of positional or keyword arguments."""
     return named or (values[0] if len(values) == 1 else values)
 
 
 @dataclass(frozen=True)
 class Nested:
-    """Calls a transform that takes containers, such as a dict of an image and its landmarks."""
+    """Wraps a transform that takes containers, such as a dict, so that it takes their values."""
 
     transform: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -39,20 +36,8 @@ class Nested:
 
 
 @dataclass(frozen=True)
-class Keyworded:
-    """Calls a transform as albumentations wants it: with names, for a dict."""
-
-    transform: Callable[..., Any]
-    names: tuple[str, ...]
-
-    def __call__(self, *values: Any) -> Any:
-        result = self.transform(**dict(zip(self.names, values, strict=True)))
-        return unchanged(*(result[name] for name in self.names))
-
-
-@dataclass(frozen=True)
 class Restoring:
-    """Gives a transform the type that it would have got, where an op of ppa's ran before it."""
+    """Wraps a transform that follows an op of ppa's, giving it back its PIL image or tensor."""
 
     transform: Callable[[Any], Any]
     kind: type

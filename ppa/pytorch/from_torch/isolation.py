@@ -1,7 +1,7 @@
-"""Reading a dataset's items in a worker, and finding which kind of worker it can be read in.
+"""Runs the layout search in a worker, and finds which kind of worker can read the dataset.
 
-Reading an item can open files and start threads, which a worker that is forked later would share
-or wait for in vain. So the user's process reads none, unless a forked worker has failed to.
+Reading an item can open files and start threads, which a worker that is forked later would share or
+wait for in vain. So the user's process reads none, unless a forked worker has failed to.
 """
 
 import contextlib
@@ -12,17 +12,20 @@ import os
 import stat
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ppa.engine.workers.inline_pool import INLINE
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.pipeline.dependency_scan import DependencyScan
-from ppa.pytorch.from_torch.layout import DatasetLayout, dataset_parts, merge_parts
+from ppa.pytorch.from_torch.layout import DatasetLayout
+from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
 from ppa.pytorch.from_torch.probe import DatasetProbe
 from ppa.pytorch.from_torch.search import FromTorchOptions, LayoutSearch
 
+R = TypeVar("R")
+
 ITEM_TIMEOUT_S = 10
-"""For an item in a forked worker, until it is known how long one takes."""
+"""How long an item may take in a forked worker, until it is known how long one takes."""
 
 
 def _connections() -> dict[int, int]:
@@ -36,55 +39,46 @@ def _connections() -> dict[int, int]:
     return found
 
 
-def _disconnect(parents: dict[int, int]) -> None:
-    """Make any use of the parent's connections fail. Workers sharing one would swap answers."""
-    unusable = os.open("/", os.O_RDONLY)
-    for descriptor, _ in _connections().items() & parents.items():
-        os.dup2(unusable, descriptor)
+def _run_disconnected(function: Callable[[], R], start_method: str | None = None) -> R:
+    """Runs it in a worker where our connections fail. Workers sharing one would swap answers."""
+    parents = _connections()
+
+    def run() -> R:
+        unusable = os.open("/", os.O_RDONLY)
+        for descriptor, _ in _connections().items() & parents.items():
+            os.dup2(unusable, descriptor)
+        return function()
+
+    return run_in_subprocess(run, start_method)
 
 
-def _search(
-    dataset: Any,
-    choices: FromTorchOptions,
-    worker_init: Callable[[], None] | None,
-    parents: dict[int, int],
-) -> DatasetLayout:
-    _disconnect(parents)
-    if worker_init:
+def _search(dataset: Any, options: FromTorchOptions) -> DatasetLayout:
+    if options.worker_init:
         before = DependencyScan(dataset).digests
-        worker_init()
-        if (
-            DependencyScan(dataset).digests != before
-        ):  # a split reads a copy, which would not be changed
-            choices = replace(choices, split=False)
-    return LayoutSearch(dataset, choices, ITEM_TIMEOUT_S).best()
+        options.worker_init()
+        if DependencyScan(dataset).digests != before:  # a split would read an unchanged copy
+            options = replace(options, split=False)
+    return LayoutSearch(dataset, options, ITEM_TIMEOUT_S).best()
 
 
-def _read(
-    dataset: Any, worker_init: Callable[[], None] | None, parents: dict[int, int], patience_s: int
-) -> None:
-    _disconnect(parents)
+def _read_items(dataset: Any, worker_init: Callable[[], None] | None, timeout_s: int) -> None:
     if worker_init:
         worker_init()
-    for piece in merge_parts(dataset_parts(dataset)):
-        DatasetProbe(*piece, count=2, patience_s=patience_s)
+    for part in merge_parts(dataset_parts(dataset)):
+        DatasetProbe(*part, count=2, timeout_s=timeout_s)
 
 
-def find_layout(
-    dataset: Any, choices: FromTorchOptions, worker_init: Callable[[], None] | None
-) -> DatasetLayout:
-    """The dataset's layout, with the start method that its workers need."""
+def find_layout(dataset: Any, options: FromTorchOptions) -> DatasetLayout:
+    """The dataset's best layout, with the start method that its workers need."""
     if multiprocessing.current_process().daemon:  # a DataLoader's worker, which can't fork
-        return LayoutSearch(dataset, choices).best()
+        return LayoutSearch(dataset, options).best()
     with contextlib.suppress(Exception):  # a fault of the dataset's own is raised again below
-        return run_in_subprocess(
-            functools.partial(_search, dataset, choices, worker_init, _connections())
-        )
-    search = LayoutSearch(dataset, choices)
-    layout, patience_s = search.best(), 2 + math.ceil(10 * search.slowest_s)
-    for method, patience in ((None, patience_s), ("spawn", patience_s + ITEM_TIMEOUT_S)):
-        read = functools.partial(_read, dataset, worker_init, _connections(), patience)
+        return _run_disconnected(functools.partial(_search, dataset, options))
+    search = LayoutSearch(dataset, options)
+    layout, enough_s = search.best(), 2 + math.ceil(10 * search.slowest_s)
+    for method, timeout_s in ((None, enough_s), ("spawn", enough_s + ITEM_TIMEOUT_S)):
+        read = functools.partial(_read_items, dataset, options.worker_init, timeout_s)
         with contextlib.suppress(Exception):
-            run_in_subprocess(read, method)
+            _run_disconnected(read, method)
             return replace(layout, start_method=layout.start_method or method)
     return replace(layout, start_method=INLINE)

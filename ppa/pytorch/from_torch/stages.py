@@ -1,4 +1,4 @@
-"""A chain of transforms as stages: ops of ours where they match, and the originals elsewhere."""
+"""Turns a dataset's transforms into stages: ppa's ops where they match, else the originals."""
 
 import copy
 import re
@@ -14,11 +14,11 @@ from ppa.pipeline.definitions import Stage
 from ppa.pipeline.python import Python
 from ppa.pipeline.strategy import NONE, ORIGINAL, PACKED, SOURCE
 from ppa.pipeline.user_code import callable_name
-from ppa.pytorch.from_torch.adapters import Keyworded, Nested, Restoring, unchanged
+from ppa.pytorch.from_torch.adapters import Nested, Restoring, unchanged
+from ppa.pytorch.from_torch.difference import comparable_type
+from ppa.pytorch.from_torch.libraries import torchvision
+from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
 from ppa.pytorch.from_torch.probe import temporary_seed
-from ppa.pytorch.from_torch.swaps import swap_for, torchvision_name
-
-_RUNS_OTHERS = ("Lambda", "RandomApply", "RandomChoice", "RandomOrder")
 
 
 def transform_name(transform: Any) -> str:
@@ -27,12 +27,13 @@ def transform_name(transform: Any) -> str:
     return callable_name(transform)
 
 
-def _promise(value: Any) -> str | None:
+def _pixel_mode(value: Any) -> str | None:
+    """A PIL image's mode, as a `python` stage's option `returns` spells it."""
     return {"RGB": "rgb", "L": "grey"}.get(value.mode) if isinstance(value, Image.Image) else None
 
 
 def intermediate_values(transforms: Sequence[Any], image: Any) -> list[Any]:
-    """What each transform gets, and what the last returns."""
+    """Runs the transforms on `image`. Returns each one's input, and then the last one's result."""
     values = [image]
     with temporary_seed(RandomGenerators(transforms)):
         for transform in transforms:
@@ -41,18 +42,17 @@ def intermediate_values(transforms: Sequence[Any], image: Any) -> list[Any]:
 
 
 def tiny_example(value: Any) -> Any:
-    """A tiny value that has all by which swaps are chosen: the type, mode, dtype and axes."""
+    """A one-pixel value of the same type, mode, dtype and axes, which are what decide a swap."""
     if isinstance(value, Image.Image):
         return Image.new(value.mode, (1, 1))
     if isinstance(value, torch.Tensor):
-        return torch.zeros([1] * value.ndim, dtype=value.dtype, device="cpu").as_subclass(
-            type(value)
-        )
+        zeros = torch.zeros([1] * value.ndim, dtype=value.dtype, device="cpu")
+        return zeros.as_subclass(type(value))
     return None
 
 
 class StageListBuilder:
-    """The stages that a dataset's transforms become."""
+    """Collects the stages that a dataset's transforms become, and gives them unique names."""
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []
@@ -65,43 +65,44 @@ class StageListBuilder:
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stage.name).lower()
         taken = {NONE, PACKED, ORIGINAL, SOURCE, *(other.name for other in self.stages)}
         names = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 2)))
-        self.stages.append(
-            stage.model_copy(update={"name": next(n for n in names if n not in taken)})
-        )
+        unique = next(it for it in names if it not in taken)
+        self.stages.append(stage.model_copy(update={"name": unique}))
 
-    def add_as_they_are(self, transforms: Sequence[Any], fields: Sequence[str]) -> None:
+    def add_originals(self, transforms: Sequence[Any], fields: Sequence[str]) -> None:
         given: dict[str, Any] = {"fields": fields} if len(fields) > 1 else {"field": fields[0]}
         for transform in transforms:
             self.add(Python(transform, name=transform_name(transform), **given))
 
     def add_swapping(self, transforms: Sequence[Any], values: Sequence[Any], decoded: bool) -> None:
-        """`values` are like `results_of`. `decoded` says that our decoder made every sample RGB."""
-        ours = sure_of_mode = decoded
-        place = 0
-        while place < len(transforms):
-            op, count = swap_for(transforms[place:], values[place])
-            if count and not ours and _promise(values[place]):
-                ours = sure_of_mode or _all_swap(transforms[place:], values[place:])
-                if ours:
-                    self._promise(_promise(values[place]))
-            if count and ours:
-                self.swapped += map(transform_name, transforms[place : place + count])
-                for stage in filter(None, [op]):
-                    self.add(stage)
-                    self.swaps.append((stage, place, place + count))
-            else:
-                transform, count = transforms[place], 1
-                call = Restoring(transform, _kind(values[place])) if ours else transform
-                self.add(Python(call, name=transform_name(transform)))
-                ours, sure_of_mode = (
-                    False,
-                    sure_of_mode and torchvision_name(transform) not in ("", *_RUNS_OTHERS),
-                )
-            place += count
-        if ours and not getattr(getattr(values[-1], "dtype", None), "is_floating_point", False):
-            self.add(Python(Restoring(unchanged, _kind(values[-1])), name="original_type"))
+        """Adds ppa's ops where they match the transforms, and the originals elsewhere.
 
-    def _promise(self, returns: str | None) -> None:
+        `values` are like `intermediate_values`. With `decoded`, ppa made every sample an RGB array.
+        """
+        is_array = has_one_mode = decoded
+        at = 0
+        while at < len(transforms):
+            op, count = torchvision.swap_for(transforms[at:], values[at])
+            if count and not is_array and (mode := _pixel_mode(values[at])):
+                is_array = has_one_mode or _all_swap(transforms[at:], values[at:])
+                if is_array:
+                    self._declare_returns(mode)
+            if count and is_array:
+                self.swapped += map(transform_name, transforms[at : at + count])
+                if op is not None:
+                    self.add(op)
+                    self.swaps.append((op, at, at + count))
+            else:
+                transform, count = transforms[at], 1
+                call = Restoring(transform, comparable_type(values[at])) if is_array else transform
+                self.add(Python(call, name=transform_name(transform)))
+                is_array = False
+                has_one_mode &= torchvision.has_fixed_output_mode(transform)
+            at += count
+        if is_array and not getattr(getattr(values[-1], "dtype", None), "is_floating_point", False):
+            restore = Restoring(unchanged, comparable_type(values[-1]))
+            self.add(Python(restore, name="original_type"))
+
+    def _declare_returns(self, returns: str) -> None:
         if self.stages:
             self.stages[-1] = self.stages[-1].model_copy(update={"returns": returns})
         else:
@@ -109,9 +110,9 @@ class StageListBuilder:
 
 
 def reads_exif(transforms: Sequence[Any], example: Any) -> bool:
-    """As `ImageOps.exif_transpose` does. Our decoder's pixels would reach it without their tags."""
+    """Whether the transforms use the EXIF orientation, which ppa's decoder would not pass on."""
 
-    def pictures(orientation: int) -> list[bytes]:
+    def outputs(orientation: int) -> list[bytes]:
         value, seen = example.copy(), list[bytes]()
         (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
         value.info = {"exif": exif.tobytes()}
@@ -122,19 +123,15 @@ def reads_exif(transforms: Sequence[Any], example: Any) -> bool:
                 seen.append(value.tobytes())
         return seen
 
-    return pictures(1) != pictures(6)
-
-
-def _kind(value: Any) -> type:
-    return Image.Image if isinstance(value, Image.Image) else type(value)
+    return outputs(1) != outputs(6)
 
 
 def _all_swap(transforms: Sequence[Any], values: Sequence[Any]) -> bool:
-    """Then nothing evens out the images' modes, so they must be alike to make a batch."""
-    place = 0
-    while place < len(transforms):
-        _, count = swap_for(transforms[place:], values[place])
-        if not count or torchvision_name(transforms[place]) == "Grayscale":
+    """Whether all swap and none evens out the images' modes, which must then be alike to batch."""
+    at = 0
+    while at < len(transforms):
+        _, count = torchvision.swap_for(transforms[at:], values[at])
+        if not count or torchvision.class_name(transforms[at]) == "Grayscale":
             return False
-        place += count
+        at += count
     return True

@@ -1,3 +1,5 @@
+"""Worker processes: their ids, the files that they inherit, and how they end."""
+
 import contextlib
 import os
 import sys
@@ -8,11 +10,13 @@ import time
 import pytest
 
 import ppa
+from ppa.engine.workers import worker_main
 from ppa.engine.workers.process_pool import (
     ProcessPool,
     WorkerDiedError,
     WorkerTimeoutError,
     run_in_subprocess,
+    start_workers,
 )
 
 RECORDS = b"".join(number.to_bytes(4) for number in range(5000))
@@ -64,7 +68,7 @@ def test_workers_and_their_parent_do_not_overwrite_each_other_in_a_log(tmp_path,
     assert (tmp_path / "log").read_text().split() == ["first", "0", "1", "2", "3", "last"]
 
 
-def test_a_function_run_apart_is_given_up_at_its_timeout():
+def test_a_function_in_a_subprocess_is_given_up_at_its_timeout():
     with pytest.raises(WorkerTimeoutError, match=r"no answer in 0\.1 s"):
         run_in_subprocess(threading.Event().wait, timeout_s=0.1)
     assert run_in_subprocess(os.getpid, timeout_s=60) != os.getpid()
@@ -79,3 +83,25 @@ def test_a_worker_that_exits_raises_although_a_thread_lives_on():
         run_in_subprocess(lambda: leave(sys.exit), timeout_s=60)
     with pytest.raises(WorkerDiedError, match="exited with 3"):
         run_in_subprocess(lambda: leave(os._exit), timeout_s=60)
+
+
+def answers(method, count):
+    def make():
+        known_at_the_start = worker_main.worker_id
+        return lambda _: lambda: (known_at_the_start, os.getpid())
+
+    with contextlib.closing(start_workers(count, make, method)) as workers:
+        return list(workers.map(range(count), ahead=count))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_worker_knows_its_id_before_its_first_task(method):
+    ids, pids = zip(*answers(method, 2), strict=True)
+    assert ids == ((0, 2), (1, 2))
+    assert len({*pids, os.getpid()}) == 3
+    assert worker_main.worker_id is None
+
+
+def test_inline_workers_run_in_the_callers_process_and_have_no_id():
+    assert answers("inline", 2) == [(None, os.getpid())] * 2
+    assert run_in_subprocess(os.getpid, "inline") == os.getpid()

@@ -69,7 +69,7 @@ def interrupted(*command):
         while not os.path.exists("hit"):
             assert child.poll() is None, child.stderr.read()
             time.sleep(0.1)
-        time.sleep(3)  # a stage is named once it has run for a second
+        time.sleep(2)  # a stage is named once it has run for a second
         descendants = psutil.Process(child.pid).children(recursive=True)
         os.killpg(child.pid, signal.SIGINT)
         said = child.communicate(timeout=60)[1]
@@ -86,7 +86,7 @@ def interrupted(*command):
 def test_a_command_that_tries_a_pipeline_gives_up_on_a_stuck_stage(command, how, monkeypatch):
     write_spec(how)
     Path("armed").touch()
-    monkeypatch.setenv(watchdog.TIMEOUT_VARIABLE, "3")
+    monkeypatch.setenv(watchdog.TIMEOUT_VARIABLE, "2")
     done = run_ppa(command, "spec.yaml")
     assert done.returncode == 1
     assert_named(done.stderr)
@@ -153,12 +153,12 @@ def test_compiling_does_not_count_as_being_stuck(monkeypatch):
 
     @numba.extending.overload(slow_to_compile)
     def _():
-        time.sleep(4)
+        time.sleep(2.5)
         return lambda: 1
 
     kernel = numba.njit(lambda: slow_to_compile())
     pipeline = ppa.Pipeline(source=write_files(), stages=[lambda data: kernel()])
-    monkeypatch.setenv(watchdog.TIMEOUT_VARIABLE, "2")
+    monkeypatch.setenv(watchdog.TIMEOUT_VARIABLE, "1.5")
     with ppa.Loader(pipeline, workers=1) as loader:
         assert [value.sum() for batch in loader for value in batch.values()] == [12]
 

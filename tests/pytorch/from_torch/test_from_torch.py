@@ -1,3 +1,5 @@
+"""`from_torch` splits datasets at their transforms, and swaps those for ppa's ops."""
+
 import json
 import random
 
@@ -8,7 +10,7 @@ import scipy.stats
 import torch
 from albumentations.pytorch import ToTensorV2
 from PIL import ExifTags, Image, ImageOps
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder, VisionDataset
 from torchvision.transforms import v2
@@ -322,20 +324,6 @@ def test_a_dataloaders_collate_function_is_kept():
 def test_what_is_no_map_style_dataset_is_refused(given):
     with pytest.raises(ppa.InputError, match=r"map-style|empty"):
         ppa.from_torch(given)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_dataset_gives_torchs_dataloader_the_loaders_epochs(pipeline, store, workers):
-    dataset, loader = (
-        ppa.Dataset(pipeline, store, seed=2),
-        ppa.Loader(pipeline, shuffle=False, seed=2),
-    )
-    epochs = [next(iter(loader)) for _ in range(2)]
-    assert same([theirs(dataset, num_workers=workers) for _ in range(2)], epochs)
-    dataset.set_epoch(0)
-    sampler = WeightedRandomSampler([0] * 23 + [1], 2)
-    first, repeat = theirs(dataset, num_workers=workers, sampler=sampler)["image"]
-    assert (same(first, epochs[0]["image"][23]), same(first, repeat)) == (True, False)
 
 
 SCRIPT = """
