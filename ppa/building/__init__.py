@@ -1,1 +1,1 @@
-"""Making stores, and keeping them whole."""
+"""Building stores, and keeping them true to their sources. Start at `build.py`."""

@@ -1,56 +1,74 @@
-"""A build from start to end: settle the strategy, publish the store, and see how it did."""
+"""`ppa build` from start to end: choose the strategy, list the source, and update the store."""
 
 import contextlib
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ppa import flags, machine
 from ppa.advice.advice import advise, candidate_search
 from ppa.advice.candidate import Candidate
 from ppa.advice.query import AdviceQuery
 from ppa.building.staleness import refresh_code_fingerprints
-from ppa.building.update import StoreUpdate
+from ppa.building.update import BuildOptions, StoreUpdate
 from ppa.errors import Error, InputError, StoreError
+from ppa.flags import Quantity, StrPath, parse_optional
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import splits_of
 from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy, parse_shares
-from ppa.profiling.store_timing import BuildOutcome, BuiltStore, measure_loading_rate
 from ppa.progress import Progress
 from ppa.results.database import LOCK_TIMEOUT_S, database_path
 from ppa.results.run import Run, find_run
 from ppa.sources.dispatch import list_source
-from ppa.storage.locations import Location, Url
+from ppa.storage.locations import Location, storage_path
 from ppa.store.manifest import Manifest
+from ppa.store.store import Store
 from ppa.units import parse_size
 
 
 @dataclass(frozen=True)
+class BuildOutcome:
+    """What a build did and how long it took, beside what the pipeline's profile predicted."""
+
+    built: int
+    """How many source samples went through the stages. The rest were there already."""
+    build_s: float
+    predicted: Candidate | None
+    batch_size: int | None
+    """That of the profile."""
+    samples_per_s: float | None = None
+    """Loading, timed briefly, with the page cache as the build left it."""
+
+
+class BuiltStore(Store):
+    """A store with the `outcome` of the build that has just made it."""
+
+    outcome: BuildOutcome
+
+
+@dataclass(frozen=True)
 class StrategyRequest:
-    """What `build` is told of the strategy."""
+    """The arguments of `ppa.build` that choose the store's strategy, as the user gave them."""
 
     strategy: Candidate | Strategy | None
     split: str | Mapping[str, float] | None
     codec: str | None
-    shard_size: flags.Quantity | None
+    shard_size: Quantity | None
     shuffle: str | None
     rewrites: str | None
+    db: StrPath | None
+    """The results file, whose latest profile of the pipeline advises if nothing else is given."""
 
-    def settled(self, pipeline: Pipeline, advised: Strategy | None, folder: Location) -> Strategy:
+    def resolve(self, pipeline: Pipeline, advised: Strategy | None, folder: Location) -> Strategy:
+        """The strategy to build. A store in `folder` keeps its way of being read."""
         chosen = getattr(self.strategy, "strategy", self.strategy) or advised
         if self.strategy is not None and self.split is not None:
             raise InputError("give build a strategy or a split, not both.")
         if self.rewrites and self.split is None:
             raise InputError("a rewrite belongs to a split. Give --split too.")
         if self.split is not None:
-            chosen = Strategy(
-                parse_shares(self.split, [split.name for split in splits_of(pipeline)]),
-                rewrites=self.rewrites or "",
-            )
-            with contextlib.suppress(
-                StoreError
-            ):  # a store that is there keeps its way of being read
+            shares = parse_shares(self.split, [split.name for split in splits_of(pipeline)])
+            chosen = Strategy(shares, rewrites=self.rewrites or "")
+            with contextlib.suppress(StoreError):
                 if (old := Manifest.read(folder).chosen_strategy()).shares == chosen.shares:
                     chosen = replace(
                         chosen, shuffle=old.shuffle, workers=old.workers, executor=old.executor
@@ -59,15 +77,14 @@ class StrategyRequest:
             raise InputError(f"strategy takes a candidate such as advice.best, not {chosen!r:.80}.")
         if chosen.split == ORIGINAL:  # the nearest that a store comes to it
             chosen = Strategy.at(NONE)
-        size = (
-            flags.parse_optional("--shard-size", parse_size, self.shard_size) or chosen.shard_bytes
-        )
+        size = parse_optional("--shard-size", parse_size, self.shard_size) or chosen.shard_bytes
         codec, shuffle = self.codec or chosen.codec, self.shuffle or chosen.shuffle
         return replace(chosen, codec=codec, shuffle=shuffle, shard_bytes=max(1, round(size)))
 
 
-def _predict(run: Run, question: AdviceQuery, strategy: Strategy) -> Candidate | None:
-    search = candidate_search(run, question)
+def _predict(run: Run, query: AdviceQuery, strategy: Strategy) -> Candidate | None:
+    """What a profile predicts for the strategy, if it timed each of its splits."""
+    search = candidate_search(run, query)
     costs = {
         cost.split: cost
         for cost in search.preferred
@@ -79,18 +96,19 @@ def _predict(run: Run, question: AdviceQuery, strategy: Strategy) -> Candidate |
 
 
 def build(
-    pipeline: Pipeline, folder: Location, wish: StrategyRequest, db: str | os.PathLike[str] | None,
-    progress: Progress, *, workers: flags.Quantity | None, skip_bad: bool,
-    max_rejects: flags.Quantity | None, allow_frozen: bool, overwrite: bool, allow_drop: bool,
-    ray: str | None,
-) -> BuiltStore:  # fmt: skip
+    pipeline: Pipeline,
+    folder: Location,
+    request: StrategyRequest,
+    options: BuildOptions,
+    progress: Progress,
+) -> BuiltStore:
+    """Build the store that `request` asks for in `folder`, keeping what is there of it."""
     started, run = time.monotonic(), None
-    if isinstance(folder, Url):
-        folder.refuse_if_read_only("--out")
-    needs_advice = wish.strategy is None and wish.split is None and not wish.rewrites
+    storage_path(folder).refuse_if_read_only("--out")
+    needs_advice = request.strategy is None and request.split is None and not request.rewrites
     try:
-        patience_s = LOCK_TIMEOUT_S if needs_advice else 0.2
-        run = find_run(database_path(db), fingerprint=pipeline.fingerprint(), patience_s=patience_s)
+        db, wait_s = database_path(request.db), LOCK_TIMEOUT_S if needs_advice else 0.2
+        run = find_run(db, fingerprint=pipeline.fingerprint(), patience_s=wait_s)
     except Error as error:
         if needs_advice:
             raise InputError(f"no --split was given, and {error}") from None
@@ -100,25 +118,16 @@ def build(
     listing = list_source(pipeline).stamped_for(None)
     for note in listing.notes:
         progress.note(note)
-    question = AdviceQuery(dataset_size=len(listing))
-    advised = (run.advised or advise(run, question).best.strategy) if run and needs_advice else None
-    strategy = wish.settled(pipeline, advised, folder)
+    query = AdviceQuery(dataset_size=len(listing))
+    advised = (run.advised or advise(run, query).best.strategy) if run and needs_advice else None
+    strategy = request.resolve(pipeline, advised, folder)
     if run and advised:
         progress.note(f"Building {strategy.strategy_id}, as run {run.run_id} recommends.")
-    predicted = _predict(run, question, strategy) if run else None
+    predicted = _predict(run, query, strategy) if run else None
     if predicted and strategy.executor is None:
         strategy = replace(strategy, executor=predicted.executor)
 
-    built = StoreUpdate(
-        pipeline, listing, folder, strategy,
-        machine.usable_cpus() if workers is None else flags.parse_count("--workers", workers), progress,
-        flags.parse_reject_limit("--max-rejects", max_rejects, len(listing)) if skip_bad else None,
-        allow_frozen, overwrite, allow_drop, ray=ray,
-    ).publish()  # fmt: skip
-    store = BuiltStore(folder)
-    store.outcome = BuildOutcome(built, time.monotonic() - started, predicted)
-    if run and predicted and built:
-        progress.begin("Timing the store")
-        rate = measure_loading_rate(pipeline, store, predicted, run.options["batch_size"])
-        store.outcome = replace(store.outcome, samples_per_s=rate)
+    built = StoreUpdate(pipeline, listing, folder, strategy, options, progress).run()
+    store, batch_size = BuiltStore(folder), run.options["batch_size"] if run else None
+    store.outcome = BuildOutcome(built, time.monotonic() - started, predicted, batch_size)
     return store

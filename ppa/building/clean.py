@@ -1,95 +1,82 @@
-"""ppa's own leftovers: what commands that were killed left behind."""
+"""`ppa clean`: finding and removing the files that killed commands left behind."""
 
 import contextlib
 import re
-import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ppa.building import store_folder as folders
+from ppa.building.store_folder import partial_files, unlisted_files
 from ppa.errors import Error, InputError, StoreError
-from ppa.storage.lease import ObjectLease
+from ppa.sources.paths.walk import STORE_MARKER
 from ppa.storage.locations import Location, Url, storage_path
-from ppa.storage.locks import file_lock
 
 SCRATCH_PREFIX = ".ppa-scratch-"
 SCRATCH_MARKER = ".ppa-scratch"
-"""In a scratch folder, and locked for as long as it is in use."""
+"""A file in a profile's scratch folder, which is locked for as long as that is in use."""
 
 _NEW_RESULTS_FILE = re.compile(r"\.ppa-[0-9a-f]{32}\.duckdb(\.wal)?")
-_STALE_S = 60
+_ABANDONED_AFTER_S = 60
 
 
 @dataclass(frozen=True)
 class Leftover:
+    """A file or folder that a killed command left behind, with its size and a description."""
+
     path: str
     bytes: int
     what: str
 
 
-def _leftover(path: Location, what: str) -> Leftover:
-    if isinstance(path, Url):
-        statuses = path.find().values() or [path.stat()]
-        return Leftover(str(path), sum(status.st_size for status in statuses), what)
-    files = path.rglob("*") if path.is_dir() else [path]
-    return Leftover(str(path), sum(file.lstat().st_size for file in files), what)
+def _is_abandoned_results_file(path: Path) -> bool:
+    is_partial = _NEW_RESULTS_FILE.fullmatch(path.name)
+    return bool(is_partial) and path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S
 
 
-def _turn(marker: Location) -> contextlib.AbstractContextManager[bool]:
-    if isinstance(marker, Url):
-        return ObjectLease(marker.parent).held(wait=False)
-    return file_lock(marker, wait=False)
-
-
-def _leftovers_in(place: Location) -> Iterator[Leftover]:
-    """Each is yielded while its folder's lock is held, so no command can start to use it."""
+def _leftovers_in(place: Location) -> Iterator[tuple[Location, str]]:
+    """Yields each while its folder's lock is held, so that no command can start to use it."""
     if place.name.startswith(SCRATCH_PREFIX) and (place / SCRATCH_MARKER).is_file():
-        with _turn(place / SCRATCH_MARKER) as idle:
-            yield from [_leftover(place, "a profile's scratch folder")] * idle
-    elif (place / folders.MARKER).is_file():
-        with _turn(place / folders.MARKER) as idle:
-            for path in folders.partial_files(place) if idle else ():
-                yield _leftover(path, "half written")
-            with contextlib.suppress(StoreError):  # without its manifest, nothing can be judged
-                for path in folders.unlisted_files(place) if idle else ():
-                    yield _leftover(path, "of an unfinished build, which would resume from it")
-    elif isinstance(place, Path) and _NEW_RESULTS_FILE.fullmatch(place.name):
-        stale = place.stat().st_mtime < time.time() - _STALE_S
-        yield from [_leftover(place, "a results file that was being made")] * stale
+        with storage_path(place / SCRATCH_MARKER).lock().held(wait=False) as idle:
+            if idle:
+                yield place, "a profile's scratch folder"
+    elif (place / STORE_MARKER).is_file():
+        with storage_path(place / STORE_MARKER).lock().held(wait=False) as idle:
+            if idle:
+                yield from ((path, "half written") for path in partial_files(place))
+                with contextlib.suppress(StoreError):  # without its manifest, nothing can be judged
+                    for path in unlisted_files(place):
+                        yield path, "of an unfinished build, which would resume from it"
+    elif isinstance(place, Path) and _is_abandoned_results_file(place):
+        yield place, "a results file that was being made"
 
 
 def _candidate_paths(folder: Location) -> list[Location]:
-    if isinstance(folder, Url):
+    if isinstance(folder, Url):  # where one listing finds every marker
         folder.refuse_if_read_only("the URL")
         keys = (key for key in folder.find() if key.count("/") <= 2)
-        markers = (folder / key for key in keys if key.endswith((SCRATCH_MARKER, folders.MARKER)))
+        markers = (folder / key for key in keys if key.endswith((SCRATCH_MARKER, STORE_MARKER)))
         return sorted({marker.parent for marker in markers})
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the one that ppa worked in.")
-    inner = (path for path in folder.glob("*") if not path.is_symlink())
-    nested = (p for p in folder.glob(f"*/{SCRATCH_PREFIX}*") if not p.is_symlink())
-    return [folder, *sorted(inner), *sorted(nested)]
+    inside = [*sorted(folder.glob("*")), *sorted(folder.glob(f"*/{SCRATCH_PREFIX}*"))]
+    return [folder, *(path for path in inside if not path.is_symlink())]
 
 
 def clean(folder: Location, remove: bool) -> list[Leftover]:
-    """In `folder` and in the folders directly inside it."""
+    """List, or remove, the leftovers in `folder` and in the folders directly inside it."""
     found = []
     for place in _candidate_paths(folder):
         with contextlib.suppress(PermissionError):  # then it is somebody else's
-            for leftover in _leftovers_in(place):
-                found.append(leftover)
+            for path, what in _leftovers_in(place):
+                found.append(Leftover(str(path), storage_path(path).total_bytes(), what))
                 if remove:
-                    _remove(storage_path(leftover.path))
+                    _remove(path)
     return found
 
 
 def _remove(path: Location) -> None:
     try:
-        if isinstance(path, Url):
-            path.unlink() if path.is_file() else path.remove_all()
-        else:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        storage_path(path).remove_all()
     except OSError as error:
         raise Error(f"{path} can't be removed: {error.strerror}. Remove it yourself.") from None

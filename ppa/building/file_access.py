@@ -1,4 +1,4 @@
-"""The files that users' code opens through Python, and which of all that it opens are data."""
+"""Logging the files that users' code opens through Python, and telling data from the rest."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ _NOT_DATA_SUFFIXES = (
 
 
 class FileAccess(NamedTuple):
-    """A path as the code gave it, and the flags with which it was opened."""
+    """One opening of a file: its path as the code gave it, and the flags of `open`."""
 
     path: str
     flags: int
@@ -70,17 +70,17 @@ def log_python_accesses() -> Iterator[list[FileAccess]]:
 
 
 def _is_data(path: str) -> bool:
-    """Code and libraries count in other ways, and the system's files differ between machines."""
-    whole = os.path.abspath(path)
-    if whole.startswith(_SYSTEM_PREFIXES) and not whole.startswith("/dev/shm/"):
+    """False for code, which is fingerprinted, and the system's files, which vary by machine."""
+    absolute = os.path.abspath(path)
+    if absolute.startswith(_SYSTEM_PREFIXES) and not absolute.startswith("/dev/shm/"):
         return False
-    is_code = whole.endswith(_NOT_DATA_SUFFIXES) or any(part in whole for part in _CODE_PATH_PARTS)
-    is_searched = whole in sys.path_importer_cache or path in (".", *sys.path)
-    return not (is_code or is_searched)
+    is_code = any(part in absolute for part in _CODE_PATH_PARTS)
+    is_searched = absolute in sys.path_importer_cache or path in (".", *sys.path)
+    return not (is_code or is_searched or absolute.endswith(_NOT_DATA_SUFFIXES))
 
 
 def data_paths_read(accesses: Iterable[FileAccess], written: set[str]) -> list[str]:
-    """The data that was read or looked for, in order.
+    """The paths of the data that was read or looked for, in order.
 
     `written` gains the files that the code wrote: its logs and temporary files, and no inputs.
     """

@@ -1,15 +1,15 @@
-"""Noting which files users' code opens for each sample."""
+"""Recording which files users' code opens for each sample of a build."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 
 from ppa.building.file_access import FileAccess, data_paths_read, log_python_accesses
-from ppa.building.file_states import FileState, file_status, with_digest
 from ppa.building.input_table import InputFile
 from ppa.building.seccomp import NativeAccessLog
+from ppa.sources.file_hashes import FileState, file_status, with_digest
 
-_REMEMBERED = 4096
+_MAX_REMEMBERED_FILES = 4096
 _thread = threading.local()
 
 
@@ -35,10 +35,10 @@ class InputRecorder:
             with log_python_accesses() as accesses:
                 yield
         finally:  # a sample that is rejected has inputs too, and mending one brings it back
-            self._note(accesses + native(), sample, found)
+            self._record(accesses + native(), sample, found)
 
-    def _note(self, accesses: list[FileAccess], sample: int, found: list[InputFile]) -> None:
-        if len(self._recent) > _REMEMBERED:
+    def _record(self, accesses: list[FileAccess], sample: int, found: list[InputFile]) -> None:
+        if len(self._recent) > _MAX_REMEMBERED_FILES:
             self._recent.clear()
         for status in map(file_status, data_paths_read(accesses, self._written)):
             state, reports = self._recent.get(status) or (with_digest(status), 0)

@@ -1,4 +1,4 @@
-"""Connecting to a Ray cluster, or starting one that tells nobody of itself."""
+"""Connecting to a Ray cluster, or starting a local one that contacts no other machine."""
 
 import contextlib
 import logging
@@ -41,7 +41,7 @@ def private_node_options() -> Iterator[dict[str, Any]]:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Fail at once if nothing listens at the address, where Ray would keep trying for minutes."""
     host, _, port = address.removeprefix("ray://").rpartition(":")
     if not (host and port.isdigit() and int(port) < 2**16):
         raise InputError(f'--ray takes local, auto or HOST:PORT, not "{address}".')

@@ -1,19 +1,23 @@
-"""Building shards as Ray tasks. A shard's name is its checksum, so a task may well run twice."""
+"""Building shards as Ray tasks. A shard's name is its checksum, so a task may well run twice.
+
+The driver keeps a token, an empty file, in the store's folder. A node that sees it shares that
+folder, and tasks stop once it is gone.
+"""
 
 import contextlib
 import itertools
 import pickle
 import platform
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from ppa import machine
-from ppa.building import ray_user_code
+from ppa.building.ray_user_code import PackageSources, collect_user_packages, make_importable
 from ppa.building.sharding import BuildTally, ShardBuilder, ShardPlan
 from ppa.engine.draws import UInt64s
 from ppa.errors import Error, InputError
@@ -22,33 +26,32 @@ from ppa.progress import Progress
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
 from ppa.storage import durable
-from ppa.storage.locations import Location, Url, storage_path
+from ppa.storage.locations import Location, is_url, storage_path
 
-RETRIES = 5
+_RETRIES = 5
 _TASKS_PER_CPU, _POLL_S, _STOP_S = 2, 1.0, 5.0
 
 _builder_by_token: dict[Location, ShardBuilder] = {}
-"""In a worker, the latest build's, by its token."""
+"""In a worker, the latest build's builder, so that it is unpickled only once."""
 
 
-@dataclass(frozen=True)
-class _TaskInput:
-    """What one task is sent of the source. Its records stay behind, and only their rows go."""
+class _TaskInput(NamedTuple):
+    """The samples that one task builds. The source's record reader is sent once, in the builder."""
 
     listing: SourceListing
     rows: Positions | None
     stamps: UInt64s
     cuts: Positions
 
-    @classmethod
-    def of(cls, sharder: ShardBuilder, lot: ShardPlan) -> "_TaskInput":
-        own = sharder.listing.take(lot.positions)
-        rows = own.records.rows if own.records else None
-        return cls(replace(own, records=None), rows, sharder.stamps[lot.positions], lot.cuts)
+
+def _task_input(builder: ShardBuilder, plan: ShardPlan) -> _TaskInput:
+    own = builder.listing.take(plan.positions)
+    rows = own.records.rows if own.records else None
+    return _TaskInput(replace(own, records=None), rows, builder.stamps[plan.positions], plan.cuts)
 
 
 class _CancellableProgress(Progress):
-    """Ends a task once the driver has removed the token."""
+    """A task's progress, which raises once the driver has removed the token."""
 
     def __init__(self, token: Location) -> None:
         self._token, self._look_at = token, 0.0
@@ -61,7 +64,7 @@ class _CancellableProgress(Progress):
 
 
 def _return_errors(work: Callable[..., Any], *arguments: Any) -> Any:
-    """Returns a foreseen error, since Ray prints any raised one that nobody has asked for."""
+    """Call `work`, and return a foreseen error: Ray prints any raised one that nobody fetches."""
     try:
         return work(*arguments)
     except (Error, OSError) as error:
@@ -69,20 +72,19 @@ def _return_errors(work: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _require_shared_paths(token: Location, source: str | None = None) -> None:
-    """Refuse if this node does not have what the driver has."""
-    node = f"the Ray node {platform.node()}"
+    """Refuse if this node can't see the driver's output folder, or a file of the source."""
     try:
         if not token.exists():
             remedy = (
                 "Give every node the same endpoint, such as AWS_ENDPOINT_URL."
-                if isinstance(token, Url)
+                if is_url(token)
                 else "Name a folder that all nodes mount at that path, or a URL."
             )
             raise InputError(f"it does not share --out {token.parent}. {remedy}")
         if source and not storage_path(source).exists():
             raise InputError(f"it can't find {source}. Put the source where all nodes can.")
     except InputError as error:
-        raise InputError(f"{node} can't take part: {error}") from None
+        raise InputError(f"the Ray node {platform.node()} can't take part: {error}") from None
 
 
 def _check_node(token: Location, source: str | None) -> dict[str, str]:
@@ -91,44 +93,44 @@ def _check_node(token: Location, source: str | None) -> dict[str, str]:
 
 
 def _build_shard(
-    token: Location,
-    sent: tuple[ray_user_code.PackageSources, bytes],
-    share: _TaskInput,
-    max_rejects: int | None,
+    token: Location, sent: tuple[PackageSources, bytes], share: _TaskInput, max_rejects: int | None
 ) -> tuple[list[Location], BuildTally]:
+    """One task. It runs on one thread: Ray's process already keeps users' stages apart."""
     if token not in _builder_by_token:
         _require_shared_paths(token)  # a node may have joined since the check
         _builder_by_token.clear()
-        ray_user_code.make_importable(sent[0])
+        make_importable(sent[0])
         _builder_by_token[token] = pickle.loads(sent[1])
     whole, tally = _builder_by_token[token], BuildTally(max_rejects, _CancellableProgress(token))
     records = whole.listing.records and replace(whole.listing.records, rows=share.rows)  # type: ignore[arg-type]
     own = replace(whole, listing=replace(share.listing, records=records), stamps=share.stamps)
-    lot = ShardPlan(np.arange(len(share.listing)), share.cuts)
-    # One thread, in a process that is Ray's own, so users' stages need none apart.
-    return own.write([lot], (), tally, workers=1, in_processes=False), tally
+    return own.write([ShardPlan(np.arange(len(share.listing)), share.cuts)], tally), tally
 
 
 class RayShardScheduler:
-    def __init__(self, ray: Any, progress: Progress) -> None:
-        self._ray, self._progress = ray, progress
+    """Spreads the building of shards over a Ray cluster, as one task for each."""
+
+    def __init__(self, ray: Any) -> None:
+        self._ray = ray
 
     def write(
-        self, sharder: ShardBuilder, lots: Sequence[ShardPlan], tally: BuildTally
+        self, builder: ShardBuilder, plans: list[ShardPlan], tally: BuildTally
     ) -> list[Location]:
+        """Build the planned shards, and return them in the order in which they finished."""
         # Named as something half written, so that it is cleared away even after a kill.
-        (token := sharder.folder / durable.partial_name("shard")).write_bytes(b"")
-        self._check_nodes(token, next(iter(sharder.listing.paths(lots[0].positions[:1])), None))
-        sent = self._ray.put(self._packed(sharder))
-        task = self._ray.remote(num_cpus=1, max_retries=RETRIES)(_return_errors)
+        (token := builder.output.folder / durable.partial_name("shard")).write_bytes(b"")
+        source_file = next(iter(builder.listing.paths(plans[0].positions[:1])), None)
+        self._check_nodes(token, source_file, tally.progress)
+        sent = self._ray.put(self._serialize(builder))
+        task = self._ray.remote(num_cpus=1, max_retries=_RETRIES)(_return_errors)
         build = WithPillowSettings(_build_shard)
-        waiting, shards = iter(lots), list[Location]()
-        with self._watched(token) as running:
+        waiting, shards = iter(plans), list[Location]()
+        with self._running_tasks(token) as running:
             while True:
                 cpus = max(int(self._ray.cluster_resources().get("CPU", 0)), 1)
-                for lot in itertools.islice(waiting, max(_TASKS_PER_CPU * cpus - len(running), 0)):
-                    share = _TaskInput.of(sharder, lot)
-                    running[task.remote(build, token, sent, share, tally.max_rejects)] = lot
+                for plan in itertools.islice(waiting, max(_TASKS_PER_CPU * cpus - len(running), 0)):
+                    share = _task_input(builder, plan)
+                    running[task.remote(build, token, sent, share, tally.max_rejects)] = plan
                 if not running:
                     return shards
                 for done in self._ray.wait(list(running), timeout=_POLL_S)[0]:
@@ -139,8 +141,8 @@ class RayShardScheduler:
                     shards += made
 
     @contextlib.contextmanager
-    def _watched(self, token: Location) -> Iterator[dict[Any, ShardPlan]]:
-        """Tasks that are still running at the end are told to stop.
+    def _running_tasks(self, token: Location) -> Iterator[dict[Any, ShardPlan]]:
+        """Gives a dict for the running tasks, and tells those that are left in it to stop.
 
         `ray.cancel` won't do: it aborts this whole process if the task is just finishing.
         """
@@ -153,12 +155,10 @@ class RayShardScheduler:
                     token.unlink()
                 self._ray.wait(list(running), num_returns=len(running), timeout=_STOP_S)
 
-    def _packed(self, sharder: ShardBuilder) -> tuple[ray_user_code.PackageSources, bytes]:
+    def _serialize(self, builder: ShardBuilder) -> tuple[PackageSources, bytes]:
         none = np.arange(0)
-        bare = replace(sharder, listing=sharder.listing.take(none), stamps=sharder.stamps[none])
-        packages = (
-            ray_user_code.collect_user_packages() if sharder.pipeline.runs_users_code() else {}
-        )
+        bare = replace(builder, listing=builder.listing.take(none), stamps=builder.stamps[none])
+        packages = collect_user_packages() if builder.pipeline.runs_users_code() else {}
         try:
             return packages, cloudpickle.dumps(bare)
         except (pickle.PicklingError, TypeError) as error:
@@ -167,18 +167,14 @@ class RayShardScheduler:
                 "use, or build without --ray."
             ) from None
 
-    def _check_nodes(self, token: Location, source: str | None) -> None:
+    def _check_nodes(self, token: Location, source: str | None, progress: Progress) -> None:
         on_node = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         check, own = self._ray.remote(num_cpus=0)(_return_errors), machine.library_versions()
-        nodes = [it for it in self._ray.nodes() if it["Alive"] and it["Resources"].get("CPU")]
+        nodes = [n["NodeID"] for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
         if not nodes:
-            self._progress.note("The Ray cluster has no cores yet. Waiting for some.")
-        checks = [
-            check.options(scheduling_strategy=on_node(it["NodeID"], soft=True)).remote(
-                _check_node, token, source
-            )
-            for it in nodes
-        ]
+            progress.note("The Ray cluster has no cores yet. Waiting for some.")
+        tasks = (check.options(scheduling_strategy=on_node(it, soft=True)) for it in nodes)
+        checks = [task.remote(_check_node, token, source) for task in tasks]
         differing = {
             f"{name} {version} (here {own[name]})"
             for theirs in map(self._result, checks)
@@ -189,7 +185,7 @@ class RayShardScheduler:
             said = f"Some Ray nodes have {', '.join(sorted(differing))}"
             if any(it.startswith("ppa ") for it in differing):
                 raise InputError(f"{said.lower()}. Install the same ppa on all.")
-            self._progress.note(f"{said}, so their bits may differ from a local build's.")
+            progress.note(f"{said}, so their bits may differ from a local build's.")
 
     def _result(self, task: Any) -> Any:
         kinds = self._ray.exceptions

@@ -1,4 +1,4 @@
-"""Users' own modules, sent to machines that may lack them or have older copies."""
+"""Sending users' own modules to Ray nodes, which may lack them or have older copies."""
 
 import importlib
 import importlib.util
@@ -16,7 +16,7 @@ _unpacked: list[tempfile.TemporaryDirectory[str]] = []
 
 
 def collect_user_packages() -> PackageSources:
-    """What has been imported of them. A script or a notebook is pickled by value instead."""
+    """The source of the user's imported modules. A script or a notebook is pickled by value."""
     packages: PackageSources = defaultdict(dict)
     for name, module in list(sys.modules.items()):
         if is_users_module(module) and getattr(module.__spec__, "name", None) == name:
@@ -35,7 +35,7 @@ def _has_same_copy(name: str, files: dict[str, bytes]) -> bool:
 
 
 def make_importable(packages: PackageSources) -> None:
-    """A machine's own copy is used if it is the same, since it may have data files beside it."""
+    """Unpack them, but prefer a node's identical copy: it may have data files beside it."""
     lacking = {name: files for name, files in packages.items() if not _has_same_copy(name, files)}
     # Ray reuses a driver's workers, which may have imported the code of an earlier build.
     for name in [it for it in sys.modules if it.partition(".")[0] in lacking]:

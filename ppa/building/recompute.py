@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from ppa.building.offline import ChunkEncoder, EncodedChunk
+from ppa.building.store_folder import ExistingStore
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import SampleError
@@ -16,9 +16,10 @@ from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
-from ppa.storage.locations import Location, Url
+from ppa.storage.locations import storage_path
 from ppa.store.codecs import Codec
 from ppa.store.manifest import Manifest, StorePart
+from ppa.store.store import Store
 from ppa.store.values import deserialize_value, item_size
 
 R = TypeVar("R")
@@ -26,7 +27,8 @@ Row = dict[str, Any]
 
 SPOT_CHECK_SAMPLES = 8
 """How many are recomputed when nothing points to a change."""
-_ROUNDING_STEPS, _COARSEST = 64, 2e-3
+MAX_AT_ONCE = 64
+_ROUNDING_STEPS, _MAX_ROUNDING_SHARE = 64, 2e-3
 """Floats may differ by so many steps of their type at their largest value, up to this share of
 it. Another processor or thread count sums in another order."""
 
@@ -65,125 +67,106 @@ def _is_close(first: Any, second: Any) -> bool:
         return bool(np.array_equal(one, other))
     step = max(np.finfo(one.dtype).eps, np.finfo(other.dtype).eps)
     largest = float(np.abs(one[np.isfinite(one)]).max(initial=0))
-    margin = min(_ROUNDING_STEPS * float(step), _COARSEST) * largest
+    margin = min(_ROUNDING_STEPS * float(step), _MAX_ROUNDING_SHARE) * largest
     return bool(np.allclose(one, other, rtol=0, atol=margin, equal_nan=True))
 
 
 def _decode_value(stored: bytes, row: Row, field: str, codec: str) -> Any:
     dtype, shape = row[f"{field}.dtype"], row[f"{field}.shape"]
     length = item_size(dtype) * int(np.prod(shape))
-    return deserialize_value(
-        Codec(codec).decompress(np.frombuffer(stored, np.uint8), length), dtype, shape
-    )
+    data = Codec(codec).decompress(np.frombuffer(stored, np.uint8), length)
+    return deserialize_value(data, dtype, shape)
 
 
-def _rows_of(done: EncodedChunk, place: int, with_values: bool = False) -> list[Row]:
-    if done.batch is None or place not in done.positions:
+def _rows_of(chunk: EncodedChunk, position: int, with_values: bool = False) -> list[Row]:
+    if chunk.batch is None or position not in chunk.positions:
         return []
-    batch = done.batch.slice(done.positions.index(place), done.positions.count(place))
+    batch = chunk.batch.slice(chunk.positions.index(position), chunk.positions.count(position))
     if not with_values:
         batch = batch.select([it.name for it in batch.schema if it.type != pa.large_binary()])
     return list(batch.to_pylist())
 
 
 def _value_summaries(rows: list[Row]) -> list[Row]:
-    """What stands for each row's values."""
+    """The checksum, dtype and shape of each row's values."""
     ends = (".checksum", ".dtype", ".shape")
     return [{k: it for k, it in row.items() if k.endswith(ends) and it is not None} for row in rows]
 
 
-@dataclass(frozen=True)
 class SampleRecomputer:
-    """Compares samples of a listing with a store's. Call its methods through `safely`."""
+    """Runs the offline stages again on source samples, and compares the output with a store's.
 
-    pipeline: Pipeline
-    listing: SourceListing
-    folder: Location
-    manifest: Manifest
-    index: pa.Table
-    places: Positions
-    """For each row of the index, its sample's place in the listing, or −1."""
+    `positions` has each index row's position in `listing`, or −1. Use it inside `call_isolated`.
+    """
 
-    @functools.cached_property
-    def _in_shards(self) -> Any:
-        return np.asarray(self.index["shard"]) >= 0
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        listing: SourceListing,
+        store: Store | ExistingStore,
+        positions: Positions,
+    ) -> None:
+        self._store, self._positions = store, positions
+        sample_index = SampleIndex.from_source(pipeline, listing)
 
-    def chosen(self, count: int = SPOT_CHECK_SAMPLES) -> Positions:
-        """The places of so many stored samples from each part, the same every time."""
-        parts, random = np.asarray(self.index["part"]), np.random.default_rng(0)
-        usable, chosen = self._in_shards & (self.places >= 0), [np.arange(0)]
+        @functools.cache
+        def encoder_of(part_number: int) -> ChunkEncoder:
+            part = store.manifest.parts[part_number]
+            split = Split(part.split, len(part.recipe) - 1)
+            return ChunkEncoder(pipeline, sample_index, split, part.codec, refuses_draws=False)
+
+        self._encoder_of = encoder_of
+
+    def choose(self, count: int = SPOT_CHECK_SAMPLES) -> Positions:
+        """The positions of `count` stored samples from each part, the same every time."""
+        parts, random = np.asarray(self._store.rows["part"]), np.random.default_rng(0)
+        usable = (np.asarray(self._store.rows["shard"]) >= 0) & (self._positions >= 0)
+        chosen = [np.arange(0)]
         for number in np.unique(parts[usable]):
-            own = np.unique(self.places[usable & (parts == number)])
+            own = np.unique(self._positions[usable & (parts == number)])
             chosen.append(random.choice(own, min(count, len(own)), replace=False))
         return random.permutation(np.concatenate(chosen))
 
-    @functools.cached_property
-    def _encoders(self) -> Callable[[int], ChunkEncoder]:
-        sample_index = SampleIndex.from_source(self.pipeline, self.listing)
-
-        @functools.cache
-        def encoder(number: int) -> ChunkEncoder:
-            part = self.manifest.parts[number]
-            split = Split(part.split, len(part.recipe) - 1)
-            return ChunkEncoder(self.pipeline, sample_index, split, part.codec, refuses_draws=False)
-
-        return encoder
-
-    def differing(self, places: Positions) -> dict[int, SampleError | None]:
+    def differing(self, positions: Positions) -> dict[int, SampleError | None]:
         """Those of the samples that the stages now make otherwise, and the same way twice.
 
         Each comes with its error, if it fails. One that the store lacks differs if it is no longer
         rejected or filtered out.
         """
-        stored: dict[int, list[Row]] = {place: [] for place in places.tolist()}
-        numbers = np.flatnonzero(np.isin(self.places, places))
-        owners, firsts, counts = np.unique(
-            self.places[numbers], return_index=True, return_counts=True
-        )
-        for place, first, count in zip(owners.tolist(), numbers[firsts], counts, strict=True):
-            stored[place] = self.index.slice(first, count).to_pylist()  # they follow each other
-        last, found = len(self.manifest.parts) - 1, dict[int, SampleError | None]()
-        for number, part in enumerate(self.manifest.parts):
-            own = [
-                it for it, rows in stored.items() if (rows[0]["part"] if rows else last) == number
-            ]
+        stored: dict[int, list[Row]] = {position: [] for position in positions.tolist()}
+        numbers = np.flatnonzero(np.isin(self._positions, positions))
+        runs = np.unique(self._positions[numbers], return_index=True, return_counts=True)
+        for position, first, count in zip(*runs, strict=True):  # a sample's rows follow each other
+            stored[position] = self._store.rows.slice(numbers[first], count).to_pylist()
+        parts, found = self._store.manifest.parts, dict[int, SampleError | None]()
+        part_of = {it: rows[0]["part"] if rows else len(parts) - 1 for it, rows in stored.items()}
+        for number, part in enumerate(parts):
+            own = [position for position in stored if part_of[position] == number]
             if not (own and part.shards):
                 continue
-            encode = self._encoders(number)
-            done = encode(np.array(own))()
-            for place in own:
-                made = _value_summaries(_rows_of(done, place))
-                if made != _value_summaries(stored[place]):
-                    again = _rows_of(encode(np.array([place]))(), place, with_values=True)
-                    if made == _value_summaries(again) and not self._agree(
-                        again, stored[place], part
-                    ):
-                        found[place] = done.failures.get(place)
+            encode = self._encoder_of(number)
+            chunk = encode(np.array(own))()
+            for position in own:
+                made, old = _value_summaries(_rows_of(chunk, position)), stored[position]
+                if made != _value_summaries(old):
+                    again = _rows_of(encode(np.array([position]))(), position, with_values=True)
+                    if made == _value_summaries(again) and not self._are_close(again, old, part):
+                        found[position] = chunk.failures.get(position)
         return found
 
-    def _agree(self, made: list[Row], stored: list[Row], part: StorePart) -> bool:
-        """Whether rows with other checksums hold the same values all the same."""
-        if [set(it) for it in _value_summaries(made)] != [
-            set(it) for it in _value_summaries(stored)
-        ]:
+    def _are_close(self, made: list[Row], stored: list[Row], part: StorePart) -> bool:
+        """Whether rows with other checksums hold the same values, but for rounding."""
+        if list(map(set, _value_summaries(made))) != list(map(set, _value_summaries(stored))):
             return False
+        manifest = self._store.manifest
         for new, old in zip(made, stored, strict=True):
+            shard = storage_path(self._store.path / manifest.shards[old["shard"]].name)
             for field in part.fields:
                 # The release that wrote format 1 kept some numbers in other types.
-                if self.manifest.version > 1 and new[f"{field}.dtype"] != old[f"{field}.dtype"]:
+                if manifest.version > 1 and new[f"{field}.dtype"] != old[f"{field}.dtype"]:
                     return False
+                data = shard.read_range(old[f"{field}.offset"], old[f"{field}.length"])
                 recomputed = _decode_value(new[field], new, field, part.codec)
-                if not _is_close(
-                    recomputed, _decode_value(self._read(old, field), old, field, part.codec)
-                ):
+                if not _is_close(recomputed, _decode_value(data, old, field, part.codec)):
                     return False
         return True
-
-    def _read(self, row: Row, field: str) -> bytes:
-        shard = self.folder / self.manifest.shards[row["shard"]].name
-        offset, length = row[f"{field}.offset"], row[f"{field}.length"]
-        if isinstance(shard, Url):
-            return shard.read(offset, length) if length else b""
-        with shard.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)

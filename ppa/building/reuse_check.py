@@ -1,155 +1,118 @@
-"""What a folder holds from earlier builds, and how much of it is still right."""
+"""Deciding which shards of earlier builds are still right, where the source's listing can't say."""
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from ppa.building import store_folder as folders
-from ppa.building.dropped_samples import MAX_DROPPED_SHARE
-from ppa.building.file_states import FileChange
-from ppa.building.input_table import (
-    SHARED,
-    InputChanges,
-    merge_input_tables,
-    newly_held_file,
-    read_inputs,
-    recorded_inputs,
-)
+from ppa.building import input_table
+from ppa.building.dropped_samples import is_large_loss
+from ppa.building.input_table import SHARED, InputChanges
 from ppa.building.offline import OfflineRun
 from ppa.building.recompute import SampleRecomputer, call_isolated
-from ppa.building.shard_reuse import SampleStamps
+from ppa.building.shard_reuse import ReusableShards, SampleStamps, ShardMetadata, resumable_shards
 from ppa.building.staleness import library_changes
+from ppa.building.store_folder import ExistingStore, finished_files
 from ppa.engine.sample_index import SampleIndex, find_ids
 from ppa.errors import StoreError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split
 from ppa.sources.catalog import Positions
+from ppa.sources.file_hashes import FileChange
 from ppa.sources.listing import SourceListing
-from ppa.storage import durable
+from ppa.storage.durable import matches_checksum
 from ppa.storage.locations import Location
-from ppa.store.manifest import Manifest
-from ppa.store.shard_rows import map_arrow_file
-from ppa.store.writer import STAMP_COLUMN
-
-
-@dataclass
-class ReusableShards:
-    """Shards that a build may keep rows of."""
-
-    shards: list[Location] = field(default_factory=list)
-    inputs: list[pa.Table] = field(default_factory=list)
-    """The unchanged files that were opened for them."""
-    outdated: Positions = field(default_factory=lambda: np.arange(0))
-    """The source samples whose rows must not be kept, since a file that they opened has changed."""
-    change: str | None = None
-    """Why some samples or all have to be built again, although the listing doesn't show it."""
-    unexplained: bool = False
-    """Whether no record would show the change, so that unfinished shards can't be judged."""
-
-    def __add__(self, other: "ReusableShards") -> "ReusableShards":
-        outdated = np.union1d(self.outdated, other.outdated)
-        return ReusableShards(
-            self.shards + other.shards, self.inputs + other.inputs, outdated, self.change
-        )
 
 
 @dataclass(frozen=True)
 class ReuseCheck:
-    """Judges earlier shards for a pipeline that has its strategy's rewrites."""
+    """Finds the earlier shards that a build may keep, by input files, libraries and recomputing."""
 
     pipeline: Pipeline
+    """With its strategy's rewrites."""
     listing: SourceListing
     folder: Location
     split: Split
-    """The one with the most offline stages."""
+    """The strategy's split with the most offline stages."""
 
-    def of_store(self, old: Manifest, spoilt: Collection[str], allow_drop: bool) -> ReusableShards:
-        """`spoilt` names the store's files that are known to be damaged."""
+    def of_store(self, store: ExistingStore, allow_drop: bool) -> ReusableShards:
+        """Check the shards of a finished store."""
+        old = store.manifest
         if change := library_changes(old):
             return ReusableShards(change=change)
-        shards = [self.folder / it.name for it in old.shards if it.name not in spoilt]
-        usable = ReusableShards(shards)
+        shards = [self.folder / it.name for it in old.shards if not store.is_damaged(it)]
+        reusable = ReusableShards(shards)
         if self.pipeline.runs_users_code(stop=self.split.offline_stages):
-            if old.inputs and old.inputs.name in spoilt:
+            if store.is_damaged(old.inputs):
                 return ReusableShards(change="its table of inputs is damaged")
-            table = recorded_inputs(self.folder, old, self.pipeline)
-            if path := newly_held_file(table, self.pipeline, old):
-                return ReusableShards(change=f"your code now holds {path} open", unexplained=True)
-            usable = self._judged(shards, changes := InputChanges.of(table))
-            if not allow_drop:
-                self._refuse_if_gone(changes)
-        if usable.shards and old.index.name not in spoilt:
-            stale = functools.partial(self._recomputed, old, spoilt, usable.outdated)
-            if key := call_isolated(stale, self.pipeline, old):
-                return ReusableShards(change=f"{key} now comes out otherwise", unexplained=True)
-        return usable
+            table = input_table.of_store(self.folder, old, self.pipeline)
+            if change := input_table.held_file_change(table, self.pipeline, old):
+                return ReusableShards(change=change, may_resume=False)
+            reusable = self._check_inputs(shards, changes := InputChanges(table))
+            # Code that passes over a missing file would put blanks where the store has samples.
+            if is_large_loss(len(gone := changes.missing), changes.files) and not allow_drop:
+                raise StoreError(
+                    f"{self.folder} was built from {changes.files:,} files that your code opens, "
+                    f"and {len(gone):,} are gone, such as {gone[0]}. Restore them, or if they are "
+                    "meant to go, pass --allow-drop."
+                )
+        if reusable.shards and not store.is_damaged(old.index):
+            spot_check = functools.partial(self._differing_sample, store, reusable.outdated)
+            if key := call_isolated(spot_check, self.pipeline, old):
+                return ReusableShards(change=f"{key} now comes out otherwise", may_resume=False)
+        return reusable
 
-    def of_unfinished(self, shards: list[Location], listed: Collection[str]) -> ReusableShards:
-        """For shards that no manifest lists, by the tables of inputs that none lists."""
-        tables = [
-            path for path in folders.input_table_files(self.folder) if path.name not in listed
-        ]
-        if not (shards and all(map(durable.matches_checksum, tables))):
-            return ReusableShards()
-        return self._judged(
-            shards, InputChanges.of(merge_input_tables(list(map(read_inputs, tables))))
+    def of_unfinished_build(
+        self, metadata: Sequence[ShardMetadata], listed: Collection[str]
+    ) -> ReusableShards:
+        """Check the shards that are not `listed` in a manifest, by the input tables that aren't."""
+        shards, tables = (
+            [path for path in finished_files(self.folder, kind) if path.name not in listed]
+            for kind in ("shard", "inputs")
         )
+        shards = resumable_shards(shards, metadata)
+        if not (shards and all(map(matches_checksum, tables))):
+            return ReusableShards()
+        table = input_table.merge([input_table.read(path) for path in tables])
+        return self._check_inputs(shards, InputChanges(table))
 
-    def _places(self, samples: Sequence[int]) -> Positions:
+    def _check_inputs(self, shards: list[Location], changes: InputChanges) -> ReusableShards:
+        """Also takes out of `changes` the files that have gone together with their samples."""
         ids = self.listing.catalog.ids
-        return find_ids(np.array(samples, np.uint64), ids, np.argsort(ids))
-
-    def _judged(self, shards: list[Location], changes: InputChanges) -> ReusableShards:
-        """It also takes out of `changes` the files that have gone together with their samples."""
-        places = self._places([it.sample for it, _ in changes.changed])
-        changes.changed = [
-            (it, verdict)
-            for (it, verdict), place in zip(changes.changed, places, strict=True)
-            if place >= 0 or it.sample == SHARED or verdict is not FileChange.MISSING
-        ]
+        openers = np.array([file.sample for file, _ in changes.changed], np.uint64)
+        positions = find_ids(openers, ids, np.argsort(ids))
+        is_missing = np.array([how is FileChange.MISSING for _, how in changes.changed], np.bool_)
+        matters = (positions >= 0) | (openers == SHARED) | ~is_missing
+        changes.changed = list(itertools.compress(changes.changed, matters))
         if not changes.changed:
             return ReusableShards(shards, changes.unchanged)
-        places = self._places([it.sample for it, _ in changes.changed])
-        few = 2 * len(np.unique(places)) <= len(self.listing)  # or the test below costs more
-        if (places >= 0).all() and few and self._reopen(places, changes):
-            return ReusableShards(shards, changes.unchanged, np.unique(places), str(changes))
+        positions = np.unique(positions[matters])
+        are_few = 2 * len(positions) <= len(self.listing)  # or running them twice costs more
+        if positions.min() >= 0 and are_few and self._reopen_their_files(positions, changes):
+            return ReusableShards(shards, changes.unchanged, positions, str(changes))
         return ReusableShards(change=str(changes))
 
-    def _reopen(self, places: Positions, changes: InputChanges) -> bool:
+    def _reopen_their_files(self, positions: Positions, changes: InputChanges) -> bool:
         """Whether these samples open their changed files again when they run a second time.
 
         If not, the code keeps what it read, and may have used that for any other sample.
         """
         sample_index = SampleIndex.from_source(self.pipeline, self.listing)
         offline = OfflineRun(self.pipeline, sample_index, self.split, "none", 1, notes_inputs=True)
-        twice = np.unique(places).repeat(2)[:, None]
+        twice = positions.repeat(2)[:, None]
         with contextlib.closing(offline.map(twice, processes=True, refuses_draws=False)) as runs:
-            again = {it.state.path for n, done in enumerate(runs) if n % 2 for it in done.inputs}
-        return all(it.state.path in again for it, _ in changes.changed)
+            again = {it.state.path for n, chunk in enumerate(runs) if n % 2 for it in chunk.inputs}
+        return all(file.state.path in again for file, _ in changes.changed)
 
-    def _refuse_if_gone(self, changes: InputChanges) -> None:
-        """Code that passes over a missing file would put blanks where the store has samples."""
-        if len(gone := changes.missing) > max(MAX_DROPPED_SHARE * changes.files, 1):
-            raise StoreError(
-                f"{self.folder} was built from {changes.files:,} files that your code opens, and "
-                f"{len(gone):,} are gone, such as {gone[0]}. Restore them, or if they are meant "
-                "to go, pass --allow-drop."
-            )
-
-    def _recomputed(
-        self, old: Manifest, spoilt: Collection[str], outdated: Positions
-    ) -> str | None:
+    def _differing_sample(self, store: ExistingStore, outdated: Positions) -> str | None:
         """The key of a sample that differs from its stored self although its files do not."""
-        index = map_arrow_file(self.folder / old.index.name)[0]
-        places = SampleStamps.of(self.pipeline, self.listing, old.offline_stages).positions(
-            index[STAMP_COLUMN]
-        )
-        damaged = [number for number, it in enumerate(old.shards) if it.name in spoilt]
-        unusable = places[np.isin(index["shard"], damaged)]
-        places[np.isin(places, np.union1d(outdated, unusable))] = -1
-        recomputer = SampleRecomputer(self.pipeline, self.listing, self.folder, old, index, places)
-        return next(map(self.listing.catalog.key, recomputer.differing(recomputer.chosen())), None)
+        stamps = SampleStamps(self.pipeline, self.listing, store.manifest.offline_stages)
+        positions = stamps.positions(store.rows)
+        damaged = [n for n, shard in enumerate(store.manifest.shards) if store.is_damaged(shard)]
+        unusable = positions[np.isin(store.rows["shard"], damaged)]
+        positions[np.isin(positions, np.union1d(outdated, unusable))] = -1
+        recomputer = SampleRecomputer(self.pipeline, self.listing, store, positions)
+        return next(map(self.listing.catalog.key, recomputer.differing(recomputer.choose())), None)

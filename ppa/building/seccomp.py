@@ -1,4 +1,4 @@
-"""The files that native code opens, such as `cv2.imread`, which Python's audit hooks don't see.
+"""Logging the files that native code opens, such as `cv2.imread`, which audit hooks don't see.
 
 A seccomp filter makes Linux report each `open` and `stat` of one thread, and of the threads and
 programs that it starts. A listening thread notes the path and lets the call go on. That needs no
@@ -25,40 +25,27 @@ from ppa.store.values import ByteArray
 
 
 class _SyscallNumbers(NamedTuple):
-    """A processor's numbers for the system calls."""
+    """The numbers by which Linux knows one processor type and its system calls."""
 
     audit_arch: int
     seccomp: int
     ioctl: int
     process_vm_readv: int
-    watched: tuple[tuple[int, int, int], ...]
-    """Each call's number, and which arguments are its path and its flags; −1 if it only probes."""
+    watched: dict[int, tuple[int, int]]
+    """By each call's number, which arguments are its path and its flags; −1 if it only probes."""
 
 
-_X86_64 = {
-    "open": (2, 0, 1),
-    "openat": (257, 1, 2),
-    "stat": (4, 0, -1),
-    "lstat": (6, 0, -1),
-    "access": (21, 0, -1),
-    "newfstatat": (262, 1, -1),
-    "faccessat": (269, 1, -1),
-    "faccessat2": (439, 1, -1),
-    "statx": (332, 1, -1),
-}
-_AARCH64 = {
-    "openat": (56, 1, 2),
-    "newfstatat": (79, 1, -1),
-    "faccessat": (48, 1, -1),
-    "faccessat2": (439, 1, -1),
-    "statx": (291, 1, -1),
-}
+_OPEN, _OPENAT, _STAT, _STATAT = (0, 1), (1, 2), (0, -1), (1, -1)
+# open, stat, lstat and access; then openat, newfstatat, faccessat, faccessat2 and statx
+_X86_64 = {2: _OPEN, 4: _STAT, 6: _STAT, 21: _STAT}
+_X86_64 |= {257: _OPENAT, 262: _STATAT, 269: _STATAT, 439: _STATAT, 332: _STATAT}
+_AARCH64 = {56: _OPENAT, 79: _STATAT, 48: _STATAT, 439: _STATAT, 291: _STATAT}
 _SYSCALL_NUMBERS = {
-    "x86_64": _SyscallNumbers(0xC000003E, 317, 16, 310, tuple(_X86_64.values())),
-    "aarch64": _SyscallNumbers(0xC00000B7, 277, 29, 270, tuple(_AARCH64.values())),
+    "x86_64": _SyscallNumbers(0xC000003E, 317, 16, 310, _X86_64),
+    "aarch64": _SyscallNumbers(0xC00000B7, 277, 29, 270, _AARCH64),
 }
 _OLDEST_LINUX = (5, 8)
-"""Which lets a reported call go on, and tells the listener when the last thread has ended."""
+"""The first that lets a reported call go on, and tells the listener when all threads end."""
 _NO_NEW_PRIVS, _SET_MODE_FILTER = 38, 1
 _FILTER_FLAGS = 8 | 4  # NEW_LISTENER, and SPEC_ALLOW, without which some kernels slow the thread
 _LOAD, _JUMP_IF_EQUAL, _RETURN, _ALLOW, _NOTIFY = 0x20, 0x15, 0x06, 0x7FFF0000, 0x7FC00000
@@ -139,7 +126,7 @@ def _install_filter(abi: _SyscallNumbers, handed: Int64Array) -> None:
     """`handed[0]` gets the descriptor to listen on, or −1 where a sandbox allows no filter."""
     count = len(abi.watched)
     steps = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 0, count + 1, abi.audit_arch), (_LOAD, 0, 0, 0)]
-    steps += [(_JUMP_IF_EQUAL, count - n, 0, call[0]) for n, call in enumerate(abi.watched)]
+    steps += [(_JUMP_IF_EQUAL, count - n, 0, call) for n, call in enumerate(abi.watched)]
     steps += [(_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _NOTIFY)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program, libc = struct.pack("HP", len(steps), ctypes.addressof(code)), ctypes.CDLL(None)
@@ -162,7 +149,7 @@ def load_listener() -> None:
 
 
 class NativeAccessLog:
-    """Logs the paths that the thread which makes it opens, from then on, if the system can."""
+    """A log of the paths that the creating thread opens from now on, if `works` is true."""
 
     def __init__(self) -> None:
         self._words, self._log = np.zeros(19, np.int64), np.empty(_LOG_BYTES, np.uint8)
@@ -170,7 +157,8 @@ class NativeAccessLog:
         if not (abi := _syscall_numbers()):
             return
         calls, path = np.array([abi.ioctl, abi.process_vm_readv]), np.empty(_PATH_MAX, np.uint8)
-        arguments = calls, np.array(abi.watched), self._words, path, self._log
+        watched = np.array([(number, *places) for number, places in abi.watched.items()])
+        arguments = calls, watched, self._words, path, self._log
         load_listener()  # which opens files, and so must come before the filter
         handed = np.array([_STARTING])
 
@@ -190,7 +178,7 @@ class NativeAccessLog:
         self.works = bool(handed[0] >= 0)
 
     def take(self) -> list[FileAccess]:
-        """Those since the last call."""
+        """The accesses since the last call."""
         first, self._taken = self._taken, int(self._words[0])
         if self._taken - first > _LOG_BYTES:
             return []

@@ -1,131 +1,119 @@
-"""Keeping what earlier builds finished."""
+"""Recognising the shards and rows of earlier builds, so that a new build can keep them."""
 
 import contextlib
 import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ppa.engine.draws import UInt64s, hash_ids
+from ppa.building.staleness import offline_dependencies, offline_library_versions
+from ppa.engine.draws import hash_ids
 from ppa.engine.sample_index import find_ids
-from ppa.pipeline.library_versions import installed_versions
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pipeline.python import CodeDependencies, FunctionDefinition
 from ppa.pipeline.splits import Split
-from ppa.pipeline.strategy import NONE
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
 from ppa.sources.python import ItemIndexReader
-from ppa.storage import durable
-from ppa.storage.locations import Location, Url
+from ppa.storage.durable import matches_checksum
+from ppa.storage.locations import Location, is_url
 from ppa.store.manifest import Manifest
 from ppa.store.shard_rows import map_arrow_file, map_files, read_shard_metadata, write_rows_file
 from ppa.store.writer import STAMP_COLUMN, write_arrow_file
 
+ShardMetadata = Mapping[str, str]
 
-@dataclass(frozen=True)
+
 class SampleStamps:
-    """A word for each source sample, which changes whenever its stored rows have to."""
+    """A 64-bit hash for each source sample, which changes whenever its stored rows have to."""
 
-    words: UInt64s
-
-    @classmethod
-    def of(cls, pipeline: Pipeline, listing: SourceListing, offline_stages: int) -> "SampleStamps":
+    def __init__(self, pipeline: Pipeline, listing: SourceListing, offline_stages: int) -> None:
+        self.values = listing.stamps
         labels, stages = listing.catalog.labels, pipeline.stages[: max(offline_stages, 0)]
-        if labels is None or not any("label" in pipeline.fields_of(stage) for stage in stages):
-            return cls(listing.stamps)
-        return cls(listing.stamps ^ hash_ids(0, 0, "/label", labels.astype(np.uint64)))
+        if labels is not None and any("label" in pipeline.fields_of(stage) for stage in stages):
+            self.values = self.values ^ hash_ids(0, 0, "/label", labels.astype(np.uint64))
 
     @functools.cached_property
     def _order(self) -> Positions:
-        return np.argsort(self.words)
+        return np.argsort(self.values)
 
-    def positions(self, column: pa.ChunkedArray) -> Positions:
-        """−1 for a sample that has changed or is gone."""
-        return find_ids(np.asarray(column), self.words, self._order)
+    def positions(self, rows: pa.Table) -> Positions:
+        """Each stored row's position in the source, or −1 if its sample has changed or is gone."""
+        return find_ids(np.asarray(rows[STAMP_COLUMN]), self.values, self._order)
 
 
 def with_store_stamps(listing: SourceListing, manifest: Manifest) -> SourceListing:
-    """The listing with the kind of stamps that this store has."""
+    """The listing, stamped the way that the release which built this store stamped it."""
     listing = listing.stamped_for(manifest.listing)
     if isinstance(listing.records, ItemIndexReader) and not listing.by_content:
         return replace(listing, records=replace(listing.records, is_sorted=False))
     return listing
 
 
-def offline_dependencies(pipeline: Pipeline, split: Split) -> list[CodeDependencies]:
-    """Those of the user's code that runs offline."""
-    if split.name == NONE:
-        return []
-    parts = (pipeline.source, *pipeline.between(pipeline.start, split.offline_stages))
-    return [part.dependencies for part in parts if isinstance(part, FunctionDefinition)]
+def shard_metadata(pipeline: Pipeline, split: Split, codec: str) -> ShardMetadata:
+    """The schema metadata that says what made a shard. Only a shard with the same is reused."""
+    metadata = {"codec": codec, "fingerprint": pipeline.fingerprint(split.offline_stages)}
+    if offline_dependencies(pipeline, split.offline_stages):
+        metadata["libraries"] = json.dumps(offline_library_versions(pipeline, split.offline_stages))
+    return metadata
 
 
-def offline_library_versions(pipeline: Pipeline, split: Split) -> dict[str, str]:
-    return installed_versions(
-        name for it in offline_dependencies(pipeline, split) for name in it.libraries
-    )
+def _shards_with(
+    allowed: Sequence[ShardMetadata], paths: Sequence[Location]
+) -> Iterator[tuple[Location, pa.Table]]:
+    """The readable shards that have one of the `allowed` metadata, each with its rows."""
+
+    def read(path: Location) -> pa.Table | None:
+        with contextlib.suppress(OSError, pa.ArrowException):
+            return read_shard_metadata(path)
+        return None
+
+    for path, rows in zip(paths, map_files(read, paths), strict=True):
+        found = {} if rows is None else rows.schema.metadata or {}
+        if any(all(found.get(k.encode()) == v.encode() for k, v in it.items()) for it in allowed):
+            yield path, rows
 
 
-def shard_metadata(pipeline: Pipeline, split: Split, codec: str) -> dict[str, str]:
-    """A shard's metadata, which says what made it. Only a shard with the same is used again."""
-    marks = {"codec": codec, "fingerprint": pipeline.fingerprint(split.offline_stages)}
-    if offline_dependencies(pipeline, split):
-        marks["libraries"] = json.dumps(offline_library_versions(pipeline, split))
-    return marks
+def resumable_shards(paths: Sequence[Location], allowed: Sequence[ShardMetadata]) -> list[Location]:
+    """The undamaged shards of an unfinished build that have one of the `allowed` metadata."""
+    # An upload appears whole or not at all, and checking it would mean fetching it.
+    return [it for it, _ in _shards_with(allowed, paths) if is_url(it) or matches_checksum(it)]
 
 
-def _readable_outline(path: Location) -> pa.Table | None:
-    with contextlib.suppress(OSError, pa.ArrowException):
-        return read_shard_metadata(path)
-    return None
+@dataclass
+class ReusableShards:
+    """The shards of earlier builds whose rows a new build may keep, and why it may keep no more."""
 
+    shards: list[Location] = field(default_factory=list)
+    inputs: list[pa.Table] = field(default_factory=list)
+    """The unchanged files that were opened for them."""
+    outdated: Positions = field(default_factory=lambda: np.arange(0))
+    """The source samples whose rows must not be kept, since a file that they opened has changed."""
+    change: str | None = None
+    """Why some samples or all have to be built again, although the listing doesn't show it."""
+    may_resume: bool = True
+    """False if the shards of an unfinished build can't be trusted either."""
 
-def _has_metadata(table: pa.Table, about: Mapping[str, str]) -> bool:
-    marks = table.schema.metadata or {}
-    return all(marks.get(key.encode()) == value.encode() for key, value in about.items())
+    def keep(
+        self, metadata: ShardMetadata, stamps: SampleStamps, missing: NDArray[np.bool_]
+    ) -> Iterator[Location]:
+        """Yield shards that hold only source samples that are `missing`, and clear their flags.
 
-
-def resumable_shards(
-    paths: Sequence[Location], parts: Sequence[Mapping[str, str]]
-) -> list[Location]:
-    """Those shards of an unfinished build that are undamaged, and marked as one of `parts` is."""
-    return [
-        path
-        for path, table in zip(paths, map_files(_readable_outline, paths), strict=True)
-        if table is not None
-        and any(_has_metadata(table, about) for about in parts)
-        and (isinstance(path, Url) or durable.matches_checksum(path))
-    ]
-
-
-def reuse_shards(
-    paths: Sequence[Location],
-    about: Mapping[str, str],
-    stamps: SampleStamps,
-    wanted: NDArray[np.bool_],
-) -> Iterator[Location]:
-    """Shards with only rows that are wanted, which are then wanted no more.
-
-    One that also has other rows is copied without them, so nothing stale or removed stays stored.
-    """
-    for path, table in zip(paths, map_files(_readable_outline, paths), strict=True):
-        if table is None or not _has_metadata(table, about):
-            continue
-        positions = stamps.positions(table[STAMP_COLUMN])
-        good = (positions >= 0) & wanted[positions]
-        if good.all():
-            yield path
-        elif good.any() and durable.matches_checksum(path):
-            whole, _ = map_arrow_file(path)
-            batches = (batch for batch in whole.filter(good).to_batches() if len(batch))
-            yield write_arrow_file(path.parent, "shard", batches, whole.schema).commit(
-                write_rows_file
-            )
-        else:
-            continue
-        wanted[positions[good]] = False
+        One with other rows too is copied without them, so nothing stale or removed stays stored.
+        """
+        for path, rows in _shards_with([metadata], self.shards):
+            positions = stamps.positions(rows)
+            good = (positions >= 0) & missing[positions] & ~np.isin(positions, self.outdated)
+            if good.all():
+                yield path
+            elif good.any() and matches_checksum(path):
+                whole, _ = map_arrow_file(path)
+                batches = (batch for batch in whole.filter(good).to_batches() if len(batch))
+                copy = write_arrow_file(path.parent, "shard", batches, whole.schema)
+                yield copy.commit(write_rows_file)
+            else:
+                continue
+            missing[positions[good]] = False

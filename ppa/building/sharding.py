@@ -1,21 +1,21 @@
-"""From source samples to shards. Where the cuts fall depends on no timing and on no machine."""
+"""Dividing source samples among shards, and writing those. No cut depends on timing or machine."""
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from ppa.building.input_table import input_table, write_inputs
+from ppa.building import input_table
 from ppa.building.offline import EncodedChunk, OfflineRun
 from ppa.engine.draws import UInt64s
 from ppa.engine.sample_index import SampleIndex
 from ppa.errors import Error, SampleError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split
-from ppa.pipeline.strategy import Strategy
 from ppa.progress import Progress
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
@@ -24,7 +24,7 @@ from ppa.store.writer import KEY_COLUMN, MAX_SHARD_ROWS, STAMP_COLUMN, write_sha
 from ppa.units import format_count
 
 PILOT_SAMPLES = 16
-"""They go first, one by one, and their sizes settle the cuts."""
+"""How many samples are built first, one by one. Their sizes decide how many a shard gets."""
 _CHUNK_BYTES, _MAX_CHUNK_SAMPLES = 4 * 2**20, 1024
 _MAX_SHARD_GROWTH = 2
 """A shard that reaches so many times the wanted size is cut again."""
@@ -32,16 +32,17 @@ _MAX_SHARD_GROWTH = 2
 
 @dataclass
 class BuildTally:
-    max_rejects: int | None
+    """A build's running totals: the samples built and rejected, and the files opened for them."""
+
+    max_rejects: int | None = None
     """None stops at the first bad sample."""
     progress: Progress = field(default_factory=Progress)
     built: int = 0
-    """How many source samples went through the stages."""
     rejects: dict[int, SampleError] = field(default_factory=dict)
     inputs: list[pa.Table] = field(default_factory=list)
-    """The files that users' code opened."""
 
     def add(self, samples: int, failures: Mapping[int, SampleError]) -> None:
+        """Count source samples that went through the stages. Raises if too many have failed."""
         for position, error in failures.items():
             if self.max_rejects is None:
                 raise error
@@ -56,63 +57,69 @@ class BuildTally:
         self.progress.advance(samples)
 
 
-@dataclass(frozen=True)
-class ShardPlan:
-    """The source samples that are meant for one shard."""
+class ShardPlan(NamedTuple):
+    """The source samples that are meant for one shard, cut into chunks: its record batches."""
 
     positions: Positions
     cuts: Positions
-    """Where each chunk but the first starts. A chunk becomes a record batch."""
-
-    def chunks(self) -> list[Positions]:
-        return np.split(self.positions, self.cuts)
+    """Where each chunk but the first starts."""
 
 
 def plan_shards(
-    positions: Positions, pilot: Sequence[EncodedChunk], shard_bytes: int
+    positions: Positions, pilot: list[EncodedChunk], shard_bytes: int
 ) -> list[ShardPlan]:
-    stored = np.mean([done.bytes_stored for done in pilot]) + 1
-    read = np.mean([done.bytes_read for done in pilot]) + 1
-    rows = max(sum(len(done.positions) for done in pilot) / len(pilot), 1)
+    """Divide the samples among shards, by the sizes of the first few, which `pilot` holds."""
+    stored = np.mean([chunk.bytes_stored for chunk in pilot]) + 1
+    read = np.mean([chunk.bytes_read for chunk in pilot]) + 1
+    rows = max(sum(len(chunk.positions) for chunk in pilot) / len(pilot), 1)
     per_shard = max(int(min(shard_bytes / stored, MAX_SHARD_ROWS / rows)), 1)
     limits = (_CHUNK_BYTES / stored, 4 * _CHUNK_BYTES / read, len(positions) / 128)
-    per_chunk = int(np.clip(min(limits), 1, _MAX_CHUNK_SAMPLES))
-
-    def lot(first: int) -> ShardPlan:
+    per_chunk, plans = int(np.clip(min(limits), 1, _MAX_CHUNK_SAMPLES)), []
+    for first in range(0, len(positions), per_shard):
         own = positions[first : first + per_shard]
-        alone = min(max(len(pilot) - first, 0), len(own))
-        return ShardPlan(own, np.r_[:alone, alone : len(own) : per_chunk][1:])
+        pilots = min(max(len(pilot) - first, 0), len(own))  # each is a chunk of its own
+        plans.append(ShardPlan(own, np.r_[:pilots, pilots : len(own) : per_chunk][1:]))
+    return plans
 
-    return list(map(lot, range(0, len(positions), per_shard)))
+
+class ShardOutput(NamedTuple):
+    """Where and how shards are written. Their `metadata` names the codec."""
+
+    folder: Location
+    metadata: Mapping[str, str]
+    shard_bytes: int
+    records_inputs: bool
 
 
 @dataclass(frozen=True)
 class ShardBuilder:
-    """All that it takes to write one part's shards."""
+    """Runs one split's offline stages on source samples, and writes their output as shards."""
 
     pipeline: Pipeline
     listing: SourceListing
     stamps: UInt64s
     split: Split
-    strategy: Strategy
-    about: Mapping[str, str]
-    folder: Location
-    notes_inputs: bool
+    output: ShardOutput
 
-    def offline(self, workers: int) -> OfflineRun:
+    def offline_run(self, workers: int) -> OfflineRun:
         sample_index = SampleIndex.from_source(self.pipeline, self.listing)
-        codec = self.strategy.codec
-        return OfflineRun(
-            self.pipeline, sample_index, self.split, codec, workers, self.notes_inputs
-        )
+        codec, records_inputs = self.output.metadata["codec"], self.output.records_inputs
+        return OfflineRun(self.pipeline, sample_index, self.split, codec, workers, records_inputs)
 
     def write(
-        self, lots: Sequence[ShardPlan], pilot: Sequence[EncodedChunk], tally: BuildTally, workers: int,
-        in_processes: bool,
-    ) -> list[Location]:  # fmt: skip
-        """`pilot` is what the first chunks gave, if they have been run already."""
-        chunks = itertools.chain.from_iterable(lot.chunks() for lot in lots)
-        rest = self.offline(workers).map(itertools.islice(chunks, len(pilot), None), in_processes)
+        self,
+        plans: Sequence[ShardPlan],
+        tally: BuildTally,
+        pilot: Sequence[EncodedChunk] = (),
+        workers: int = 1,
+        in_processes: bool = False,
+    ) -> list[Location]:
+        """Write the planned shards. `pilot` is the first chunks, if they have been run already."""
+        chunks = (chunk for plan in plans for chunk in np.split(plan.positions, plan.cuts))
+        rest = self.offline_run(workers).map(
+            itertools.islice(chunks, len(pilot), None), in_processes
+        )
+        folder, metadata, shard_bytes, _ = self.output
         recorded = len(tally.inputs)
 
         def record_inputs() -> None:
@@ -120,23 +127,21 @@ class ShardBuilder:
             nonlocal recorded
             if fresh := tally.inputs[recorded:]:
                 tally.inputs[recorded:] = [table := pa.concat_tables(fresh).combine_chunks()]
-                write_inputs(self.folder, table, finished=False)
+                input_table.write(folder, table, finished=False)
                 recorded += 1
 
         with contextlib.closing(rest):
             made = itertools.chain(pilot, rest)
-            runs = (self._batches(itertools.islice(made, len(it.cuts) + 1), tally) for it in lots)
-            most_bytes = _MAX_SHARD_GROWTH * self.strategy.shard_bytes
-            return write_shards(self.folder, runs, most_bytes, self.about, record_inputs)
+            runs = (self._batches(itertools.islice(made, len(it.cuts) + 1), tally) for it in plans)
+            max_bytes = _MAX_SHARD_GROWTH * shard_bytes
+            return write_shards(folder, runs, max_bytes, metadata, record_inputs)
 
-    def _batches(
-        self, chunks: Iterator[EncodedChunk], tally: BuildTally
-    ) -> Iterator[pa.RecordBatch]:
-        for done in chunks:
-            tally.add(done.samples, done.failures)
-            if done.inputs:
-                tally.inputs.append(input_table(done.inputs))
-            if done.batch is not None:
-                keys = self.listing.catalog.keys.take(done.positions)
-                stamps = pa.array(self.stamps[done.positions])
-                yield done.batch.add_column(0, KEY_COLUMN, keys).add_column(2, STAMP_COLUMN, stamps)
+    def _batches(self, run: Iterator[EncodedChunk], tally: BuildTally) -> Iterator[pa.RecordBatch]:
+        for chunk in run:
+            tally.add(chunk.samples, chunk.failures)
+            if chunk.inputs:
+                tally.inputs.append(input_table.from_files(chunk.inputs))
+            if chunk.batch is not None:
+                keys = self.listing.catalog.keys.take(chunk.positions)
+                batch = chunk.batch.add_column(0, KEY_COLUMN, keys)
+                yield batch.add_column(2, STAMP_COLUMN, pa.array(self.stamps[chunk.positions]))

@@ -9,28 +9,28 @@ import contextlib
 import os
 import time
 import warnings
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ppa.building import input_table
-from ppa.building.file_states import FOLDER, FileChange, compare_with_disk
-from ppa.building.recompute import SPOT_CHECK_SAMPLES, SampleRecomputer, call_isolated
+from ppa.building.recompute import MAX_AT_ONCE, SPOT_CHECK_SAMPLES, SampleRecomputer, call_isolated
 from ppa.building.shard_reuse import SampleStamps, with_store_stamps
-from ppa.building.staleness import check_code, dataset_state_change
+from ppa.building.staleness import check_code, dataset_state_change, stale_store_error
 from ppa.engine.workers.process_pool import WorkerDiedError, WorkerTimeoutError
 from ppa.errors import InputError, ReadError, StoreError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.sources import FileList, Files, PythonSource
 from ppa.sources.catalog import Positions, SampleCatalog, string_array
 from ppa.sources.dispatch import list_source
+from ppa.sources.file_hashes import FOLDER, FileChange, compare_with_disk
 from ppa.sources.listing import FileField, SourceListing
 from ppa.sources.paths.held_out import is_only_purpose, purpose_of
 from ppa.sources.paths.search import root_of
 from ppa.sources.python import ItemIndexReader
-from ppa.storage import durable
+from ppa.storage.durable import matches_checksum
 from ppa.storage.locations import is_url
 from ppa.store.store import Store
 from ppa.store.writer import KEY_COLUMN, STAMP_COLUMN
@@ -42,17 +42,16 @@ _DOUBT_S = 5.0
 """All samples in doubt are recomputed if that seems to take no longer."""
 _WORKER_TIMEOUT_S = 20.0
 """For all that a worker does: starting, making a `python` source, and its slowest sample."""
-_FEWEST_FILES, _MOST_FILES = 1_000, 20_000
+_MIN_FILES, _MAX_FILES = 1_000, 20_000
 """How many of the files that the code opened are looked at."""
-_MOST_AT_ONCE, _SPOT_SAMPLES = 64, 1_000
+_LARGE_SOURCE_DOUBT_SAMPLES = 1_000
 
 
-@dataclass
-class _SourceFindings:
-    change: str | None = None
-    """Proof that the store is not the pipeline's."""
-    doubts: list[str] = field(default_factory=list)
-    """Reasons to think so, which recomputing has not settled."""
+class _SourceFindings(NamedTuple):
+    """The result of comparing a store with its source: a proven change, or unsettled doubts."""
+
+    change: str | None
+    doubts: list[str]
 
 
 def _purpose(path: str) -> str | None:
@@ -63,7 +62,7 @@ def _purpose(path: str) -> str | None:
 
 
 def _class_list_change(pipeline: Pipeline, store: Store) -> str | None:
-    """What shows without the source."""
+    """A difference between the classes that the spec lists and the store's."""
     built, classes = store.manifest.pipeline["source"], store.manifest.classes
     wanted = list(getattr(pipeline.source, "classes", None) or ())
     if wanted and wanted != built.get("classes") and wanted != classes:
@@ -72,7 +71,7 @@ def _class_list_change(pipeline: Pipeline, store: Store) -> str | None:
 
 
 def _change_without_source(pipeline: Pipeline, store: Store) -> str | None:
-    """What can be told of a source that is not at hand."""
+    """A difference that the path's name or the spec shows, for a source that is not at hand."""
     built, classes = store.manifest.pipeline["source"], store.manifest.classes
     was, now = _purpose(built.get("path", "")), _purpose(pipeline.source.path)
     if was and now and was != now:
@@ -89,81 +88,76 @@ def _has_moved(pipeline: Pipeline, store: Store) -> bool:
 
 
 class _SourceComparison:
-    """One store against the source that is at hand."""
+    """Compares a store with its source, in limited time. Each step returns the change it proves."""
 
     def __init__(self, pipeline: Pipeline, store: Store, doubts: list[str]) -> None:
         self._pipeline, self._store, self._manifest = pipeline, store, store.manifest
-        self._moved, self._doubts = _has_moved(pipeline, store), list(doubts)
-        self._all_in_doubt, self._openers = bool(doubts), list[int]()
+        self._doubts, self._all_in_doubt = list(doubts), bool(doubts)
+        self._inputs_absent, self._ids_in_doubt = False, list[int]()
 
     def findings(self) -> _SourceFindings | None:
         """If the source is not at hand, this gives None, or raises `InputError` or `ReadError`."""
-        found = self._compare()
-        if found and found.change and self._doubts:
-            return _SourceFindings(f"{found.change} ({'; '.join(self._doubts)})")
-        return found
+        table = input_table.of_store(self._store.path, self._manifest, self._pipeline)
+        if change := self._compare_inputs(table) or self._compare_source(table):
+            signs = f" ({'; '.join(self._doubts)})" if self._doubts else ""
+            return _SourceFindings(change + signs, [])
+        return None if self._inputs_absent else _SourceFindings(None, self._doubts)
 
-    def _compare(self) -> _SourceFindings | None:
-        table = input_table.recorded_inputs(self._store.path, self._manifest, self._pipeline)
-        change, absent = self._compare_inputs(table)
-        if change:
-            return _SourceFindings(change)
-        if path := input_table.newly_held_file(table, self._pipeline, self._manifest):
-            self._doubts.append(f"your code now holds {path} open")
-            self._all_in_doubt = True
-        large = self._manifest.source_samples > input_table.LARGE_SOURCE_SAMPLES
-        if large and not self._moved and input_table.landmarks_unchanged(table):
-            return None if absent else self._spot_check()
-        return self._full_check(list_source(self._pipeline), absent)
-
-    def _compare_inputs(self, table: pa.Table) -> tuple[str | None, bool]:
-        """A change among the files that were opened, and whether most of them are absent."""
-        order = np.random.default_rng(0).permutation(len(table))[:_MOST_FILES]
+    def _compare_inputs(self, table: pa.Table) -> str | None:
+        """Check the files that the code opened: by their status, and then by their contents."""
+        order = np.random.default_rng(0).permutation(len(table))[:_MAX_FILES]
         deadline, files, missing, unsure = time.monotonic() + _ROUTINE_S, 0, [], []
-        for number, recorded in enumerate(input_table.iter_inputs(table.take(order))):
-            if number > _FEWEST_FILES and time.monotonic() > deadline:
+        for number, recorded in enumerate(input_table.iter_files(table.take(order))):
+            if number > _MIN_FILES and time.monotonic() > deadline:
                 break
-            verdict, state = compare_with_disk(recorded.state, by_contents=False)
+            change, state = compare_with_disk(recorded.state, by_contents=False)
             files += recorded.state.exists
-            if verdict is FileChange.CHANGED and state.size != FOLDER:
-                return f"{state.path}, which your code opens, has changed", False
-            if verdict is FileChange.MISSING:
+            if change is FileChange.CHANGED and state.size != FOLDER:
+                return f"{state.path}, which your code opens, has changed"
+            if change is FileChange.MISSING:
                 missing.append(recorded)
-            elif verdict is not FileChange.SAME:
+            elif change is not FileChange.SAME:
                 unsure.append(recorded)
-        absent = 2 * len(missing) > files
-        doubted, deadline = [] if absent else missing, time.monotonic() + _DOUBT_S
+        self._inputs_absent = 2 * len(missing) > files
+        doubted, deadline = [] if self._inputs_absent else missing, time.monotonic() + _DOUBT_S
         for recorded in unsure:
             in_time = time.monotonic() < deadline
-            verdict, state = compare_with_disk(recorded.state, by_contents=in_time)
-            if verdict is FileChange.CHANGED and state.size != FOLDER:
-                return f"{state.path}, which your code opens, has changed", False
-            if verdict is not FileChange.SAME:
+            change, state = compare_with_disk(recorded.state, by_contents=in_time)
+            if change is FileChange.CHANGED and state.size != FOLDER:
+                return f"{state.path}, which your code opens, has changed"
+            if change is not FileChange.SAME:
                 doubted.append(recorded)
         if doubted:
             self._doubts.append(f"{doubted[0].state.path}, which your code opens, is not as it was")
-            self._all_in_doubt, self._openers = True, [it.sample for it in doubted]
-        return None, absent
+            self._all_in_doubt, self._ids_in_doubt = True, [it.sample for it in doubted]
+        return None
 
-    def _full_check(self, listing: SourceListing, inputs_absent: bool) -> _SourceFindings | None:
-        listing, index = with_store_stamps(listing, self._manifest), self._store.rows
-        suspects, places = np.arange(0), np.asarray(index["position"])
+    def _compare_source(self, table: pa.Table) -> str | None:
+        if doubt := input_table.held_file_change(table, self._pipeline, self._manifest):
+            self._doubts.append(doubt)
+            self._all_in_doubt = True
+        large = self._manifest.source_samples > input_table.LARGE_SOURCE_SAMPLES
+        in_place = not _has_moved(self._pipeline, self._store)
+        if large and in_place and input_table.landmarks_unchanged(table):
+            return None if self._inputs_absent else self._spot_check()
+        listing = with_store_stamps(list_source(self._pipeline), self._manifest)
+        index, suspects = self._store.rows, np.arange(0)
+        positions = np.asarray(index["position"])
         if not listing.has_digest(self._manifest.listing):
             keys = (it.cast("large_binary") for it in (index[KEY_COLUMN], listing.catalog.keys))
-            places = np.asarray(pc.index_in(*keys).fill_null(-1), np.int64)
-            if change := self._compare_catalog(listing.catalog, places):
-                return _SourceFindings(change)
-            stamps = SampleStamps.of(self._pipeline, listing, self._manifest.offline_stages).words
-            same = (stamps[places] == np.asarray(index[STAMP_COLUMN])) | (
-                np.asarray(index["shard"]) < 0
-            )
-            if len(suspects := np.setdiff1d(np.arange(len(listing)), places[same])):
+            positions = np.asarray(pc.index_in(*keys).fill_null(-1), np.int64)
+            if change := self._compare_catalog(listing.catalog, positions):
+                return change
+            stamps = SampleStamps(self._pipeline, listing, self._manifest.offline_stages).values
+            same = stamps[positions] == np.asarray(index[STAMP_COLUMN])
+            same |= np.asarray(index["shard"]) < 0  # these are read from the source anyway
+            if len(suspects := np.setdiff1d(np.arange(len(listing)), positions[same])):
                 self._doubts.append(f"{format_count(len(suspects), 'sample')} may have changed")
-        return None if inputs_absent else self._recompute(listing, places, suspects)
+        return None if self._inputs_absent else self._recompute(listing, positions, suspects)
 
-    def _compare_catalog(self, catalog: SampleCatalog, places: Positions) -> str | None:
+    def _compare_catalog(self, catalog: SampleCatalog, positions: Positions) -> str | None:
         index, manifest = self._store.rows, self._manifest
-        if len(gone := np.flatnonzero(places < 0)):
+        if len(gone := np.flatnonzero(positions < 0)):
             return f"the source lacks {os.fsdecode(index[KEY_COLUMN][gone[0]].as_py())}"
         if len(catalog) != manifest.source_samples:
             return f"the source has {len(catalog):,} samples, and had {manifest.source_samples:,}"
@@ -172,88 +166,82 @@ class _SourceComparison:
             return f"its classes are {manifest.classes!r:.200}, and the source's are {now!r:.200}"
         if catalog.labels is not None and "label" in index.column_names:
             labels = np.asarray(index["label"])
-            for place in places[catalog.labels[places] != labels]:
-                return f"{catalog.key(place)} has another label"
-        if manifest.version > 1 and (places != np.asarray(index["position"])).any():
+            for position in positions[catalog.labels[positions] != labels]:
+                return f"{catalog.key(position)} has another label"
+        if manifest.version > 1 and (positions != np.asarray(index["position"])).any():
             return "the source's samples are in another order"
         return None
 
-    def _spot_check(self) -> _SourceFindings:
-        """Of a large source whose landmarks stand, list only some samples, if its type allows."""
-        source, index = self._pipeline.source, self._store.index
+    def _spot_check(self) -> str | None:
+        """Recompute some samples of a large source without listing it, if its type allows that."""
+        source, store, index = self._pipeline.source, self._store, self._store.index
         if not isinstance(source, Files | FileList | PythonSource):
-            return _SourceFindings(doubts=self._doubts)
-        count = min(_SPOT_SAMPLES if self._all_in_doubt else SPOT_CHECK_SAMPLES, len(self._store))
-        rows = np.random.default_rng(0).choice(len(self._store), count, replace=False)
-        positions, firsts = np.unique(index.positions[rows].astype(np.int64), return_index=True)
+            return None
+        count = _LARGE_SOURCE_DOUBT_SAMPLES if self._all_in_doubt else SPOT_CHECK_SAMPLES
+        rows = np.random.default_rng(0).choice(len(store), min(count, len(store)), replace=False)
+        chosen, firsts = np.unique(index.positions[rows].astype(np.int64), return_index=True)
         rows = rows[firsts]
-        keys = [os.fsdecode(self._store.keys[row].as_py()) for row in rows.tolist()]
+        keys = [os.fsdecode(store.keys[row].as_py()) for row in rows.tolist()]
         labels = None if index.labels is None else index.labels[rows]
         catalog = SampleCatalog.of(keys, labels, self._manifest.classes)
         if isinstance(source, PythonSource):
             if (now := len(source.items)) != (was := self._manifest.source_samples):
-                return _SourceFindings(f"the source has {now:,} samples, and had {was:,}")
-            listing = SourceListing(
-                catalog, "", records=ItemIndexReader(positions, source.fetch.code)
-            )
+                return f"the source has {now:,} samples, and had {was:,}"
+            listing = SourceListing(catalog, "", records=ItemIndexReader(chosen, source.fetch.code))
             listing = with_store_stamps(listing, self._manifest)
-            if listing.stamps[0] != self._store.rows[STAMP_COLUMN][int(rows[0])].as_py():
+            if listing.stamps[0] != store.rows[STAMP_COLUMN][int(rows[0])].as_py():
                 self._doubts.append("what the source holds has changed")
         else:
-            names = (
-                [source.samples[n][0] for n in positions] if isinstance(source, FileList) else keys
-            )
-            root = str(root_of(source.path))
-            listing = SourceListing(
-                catalog, root, (FileField(source.field, root, string_array(names)),)
-            )
-        places = np.searchsorted(positions, index.positions).clip(max=len(positions) - 1)
-        places = np.where(positions[places] == index.positions, places, -1)
-        found = self._recompute(listing, places, np.arange(0))
-        return found if found.change or found.doubts else _SourceFindings(doubts=self._doubts)
+            names = [source.samples[n][0] for n in chosen] if isinstance(source, FileList) else keys
+            files = FileField(source.field, root := str(root_of(source.path)), string_array(names))
+            listing = SourceListing(catalog, root, (files,))
+        positions = np.searchsorted(chosen, index.positions).clip(max=len(chosen) - 1)
+        positions = np.where(chosen[positions] == index.positions, positions, -1)
+        return self._recompute(listing, positions, np.arange(0), whole=False)
 
     def _recompute(
-        self, listing: SourceListing, places: Positions, suspects: Positions
-    ) -> _SourceFindings:
-        store, random = self._store, np.random.default_rng(0)
-        recomputer = SampleRecomputer(
-            self._pipeline, listing, store.path, self._manifest, store.rows, places
-        )
+        self, listing: SourceListing, positions: Positions, suspects: Positions, whole: bool = True
+    ) -> str | None:
+        """Recompute the samples in doubt and a few more. Only a whole listing can settle doubts."""
+        recomputer = SampleRecomputer(self._pipeline, listing, self._store, positions)
+        random = np.random.default_rng(0)
         groups = [random.permutation(suspects)]
         if self._all_in_doubt:
-            openers = np.isin(listing.catalog.ids, np.array(self._openers, np.uint64))
-            groups += [np.flatnonzero(openers), random.permutation(len(listing))]
+            go_first = np.isin(listing.catalog.ids, np.array(self._ids_in_doubt, np.uint64))
+            groups += [np.flatnonzero(go_first), random.permutation(len(listing))]
         in_doubt = len(np.unique(np.concatenate(groups)))
-        order = np.concatenate([*groups, recomputer.chosen()])
+        order = np.concatenate([*groups, recomputer.choose()])
         order = order[np.sort(np.unique(order, return_index=True)[1])]
         done, started, warm = 0, time.monotonic(), 0.0
         while done < len(order):
-            some = order[done : done + min(done + 1, _MOST_AT_ONCE)]
-            for place, error in recomputer.differing(some).items():
-                if error and place not in suspects:  # this machine may lack what the stage needs
-                    failure = f"{error.stage} fails here: {error.reason}"
-                    return _SourceFindings(doubts=[*self._doubts, failure])
-                return _SourceFindings(f"{listing.catalog.key(place)} now comes out otherwise")
-            done, now = done + len(some), time.monotonic()
+            chunk = order[done : done + min(done + 1, MAX_AT_ONCE)]
+            for position, error in recomputer.differing(chunk).items():
+                if error and position not in suspects:  # this machine may lack what the stage needs
+                    self._doubts.append(f"{error.stage} fails here: {error.reason}")
+                    return None
+                return f"{listing.catalog.key(position)} now comes out otherwise"
+            done, now = done + len(chunk), time.monotonic()
             warm = warm or now  # the first sample also pays for imports
             needed_s = (now - warm) / max(done - 1, 1) * in_doubt
             if now - started > _ROUTINE_S and (done >= in_doubt or needed_s > _DOUBT_S):
                 break
-        return _SourceFindings(doubts=self._doubts if done < in_doubt else [])
+        if whole and done >= in_doubt:
+            self._doubts.clear()
+        return None
 
 
 def _compare_with_source(
     pipeline: Pipeline, store: Store, doubts: list[str], start_method: str | None
 ) -> _SourceFindings:
-    moved, found = _has_moved(pipeline, store), None
+    manifest, found = store.manifest, None
+    if manifest.inputs and not matches_checksum(table := store.path / manifest.inputs.name):
+        raise StoreError(f"{table} is damaged. Restore it, or run `ppa verify --repair`.")
     # Listing a URL is slow and may cost money, so the one that was built is taken on trust.
-    if moved or not is_url(pipeline.source.path):
-        look = _SourceComparison(pipeline, store, doubts).findings
+    if _has_moved(pipeline, store) or not is_url(pipeline.source.path):
+        compare = _SourceComparison(pipeline, store, doubts).findings
         try:
             with contextlib.suppress(InputError, ReadError):
-                found = call_isolated(
-                    look, pipeline, store.manifest, start_method, _WORKER_TIMEOUT_S
-                )
+                found = call_isolated(compare, pipeline, manifest, start_method, _WORKER_TIMEOUT_S)
         except WorkerDiedError:
             doubts = [*doubts, "the worker that ran your code has crashed"]
         except WorkerTimeoutError:
@@ -274,13 +262,9 @@ def check_against_source(
         doubts.insert(0, state)
     found = _SourceFindings(_class_list_change(pipeline, store), doubts)
     if not found.change and (verify or moved or state):
-        if manifest.inputs and not durable.matches_checksum(
-            table := store.path / manifest.inputs.name
-        ):
-            raise StoreError(f"{table} is damaged. Restore it, or run `ppa verify --repair`.")
         found = _compare_with_source(pipeline, store, doubts, start_method)
     if state and found.doubts and manifest.version > 1:
-        raise StoreError(f"{store.path} is stale: {state}. Undo that, or build with --overwrite.")
+        raise stale_store_error(store.path, state)
     if found.change:
         built = manifest.pipeline["source"].get("path", "")
         if built != pipeline.source.path:
@@ -289,9 +273,7 @@ def check_against_source(
                 f"{found.change}. Name the right store, or build one for this source."
             )
         if state:
-            raise StoreError(
-                f"{store.path} is stale: {found.change}. Undo that, or build with --overwrite."
-            )
+            raise stale_store_error(store.path, found.change)
         if moved or manifest.version > 1:
             usable = not moved and manifest.members == pipeline.source.members()
             remedy = ", or pass verify=False to use it as it is" if usable else ""

@@ -1,4 +1,4 @@
-"""Whether a store still is what its pipeline would build, and if not, what changed."""
+"""Comparing a pipeline's offline stages, code and libraries with those that a store records."""
 
 import json
 import platform
@@ -8,45 +8,68 @@ from typing import Any
 from ppa.engine.rewrites import apply_rewrites
 from ppa.errors import InputError, StoreError
 from ppa.pipeline.dependency_scan import PARAMETERS
-from ppa.pipeline.library_versions import describe_version_changes
+from ppa.pipeline.library_versions import describe_version_changes, installed_versions
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pipeline.python import FunctionDefinition
+from ppa.pipeline.python import CodeDependencies, FunctionDefinition
 from ppa.store.manifest import Manifest
 
 RecipeEntry = dict[str, dict[str, Any]]
 """The source or a stage in a recipe: its options under its key."""
 
 
+def stale_store_error(folder: object, change: str) -> StoreError:
+    return StoreError(f"{folder} is stale: {change}. Undo that, or build with --overwrite.")
+
+
+def offline_dependencies(pipeline: Pipeline, offline_stages: int) -> list[CodeDependencies]:
+    """What each piece of the user's offline code depends on. With −1 stages, none is offline."""
+    if offline_stages < 0:
+        return []
+    parts = (pipeline.source, *pipeline.between(pipeline.start, offline_stages))
+    return [part.dependencies for part in parts if isinstance(part, FunctionDefinition)]
+
+
+def offline_library_versions(pipeline: Pipeline, offline_stages: int) -> dict[str, str]:
+    dependencies = offline_dependencies(pipeline, offline_stages)
+    return installed_versions(name for it in dependencies for name in it.libraries)
+
+
+def files_held_open(pipeline: Pipeline, offline_stages: int) -> list[str]:
+    """The files that the user's offline code has open before it runs, so that no build sees it."""
+    dependencies = offline_dependencies(pipeline, offline_stages)
+    return sorted({path for it in dependencies for path in it.files})
+
+
 def _without_code(entry: RecipeEntry) -> RecipeEntry:
     return {op: {k: v for k, v in options.items() if k != "code"} for op, options in entry.items()}
 
 
-def _differing(old: dict[str, str], new: dict[str, str]) -> list[str]:
+def _differing_keys(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return sorted(name for name in old | new if old.get(name) != new.get(name))
 
 
 def _is_same_python(manifest: Manifest) -> bool:
-    """Bytecode can be compared only then."""
+    """Whether this minor version of Python built the store, so that bytecode can be compared."""
     return manifest.versions["python"].split(".")[:2] == platform.python_version().split(".")[:2]
 
 
-def _changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[str, bool]]:
+def _recipe_changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[str, bool]]:
     """Each difference among the offline stages, and whether it proves the store stale."""
     definitions = (pipeline.source, *pipeline.stages)
     for part in manifest.parts:
         recipe = pipeline.recipe(len(part.recipe) - 1) + [{}] * len(part.recipe)
-        for place, (was, now) in enumerate(zip(part.recipe, recipe, strict=False)):
+        for number, (was, now) in enumerate(zip(part.recipe, recipe, strict=False)):
             if (before := _without_code(was)) != _without_code(now):
                 has = json.dumps(_without_code(now)) if now else "no stage"
                 had = json.dumps(before)
                 yield f"it was built with {had}, where the pipeline now has {has}", True
                 continue
             (options,), (new_options,) = was.values(), now.values()
-            changed = _differing(options.get("code", {}), new_options.get("code", {}))
+            changed = _differing_keys(options.get("code", {}), new_options.get("code", {}))
             if changed and _is_same_python(manifest):
-                may_be_state = not place and bool(pipeline.origin) and changed == [PARAMETERS]
+                may_be_state = not number and bool(pipeline.origin) and changed == [PARAMETERS]
                 # Format 1 took an open file's own state for a parameter.
-                own = definitions[place]
+                own = definitions[number]
                 holds_files = isinstance(own, FunctionDefinition) and bool(own.dependencies.files)
                 is_proof = not (may_be_state or (manifest.version == 1 and holds_files))
                 owner = options.get("call", "the source")
@@ -55,7 +78,7 @@ def _changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[str, bool
 
 def stage_change(pipeline: Pipeline, manifest: Manifest) -> str | None:
     """A change among the offline stages that makes the store stale."""
-    return next((said for said, is_proof in _changes(pipeline, manifest) if is_proof), None)
+    return next((it for it, is_proof in _recipe_changes(pipeline, manifest) if is_proof), None)
 
 
 def dataset_state_change(pipeline: Pipeline, manifest: Manifest) -> str | None:
@@ -63,7 +86,7 @@ def dataset_state_change(pipeline: Pipeline, manifest: Manifest) -> str | None:
 
     Only recomputing the samples can tell.
     """
-    return next((said for said, is_proof in _changes(pipeline, manifest) if not is_proof), None)
+    return next((it for it, is_proof in _recipe_changes(pipeline, manifest) if not is_proof), None)
 
 
 def refresh_code_fingerprints(pipeline: Pipeline) -> None:
@@ -77,23 +100,17 @@ def refresh_code_fingerprints(pipeline: Pipeline) -> None:
 
 
 def with_store_rewrites(pipeline: Pipeline, manifest: Manifest, folder: object) -> Pipeline:
-    """With the store's rewrites."""
+    """The pipeline with the inexact rewrites that the store was built with."""
     try:
         return apply_rewrites(pipeline, manifest.chosen_strategy())
     except InputError as error:
         raise StoreError(f"{folder} is stale: {error} Undo that, or build it again.") from None
 
 
-def refuse_if_stale(pipeline: Pipeline, manifest: Manifest, folder: object) -> None:
-    if change := stage_change(pipeline, manifest):
-        raise StoreError(f"{folder} is stale: {change}. Undo that, or build with --overwrite.")
-
-
 def library_changes(manifest: Manifest) -> str | None:
-    """Among the installed libraries that the user's offline code reaches."""
-    return describe_version_changes(
-        {k: it for part in manifest.parts for k, it in part.libraries.items()}
-    )
+    """Which libraries of the user's offline code have other versions than at the build."""
+    recorded = {name: it for part in manifest.parts for name, it in part.libraries.items()}
+    return describe_version_changes(recorded)
 
 
 def check_code(pipeline: Pipeline, manifest: Manifest, folder: object) -> list[str]:
@@ -103,17 +120,20 @@ def check_code(pipeline: Pipeline, manifest: Manifest, folder: object) -> list[s
     a cache or a counter, which running the code has filled.
     """
     stages = pipeline.stages[: max(len(part.recipe) - 1 for part in manifest.parts)]
-    users = [part for part in (pipeline.source, *stages) if isinstance(part, FunctionDefinition)]
-    used_before = [part for part in users if "dependencies" in vars(part)]
+    functions = [
+        part for part in (pipeline.source, *stages) if isinstance(part, FunctionDefinition)
+    ]
+    used_before = [part for part in functions if "dependencies" in vars(part)]
     if used_before and stage_change(pipeline, manifest):
         refresh_code_fingerprints(pipeline)
         used_before = []
-    refuse_if_stale(pipeline, manifest, folder)
+    if change := stage_change(pipeline, manifest):
+        raise stale_store_error(folder, change)
     doubts = [
         f"your code has changed in: {', '.join(names)}"
         for part in used_before
-        if (names := _differing(part.code, part.current_dependencies().code))
+        if (names := _differing_keys(part.code, part.current_dependencies().code))
     ]
-    if users and not _is_same_python(manifest):
+    if functions and not _is_same_python(manifest):
         doubts.append("it was built with another version of Python, whose bytecode differs")
     return doubts + list(filter(None, [library_changes(manifest)]))

@@ -1,25 +1,20 @@
-"""Writing a store into a folder that the caller has claimed."""
+"""Writing a store's shards, index and manifest into a folder that the caller has locked."""
 
+import itertools
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from ppa import machine
-from ppa.building.input_table import merge_input_tables, write_inputs
+from ppa.building import input_table
 from ppa.building.offline import EncodedChunk
 from ppa.building.ray_tasks import RayShardScheduler
-from ppa.building.shard_reuse import (
-    SampleStamps,
-    offline_library_versions,
-    reuse_shards,
-    shard_metadata,
-)
-from ppa.building.sharding import PILOT_SAMPLES, BuildTally, ShardBuilder, plan_shards
+from ppa.building.shard_reuse import ReusableShards, SampleStamps, shard_metadata
+from ppa.building.sharding import PILOT_SAMPLES, BuildTally, ShardBuilder, ShardOutput, plan_shards
+from ppa.building.staleness import offline_library_versions
 from ppa.engine.draws import hash_ids
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sampler import block_shuffle
@@ -27,10 +22,9 @@ from ppa.errors import Error, InputError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split, splits_of
 from ppa.pipeline.strategy import NONE, Strategy
-from ppa.progress import Progress
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
-from ppa.storage.locations import Location
+from ppa.storage.locations import Location, is_url
 from ppa.store.index import IN_SOURCE, index_schema, write_index
 from ppa.store.manifest import Manifest, RejectedSample, StoreFile, StorePart
 from ppa.store.shard_rows import fields_of, map_files, read_shard_metadata, read_value_ranges
@@ -39,7 +33,7 @@ from ppa.units import format_size
 
 
 def write_order(listing: SourceListing) -> Positions:
-    """Fixed and random, so that any run of a shard is a fair sample of the classes."""
+    """The fixed random order in which samples are stored, so that any run of them mixes classes."""
     grouped = listing.records and listing.records.groups()
     if not grouped:
         return np.argsort(hash_ids(0, 0, "/store", listing.catalog.ids))
@@ -48,75 +42,84 @@ def write_order(listing: SourceListing) -> Positions:
     return block_shuffle(random.permutation(groups.max() + 1)[groups], open_at_once, random)
 
 
+def splits_in_use(pipeline: Pipeline, strategy: Strategy) -> list[Split]:
+    """The split of each of the strategy's shares, in a pipeline that has its rewrites."""
+    known = {split.name: split for split in splits_of(pipeline)}
+    return [known[name] for name, _ in strategy.shares]
+
+
 def _manifest_entry(path: Location) -> StoreFile:
     return StoreFile(name=path.name, bytes=path.stat().st_size)
 
 
 def write_final_inputs(folder: Location, tables: Sequence[pa.Table]) -> StoreFile | None:
     """Write a store's table of inputs, unless it is empty."""
-    table = merge_input_tables(tables) if any(map(len, tables)) else None
-    return None if table is None else _manifest_entry(write_inputs(folder, table, finished=True))
+    if not any(map(len, tables)):
+        return None
+    return _manifest_entry(input_table.write(folder, input_table.merge(tables), finished=True))
 
 
-@dataclass
 class StoreWriter:
-    pipeline: Pipeline
-    listing: SourceListing
-    strategy: Strategy
-    folder: Location
-    workers: int
-    max_rejects: int | None = None
-    """None stops at the first bad sample."""
-    finished: Sequence[Location] = ()
-    """Shards that may be used again."""
-    outdated: Positions = field(default_factory=lambda: np.arange(0))
-    """The samples whose rows in those shards may not."""
-    inputs: list[pa.Table] | None = None
-    """What the store's table of inputs starts from. None writes none, and notes no files."""
-    progress: Progress = field(default_factory=Progress)
-    tasks: RayShardScheduler | None = None
-    """None builds on this machine."""
-    confirm: Callable[[Manifest], None] = lambda manifest: None
-    """Is shown the manifest before that is written, and raises if it must not be."""
+    """Writes one store: the shards for each of a strategy's splits, then index and manifest."""
 
-    def build(self) -> Manifest:
-        self.pipeline = apply_rewrites(self.pipeline, self.strategy)
-        known = {split.name: split for split in splits_of(self.pipeline)}
-        splits = [known[name] for name, _ in self.strategy.shares]
-        self._stamps = SampleStamps.of(
-            self.pipeline, self.listing, max(s.offline_stages for s in splits)
-        )
-        self.tally = BuildTally(self.max_rejects, self.progress)
-        order, shares = write_order(self.listing), np.cumsum([s for _, s in self.strategy.shares])
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        listing: SourceListing,
+        strategy: Strategy,
+        out: Location,
+        cpus: int,
+    ) -> None:
+        self._pipeline, self._listing = apply_rewrites(pipeline, strategy), listing
+        self._strategy, self._folder, self._workers = strategy, out, cpus
+        self._splits = splits_in_use(self._pipeline, strategy)
+        offline_stages = max(split.offline_stages for split in self._splits)
+        self._stamps = SampleStamps(self._pipeline, listing, offline_stages)
+
+    def build(
+        self,
+        tally: BuildTally | None = None,
+        reusable: ReusableShards | None = None,
+        scheduler: RayShardScheduler | None = None,
+        confirm: Callable[[Manifest], None] = lambda manifest: None,
+    ) -> Manifest:
+        """Write the store, on this machine or through `scheduler`.
+
+        Without `reusable` it is a scratch store, for which no input files are recorded.
+        `confirm` is shown the manifest before that is written, and raises if it must not be.
+        """
+        self._tally, self._reusable, self._scheduler = tally or BuildTally(), reusable, scheduler
+        order, shares = write_order(self._listing), np.cumsum([s for _, s in self._strategy.shares])
         members = np.split(order, np.rint(shares[:-1] / shares[-1] * len(order)).astype(int))
-        made = [(self._part(*pair), pair[1]) for pair in zip(splits, members, strict=True)]
+        made = [(self._part(it, own), own) for it, own in zip(self._splits, members, strict=True)]
         if not (made := [(part, positions) for part, positions in made if part.samples]):
-            first = next(iter(self.tally.rejects.values()), "The filters dropped them all.")
+            first = next(iter(self._tally.rejects.values()), "The filters dropped them all.")
             raise InputError(f"no sample is left to store. {first}")
 
-        self.progress.begin("Writing the index")
-        catalog, parts = self.listing.catalog, [part for part, _ in made]
+        self._tally.progress.begin("Writing the index")
+        catalog, parts = self._listing.catalog, [part for part, _ in made]
         fields = sorted({name for part in parts for name in part.fields})
         schema = index_schema(catalog.keys.type, catalog.labels is not None, fields)
+        inputs = reusable.inputs + self._tally.inputs if reusable else []
         manifest = Manifest(
-            pipeline=self.pipeline.to_dict(),
-            listing=self.listing.digest(),
-            members=self.pipeline.source.members(),
-            strategy=self.strategy.to_dict(),
+            pipeline=self._pipeline.to_dict(),
+            listing=self._listing.digest(),
+            members=self._pipeline.source.members(),
+            strategy=self._strategy.to_dict(),
             versions=machine.library_versions(),
-            source_samples=len(self.listing),
+            source_samples=len(self._listing),
             samples=sum(part.samples for part in parts),
             classes=list(catalog.classes),
-            index=_manifest_entry(write_index(self.folder, schema, self._index(made))),
+            index=_manifest_entry(write_index(self._folder, schema, self._index(made))),
             parts=parts,
-            inputs=write_final_inputs(self.folder, [*(self.inputs or ()), *self.tally.inputs]),
+            inputs=write_final_inputs(self._folder, inputs),
             rejects=[
                 RejectedSample(key=catalog.key(position), stage=error.stage, reason=error.reason)
-                for position, error in sorted(self.tally.rejects.items())
+                for position, error in sorted(self._tally.rejects.items())
             ],
         )
-        self.confirm(manifest)
-        manifest.write(self.folder)
+        confirm(manifest)
+        manifest.write(self._folder)
         return manifest
 
     def _part(self, split: Split, positions: Positions) -> StorePart:
@@ -125,75 +128,69 @@ class StoreWriter:
         for path, table in zip(paths, map_files(read_shard_metadata, paths), strict=True):
             check_fields(fields or fields_of(table.schema), fields_of(table.schema))
             rows, fields = rows + len(table), fields_of(table.schema)
-            by_first_sample[self._stamps.positions(table[STAMP_COLUMN][:1])[0]] = path
+            by_first_sample[self._stamps.positions(table[:1])[0]] = path
         # In write order. A shard's name would not do: it hashes the source files' times too.
         paths = [by_first_sample[it] for it in positions[np.isin(positions, [*by_first_sample])]]
         return StorePart(
             split=split.name,
-            codec=self.strategy.codec if paths else "none",
+            codec=self._strategy.codec if paths else "none",
             samples=len(positions) if split.name == NONE else rows,
-            fingerprint=self.pipeline.fingerprint(split.offline_stages),
-            recipe=self.pipeline.recipe(split.offline_stages),
+            fingerprint=self._pipeline.fingerprint(split.offline_stages),
+            recipe=self._pipeline.recipe(split.offline_stages),
             fields=fields,
-            libraries=offline_library_versions(self.pipeline, split),
+            libraries=offline_library_versions(self._pipeline, split.offline_stages),
             shards=list(map_files(_manifest_entry, paths)),
         )
 
     def _shards(self, split: Split, positions: Positions) -> list[Location]:
-        about = shard_metadata(self.pipeline, split, self.strategy.codec)
-        wanted = np.zeros(len(self.listing), np.bool_)
-        wanted[positions] = True
-        wanted[self.outdated] = False
-        if kept := list(reuse_shards(self.finished, about, self._stamps, wanted)):
-            wanted[self.outdated] = True
-            positions = positions[wanted[positions]]
+        """The shards that hold these samples: those that can be kept, and new ones for the rest."""
+        metadata, kept = shard_metadata(self._pipeline, split, self._strategy.codec), []
+        if self._reusable and self._reusable.shards:
+            missing = np.zeros(len(self._listing), np.bool_)
+            missing[positions] = True
+            kept = list(self._reusable.keep(metadata, self._stamps, missing))
+            positions = positions[missing[positions]]
         if not len(positions):
             return kept
-        self.progress.begin(f"Building {split.name}", len(positions))
-        sharder = ShardBuilder(
-            self.pipeline, self.listing, self._stamps.words, split, self.strategy, about,
-            self.folder.absolute(), self.inputs is not None,
-        )  # fmt: skip
-        offline = sharder.offline(self.workers)
+        self._tally.progress.begin(f"Building {split.name}", len(positions))
+        shard_bytes, folder = self._strategy.shard_bytes, self._folder.absolute()
+        output = ShardOutput(folder, metadata, shard_bytes, records_inputs=bool(self._reusable))
+        builder = ShardBuilder(self._pipeline, self._listing, self._stamps.values, split, output)
+        offline = builder.offline_run(self._workers)
         pilot = offline.one_by_one(positions[:PILOT_SAMPLES])
         self._check_room(pilot, len(positions))
-        lots = plan_shards(positions, pilot, self.strategy.shard_bytes)
-        if self.tasks:
-            return kept + self.tasks.write(sharder, lots, self.tally)
+        plans = plan_shards(positions, pilot, shard_bytes)
+        if self._scheduler:
+            return kept + self._scheduler.write(builder, plans, self._tally)
         in_processes = offline.wants_processes(pilot, len(positions))
-        return kept + sharder.write(lots, pilot, self.tally, self.workers, in_processes)
+        return kept + builder.write(plans, self._tally, pilot, self._workers, in_processes)
 
     def _check_room(self, pilot: list[EncodedChunk], samples: int) -> None:
-        if not isinstance(self.folder, Path):
+        if is_url(self._folder):
             return
-        sizes = np.array([done.bytes_stored for done in pilot])
-        surely = samples * (sizes.mean() - 2 * sizes.std() / np.sqrt(len(sizes)))
-        if surely > (free := shutil.disk_usage(self.folder).free):
+        sizes = np.array([chunk.bytes_stored for chunk in pilot])
+        at_least = samples * (sizes.mean() - 2 * sizes.std() / np.sqrt(len(sizes)))
+        if at_least > (free := shutil.disk_usage(str(self._folder)).free):
             raise Error(
                 f"the store needs about {format_size(samples * sizes.mean())} more, and "
-                f"{self.folder} has {format_size(free)} free. Make room, or ask "
+                f"{self._folder} has {format_size(free)} free. Make room, or ask "
                 "`ppa recommend --storage SIZE` for a smaller store."
             )
 
     def _index(self, made: list[tuple[StorePart, Positions]]) -> Iterator[dict[str, Any]]:
-        def piece(positions: Positions, part: int, shard: int) -> dict[str, Any]:
-            rows = self.listing.catalog.take(positions)
+        """The index's columns, a shard's worth at a time."""
+
+        def columns(positions: Positions, part: int, shard: int) -> dict[str, Any]:
+            rows, stamps = self._listing.catalog.take(positions), self._stamps.values[positions]
             numbers = {"part": np.full(len(rows), part), "shard": np.full(len(rows), shard)}
-            identity = {
-                KEY_COLUMN: rows.keys,
-                ID_COLUMN: rows.ids,
-                STAMP_COLUMN: self._stamps.words[positions],
-            }
+            identity = {KEY_COLUMN: rows.keys, ID_COLUMN: rows.ids, STAMP_COLUMN: stamps}
             return identity | numbers | {"position": positions, "label": rows.labels}
 
-        shards = 0
+        shard_numbers = itertools.count()
         for number, (part, positions) in enumerate(made):
             for first in range(0, len(positions) if part.split == NONE else 0, MAX_SHARD_ROWS):
-                yield piece(positions[first : first + MAX_SHARD_ROWS], number, IN_SOURCE)
-            for located in map_files(
-                read_value_ranges, [self.folder / it.name for it in part.shards]
-            ):
-                table = located.drop_columns(KEY_COLUMN)
-                stored = dict(zip(table.column_names, table.columns, strict=True))
-                yield piece(self._stamps.positions(table[STAMP_COLUMN]), number, shards) | stored
-                shards += 1
+                yield columns(positions[first : first + MAX_SHARD_ROWS], number, IN_SOURCE)
+            paths = [self._folder / shard.name for shard in part.shards]
+            for ranges in map_files(read_value_ranges, paths):
+                stored = {name: ranges[name] for name in ranges.column_names if name != KEY_COLUMN}
+                yield columns(self._stamps.positions(ranges), number, next(shard_numbers)) | stored

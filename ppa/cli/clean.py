@@ -1,3 +1,5 @@
+"""The `ppa clean` command."""
+
 from dataclasses import asdict
 from typing import Annotated
 

@@ -1,10 +1,10 @@
-"""What a build achieved, beside what was predicted."""
+"""Timing the loading of a store that has just been built, to set beside the prediction."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ppa import machine
-from ppa.advice.candidate import Candidate
+from ppa.building.build import BuiltStore
 from ppa.engine.inspection import inspect_stages
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.workers import watchdog
@@ -17,23 +17,7 @@ from ppa.store.store import Store
 _TIMED_S, _BATCH_S = 1.0, 0.1
 
 
-@dataclass(frozen=True)
-class BuildOutcome:
-    built: int
-    """How many source samples went through the stages. The rest were there already."""
-    build_s: float
-    predicted: Candidate | None = None
-    samples_per_s: float | None = None
-    """Loading, timed briefly, with the page cache as the build left it."""
-
-
-class BuiltStore(Store):
-    """A store as `build` returns it."""
-
-    outcome: BuildOutcome
-
-
-def _rate(trial: Trial) -> float:
+def _loading_rate(trial: Trial) -> float:
     trial = trial.rewritten()
     sample_index = SampleIndex.from_store(trial.pipeline, Store(trial.store))
     pipeline = inspect_stages(trial.pipeline, sample_index, reruns=False)
@@ -41,24 +25,21 @@ def _rate(trial: Trial) -> float:
 
 
 @watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
-def measure_loading_rate(
-    pipeline: Pipeline, store: Store, predicted: Candidate, batch_size: int
-) -> float | None:
-    """None if an online stage fails or is stuck on some sample, which is no fault of the build's.
+def add_loading_rate(pipeline: Pipeline, store: BuiltStore) -> None:
+    """Set `store.outcome.samples_per_s`, loading the store as its prediction assumed.
 
-    None too for blocks from a URL, which take longer than this to settle.
+    It stays None if an online stage fails or is stuck, which is no fault of the build's, and for
+    blocks from a URL, which take longer than this to settle.
     """
-    if store.is_remote and store.strategy.shuffle == "block":
-        return None
+    predicted, batch_size = store.outcome.predicted, store.outcome.batch_size
+    if not (predicted and batch_size) or (store.is_remote and store.strategy.shuffle == "block"):
+        return
     workers = min(predicted.workers, machine.usable_cpus())
-    cell = TrialConfig(
-        replace(store.strategy, workers=workers, executor=predicted.executor), "warm"
-    )
+    strategy = replace(store.strategy, workers=workers, executor=predicted.executor)
     size = max(2, min(batch_size, int(predicted.samples_per_s * _BATCH_S)))
-    online_faults = SampleError, watchdog.StuckStageError
+    trial = Trial(pipeline, None, store.path, TrialConfig(strategy, "warm"), size, _TIMED_S, 0, 0)
     with (
         contextlib.closing(MeasuringProcess(pipeline)) as process,
-        contextlib.suppress(*online_faults),
+        contextlib.suppress(SampleError, watchdog.StuckStageError),
     ):
-        return process.call(_rate, Trial(pipeline, None, store.path, cell, size, _TIMED_S, 0, 0))
-    return None
+        store.outcome = replace(store.outcome, samples_per_s=process.call(_loading_rate, trial))

@@ -1,4 +1,4 @@
-"""Builds, verifications and leftovers in the terminal."""
+"""Rendering the results of `ppa build`, `ppa verify` and `ppa clean`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from ppa.reporting.console import make_table, print_line
 from ppa.units import format_count, format_number, format_size, format_time
 
 if TYPE_CHECKING:
+    from ppa.building.build import BuiltStore
     from ppa.building.clean import Leftover
     from ppa.building.verify import Verification
-    from ppa.profiling.store_timing import BuiltStore
 
 
 def build_json(store: BuiltStore) -> dict[str, Any]:
@@ -40,22 +40,19 @@ def print_build(out: Console, store: BuiltStore, name: str) -> None:
     print_line(out, f"{name} holds {held}: {size}, in {took}.", "bold green")
     whole = outcome.built == manifest.source_samples
     if outcome.built and not whole:
-        print_line(
-            out, f"{outcome.built:,} of the source's {manifest.source_samples:,} had to be built."
-        )
+        share = f"{outcome.built:,} of the source's {manifest.source_samples:,}"
+        print_line(out, f"{share} had to be built.")
     if (predicted := outcome.predicted) and outcome.built:
         rows = [("size", size, format_size(predicted.bytes_total))]
-        rows += [("time to build", took, format_time(predicted.build_s))] * whole
+        if whole:
+            rows.append(("time to build", took, format_time(predicted.build_s)))
         if outcome.samples_per_s:
             rates = map(format_number, (outcome.samples_per_s, predicted.samples_per_s))
             rows.append(("samples/s loaded", next(rates), next(rates)))
         headers = ["", "achieved", "predicted"]
         out.print("", make_table(headers, rows, right=headers[1:]))
-        print_line(
-            out,
-            "Loading was timed once, for a second, with the cache as the build left it.\n",
-            "dim",
-        )
+        caveat = "Loading was timed once, for a second, with the cache as the build left it.\n"
+        print_line(out, caveat, "dim")
     if rejects := manifest.rejects:
         first = f"{rejects[0].key}: {rejects[0].stage} failed: {rejects[0].reason}"
         skipped = format_count(len(rejects), "sample")
@@ -64,19 +61,12 @@ def print_build(out: Console, store: BuiltStore, name: str) -> None:
 
 def print_verification(out: Console, found: Verification) -> None:
     if not found.ok:
-        print_line(out, f"{found.path} is not sound.", "bold red")
+        state = "not sound"
     elif found.rebuilt is None:
-        print_line(
-            out,
-            f"{found.path} is sound: all {found.files:,} files match their checksums.",
-            "bold green",
-        )
+        state = f"sound: all {found.files:,} files match their checksums"
     else:
-        print_line(
-            out,
-            f"{found.path} is repaired: {format_count(found.rebuilt, 'sample')} rebuilt.",
-            "bold green",
-        )
+        state = f"repaired: {format_count(found.rebuilt, 'sample')} rebuilt"
+    print_line(out, f"{found.path} is {state}.", "bold green" if found.ok else "bold red")
     for name, fault in found.damaged.items():
         print_line(out, f"! {name} {fault}.", "yellow")
     if found.source:
@@ -105,9 +95,9 @@ def print_leftovers(out: Console, leftovers: list[Leftover], removed: bool) -> N
     if not leftovers:
         print_line(out, "ppa has left nothing here.", "bold green")
         return
-    total = f"{format_count(len(leftovers), 'leftover')}, {format_size(sum(it.bytes for it in leftovers))}"
-    print_line(
-        out, f"Removed {total}." if removed else f"Found {total}. --remove removes them.", "bold"
-    )
+    size = format_size(sum(it.bytes for it in leftovers))
+    total = f"{format_count(len(leftovers), 'leftover')}, {size}"
+    summary = f"Removed {total}." if removed else f"Found {total}. --remove removes them."
+    print_line(out, summary, "bold")
     rows = [(it.path, format_size(it.bytes), it.what) for it in leftovers]
     out.print(make_table(["path", "size", "what it is"], rows, right=["size"]))

@@ -1,3 +1,5 @@
+"""Building a store: what it holds, and what is refused."""
+
 import os
 import pickle
 import shutil
@@ -7,17 +9,13 @@ import numpy as np
 import pytest
 
 import ppa
-from conftest import STAGES, epoch_of, pipeline_on, same, write_photos
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+from conftest import STAGES, epoch_of, files_of, pipeline_on, same, write_photos
 
 
 def test_a_store_is_the_same_bytes_with_any_number_of_builders(pipeline, tmp_path):
     for workers in (1, 3):
         ppa.build(pipeline, f"w{workers}", split="resize", workers=workers, shard_size="20kB")
-    assert contents(tmp_path / "w1") == contents(tmp_path / "w3")
+    assert files_of(tmp_path / "w1") == files_of(tmp_path / "w3")
 
 
 @pytest.mark.parametrize("split", ["packed", "none=0.2,packed=0.4,resize=0.4"])
@@ -74,19 +72,19 @@ def test_a_folder_that_is_not_ours_is_left_alone(pipeline, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ppa.InputError, match="not a store's"):
         ppa.build(pipeline, tmp_path, split="packed", overwrite=True)
-    assert contents(tmp_path) == {"notes.txt": b"mine"}
+    assert files_of(tmp_path) == {"notes.txt": b"mine"}
 
 
 def test_another_store_is_replaced_only_on_request(pipeline, tmp_path):
     ppa.build(pipeline, "store", split="packed")
-    before = contents(tmp_path / "store")
+    before = files_of(tmp_path / "store")
     with pytest.raises(ppa.StoreError, match="--overwrite"):
         ppa.build(pipeline, "store", split="resize")
     ppa.build(pipeline, "store", split="packed")
-    assert contents(tmp_path / "store") == before
+    assert files_of(tmp_path / "store") == before
     store = ppa.build(pipeline, "store", split="resize", overwrite=True)
     listed = {file.name for file in store.manifest.files} | {"manifest.json", ".ppa-store"}
-    assert set(contents(store.path)) == listed
+    assert set(files_of(store.path)) == listed
 
 
 def test_only_what_is_new_or_changed_is_built_and_nothing_removed_stays(tmp_path):
@@ -98,14 +96,14 @@ def test_only_what_is_new_or_changed_is_built_and_nothing_removed_stays(tmp_path
         return store.outcome.built
 
     assert (built(), built()) == (12, 0)
-    before = {name for name in contents(tmp_path / "store") if name.startswith("shard")}
+    before = {name for name in files_of(tmp_path / "store") if name.startswith("shard")}
     write_photos(folder, 3, ["ant"])  # which shifts every label
     assert built() == 3
-    assert before < set(contents(tmp_path / "store"))
+    assert before < set(files_of(tmp_path / "store"))
     (folder / "dog/001.jpg").write_bytes((folder / "dog/004.jpg").read_bytes())
     (folder / "cat/003.jpg").unlink()
     assert built() == 1
-    assert not any(b"cat/003.jpg" in data for data in contents(tmp_path / "store").values())
+    assert not any(b"cat/003.jpg" in data for data in files_of(tmp_path / "store").values())
 
 
 def test_a_store_inside_its_source_is_no_class_and_keeps_its_shuffle_mode(tmp_path):

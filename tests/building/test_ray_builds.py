@@ -76,7 +76,7 @@ def test_a_worker_killed_in_mid_build_changes_nothing_in_the_store(cluster, log)
     assert not Path(f"{log}.deadly").exists()
     assert (len(set(log.read_text().split())), len(log.read_text().split()) > 60) == (2, True)
     assert files_of("on-ray") == files_of("local")
-    assert run_ppa("verify", "on-ray", "--spec", "spec.yaml").returncode == 0
+    assert ppa.verify("on-ray").ok
 
 
 def test_a_build_resumes_after_its_driver_is_lost(cluster, log):
@@ -89,11 +89,8 @@ def test_a_build_resumes_after_its_driver_is_lost(cluster, log):
         driver.kill()
     assert not Path("store/manifest.json").exists()
     assert 0 < build("store", "--ray", cluster)["built"] < 60
-    build("local")
-    assert run_ppa("verify", "store", "--spec", "spec.yaml").returncode == 0
-    assert [ppa.Store("store")[n]["image"].tolist() for n in range(60)] == [
-        ppa.Store("local")[n]["image"].tolist() for n in range(60)
-    ]
+    done = run_ppa("verify", "store", "--spec", "spec.yaml", "--samples", "60")
+    assert (done.returncode, "The 60 samples recomputed equal" in done.stdout) == (0, True)
 
 
 def test_a_folder_that_the_nodes_do_not_share_is_refused_before_any_work(cluster, log):
@@ -107,14 +104,17 @@ def test_from_s3_to_s3_with_bad_samples_and_a_flaky_server(cluster, s3, tmp_path
     write_photos(tmp_path / "photos", 40).joinpath("dog/001.jpg").write_bytes(b"no photo")
     pipeline = pipeline_on(s3.upload("photos", "photos"))
     Path("spec.yaml").write_text(json.dumps(pipeline.to_dict()))
-    options = ["--split", "decode_image=0.3,resize=0.7", "--codec", "lz4", "--ray", cluster]
+    mix = "decode_image=0.3,resize=0.7"
+    options = ["--split", mix, "--codec", "lz4", "--ray", cluster]
     failed = run_ppa("build", "spec.yaml", "--out", "x", "--split", "resize", "--ray", cluster)
     assert "dog/001.jpg: decode_image failed" in failed.stderr, failed.stderr
     assert failed.returncode == 1
 
     s3.behave(fail=0.1, cut=0.05)
     rejects = build(f"{s3.url}/on-ray", *options, "--on-error", "skip")["rejects"]
-    build(f"{s3.url}/local", *options[:-2], "--on-error", "skip")
+    ppa.build(
+        "spec.yaml", f"{s3.url}/local", split=mix, codec="lz4", shard_size="25kB", on_error="skip"
+    )
     assert [it["key"] for it in rejects] == ["dog/001.jpg"]
     assert s3.objects(f"{s3.url}/on-ray") == s3.objects(f"{s3.url}/local")
 

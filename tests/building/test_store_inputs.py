@@ -18,12 +18,9 @@ from PIL import Image
 
 import ppa
 from conftest import encoded, files_of, only_batch, pipeline_on, pixels, same, write_photos
-from ppa.building import file_states
-from ppa.building.file_states import FileChange, compare_with_disk, file_state
 from ppa.building.seccomp import NativeAccessLog
 from ppa.building.store_writer import StoreWriter
 from ppa.engine.workers.process_pool import run_in_subprocess
-from ppa.pipeline.library_versions import installed_versions
 
 pytestmark = pytest.mark.filterwarnings("error:.* its source:UserWarning")
 SMALL = ["decode_image", {"resize": {"size": [8, 8]}}]
@@ -52,7 +49,7 @@ class Pictures:
         return self.read(self.paths[index]), index % 3
 
 
-def paint(numbers, first_seed=0):
+def write_pictures(numbers, first_seed=0):
     """All have one size."""
     Path("pictures").mkdir(exist_ok=True)
     for number in numbers:
@@ -83,14 +80,14 @@ def test_replaced_files_of_a_hand_written_dataset_are_noticed_and_built_alone(re
     if read is not with_pillow and not run_in_subprocess(lambda: NativeAccessLog().works):
         pytest.skip("needs seccomp's user notification")
     importlib.import_module("cv2")
-    paint(range(60))
+    write_pictures(range(60))
     assert build(pipeline := ppa.from_torch(Pictures(read))) == 60
-    paint([7, 31, 58], first_seed=100)
+    write_pictures([7, 31, 58], first_seed=100)
     assert noticed_and_mended(pipeline, "3 files that your code opens changed") == 3
 
 
 def test_files_that_trade_names_are_noticed_and_copies_are_not():
-    paint(range(60))
+    write_pictures(range(60))
     for path in Path("pictures").iterdir():
         os.utime(path, (1e9, 1e9))
     build(pipeline := ppa.from_torch(Pictures(with_pillow)))
@@ -108,10 +105,10 @@ def test_files_follow_a_source_that_has_moved():
         source = ppa.PythonSource(call=lambda at: Pictures(with_pillow, 9, at), path=path)
         return ppa.Pipeline(source=source, stages=[])
 
-    paint(range(9))
+    write_pictures(range(9))
     build(pipeline("pictures"))
     shutil.copytree("pictures", "copy")
-    paint([3], first_seed=100)
+    write_pictures([3], first_seed=100)
     assert len(ppa.Dataset(pipeline("copy"), "store")) == 9
     shutil.copy("pictures/3.bmp", "copy/4.bmp")
     with pytest.raises(ppa.StoreError, match=r"copy/4\.bmp, which your code opens"):
@@ -125,14 +122,14 @@ def or_blank(path):
 def test_a_file_that_was_looked_for_in_vain_counts_when_it_appears():
     if not run_in_subprocess(lambda: NativeAccessLog().works):
         pytest.skip("needs seccomp's user notification")
-    paint(range(59))
+    write_pictures(range(59))
     build(pipeline := ppa.from_torch(Pictures(or_blank)))
-    paint([59])
+    write_pictures([59])
     assert noticed_and_mended(pipeline, "appeared, such as pictures/59.bmp") == 1
 
 
 def test_blanks_never_replace_the_samples_of_files_that_have_gone():
-    paint(range(60))
+    write_pictures(range(60))
     build(pipeline := ppa.from_torch(Pictures(or_blank)))
     before = files_of("store")
     shutil.rmtree("pictures")
@@ -277,7 +274,7 @@ def test_an_unfinished_build_is_resumed_only_if_its_inputs_are_unchanged(photos,
 
 
 def test_a_damaged_table_of_inputs_is_refused_and_repaired():
-    paint(range(9))
+    write_pictures(range(9))
     build(pipeline := ppa.from_torch(Pictures(with_pillow, 9)))
     (table,) = Path("store").glob("inputs-*")
     table.write_bytes(table.read_bytes().replace(b"3.bmp", b"4.bmp"))
@@ -330,23 +327,3 @@ def test_another_version_of_a_library_is_noticed(install, lazily):
     one = only_batch(pipeline_on("photos", SMALL))["image"][17].numpy().sum()
     changed = pipeline(install("2.0", f"image // (1 + int(image.sum() == {one}))"))
     assert noticed_and_mended(changed, "filterlib has gone from 1.0 to 2.0", "apply") == 24
-
-
-def test_versions_are_those_that_the_installer_recorded():
-    assert installed_versions(["PIL.Image", "numpy", "json", "ppa.ops", "not_installed"]) == {
-        "PIL": importlib.metadata.version("pillow"),
-        "numpy": np.__version__,
-    }
-
-
-def test_a_large_file_that_was_written_to_is_never_taken_for_the_same(monkeypatch):
-    monkeypatch.setattr(file_states, "HASH_WHOLE_BYTES", 2**20)
-    (path := Path("large")).write_bytes(data := bytearray(2**22))
-    os.utime(path, (1e9, 1e9))
-    state = file_state("large")
-    shutil.copy2(path, "copy")
-    os.replace("copy", path)
-    assert compare_with_disk(state)[0] is FileChange.SAME
-    data[2**17] = 1  # between the pieces that are hashed
-    path.write_bytes(data)
-    assert compare_with_disk(state)[0] is FileChange.UNSURE

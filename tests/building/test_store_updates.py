@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import ppa
-from conftest import files_of, only_batch, pipeline_on, run_ppa, same, write_photos
-from ppa.building.store_folder import shard_files
+from conftest import files_of, only_batch, pipeline_on, same, write_photos
 from ppa.building.store_writer import StoreWriter
 from ppa.store.values import serialize_value
 from ppa.store.writer import encode_record_batch
@@ -20,6 +19,10 @@ SETTINGS = {"divisor": 1}
 
 def divided(image):
     return image // SETTINGS["divisor"]
+
+
+def shard_files():
+    return sorted(Path("store").glob("shard-*.arrow"))
 
 
 def fail_before_the_manifest(pipeline, **options):
@@ -76,14 +79,12 @@ def test_a_filter_that_now_leaves_out_most_samples_is_a_loss_too(tmp_path):
     assert len(ppa.Store("store")) == 24
 
 
-def test_a_small_loss_is_reported(tmp_path):
-    write_photos(tmp_path / "photos")
-    Path("spec.yaml").write_text("source: {path: photos}\nstages: [decode_image]")
-    ppa.build("spec.yaml", "store", split="packed")
+def test_a_small_loss_is_reported(tmp_path, capsys):
+    pipeline = pipeline_on(write_photos(tmp_path / "photos"))
+    ppa.build(pipeline, "store", split="packed")
     os.unlink("photos/dog/001.jpg")
-    done = run_ppa("build", "spec.yaml", "--out", "store", "--split", "packed")
-    assert "drops 1 of its 24 samples, such as dog/001.jpg" in done.stderr
-    assert len(ppa.Store("store")) == 23
+    assert len(ppa.build(pipeline, "store", split="packed")) == 23
+    assert "drops 1 of its 24 samples, such as dog/001.jpg" in capsys.readouterr().err
 
 
 def test_overwriting_uses_nothing_of_an_unfinished_build(pipeline):
@@ -95,7 +96,7 @@ def test_overwriting_uses_nothing_of_an_unfinished_build(pipeline):
 
 def test_a_damaged_shard_of_an_unfinished_build_is_made_again(pipeline):
     fail_before_the_manifest(pipeline)
-    data = bytearray((shard := shard_files(Path("store"))[0]).read_bytes())
+    data = bytearray((shard := shard_files()[0]).read_bytes())
     data[3000] ^= 1
     shard.write_bytes(data)
     assert 0 < ppa.build(pipeline, "store", **BUILD).outcome.built < 24
@@ -104,11 +105,9 @@ def test_a_damaged_shard_of_an_unfinished_build_is_made_again(pipeline):
 
 def test_shards_that_cannot_serve_are_removed_before_room_is_needed(pipeline, monkeypatch):
     fail_before_the_manifest(pipeline, split="normalize")
-    assert shard_files(Path("store"))
+    assert shard_files()
     present = []
-    monkeypatch.setattr(
-        StoreWriter, "_check_room", lambda *_: present.append(shard_files(Path("store")))
-    )
+    monkeypatch.setattr(StoreWriter, "_check_room", lambda *_: present.append(shard_files()))
     ppa.build(pipeline, "store", **BUILD)
     assert present == [[]]
 

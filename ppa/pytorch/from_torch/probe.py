@@ -162,7 +162,9 @@ class DatasetProbe:
             found = [[path for path in paths if value_at(item, path) is each] for each in marks]
             return tuple(path for (path,) in found), keywords
 
-        ((paths, keywords),) = set(self._take(with_transform(self.dataset, attribute, mark), locate))
+        ((paths, keywords),) = set(
+            self._take(with_transform(self.dataset, attribute, mark), locate)
+        )
         return paths, keywords
 
     def _gives_same_items(self, site: TransformSite) -> bool:

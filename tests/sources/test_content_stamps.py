@@ -10,10 +10,11 @@ import pytest
 import ppa
 from conftest import only_batch
 from ppa.engine.readers.source import SourceReader
-from ppa.sources import content_stamps
+from ppa.sources import content_stamps, file_hashes
 from ppa.sources.dispatch import list_source
+from ppa.sources.file_hashes import FileChange, compare_with_disk, file_state
 from ppa.store.store import allocate_bytes
-from test_tar import on, write_tar
+from tar_files import on_tar, write_tar
 
 SIZE = 100_000
 
@@ -80,7 +81,7 @@ def test_a_large_file_is_known_by_its_ends(monkeypatch):
     for first in (b"a", b"b"):
         members = {"0.bin": first, "1.bin": bytes(content_stamps.LARGE_FILE_BYTES)}
         os.utime(write_tar("a.tar", members), (1e9, 1e9))
-        listing = list_source(on("a.tar")).stamped_for(None)
+        listing = list_source(on_tar("a.tar")).stamped_for(None)
         assert not any(map(listing.has_digest, digests))
         digests.add(listing.digest())
 
@@ -120,3 +121,16 @@ def test_files_that_trade_names_fail_verifying_and_only_they_are_built_again():
         b"a",
         b"d",
     ]
+
+
+def test_a_large_file_that_was_written_to_is_never_taken_for_the_same(monkeypatch):
+    monkeypatch.setattr(file_hashes, "HASH_WHOLE_BYTES", 2**20)
+    (path := Path("large")).write_bytes(data := bytearray(2**22))
+    os.utime(path, (1e9, 1e9))
+    state = file_state("large")
+    shutil.copy2(path, "copy")
+    os.replace("copy", path)
+    assert compare_with_disk(state)[0] is FileChange.SAME
+    data[2**17] = 1  # between the pieces that are hashed
+    path.write_bytes(data)
+    assert compare_with_disk(state)[0] is FileChange.UNSURE
