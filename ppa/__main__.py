@@ -1,3 +1,5 @@
+"""Runs the `ppa` command as `python -m ppa`."""
+
 from ppa.cli.main import main
 
 main()

@@ -6,6 +6,7 @@ A parser's error names the flag.
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 from ppa.errors import InputError, require_int, unknown_name_text
@@ -42,6 +43,11 @@ def declares_flags(function: T) -> T:
 
 def flag_name(argument: str) -> str:
     return f"--{argument.replace('_', '-')}"
+
+
+def database_path(db: StrPath | None) -> Path:
+    """The results file: `db`, else `$PPA_DB`, else `ppa.duckdb`."""
+    return Path(db or os.environ.get("PPA_DB") or "ppa.duckdb").expanduser().resolve()
 
 
 class DiskRating(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppa import flags
-from ppa.flags import Quantity, StrPath
+from ppa.flags import Quantity, StrPath, database_path
 from ppa.reporting.progress import show_progress
 from ppa.units import parse_number, parse_rate, parse_time
 
@@ -27,7 +27,6 @@ def calibrate(
 ) -> Calibration:
     """Write a device profile: from tables of kernel timings and traces, or else by timing here."""
     from ppa.jobs.forecast.kernels.calibrate import run_calibration
-    from ppa.results.database import database_path
 
     budget_s, paths = flags.parse_value("--budget", parse_time, budget), list(map(Path, files))
     with show_progress(quiet) as progress:
@@ -57,7 +56,6 @@ def forecast(
     from ppa.jobs.forecast.resources.predictor import ResourcePredictor
     from ppa.jobs.ranks.task import UPDATE_METHODS
     from ppa.jobs.scaling.communication import DEFAULT_LATENCY_S
-    from ppa.results.database import database_path
 
     options = ForecastOptions(
         model=models.resolve_model(model),
@@ -90,7 +88,6 @@ def learn(
     `adapt` is a predictor to start from, or "bundled". Models that `db` has are not run again.
     """
     from ppa.jobs.forecast.resources.learn import LearnOptions, run_learning
-    from ppa.results.database import database_path
 
     options = LearnOptions.of(ranks, method, models, duration, adapt)
     with show_progress(quiet) as progress:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ppa import flags
 from ppa.errors import InputError
-from ppa.flags import CommaList, Quantity, StrPath
+from ppa.flags import CommaList, Quantity, StrPath, database_path
 from ppa.reporting.progress import show_progress
 from ppa.units import parse_number, parse_rate, parse_time
 
@@ -41,7 +41,6 @@ def watch(
     from ppa.jobs.watch.watch import Watch
     from ppa.jobs.watch.watched_run import WatchOptions
     from ppa.reporting.job import watch_printer
-    from ppa.results.database import database_path
 
     interval_s = flags.parse_value("--interval", parse_time, interval)
     patience_s = flags.parse_value("--patience", parse_time, patience)
@@ -61,7 +60,6 @@ def diagnose(
     """Sum up a watched job, by default the latest, and run the rules on it. Nothing is saved."""
     from ppa.jobs.watch.diagnosis import diagnose_job
     from ppa.jobs.watch.rules.rule_set import RuleSet
-    from ppa.results.database import database_path
 
     return diagnose_job(database_path(db), run, RuleSet.of(rules, settings))
 
@@ -69,7 +67,6 @@ def diagnose(
 def merge(*sources: StrPath, db: StrPath | None = None) -> Diagnosis:
     """Make one run of a job's nodes. Each is a run's id, or a results file for its latest watch."""
     from ppa.jobs.watch.merge import merge_runs
-    from ppa.results.database import database_path
 
     return diagnose(merge_runs(database_path(db), list(map(str, sources))), db=db).saved()
 
@@ -90,7 +87,6 @@ def trace(
     from ppa.jobs.traces.trace import TraceOptions, import_traces
     from ppa.jobs.watch.diagnosis import diagnose_job
     from ppa.jobs.watch.rules.rule_set import RuleSet
-    from ppa.results.database import database_path
 
     options = TraceOptions(
         None if batch_size is None else flags.parse_count("--batch-size", batch_size),
@@ -128,7 +124,6 @@ def scale(
     from ppa.jobs.ranks.task import UPDATE_METHODS, rank_capacity
     from ppa.jobs.scaling.options import DEFAULT_RANKS, SCALINGS, ScalingOptions
     from ppa.jobs.scaling.scale import measure_scaling
-    from ppa.results.database import database_path
 
     def counts(flag: str, values: CommaList) -> tuple[int, ...]:
         return flags.parse_list(flag, values, lambda it: flags.parse_count(flag, it))

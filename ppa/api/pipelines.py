@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from ppa import flags
 from ppa.api.results import report
 from ppa.errors import InputError
-from ppa.flags import CommaList, Flag, Quantity, StrPath
+from ppa.flags import CommaList, Flag, Quantity, StrPath, database_path
 from ppa.reporting.progress import show_progress
 from ppa.units import parse_time
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 DEMO_REPORT = "report.html"
 _AXES, _LIMITS = "What to time (lists take commas)", "Limits to emulate"
+_MACHINE, _GOAL = "The machine and dataset (else as profiled)", "The goal"
+_DISK_HELP = f"200MB/s, or one of {', '.join(flags.DISK_PRESETS)}."
 
 
 def load(spec: StrPath, data: StrPath | None = None, *, swap: bool = True) -> "Pipeline":
@@ -147,7 +149,6 @@ def profile(
     arguments = _without(locals(), "pipeline", "db", "quiet")
     from ppa.profiling.options import ProfileOptions
     from ppa.profiling.profile import run_profile
-    from ppa.results.database import database_path
 
     pipeline = as_pipeline(pipeline)
     options = ProfileOptions.of(pipeline, **arguments)
@@ -159,25 +160,41 @@ def _without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in names}
 
 
+# `ppa recommend` and `ppa report` both take their flags and help from this.
+@flags.declares_flags
 def recommend(
     run: "Run | str | None" = None,
     *,
-    cpus: Quantity | None = None,
-    disk: Quantity | None = None,
-    source_disk: Quantity | None = None,
-    iops: Quantity | None = None,
-    ram: Quantity | None = None,
-    storage: Quantity | None = None,
-    dataset_size: Quantity | None = None,
-    target: Quantity | None = None,
-    objective: str | None = None,
-    weights: CommaList | None = None,
-    epochs: Quantity | None = None,
-    cpu_price: Quantity | None = None,
-    storage_price: Quantity | None = None,
-    request_price: Quantity | None = None,
-    mix: bool = False,
-    exact: bool = False,
+    cpus: Annotated[Quantity | None, Flag("N", "Cores for loading.", _MACHINE)] = None,
+    disk: Annotated[Quantity | None, Flag("RATE", _DISK_HELP, _MACHINE)] = None,
+    source_disk: Annotated[
+        Quantity | None, Flag("RATE", "The source's disk, if it is another.", _MACHINE)
+    ] = None,
+    iops: Annotated[Quantity | None, Flag("N", "The disk's reads a second.", _MACHINE)] = None,
+    ram: Annotated[Quantity | None, Flag("SIZE", "Memory free for caching.", _MACHINE)] = None,
+    dataset_size: Annotated[
+        Quantity | None, Flag("N", "Samples in the full source.", _MACHINE)
+    ] = None,
+    storage: Annotated[
+        Quantity | None, Flag("SIZE", "The most that the store may take.", _GOAL)
+    ] = None,
+    target: Annotated[
+        Quantity | None, Flag("N", "Samples a second that the model can take.", _GOAL)
+    ] = None,
+    objective: Annotated[
+        str | None, Flag("NAME", "speed (the default), time or cost.", _GOAL)
+    ] = None,
+    weights: Annotated[
+        CommaList | None, Flag("P,S,T", "Weigh build time, storage and throughput.", _GOAL)
+    ] = None,
+    epochs: Annotated[Quantity | None, Flag("N", "For time and cost; else 100.", _GOAL)] = None,
+    cpu_price: Annotated[Quantity | None, Flag("N", "Of a core-hour; else 0.04.", _GOAL)] = None,
+    storage_price: Annotated[Quantity | None, Flag("N", "Of a GB-month; else 0.08.", _GOAL)] = None,
+    request_price: Annotated[
+        Quantity | None, Flag("N", "Of 1,000 reads of object storage; else 0.0004.", _GOAL)
+    ] = None,
+    mix: Annotated[bool, Flag(None, "Allow a mix of splits.", _GOAL)] = False,
+    exact: Annotated[bool, Flag(None, "Leave out inexact rewrites.", _GOAL)] = False,
     confirm: bool = False,
     pipeline: "Pipeline | StrPath | None" = None,
     scratch: StrPath | None = None,
@@ -188,7 +205,6 @@ def recommend(
     query = _without(locals(), "run", "confirm", "pipeline", "scratch", "db", "quiet")
     from ppa.advice.advice import advise
     from ppa.advice.query import AdviceQuery
-    from ppa.results.database import database_path
     from ppa.results.run import Run, find_run
 
     checked = AdviceQuery.of(**query)

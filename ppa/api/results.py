@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ppa import flags
 from ppa.api.jobs import diagnose
 from ppa.errors import InputError
-from ppa.flags import Quantity, StrPath
+from ppa.flags import Quantity, StrPath, database_path
 from ppa.tabular import RowList
 from ppa.units import parse_number
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 def sql(query: str, *, write: bool = False, db: StrPath | None = None) -> pa.Table:
     """Query the results file. Any other statement needs `write`."""
-    from ppa.results.database import database_path
     from ppa.results.user_sql import run_sql
 
     return run_sql(database_path(db), query, write=write)
@@ -52,7 +51,6 @@ def report(
     from ppa.advice.query import AdviceQuery
     from ppa.jobs.saved_jobs import is_job_run
     from ppa.reporting.page.report import write_report
-    from ppa.results.database import database_path
     from ppa.results.run import Run, find_run
 
     query = AdviceQuery.of(**question)
@@ -81,7 +79,6 @@ def compare(
     The result is not `ok` if a strategy is surely below `fail_below` times its rate in `a`.
     """
     from ppa.advice.comparison import compare_runs
-    from ppa.results.database import database_path
     from ppa.results.run import Run, find_run
 
     threshold = flags.parse_optional("--fail-below", parse_number, fail_below)
@@ -104,7 +101,6 @@ def export(
 
     `format="chrome"` instead writes one watched job, by default the latest, as a trace file.
     """
-    from ppa.results.database import database_path
     from ppa.results.exchange import export_runs
     from ppa.results.run import Run
 
@@ -120,7 +116,6 @@ def export(
 
 def import_(*sources: StrPath, db: StrPath | None = None) -> RunTransfer:
     """Add the runs of exported folders, or of other results files."""
-    from ppa.results.database import database_path
     from ppa.results.exchange import import_runs
 
     return import_runs(database_path(db), list(map(Path, sources)))

@@ -11,12 +11,12 @@ from ppa.advice.query import AdviceQuery
 from ppa.building.staleness import refresh_code_fingerprints
 from ppa.building.update import BuildOptions, StoreUpdate
 from ppa.errors import Error, InputError, StoreError
-from ppa.flags import Quantity, StrPath, parse_optional
+from ppa.flags import Quantity, StrPath, database_path, parse_optional
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import splits_of
 from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy, parse_shares
 from ppa.progress import Progress
-from ppa.results.database import LOCK_TIMEOUT_S, database_path
+from ppa.results.database import LOCK_TIMEOUT_S
 from ppa.results.run import Run, find_run
 from ppa.sources.dispatch import list_source
 from ppa.storage.locations import Location, storage_path

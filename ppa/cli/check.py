@@ -1,12 +1,13 @@
+"""The `ppa check` command."""
+
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 import ppa
-from ppa.cli.shared import DataOption, JsonOption, NoSwapOption, SpecArgument, option, print_json
+from ppa.cli.shared import DataOption, JsonOption, NoSwapOption, SpecArgument, option, show
 from ppa.errors import InputError
-from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa check pipelines/images.yaml --data photos"]
 
@@ -22,9 +23,6 @@ def command(
     from ppa.reporting.check import print_check
 
     check = ppa.check(ppa.load(spec, data, swap=not no_swap), samples=samples)
-    if as_json:
-        print_json(asdict(check))
-    else:
-        print_check(make_console(), check)
+    show(as_json, asdict(check), print_check, check)
     if check.failures:
         raise typer.Exit(InputError.exit_status)

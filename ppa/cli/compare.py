@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import DbOption, JsonOption, option, print_json
+from ppa.cli.shared import DbOption, JsonOption, option, show
 from ppa.errors import Error
-from ppa.reporting.console import make_console
 
 EXAMPLES = ["ppa compare 3f2a 9c41", "ppa compare --fail-below 0.9"]
 
@@ -33,9 +32,6 @@ def command(
     from ppa.reporting.comparison import print_comparison
 
     comparison = ppa.compare(a, b, fail_below=fail_below, db=db)
-    if as_json:
-        print_json(comparison.to_dict())
-    else:
-        print_comparison(make_console(), comparison)
+    show(as_json, comparison.to_dict(), print_comparison, comparison)
     if not comparison.ok:
         raise typer.Exit(Error.exit_status)

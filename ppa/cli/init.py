@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import JsonOption, print_json
+from ppa.cli.shared import JsonOption, out_option, print_json
 from ppa.reporting.console import make_console, print_line
 
 EXAMPLES = ["ppa init photos --out photos.yaml"]
@@ -16,9 +16,7 @@ def command(
     folder: Annotated[
         str, typer.Argument(metavar="FOLDER", help="The folder or file with the data.")
     ],
-    out: Annotated[
-        str, typer.Option("--out", "-o", metavar="FILE", help="The spec to write.")
-    ] = "pipeline.yaml",
+    out: Annotated[str, out_option("FILE", "The spec to write.")] = "pipeline.yaml",
     as_json: JsonOption = False,
 ) -> None:
     """Write a starter spec for what is in a folder."""

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 import ppa
-from ppa.cli.advice_options import with_advice_options
-from ppa.cli.shared import DbOption, JsonOption, RunArgument, ScratchOption, SpecOption, show_advice
+from ppa.cli import shared
+from ppa.flags import SCRATCH
 
 EXAMPLES = [
     "ppa recommend --cpus 16 --disk 200MB/s",
@@ -15,22 +15,24 @@ EXAMPLES = [
 ]
 
 
-@with_advice_options
+@shared.with_flags_of(ppa.recommend)
 def command(
-    run: RunArgument = None,
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="A run's id; else the latest profile.")
+    ] = None,
     confirm: Annotated[
-        bool, typer.Option("--confirm", help="Time the pick under these limits.")
+        bool, shared.switch("--confirm", "Time the pick under these limits.")
     ] = False,
-    spec: SpecOption = None,
-    scratch: ScratchOption = None,
-    db: DbOption = None,
-    as_json: JsonOption = False,
-    **question: Any,
+    spec: shared.SpecOption = None,
+    scratch: Annotated[str | None, shared.option(*SCRATCH)] = None,
+    db: shared.DbOption = None,
+    as_json: shared.JsonOption = False,
+    **query: Any,
 ) -> None:
     """Choose a strategy for any CPU and disk, from a saved profile."""
     if not confirm:
         gc.disable()  # collecting, here and at exit, would take a fifth of this command's time
-    advice = ppa.recommend(run, confirm=confirm, pipeline=spec, scratch=scratch, db=db, **question)
-    show_advice(advice, as_json)
+    advice = ppa.recommend(run, confirm=confirm, pipeline=spec, scratch=scratch, db=db, **query)
+    shared.show_advice(advice, as_json)
     advice.remember()
     gc.freeze()

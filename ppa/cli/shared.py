@@ -27,9 +27,13 @@ def option(metavar: str | None, help_text: str, panel: str | None = None) -> Any
     return typer.Option(metavar=metavar, help=help_text, rich_help_panel=panel)
 
 
-def _flag_option(name: str, flag: flags.Flag) -> Any:
-    names = [] if flag.metavar else [flags.flag_name(name)]  # or a switch gets a --no- twin
-    return typer.Option(*names, metavar=flag.metavar, help=flag.help, rich_help_panel=flag.panel)
+def switch(name: str, help_text: str, panel: str | None = None) -> Any:
+    """An option without a value. Unless it is named, Typer gives it a `--no-` twin."""
+    return typer.Option(name, help=help_text, rich_help_panel=panel)
+
+
+def out_option(metavar: str, help_text: str) -> Any:
+    return typer.Option("--out", "-o", metavar=metavar, help=help_text)
 
 
 def with_flags_of(function: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -38,7 +42,8 @@ def with_flags_of(function: Callable[..., Any]) -> Callable[[Any], Any]:
     def as_option(name: str, flag: flags.Flag) -> inspect.Parameter:
         declared = inspect.signature(function).parameters[name]
         kind = declared.annotation if declared.annotation in (bool, int) else str | None
-        return declared.replace(annotation=Annotated[kind, _flag_option(name, flag)])
+        shown = option(*flag) if flag.metavar else switch(flags.flag_name(name), *flag[1:])
+        return declared.replace(annotation=Annotated[kind, shown])
 
     def decorate(command: Any) -> Any:
         *own, _ = inspect.signature(command).parameters.values()
@@ -64,22 +69,15 @@ SpecArgument = Annotated[
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help=f"{', '.join(BUILT_IN_MODELS)}, or FILE.py:FUNCTION.")
 ]
-RunArgument = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="A run's id; else the latest profile.")
-]
 DataOption = Annotated[
     str | None, option("PATH", "A folder or glob that replaces the source's path.")
 ]
 DbOption = Annotated[str | None, option("FILE", "The results file; else $PPA_DB, else ppa.duckdb.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-ScratchOption = Annotated[str | None, option(*flags.SCRATCH)]
-NoSwapOption = Annotated[
-    bool, typer.Option("--no-swap", help="Run a torch dataset's transforms as they are.")
-]
+JsonOption = Annotated[bool, switch("--json", "Print only JSON on standard output.")]
+NoSwapOption = Annotated[bool, switch("--no-swap", "Run a torch dataset's transforms as they are.")]
 SpecOption = Annotated[
     str | None, option("SPEC", "The pipeline: a YAML file, or FILE.py:FUNCTION.")
 ]
-AllowFrozenOption = Annotated[bool, _flag_option("allow_frozen", flags.ALLOW_FROZEN)]
 ThresholdsOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -98,6 +96,14 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 
 
+def show(as_json: bool, data: object, printer: Callable[..., None], *result: Any) -> None:
+    """Print `data` as JSON, or else have `printer` write the result to the terminal."""
+    if as_json:
+        print_json(data)
+    else:
+        printer(make_console(), *result)
+
+
 def show_transfer(verb: str, transfer: RunTransfer, as_json: bool) -> None:
     """Print which runs were exported or imported."""
     if as_json:
@@ -110,13 +116,10 @@ def show_transfer(verb: str, transfer: RunTransfer, as_json: bool) -> None:
         print_line(make_console(), f"There already: {', '.join(transfer.skipped)}.")
 
 
-def show_advice(advice: Advice, as_json: bool, *, measurements: bool = False) -> None:
+def show_advice(advice: Advice, as_json: bool, measurements: bool = False) -> None:
     from ppa.reporting.advice import print_advice
 
-    if as_json:
-        print_json(advice.to_dict())
-    else:
-        print_advice(make_console(), advice, measurements=measurements)
+    show(as_json, advice.to_dict(), print_advice, advice, measurements)
 
 
 def show_job(diagnosis: Diagnosis, as_json: bool) -> None:

@@ -7,7 +7,7 @@ import typer
 
 import ppa
 from ppa import flags
-from ppa.cli.shared import DbOption, JsonOption, option
+from ppa.cli.shared import DbOption, JsonOption, option, switch
 from ppa.errors import InputError
 
 EXAMPLES = ['ppa sql "SELECT split, cache, workers, samples_per_s FROM strategies"']
@@ -18,9 +18,7 @@ def command(
         str, typer.Argument(metavar="QUERY", help="DuckDB SQL over the views in docs/sql.md.")
     ],
     format: Annotated[str, option("NAME", "table, csv, json or parquet.")] = "table",
-    write: Annotated[
-        bool, typer.Option("--write", help="Allow statements other than queries.")
-    ] = False,
+    write: Annotated[bool, switch("--write", "Allow statements other than queries.")] = False,
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 import ppa
-from ppa.cli.shared import DataOption, JsonOption, NoSwapOption, SpecOption, option, print_json
+from ppa.cli.shared import DataOption, JsonOption, NoSwapOption, SpecOption, option, show, switch
 from ppa.errors import Error, InputError
-from ppa.reporting.console import make_console
 from ppa.reporting.stores import print_verification
 
 EXAMPLES = ["ppa verify store", "ppa verify store --spec pipelines/images.yaml --repair"]
@@ -20,9 +19,7 @@ def command(
     data: DataOption = None,
     no_swap: NoSwapOption = False,
     samples: Annotated[str, option("N", "How many to recompute, with --spec.")] = "8",
-    repair: Annotated[
-        bool, typer.Option("--repair", help="Rebuild what is damaged or has changed.")
-    ] = False,
+    repair: Annotated[bool, switch("--repair", "Rebuild what is damaged or has changed.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check a store's checksums and its source, and name what is damaged."""
@@ -30,9 +27,6 @@ def command(
         raise InputError("--data replaces a spec's path. Give --spec too.")
     pipeline = ppa.load(spec, data, swap=not no_swap) if spec else None
     found = ppa.verify(store, pipeline, samples=samples, repair=repair)
-    if as_json:
-        print_json({"ok": found.ok, **asdict(found)})
-    else:
-        print_verification(make_console(), found)
+    show(as_json, {"ok": found.ok, **asdict(found)}, print_verification, found)
     if not found.ok:
         raise typer.Exit(Error.exit_status)

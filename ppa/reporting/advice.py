@@ -17,7 +17,7 @@ from ppa.units import format_number, format_size, format_time
 _BAR_WIDTH = 12
 
 
-def print_advice(out: Console, advice: Advice, *, measurements: bool = False) -> None:
+def print_advice(out: Console, advice: Advice, measurements: bool = False) -> None:
     summary = summarize_advice(advice)
     print_line(out, summary.headline, "bold green")
     for line in summary.details:

@@ -15,6 +15,7 @@ import duckdb
 import tenacity
 
 from ppa.errors import Error, InputError, os_error_text
+from ppa.flags import database_path
 from ppa.results import schema
 from ppa.results.schema import Connection
 from ppa.results.spool import RowSpool
@@ -31,11 +32,6 @@ _SETTINGS = "SET autoinstall_known_extensions = false; SET python_enable_replace
 
 class DatabaseBusyError(Error):
     """Another connection holds the results file."""
-
-
-def database_path(db: str | os.PathLike[str] | None) -> Path:
-    """The results file: `db`, else `$PPA_DB`, else `ppa.duckdb`."""
-    return Path(db or os.environ.get("PPA_DB") or "ppa.duckdb").expanduser().resolve()
 
 
 def relative_to_cwd(path: str) -> str:
