@@ -14,6 +14,7 @@ import threading
 
 from ppa.engine.workers import activity
 from ppa.engine.workers.activity import STACK_SIGNAL, ActivityBoard
+from ppa.engine.workers.child_processes import python_environment, sigint_blocked
 from ppa.engine.workers.watchdog import CHECK_EVERY_S, StuckStageError, Watchdog, current_limit_s
 
 _FROZEN_S = 3.0
@@ -21,10 +22,7 @@ _FROZEN_S = 3.0
 
 
 class _GilGuard:
-    """The handle on the helper process, which runs for as long as anyone has acquired it.
-
-    If one of them never lets go of the GIL, only another process can name it, or act on Ctrl-C.
-    """
+    """The handle on the helper process, which runs for as long as anyone has acquired it."""
 
     def __init__(self) -> None:
         self._users, self._lock = 0, threading.RLock()
@@ -38,11 +36,10 @@ class _GilGuard:
 
     def _start(self, board: ActivityBoard) -> None:
         package_parent = os.path.dirname(os.path.dirname(activity.PACKAGE_DIR))
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which it inherits
-        try:
+        with sigint_blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-SPm", __name__, str(board.file.fileno()), str(os.getpid())],
-                env={**os.environ, "PYTHONPATH": package_parent},
+                env=python_environment(package_parent),
                 pass_fds=[board.file.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
@@ -54,8 +51,6 @@ class _GilGuard:
                 assert pipe is not None
                 faulthandler.register(signal.SIGINT, pipe, all_threads=False, chain=True)
                 self._signals.append(signal.SIGINT)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def release(self) -> None:
         with self._lock:

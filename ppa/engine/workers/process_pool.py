@@ -23,6 +23,7 @@ import psutil
 
 from ppa.engine.workers import watchdog, worker_main
 from ppa.engine.workers.activity import ActivityBoard
+from ppa.engine.workers.child_processes import python_environment, sigint_blocked
 from ppa.engine.workers.inline_pool import INLINE, InlinePool
 from ppa.engine.workers.open_files import InheritedFiles
 from ppa.engine.workers.worker_main import ForkInheritance, MakeHandler, ResultWithFiles, WorkerId
@@ -71,17 +72,6 @@ def _main_module_hidden() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-@contextlib.contextmanager
-def _sigint_blocked() -> Iterator[None]:
-    """Blocks Ctrl-C. A fork inherits the mask, so is safe until it has come to ignore it."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # raises one that came before
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 class _WorkerProcess:
     """The parent's handle on one worker process."""
 
@@ -100,7 +90,7 @@ class _WorkerProcess:
                 descriptors = [theirs.fileno(), lifeline.fileno()]
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", worker_main.__name__, *map(str, descriptors)],
-                    env={**os.environ, "PYTHONPATH": os.pathsep.join([*first_on_path, *sys.path])},
+                    env=python_environment(*first_on_path),
                     pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # so that Ctrl-C does not reach it as it starts
@@ -111,7 +101,7 @@ class _WorkerProcess:
                 forked = ForkInheritance(make, InheritedFiles(), self.connection) if forks else None
                 target, arguments = worker_main.run_worker, (theirs, lifeline, forked)
                 self._process = context.Process(target=target, args=arguments, daemon=True)
-                with _sigint_blocked() if forks else _main_module_hidden():
+                with sigint_blocked() if forks else _main_module_hidden():
                     self._process.start()
         self.watchdog = watchdog.Watchdog(self.board, self._process.pid, self.board.limit_s)
 

@@ -85,6 +85,13 @@ def test_a_worker_that_exits_raises_although_a_thread_lives_on():
         run_in_subprocess(lambda: leave(os._exit), timeout_s=60)
 
 
+def test_a_worker_is_spawned_although_a_script_has_put_a_path_object_on_sys_path(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    assert run_in_subprocess(os.getpid, "spawn") != os.getpid()
+
+
 def answers(method, count):
     def make():
         known_at_the_start = worker_main.worker_id
