@@ -46,8 +46,8 @@ def forked(function: Callable[..., float], *given: Any) -> float:
 
 def step_ms(name: str, batch_size: int, _: int) -> float:
     trainer = RankTrainer(models.make_workload(name, batch_size), torch.device("cpu"))
-    warm_s = [trainer.step().step for _ in range(2)][-1]
-    return 1000 * statistics.fmean(trainer.step().step for _ in range(max(round(1 / warm_s), 2)))
+    warm_ms = [trainer.step().step_ms for _ in range(2)][-1]
+    return statistics.fmean(trainer.step().step_ms for _ in range(max(round(1000 / warm_ms), 2)))
 
 
 def calibrate(folder: Path, number: int) -> float:

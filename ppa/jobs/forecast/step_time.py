@@ -9,7 +9,7 @@ from ppa.jobs.forecast.kernels.device_profile import DeviceProfile, KernelEstima
 from ppa.jobs.forecast.kernels.kernel_model import group_by
 from ppa.jobs.forecast.work import OperatorWork
 from ppa.jobs.scaling.communication import BUCKET_BYTES, NetworkLink
-from ppa.jobs.traces import replay
+from ppa.jobs.traces.replay import CriticalPathReplay, DeviceDelays, ReplayScenario
 from ppa.stats import Z90, Estimate
 from ppa.tabular import Row
 
@@ -72,43 +72,36 @@ def _with_gradient_exchanges(
     yield from updates
 
 
-class _StepSchedule(NamedTuple):
-    """A step's operator calls and gradient exchanges, in order, and what each costs."""
-
-    parts: Sequence[OperatorCall | _GradientExchange]
-    costs: Mapping[OperatorWork, KernelEstimate]
-    profile: DeviceProfile
-    setup: DataParallelSetup
-
-    def _instructions(self, link_is_free: bool) -> Iterator[replay.ReplayInstruction]:
-        is_gpu, overheads = self.profile.is_gpu, self.profile.overheads
-        world_size, method, link = self.setup
-        for part in self.parts:
+def _replay_ms(
+    parts: Sequence[OperatorCall | _GradientExchange],
+    cost_of: Mapping[OperatorWork, KernelEstimate],
+    profile: DeviceProfile,
+    setup: DataParallelSetup,
+) -> float:
+    """The time of a steady step that makes these operator calls and gradient exchanges."""
+    is_gpu, overheads = profile.is_gpu, profile.overheads
+    delays = DeviceDelays(overheads.launch_us, overheads.gap_us, is_gpu)
+    replay = CriticalPathReplay(delays, ReplayScenario())
+    for _ in range(_REPLAYED_STEPS):
+        for part in parts:
             if isinstance(part, OperatorCall):
                 if is_gpu:
-                    yield replay.LaunchWork(_HOST, _COMPUTE, self.costs[part.work].us, "kernel")
+                    replay.launch(_HOST, _COMPUTE, cost_of[part.work].us, "kernel")
                 else:
-                    yield replay.HostWork(_HOST, self.costs[part.work].us, "cpu")
+                    replay.host_work(_HOST, cost_of[part.work].us, "cpu")
                 for kind, us in overheads.host_us.items():
-                    yield replay.HostWork(_HOST, us, kind)
+                    replay.host_work(_HOST, us, kind)
                 release_us = part.work.made_bytes * overheads.release_us_per_byte
-                yield replay.HostWork(_HOST, release_us, "between_operators")
+                replay.host_work(_HOST, release_us, "between_operators")
             elif part.bytes:
                 if is_gpu:
-                    yield replay.WaitForStream(_LINK, _COMPUTE)
-                ms = sum(link.parts_ms(method, world_size, part.bytes, whole=True))
-                yield replay.LaunchWork(_HOST, _LINK, 0 if link_is_free else 1000 * ms, "comm")
+                    replay.wait_for_stream(_LINK, _COMPUTE)
+                ms = setup.link.parts_ms(setup.method, setup.world_size, part.bytes, whole=True)
+                replay.launch(_HOST, _LINK, 1000 * sum(ms), "comm")
             else:
-                yield replay.WaitForStream(_COMPUTE if is_gpu else _HOST, _LINK)
-        yield replay.StepBoundary(_HOST)
-
-    def replay_ms(self, link_is_free: bool = False) -> float:
-        overheads = self.profile.overheads
-        delays = replay.DeviceDelays(overheads.launch_us, overheads.gap_us, self.profile.is_gpu)
-        run = replay.CriticalPathReplay(delays, replay.ReplayScenario())
-        for instruction in list(self._instructions(link_is_free)) * _REPLAYED_STEPS:
-            run.run(instruction)
-        return (run.step_us or 0) / 1000
+                replay.wait_for_stream(_COMPUTE if is_gpu else _HOST, _LINK)
+        replay.end_step(_HOST)
+    return (replay.step_us or 0) / 1000
 
 
 def _deviation_us(cost: KernelEstimate) -> float:
@@ -126,8 +119,8 @@ def predict_step_time(
     calls = [it for it in parts if isinstance(it, OperatorCall)]
     costs = profile.costs(works := [it.work for it in calls])
     cost_of = dict(zip(works, costs, strict=True))
-    schedule = _StepSchedule(parts, cost_of, profile, setup)
-    step_ms, active_us = schedule.replay_ms(), sum(it.us for it in costs)
+    step_ms, active_us = _replay_ms(parts, cost_of, profile, setup), sum(it.us for it in costs)
+    free_link = setup._replace(link=NetworkLink(0, math.inf, overlaps=True))
     idle_ms = max(step_ms - active_us / 1000, 0)
     host_deviation = _FALLBACK_DEVIATION if profile.overheads.assumed else _UNTESTED_DEVIATION
     operators: list[Row] = []
@@ -144,7 +137,7 @@ def predict_step_time(
         *Estimate.around(step_ms, Z90 * deviation),
         active_ms=active_us / 1000,
         idle_ms=idle_ms,
-        exposed_comm_ms=0.0 if alone else step_ms - schedule.replay_ms(link_is_free=True),
+        exposed_comm_ms=0.0 if alone else step_ms - _replay_ms(parts, cost_of, profile, free_link),
         fallback_share=sum(it.us for it in costs if it.is_fallback) / active_us,
         extrapolated_share=extrapolated_us / active_us,
         operators=sorted(operators, key=lambda it: -it["ms"]),

@@ -13,13 +13,18 @@ from torch.utils._pytree import tree_map_only
 from ppa.jobs.models import Workload, make_optimizer
 
 
-class StepSeconds(NamedTuple):
-    """The seconds of a training step and of its parts. The rest is exposed communication."""
+class StepTiming(NamedTuple):
+    """A training step's time and its parts. Compute is the forward and the backward pass."""
 
-    step: float
-    compute: float
-    backward: float
-    optimizer: float
+    step_ms: float
+    compute_ms: float
+    backward_ms: float
+    optimizer_ms: float
+
+    @property
+    def exposed_ms(self) -> float:
+        """Communication, with the copies that it needs even on one rank."""
+        return max(self.step_ms - self.compute_ms - self.optimizer_ms, 0)
 
 
 class RankTrainer:
@@ -47,12 +52,12 @@ class RankTrainer:
         else:
             self._marks[name] = time.perf_counter()
 
-    def _between(self, first: str, last: str) -> float:
+    def _ms_between(self, first: str, last: str) -> float:
         start, end = self._marks[first], self._marks[last]
         if self._device.type != "cuda":
-            return float(end - start)
+            return 1000 * float(end - start)
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1000
+        return float(start.elapsed_time(end))
 
     def _optimize(self, active: bool = True) -> None:
         self._mark("updating")
@@ -63,7 +68,7 @@ class RankTrainer:
     def _update(self) -> None:
         self._optimize()
 
-    def step(self) -> StepSeconds:
+    def step(self) -> StepTiming:
         self._mark("start")
         self._optimizer.zero_grad()
         loss = self._loss(self._forward(*self._inputs))
@@ -75,12 +80,12 @@ class RankTrainer:
         self._update()
         self._mark("end")
         spans = ("start end", "start computed", "backward computed", "updating updated")
-        return StepSeconds(*(self._between(*span.split()) for span in spans))
+        return StepTiming(*(self._ms_between(*span.split()) for span in spans))
 
     def steps_in(self, seconds: float, least: int) -> int:
         """Warm up, and agree with the other ranks how many steps would take that long."""
-        step_s = [self.step().step for _ in range(self._warmup_steps)][-1]
-        steps = torch.tensor(max(round(seconds / step_s), least), device=self._device)
+        step_ms = [self.step().step_ms for _ in range(self._warmup_steps)][-1]
+        steps = torch.tensor(max(round(1000 * seconds / step_ms), least), device=self._device)
         dist.broadcast(steps, 0, self._group)
         return int(steps)
 

@@ -1,7 +1,9 @@
 """A model of gradient communication, which predicts a step on many ranks from one's."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from ppa.jobs.ranks.trainers import StepTiming
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
 DEFAULT_LATENCY_S = 20e-6
@@ -33,21 +35,6 @@ def bucket_count(size: int) -> int:
     return max(math.ceil(size / BUCKET_BYTES), 1)
 
 
-@dataclass(frozen=True)
-class StepTiming:
-    """A training step's time and its parts. Compute is the forward and the backward pass."""
-
-    step_ms: float
-    compute_ms: float
-    backward_ms: float
-    optimizer_ms: float
-
-    @property
-    def exposed_ms(self) -> float:
-        """Communication, with the copies that it needs even on one rank."""
-        return max(self.step_ms - self.compute_ms - self.optimizer_ms, 0)
-
-
 def predict_step(
     alone: StepTiming, method: str, ranks: int, size: int, link: NetworkLink
 ) -> StepTiming:
@@ -57,4 +44,4 @@ def predict_step(
         # and the last for all of it.
         last = total / bucket_count(size)
         exposed = max(total - alone.backward_ms * (1 - 1 / bucket_count(size)), last)
-    return replace(alone, step_ms=alone.step_ms + exposed)
+    return alone._replace(step_ms=alone.step_ms + exposed)

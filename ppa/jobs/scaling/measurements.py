@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ppa.jobs.scaling.communication import DEFAULT_LATENCY_S, NetworkLink, StepTiming, predict_step
+from ppa.jobs.ranks.trainers import StepTiming
+from ppa.jobs.scaling.communication import DEFAULT_LATENCY_S, NetworkLink, predict_step
 from ppa.jobs.scaling.options import ScalingConfig, ScalingOptions
 from ppa.stats import median_with_interval
 from ppa.tabular import Row
@@ -18,8 +19,7 @@ _FIGURES = (*TIME_COLUMNS, "peak_bytes", "efficiency", "bottleneck", "samples_pe
 
 
 def median_timing(trials: Sequence[Row]) -> StepTiming:
-    parts = ([row[it.name] for row in trials] for it in fields(StepTiming))
-    return StepTiming(*map(statistics.median, parts))
+    return StepTiming._make(statistics.median(it[n] for it in trials) for n in StepTiming._fields)
 
 
 @dataclass
@@ -57,7 +57,7 @@ class ScalingMeasurements:
         known = [self._trials(ScalingConfig(config.method, 1, size)) for size in sizes]
         if config.batch_size > 1 or len(known) < 2 or not all(known):
             return None
-        first, second = (np.array(astuple(median_timing(it))) for it in known)
+        first, second = np.array([median_timing(it) for it in known])
         line = first - (second - first) / (sizes[1] - sizes[0]) * (sizes[0] - 1)
         return StepTiming(*np.clip(line, first / sizes[0], first).tolist())
 

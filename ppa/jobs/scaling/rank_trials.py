@@ -1,4 +1,4 @@
-"""What each rank of `ppa scale` runs: every configuration in each round, in a shared order."""
+"""What each rank of `ppa scale` runs: timed training steps, and probes of the link."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,8 @@ import gc
 import random
 import re
 import statistics
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,12 @@ import torch.distributed as dist
 from ppa.jobs.models import make_workload
 from ppa.jobs.ranks.process_group import COLLECTIVE_TIMEOUT
 from ppa.jobs.ranks.task import ReportFn
-from ppa.jobs.ranks.trainers import TRAINERS, RankTrainer, StepSeconds
-from ppa.jobs.scaling.link_probe import probe_link
+from ppa.jobs.ranks.trainers import TRAINERS, RankTrainer, StepTiming
+from ppa.jobs.scaling.communication import BUCKET_BYTES
 from ppa.jobs.scaling.options import ScalingConfig, ScalingOptions
 from ppa.tabular import Row
 
-_MIN_STEPS = 2
+_MIN_STEPS, _MIN_PROBE_BYTES, _PROBE_REPEATS = 2, 2**20, 5
 _OUT_OF_MEMORY = "out of memory|allocate memory|bad_alloc"
 
 
@@ -41,6 +43,44 @@ def _peak_bytes(device: torch.device) -> int | None:
         found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         return 1024 * int(found[1]) if found else None
     return None
+
+
+def _median_seconds(
+    exchange: Callable[[torch.Tensor], None], size: int, device: torch.device
+) -> float:
+    data, times = torch.zeros(size // 4, device=device), []
+    for _ in range(1 + _PROBE_REPEATS * (1 if size > _MIN_PROBE_BYTES else 8)):
+        started = time.perf_counter()
+        exchange(data)
+        data[0].item()  # waits for a GPU
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def _round_trip(data: torch.Tensor) -> None:
+    if dist.get_rank() == 0:
+        dist.recv(data, 1)
+        data += data
+        dist.send(data, 1)
+    elif dist.get_rank() == 1:
+        dist.send(data, 0)
+        dist.recv(data, 0)
+
+
+def _probe_link(method: str, gradient_bytes: int, device: torch.device) -> Row:
+    """Time a tiny and a large exchange, and solve the communication model for its constants."""
+    ranks, size = (
+        dist.get_world_size(),
+        min(max(gradient_bytes, _MIN_PROBE_BYTES), 2 * BUCKET_BYTES),
+    )
+    exchange: Callable[[torch.Tensor], Any] = _round_trip
+    hops, moved = 2, 2.0 * size
+    if method == "allreduce":
+        size = min(size, BUCKET_BYTES)
+        exchange, hops, moved = dist.all_reduce, 2 * (ranks - 1), 2 * (ranks - 1) * size / ranks
+    least, full = (_median_seconds(exchange, it, device) for it in (4 * ranks, size))
+    bandwidth = moved / max(full - least, full / 10)
+    return {"method": method, "latency_s": least / hops, "bytes_per_s": bandwidth}
 
 
 class RankTrials:
@@ -70,7 +110,7 @@ class RankTrials:
             raise
 
     def _time(self, config: ScalingConfig) -> tuple[list[float], int | None]:
-        """The mean of each part of a step, in seconds, and the peak memory."""
+        """The mean of each part of a step, in milliseconds, and the peak memory."""
         _reset_peak(self._device)
         kind, group = TRAINERS[config.method], self._groups[config.ranks]
         trainer = kind(make_workload(self._options.model, config.batch_size), self._device, group)
@@ -80,11 +120,11 @@ class RankTrials:
     def _trial(self, config: ScalingConfig) -> Row:
         own = self._time(config) if dist.get_rank() < config.ranks else None
         times, peaks = zip(*self._all_gather(own)[: config.ranks], strict=True)
-        parts = zip(StepSeconds._fields, *times, strict=True)
-        slowest = {f"{name}_ms": 1000 * max(seconds) for name, *seconds in parts}
+        slowest = {name: max(ms) for name, *ms in zip(StepTiming._fields, *times, strict=True)}
         return config._asdict() | slowest | {"peak_bytes": list(peaks)}
 
     def run(self) -> None:
+        """Time every configuration in each round, in an order that all ranks share."""
         configs, size = self._options.timed_configs(), 0
         for batch_size in sorted({config.batch_size for config in configs}):
             _reset_peak(self._device)
@@ -95,7 +135,7 @@ class RankTrials:
             self._report("model", {"gradient_bytes": (size := sizes[0])})
         for number in range(self._options.rounds if configs else 0):
             for method in self._options.methods if dist.get_world_size() > 1 else ():
-                self._report("link", {"round": number, **probe_link(method, size, self._device)})
+                self._report("link", {"round": number, **_probe_link(method, size, self._device)})
             for config in random.Random(number).sample(configs, len(configs)):
                 self._report("trial", {"round": number, **self._trial(config)})
 

@@ -1,7 +1,6 @@
 """Analysing one trace file into rows for the results file."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
@@ -10,7 +9,7 @@ from typing import Any
 from ppa.errors import InputError, unknown_name_text
 from ppa.jobs.traces.dependencies import DependencyTracker, HostEvent, StreamWork
 from ppa.jobs.traces.events import TraceFile
-from ppa.jobs.traces.replay import CriticalPathReplay, DeviceDelays, HostWork, ReplayScenario
+from ppa.jobs.traces.replay import CriticalPathReplay, DeviceDelays, ReplayScenario
 from ppa.jobs.traces.steps import StepRowBuilder
 from ppa.results import database
 from ppa.results.run import fetch_rows
@@ -86,18 +85,10 @@ def _analyse(
     (about,), (delays,) = (fetch_rows(connection, f"FROM {it}") for it in ("about", "delays"))
     device = DeviceDelays(**delays, is_gpu=bool(fetch_rows(connection, "FROM work LIMIT 1")))
     replays = {name: CriticalPathReplay(device, it) for name, it in scenarios.items()}
-    counts, host_us = Counter[str](), dict.fromkeys((*OVERHEADS, "cpu"), 0.0)
-
-    def emit(instruction: Any) -> None:
-        if isinstance(instruction, HostWork) and instruction.kind in host_us:
-            counts[instruction.kind] += 1
-            host_us[instruction.kind] += instruction.us
-        for replay in replays.values():
-            replay.run(instruction)
-
     exposed = "SELECT at_us, end_us FROM stretches WHERE state = 'comm' ORDER BY at_us"
     builder = StepRowBuilder(_rows(connection, exposed), about["loads"])
-    tracker = DependencyTracker(about["main"], about["start_us"], device, emit, builder.mark)
+    main, start_us = about["main"], about["start_us"]
+    tracker = DependencyTracker(main, start_us, device, replays.values(), builder.mark)
     for event in _events(connection):
         tracker.add(event)
     fused = {name for it in scenarios.values() for name in it.fused}
@@ -106,6 +97,7 @@ def _analyse(
         raise InputError(f"{file.path}: {problem}")
 
     steps, count = builder.rows, len(builder.rows) or 1
+    host_us = {kind: tracker.host_work[kind].host_us for kind in (*OVERHEADS, "cpu")}
 
     def per_step(calls: int, **totals_us: float) -> Row:
         return {"calls": calls / count} | {key: us / 1e6 / count for key, us in totals_us.items()}
@@ -125,9 +117,9 @@ def _analyse(
             for name, it in tracker.operators.items()
         ],
         "_overheads": [
-            {"kind": kind, "mean_us": us / counts[kind], **per_step(counts[kind], host_s=us)}
+            {"kind": kind, "mean_us": us / calls, **per_step(calls, host_s=us)}
             for kind, us in host_us.items()
-            if counts[kind] and kind in OVERHEADS
+            if kind in OVERHEADS and (calls := tracker.host_work[kind].calls)
         ],
         "_replays": [
             {"ordinal": ordinal, "scenario": name, "step_ms": replay.step_us / 1000}
@@ -135,4 +127,4 @@ def _analyse(
             if replay.step_us
         ],
     }
-    return TraceAnalysis(file, about["start_us"], about["end_us"], tables, device, host_us)
+    return TraceAnalysis(file, start_us, about["end_us"], tables, device, host_us)

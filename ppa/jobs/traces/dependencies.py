@@ -1,4 +1,4 @@
-"""Inferring what waited for what in a trace, as the instructions that replay it.
+"""Inferring what waited for what in a trace, and replaying its work in that order.
 
 Recorded times only tell the dependencies. No wait's length is passed on.
 """
@@ -6,11 +6,11 @@ Recorded times only tell the dependencies. No wait's length is passed on.
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ppa.jobs.traces import replay
+from ppa.jobs.traces.replay import MAX_IN_FLIGHT, CriticalPathReplay, DeviceDelays
 
 _PROMPT_US, _WAKING_US, _LONG_US = 30, 150, 300
 """How soon a stream goes on after what it waited for; how soon a thread; and a suspicious pause."""
@@ -52,8 +52,8 @@ class _HostThread:
 
 
 @dataclass
-class OperatorCosts:
-    """The calls of one outermost operator, and their total time on the host and the device."""
+class CallCosts:
+    """The calls of one operator or kind of host work, and their total host and device time."""
 
     calls: int = 0
     host_us: float = 0.0
@@ -69,21 +69,20 @@ def _just_before(queue: deque[StreamWork], at_us: float) -> int | None:
 
 @dataclass
 class DependencyTracker:
-    """Turns a trace's host events into replay instructions, and marks the phases of steps."""
+    """Follows a trace's host events, to drive its replays and to mark the phases of its steps."""
 
     main: str
     start_us: float
-    device: replay.DeviceDelays
-    emit: Callable[[replay.ReplayInstruction], None]
+    device: DeviceDelays
+    replays: Collection[CriticalPathReplay]
     mark: Callable[[str, float], None]
     """Told each change of phase, at the time when the device got there."""
-    operators: dict[str, OperatorCosts] = field(default_factory=lambda: defaultdict(OperatorCosts))
 
     def __post_init__(self) -> None:
+        self.operators = defaultdict[str, CallCosts](CallCosts)
+        self.host_work = defaultdict[str, CallCosts](CallCosts)
         self._threads = {self.main: _HostThread(self.main, self.start_us)}
-        self._streams = defaultdict[str, deque[StreamWork]](
-            lambda: deque(maxlen=replay.MAX_IN_FLIGHT)
-        )
+        self._streams = defaultdict[str, deque[StreamWork]](lambda: deque(maxlen=MAX_IN_FLIGHT))
         self._phase, self._updated = "other", False
         self._phase_until_us: float | None = None
 
@@ -97,7 +96,8 @@ class DependencyTracker:
         """Make a thread wait for all of a stream's work, if that had ended by `until_us`."""
         queue = self._streams[stream]
         if queue and (end_us := queue[-1].end_us) <= until_us + _PROMPT_US:
-            self.emit(replay.WaitForStream(thread.name, stream))
+            for replay in self.replays:
+                replay.wait_for_stream(thread.name, stream)
             thread.at_us = min(max(thread.at_us, end_us), until_us)
 
     def _advance(self, thread: _HostThread, to_us: float, kind: str) -> None:
@@ -107,7 +107,8 @@ class DependencyTracker:
             if thread.operator is None:  # as while the autograd engine's thread works
                 for other in self._threads.values():
                     if thread.at_us < other.at_us <= to_us:
-                        self.emit(replay.JoinThread(thread.name, other.name))
+                        for replay in self.replays:
+                            replay.join_thread(thread.name, other.name)
                         thread.at_us = other.at_us
             # A pause that ends just as a stream runs dry is a wait whose call was not recorded.
             if to_us - thread.at_us > _LONG_US and (self.device.is_gpu or kind != "cpu"):
@@ -115,8 +116,11 @@ class DependencyTracker:
                 for stream, queue in self._streams.items():
                     if queue and max(thread.at_us, to_us - waking_us) < queue[-1].end_us <= to_us:
                         self._wait(thread, stream, to_us)
-        if to_us > thread.at_us:
-            self.emit(replay.HostWork(thread.name, to_us - thread.at_us, kind))
+        if (us := to_us - thread.at_us) > 0:
+            for replay in self.replays:
+                replay.host_work(thread.name, us, kind)
+            self.host_work[kind].calls += 1
+            self.host_work[kind].host_us += us
             thread.at_us = to_us
 
     def _settle(self, now_us: float) -> None:
@@ -145,7 +149,8 @@ class DependencyTracker:
                 self._launch(thread, work)
         elif event.kind == "step":
             self._advance(thread, event.at_us, "between_operators")
-            self.emit(replay.StepBoundary(thread.name))
+            for replay in self.replays:
+                replay.end_step(thread.name)
             ends = [queue[-1].end_us for queue in self._streams.values() if queue]
             self._phase, self._updated = "other", False
             self.mark(event.name, max([event.at_us, *ends]))
@@ -155,7 +160,8 @@ class DependencyTracker:
     def _outermost(self, thread: _HostThread, event: HostEvent) -> None:
         name = event.name.removeprefix("autograd::engine::evaluate_function: ")
         if event.kind == "operator":
-            self.emit(replay.BeginOperator(thread.name, name))
+            for replay in self.replays:
+                replay.begin_operator(thread.name, name)
         self._advance(thread, event.at_us, "between_operators")
         if event.kind == "operator":
             thread.operator, thread.launches = event._replace(name=name), 0
@@ -204,10 +210,14 @@ class DependencyTracker:
             # A collective follows the work that made its input, and an update all collectives.
             feeds = stream == thread.stream if work.kind == "comm" else self._phase == "optimizer"
             if feeds and queue[-1].end_us <= work.at_us:
-                self.emit(replay.WaitForStream(work.stream, stream))
-            elif late and (back := _just_before(queue, work.at_us)) is not None:
-                self.emit(replay.WaitForStream(work.stream, stream, back))
-        self.emit(replay.LaunchWork(thread.name, work.stream, work.end_us - work.at_us, work.kind))
+                back: int | None = 0
+            else:
+                back = _just_before(queue, work.at_us) if late else None
+            if back is not None:
+                for replay in self.replays:
+                    replay.wait_for_stream(work.stream, stream, back)
+        for replay in self.replays:
+            replay.launch(thread.name, work.stream, work.end_us - work.at_us, work.kind)
         own.append(work)
         if work.kind == "kernel" or (work.kind != "comm" and not thread.stream):
             thread.stream = work.stream

@@ -1,64 +1,13 @@
 """Replaying steps along the critical path through host threads and device streams.
 
 Its input has durations and dependencies, and no timestamps, so it can come from a trace or from a
-model of one. An instruction comes after all that it depends on.
+model of one. Each piece of work is replayed after all that it depends on.
 """
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
-from typing import NamedTuple
 
 MAX_IN_FLIGHT = 4096
-
-
-class HostWork(NamedTuple):
-    """Replay instruction: a thread is busy with an overhead, `cpu`, `copy`, `sync` or `data`."""
-
-    thread: str
-    us: float
-    kind: str
-
-
-class BeginOperator(NamedTuple):
-    """Replay instruction: the thread's work up to the next of these belongs to this operator."""
-
-    thread: str
-    operator: str
-
-
-class LaunchWork(NamedTuple):
-    """Replay instruction: a thread queues a kernel, a copy or a collective on a stream."""
-
-    thread: str
-    stream: str
-    us: float
-    kind: str
-
-
-class JoinThread(NamedTuple):
-    """Replay instruction: a thread waits for another to get as far as it has been replayed."""
-
-    thread: str
-    other: str
-
-
-class WaitForStream(NamedTuple):
-    """Replay instruction: a thread or stream waits for the work `back` from a stream's end."""
-
-    waiter: str
-    stream: str
-    back: int = 0
-
-
-class StepBoundary(NamedTuple):
-    """Replay instruction: a step ends, once its thread and all streams have come this far."""
-
-    thread: str
-
-
-ReplayInstruction = (
-    HostWork | BeginOperator | LaunchWork | JoinThread | WaitForStream | StepBoundary
-)
 
 
 @dataclass(frozen=True)
@@ -85,7 +34,7 @@ class ReplayScenario:
 
 
 class CriticalPathReplay:
-    """Simulates threads and streams from replay instructions, to give a step's time."""
+    """A simulator of host threads and device streams, which gives a training step's time."""
 
     def __init__(self, device: DeviceDelays, scenario: ReplayScenario) -> None:
         self._device, self._scenario = device, scenario
@@ -110,44 +59,44 @@ class CriticalPathReplay:
         self._longest[thread] = max(longest, us)
         return max(us - longest, 0)
 
-    def _host(self, it: HostWork) -> None:
-        if it.kind == "cpu" and not self._device.is_gpu:
-            self._clocks[it.thread] += self._work_us(it.thread, it.us)
-        elif it.kind == "data":
-            self._clocks[it.thread] += it.us if self._scenario.batch_us is None else 0
-        elif it.thread not in self._absorbed:
-            self._clocks[it.thread] += it.us
+    def host_work(self, thread: str, us: float, kind: str) -> None:
+        """Keep a thread busy with an overhead, `cpu`, `copy`, `sync` or `data`."""
+        if kind == "cpu" and not self._device.is_gpu:
+            self._clocks[thread] += self._work_us(thread, us)
+        elif kind == "data":
+            self._clocks[thread] += us if self._scenario.batch_us is None else 0
+        elif thread not in self._absorbed:
+            self._clocks[thread] += us
 
-    def _begin(self, it: BeginOperator) -> None:
-        if it.operator not in self._scenario.fused:
-            self._longest.pop(it.thread, None)
-            self._absorbed.discard(it.thread)
-        elif it.thread in self._longest:
-            self._absorbed.add(it.thread)
+    def begin_operator(self, thread: str, operator: str) -> None:
+        """Count the thread's work as this operator's, until the next one begins."""
+        if operator not in self._scenario.fused:
+            self._longest.pop(thread, None)
+            self._absorbed.discard(thread)
+        elif thread in self._longest:
+            self._absorbed.add(thread)
         else:
-            self._longest[it.thread] = 0
+            self._longest[thread] = 0
 
-    def _launch(self, it: LaunchWork) -> None:
-        us, device, clocks = it.us, self._device, self._clocks
-        if it.kind == "kernel":
-            us = self._work_us(it.thread, us)
-        elif it.kind == "comm":
+    def launch(self, thread: str, stream: str, us: float, kind: str) -> None:
+        """Queue a kernel, a copy or a collective on a stream."""
+        device, clocks = self._device, self._clocks
+        if kind == "kernel":
+            us = self._work_us(thread, us)
+        elif kind == "comm":
             us /= self._scenario.comm_speedup
-        queued = clocks[it.stream] + (0 if it.thread in self._absorbed else device.gap_us)
-        clocks[it.stream] = max(queued, clocks[it.thread] + device.launch_us) + us
-        self._ends[it.stream].append(clocks[it.stream])
+        queued = clocks[stream] + (0 if thread in self._absorbed else device.gap_us)
+        clocks[stream] = max(queued, clocks[thread] + device.launch_us) + us
+        self._ends[stream].append(clocks[stream])
 
-    def run(self, it: ReplayInstruction) -> None:
-        clocks = self._clocks
-        if isinstance(it, HostWork):
-            self._host(it)
-        elif isinstance(it, LaunchWork):
-            self._launch(it)
-        elif isinstance(it, BeginOperator):
-            self._begin(it)
-        elif isinstance(it, JoinThread):
-            clocks[it.thread] = max(clocks[it.thread], clocks[it.other])
-        elif isinstance(it, WaitForStream):
-            clocks[it.waiter] = max(clocks[it.waiter], self._ends[it.stream][-1 - it.back])
-        else:
-            self._boundaries.append(max(clocks[name] for name in (it.thread, *self._ends)))
+    def join_thread(self, thread: str, other: str) -> None:
+        """Make a thread wait for another to get as far as it has been replayed."""
+        self._clocks[thread] = max(self._clocks[thread], self._clocks[other])
+
+    def wait_for_stream(self, waiter: str, stream: str, back: int = 0) -> None:
+        """Make a thread or a stream wait for the work that is `back` from a stream's end."""
+        self._clocks[waiter] = max(self._clocks[waiter], self._ends[stream][-1 - back])
+
+    def end_step(self, thread: str) -> None:
+        """End a step, once its thread and all streams have come this far."""
+        self._boundaries.append(max(self._clocks[name] for name in (thread, *self._ends)))

@@ -11,7 +11,8 @@ import pytest
 import ppa
 from conftest import ok, run_ppa
 from ppa import machine
-from ppa.jobs.scaling.communication import BUCKET_BYTES, NetworkLink, StepTiming, predict_step
+from ppa.jobs.ranks.trainers import StepTiming
+from ppa.jobs.scaling.communication import BUCKET_BYTES, NetworkLink, predict_step
 from ppa.jobs.scaling.measurements import ScalingMeasurements
 from ppa.jobs.scaling.options import ScalingOptions
 from training_jobs import rows, run_torchrun

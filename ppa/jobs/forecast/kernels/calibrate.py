@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ppa import machine
 from ppa.errors import InputError, unknown_name_text
-from ppa.jobs.forecast.kernels.device_profile import ASSUMED_OVERHEADS, DeviceProfile, HostOverheads
-from ppa.jobs.forecast.kernels.kernel_model import KernelTiming, fit_kernel_models
+from ppa.jobs.forecast.kernels.device_profile import ASSUMED_OVERHEADS, DeviceProfile
 from ppa.jobs.forecast.kernels.microbenchmarks import time_kernels
 from ppa.jobs.forecast.kernels.timing_tables import read_timing_table
 from ppa.jobs.forecast.kernels.trace_timings import TraceTimings
@@ -50,19 +49,6 @@ class Calibration(TabularResult):
         return self.operators
 
 
-class _DeviceTimings(NamedTuple):
-    """A device's description and raw timings, from which its profile is fitted."""
-
-    name: str
-    is_gpu: bool
-    threads: int | None
-    sources: list[str]
-    overheads: HostOverheads
-    of_kernels: list[KernelTiming]
-    of_calls: list[KernelTiming]
-    """These include the host's call."""
-
-
 def _local_device(name: str | None) -> torch.device:
     gpus = gpu_count()
     known = ["cpu", "cuda", *(f"cuda:{it}" for it in range(gpus))] if gpus else ["cpu"]
@@ -73,13 +59,21 @@ def _local_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
-def _measure_timings(device: torch.device, budget_s: float, progress: Progress) -> _DeviceTimings:
+def _time_device(device: torch.device, budget_s: float, progress: Progress) -> DeviceProfile:
     name, is_gpu = device_name(device), device.type == "cuda"
     progress.begin(f"Timing kernels on {name}", budget_s, timed=True)
     timings, overheads = time_kernels(device, budget_s * (1 - _FITTING_SHARE))
     threads = None if is_gpu else torch.get_num_threads()
     source = f"micro-benchmarks with torch {machine.library_versions()['torch']}"
-    return _DeviceTimings(name, is_gpu, threads, [source], overheads, timings, [])
+    return DeviceProfile.fit(
+        timings,
+        [],
+        name=name,
+        is_gpu=is_gpu,
+        threads=threads,
+        sources=[source],
+        overheads=overheads,
+    )
 
 
 def _choose_device(names: Sequence[str], wanted: str | None) -> str | None:
@@ -94,7 +88,7 @@ def _choose_device(names: Sequence[str], wanted: str | None) -> str | None:
     return found[0]
 
 
-def _read_timings(paths: Sequence[Path], wanted: str | None, progress: Progress) -> _DeviceTimings:
+def _fit_to_files(paths: Sequence[Path], wanted: str | None, progress: Progress) -> DeviceProfile:
     progress.begin("Reading timings")
     is_trace = {it: it.name.lower().removesuffix(".gz").endswith(".json") for it in paths}
     traces = [TraceTimings.read(it) for it in paths if is_trace[it]]
@@ -113,19 +107,9 @@ def _read_timings(paths: Sequence[Path], wanted: str | None, progress: Progress)
     is_gpu, sources = all(kinds) and (name or "").lower() != "cpu", [it.name for it in paths]
     overheads = traces[0].overheads() if traces else ASSUMED_OVERHEADS
     timings = [it for trace in traces for it in trace.timings]
-    return _DeviceTimings(name or sources[0], is_gpu, None, sources, overheads, timings, of_calls)
-
-
-def _fit_profile(found: _DeviceTimings) -> DeviceProfile:
-    """Where a table and a trace both have an operator, the one with more shapes is kept."""
-    fields = found._asdict()
-    of_kernels = fit_kernel_models(fields.pop("of_kernels"), with_call=False)
-    of_calls = fit_kernel_models(fields.pop("of_calls"), with_call=True)
-    operators, kinds = (
-        dict(sorted([*a.items(), *b.items()], key=lambda it: (it[0], it[1].timings)))
-        for a, b in zip(of_kernels, of_calls, strict=True)
-    )
-    return DeviceProfile(**fields, operators=operators, kinds=kinds)
+    progress.begin("Fitting")
+    about = {"name": name or sources[0], "is_gpu": is_gpu, "threads": None, "sources": sources}
+    return DeviceProfile.fit(timings, of_calls, overheads=overheads, **about)
 
 
 def run_calibration(
@@ -134,11 +118,10 @@ def run_calibration(
     DeviceProfile.check_writable(out)
     writer = RunWriter(db, "calibrate")
     if paths:
-        found = _read_timings(paths, device, progress)
-        progress.begin("Fitting")
+        profile = _fit_to_files(paths, device, progress)
     else:
-        found = _measure_timings(_local_device(device), budget_s, progress)
-    (profile := _fit_profile(found)).write(out)
+        profile = _time_device(_local_device(device), budget_s, progress)
+    profile.write(out)
     result = Calibration(writer.run_id, out, profile)
     options = {"files": list(map(str, paths)), "budget_s": budget_s, "out": str(out)}
     writer.save(profile.name, options, _calibrations=result.operators)

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import pydantic
 from pydantic import NonNegativeFloat
 
 from ppa.errors import InputError
 from ppa.flags import StrPath
-from ppa.jobs.forecast.kernels.kernel_model import KernelModel, KernelModels, group_by
+from ppa.jobs.forecast.kernels.kernel_model import (
+    KernelModel,
+    KernelTiming,
+    group_by,
+    median_timings,
+)
 from ppa.jobs.forecast.model_file import FrozenModel, ModelFile
 from ppa.jobs.forecast.operator_work import MATMUL_KINDS
 from ppa.jobs.forecast.work import OperatorWork
@@ -59,8 +64,8 @@ class DeviceProfile(ModelFile):
     """On a CPU that was timed by `ppa calibrate`."""
     sources: list[str]
     overheads: HostOverheads
-    operators: KernelModels
-    kinds: KernelModels
+    operators: dict[str, KernelModel]
+    kinds: dict[str, KernelModel]
 
     @pydantic.model_validator(mode="after")
     def _has_a_model(self) -> Self:
@@ -75,6 +80,27 @@ class DeviceProfile(ModelFile):
             fault = f"there is no device profile here ({DEFAULT_PROFILE_FILE})"
             raise InputError(f"{fault}. Make one with: {cls.MADE_BY}")
         return cls.read(Path(path or DEFAULT_PROFILE_FILE))
+
+    @classmethod
+    def fit(cls, kernels: list[KernelTiming], calls: list[KernelTiming], **about: Any) -> Self:
+        """Fit to timings of kernels alone, and of whole calls, which include the host's part.
+
+        An operator with few timings leans on its kind's. Where both lists have an operator, the
+        one with more shapes is kept.
+        """
+        operators, kinds = [], []
+        for timings, with_call in ((median_timings(kernels), False), (median_timings(calls), True)):
+            by_kind = {
+                kind: KernelModel.fit(own, learn=False, with_call=with_call)
+                for kind, own in group_by(timings, lambda it: it.work.kind).items()
+            }
+            kinds += list(by_kind.items())
+            for name, own in group_by(timings, lambda it: it.work.name).items():
+                prior = by_kind[own[0].work.kind].roofline
+                operators.append((name, KernelModel.fit(own, prior, with_call=with_call)))
+        for models in (operators, kinds):
+            models.sort(key=lambda it: (it[0], it[1].timings))
+        return cls(**about, operators=dict(operators), kinds=dict(kinds))
 
     def _model_for(self, work: OperatorWork) -> tuple[KernelModel, str]:
         if (own := self.operators.get(work.name)) and own.covers(work):

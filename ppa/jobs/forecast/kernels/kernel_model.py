@@ -141,22 +141,3 @@ class KernelModel(FrozenModel):
             roofline=roofline,
             correction=correction,
         )
-
-
-KernelModels = dict[str, KernelModel]
-
-
-def fit_kernel_models(
-    timings: Iterable[KernelTiming], with_call: bool
-) -> tuple[KernelModels, KernelModels]:
-    """Models by operator, and by kind. An operator with few timings leans on its kind's."""
-    timings = median_timings(timings)
-    kinds = {
-        kind: KernelModel.fit(own, learn=False, with_call=with_call)
-        for kind, own in sorted(group_by(timings, lambda it: it.work.kind).items())
-    }
-    operators = {
-        name: KernelModel.fit(own, kinds[own[0].work.kind].roofline, with_call=with_call)
-        for name, own in sorted(group_by(timings, lambda it: it.work.name).items())
-    }
-    return operators, kinds

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppa.jobs import models
-from ppa.jobs.models import Workload, classification_workload
-from ppa.jobs.networks import mlp
+from ppa.jobs.models import Workload
+from ppa.jobs.networks import classifier, dlrm, mlp, transformer
 
 
 class _SizeRandom(random.Random):
-    """A random generator that also rng layer sizes, uniformly in their logarithm."""
+    """A random generator that also draws layer sizes, uniformly in their logarithm."""
 
     def size(self, least: float, most: float, multiple: int = 1) -> int:
         value = math.exp(self.uniform(math.log(least), math.log(most)))
@@ -50,9 +49,7 @@ def _staged_cnn(rng: _SizeRandom, block: Callable[[int], nn.Module]) -> Workload
         layers += [nn.MaxPool2d(2, ceil_mode=True), _conv(width, width := 2 * width, 1)]
     hidden = [rng.size(128, 3072, 64)] * rng.choice([0, 0, 1, 2])
     layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), mlp(width, *hidden, classes)]
-    return classification_workload(
-        nn.Sequential(*layers), rng.size(4, 48), (3, side, side), classes
-    )
+    return classifier(nn.Sequential(*layers), rng.size(4, 48), (3, side, side), classes)
 
 
 def _vgg(rng: _SizeRandom) -> Workload:
@@ -93,27 +90,27 @@ def _mobilenet(rng: _SizeRandom) -> Workload:
 
 def _mlp(rng: _SizeRandom) -> Workload:
     widths = [rng.size(192, 3072, 64) for _ in range(rng.randint(3, 9))]
-    return classification_workload(mlp(*widths), rng.size(16, 512), (widths[0],), widths[-1])
+    return classifier(mlp(*widths), rng.size(16, 512), (widths[0],), widths[-1])
 
 
 def _transformer(rng: _SizeRandom) -> Workload:
     words, length, width = rng.size(500, 16_000), rng.size(16, 128), rng.size(64, 384, 32)
     depth = rng.randint(1, 6)
-    return models.transformer(rng.size(2, 16), words, length, width, width // 32, depth)
+    return transformer(rng.size(2, 16), words, length, width, width // 32, depth)
 
 
 def _recurrent(rng: _SizeRandom) -> Workload:
     inputs, width, classes = rng.size(16, 256), rng.size(64, 768, 32), rng.size(10, 4000)
     cells = _LastStateGru(inputs, width, rng.randint(1, 3), batch_first=True)
     network = nn.Sequential(cells, nn.Linear(width, classes))
-    return classification_workload(network, rng.size(8, 96), (rng.size(6, 28), inputs), classes)
+    return classifier(network, rng.size(8, 96), (rng.size(6, 28), inputs), classes)
 
 
 def _recommender(rng: _SizeRandom) -> Workload:
     bottom, top = (tuple(rng.size(128, 1024, 64) for _ in range(2)) for _ in range(2))
     batch_size, tables, rows = rng.size(64, 2048), rng.randint(2, 10), rng.size(2000, 50_000)
     width, lookups = rng.choice([16, 32, 64]), rng.size(1, 40)
-    return models.dlrm(batch_size, tables, rows, width, lookups, (13, *bottom), top)
+    return dlrm(batch_size, tables, rows, width, lookups, (13, *bottom), top)
 
 
 _FAMILIES = (_mlp, _vgg, _transformer, _resnet, _recommender, _inception, _recurrent, _mobilenet)

@@ -7,18 +7,20 @@ from typing import Any, Self
 
 import numpy as np
 import pydantic
+from scipy import linalg
 
 from ppa.flags import StrPath
 from ppa.jobs.forecast.model_file import JsonWeights, ModelFile, weights_from_json, weights_to_json
+from ppa.jobs.forecast.operator_work import OPERATOR_KINDS
 from ppa.jobs.forecast.resources.bursts import NOISE_FLOORS
 from ppa.jobs.forecast.resources.collect import MeasuredModel, TrainingSetup
 from ppa.jobs.forecast.resources.graph_network import GraphNetwork, train_graph_network
-from ppa.jobs.forecast.resources.ridge import fit_ridge, graph_summaries
 from ppa.jobs.forecast.resources.step_graph import QUANTITIES, OperatorGroup, StepGraph
 
 DEFAULT_PREDICTOR_FILE = "ppa-resources.json"
 BUNDLED_PREDICTOR = Path(__file__).with_name("bundled.json")
 LEARNERS = ("network", "ridge")
+_PENALTIES = np.logspace(-2, 3, 11)
 
 PredictFunction = Callable[[Sequence[StepGraph]], Any]
 """It gives an array of graphs × resources × figures."""
@@ -37,9 +39,37 @@ def _figures_from_logs(logs: Any) -> Any:
     return figures
 
 
+def _graph_summaries(graphs: Sequence[StepGraph]) -> Any:
+    """The logarithms of a graph's totals, and each kind's shares of its arithmetic and bytes."""
+    rows = []
+    for graph in graphs:
+        totals = (own := graph.quantities).sum(0) + 1
+        by_kind = (
+            np.array([[it.kind == kind for it in graph.groups] for kind in OPERATOR_KINDS]) @ own
+        )
+        rows.append(np.hstack([np.log(totals), (by_kind / totals)[:, 1:3].ravel()]))
+    return np.array(rows)
+
+
+def fit_ridge(x: Any, y: Any) -> Any:
+    """Fit a last layer by ridge regression, as weights and then a row of offsets.
+
+    Each output gets the penalty with the least leave-one-out error.
+    """
+    center, offset = x.mean(0), y.mean(0)
+    x, y, fits, errors = x - center, y - offset, [], []
+    for penalty in _PENALTIES:
+        solution = linalg.solve(x.T @ x + penalty * np.eye(len(center)), x.T, assume_a="pos")
+        leverage = (x * solution.T).sum(1, keepdims=True) + 1 / len(x)
+        fits.append(solution @ y)
+        errors.append(np.abs((y - x @ fits[-1]) / np.maximum(1 - leverage, 1e-9)).mean(0))
+    weights = np.array(fits)[np.argmin(errors, 0), :, np.arange(y.shape[1])].T
+    return np.vstack([weights, offset - center @ weights])
+
+
 def _embedding(weights: JsonWeights | None) -> Callable[[Sequence[StepGraph]], Any]:
     if not weights:
-        return graph_summaries
+        return _graph_summaries
     (made := GraphNetwork()).load_state_dict(weights_from_json(weights))
     return made.embed
 

@@ -12,10 +12,10 @@ from ppa.jobs.forecast.resources.collect import MeasuredModel, TrainingSetup
 from ppa.jobs.forecast.resources.predictor import (
     LEARNERS,
     ResourcePredictor,
+    fit_ridge,
     leave_family_out_errors,
     mean_baseline,
 )
-from ppa.jobs.forecast.resources.ridge import fit_ridge
 from ppa.jobs.forecast.resources.step_graph import OperatorGroup, StepGraph
 
 approx = pytest.approx
