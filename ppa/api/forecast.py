@@ -1,12 +1,10 @@
 """The public functions that forecast a training job."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from ppa import flags
-from ppa.flags import Quantity, StrPath, database_path
+from ppa.flags import Flag, Quantity, StrPath, database_path
 from ppa.reporting.progress import show_progress
 from ppa.units import parse_number, parse_rate, parse_time
 
@@ -16,15 +14,18 @@ if TYPE_CHECKING:
     from ppa.jobs.forecast.resources.learn import Learnt
     from ppa.jobs.models import ModelReference
 
+_RANKS, _RESOURCES = "More ranks", "Resources"
 
+
+@flags.declares_flags
 def calibrate(
     *files: StrPath,
-    device: str | None = None,
-    budget: Quantity = "90s",
+    device: Annotated[str | None, Flag("NAME", "cpu or cuda; or one that the files name.")] = None,
+    budget: Annotated[Quantity, Flag("TIME", "How long timing this machine takes.")] = "90s",
     out: StrPath = "ppa-device.json",
     db: StrPath | None = None,
     quiet: bool = False,
-) -> Calibration:
+) -> "Calibration":
     """Write a device profile: from tables of kernel timings and traces, or else by timing here."""
     from ppa.jobs.forecast.kernels.calibrate import run_calibration
 
@@ -33,21 +34,26 @@ def calibrate(
         return run_calibration(paths, device, budget_s, Path(out), database_path(db), progress)
 
 
+@flags.declares_flags
 def forecast(
-    model: ModelReference,
+    model: "ModelReference",
     *,
     batch_size: Quantity = 32,
-    optimizer: str = "sgd",
-    device_profile: StrPath | None = None,
-    ranks: Quantity = 1,
-    method: str = "allreduce",
-    link: Quantity = "100Gbit/s",
-    latency: Quantity | None = None,
-    ranks_per_node: Quantity = 8,
-    predictor: StrPath | None = None,
-    loader_cores: Quantity | None = None,
+    optimizer: Annotated[str, Flag("NAME", "sgd or adam.")] = "sgd",
+    device_profile: Annotated[StrPath | None, Flag("FILE", "Else ppa-device.json.")] = None,
+    ranks: Annotated[Quantity, Flag("N", "Each on a device of its own.", _RANKS)] = 1,
+    method: Annotated[str, Flag("NAME", "allreduce or p2p.", _RANKS)] = "allreduce",
+    link: Annotated[Quantity, Flag("RATE", "The slowest between them.", _RANKS)] = "100Gbit/s",
+    latency: Annotated[Quantity | None, Flag("TIME", "Of that link; else 20us.", _RANKS)] = None,
+    ranks_per_node: Annotated[Quantity, Flag("N", "How many a --target feeds.", _RANKS)] = 8,
+    predictor: Annotated[
+        StrPath | None, Flag("FILE", "Else ppa-resources.json, else the bundled one.", _RESOURCES)
+    ] = None,
+    loader_cores: Annotated[
+        Quantity | None, Flag("N", "What the loader needs; else by the latest profile.", _RESOURCES)
+    ] = None,
     db: StrPath | None = None,
-) -> Forecast:
+) -> "Forecast":
     """Predict a model's step time and its use of resources, without doing its arithmetic."""
     from ppa.jobs import models
     from ppa.jobs.forecast.forecast import run_forecast
@@ -72,17 +78,22 @@ def forecast(
     return run_forecast(options, profile, ResourcePredictor.find(predictor), database_path(db))
 
 
+@flags.declares_flags
 def learn(
     *,
-    ranks: Quantity = 2,
-    method: str = "allreduce",
-    models: Quantity | None = None,
-    duration: Quantity = "500ms",
-    adapt: StrPath | None = None,
+    ranks: Annotated[Quantity, Flag("N", "Each with a GPU or a core of its own.")] = 2,
+    method: Annotated[str, Flag("NAME", "allreduce or p2p.")] = "allreduce",
+    models: Annotated[
+        Quantity | None, Flag("N", "How many to run; else 160, or 40 to adapt.")
+    ] = None,
+    duration: Annotated[Quantity, Flag("TIME", "For which each is sampled.")] = "500ms",
+    adapt: Annotated[
+        StrPath | None, Flag("FILE", 'A predictor to start from, or "bundled".')
+    ] = None,
     out: StrPath = "ppa-resources.json",
     db: StrPath | None = None,
     quiet: bool = False,
-) -> Learnt:
+) -> "Learnt":
     """Write a predictor of resource use, from generated models that are trained on real ranks.
 
     `adapt` is a predictor to start from, or "bundled". Models that `db` has are not run again.

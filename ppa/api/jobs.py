@@ -1,14 +1,12 @@
 """The public functions that watch, explain and scale a training job."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from ppa import flags
 from ppa.errors import InputError
-from ppa.flags import CommaList, Quantity, StrPath, database_path
+from ppa.flags import CommaList, Flag, Quantity, StrPath, database_path
 from ppa.reporting.progress import show_progress
 from ppa.units import parse_number, parse_rate, parse_time
 
@@ -19,19 +17,22 @@ if TYPE_CHECKING:
     from ppa.jobs.watch.rules.rule_set import Rules, Thresholds
     from ppa.jobs.watch.watch import Watch
 
+_IF = "What if"
 
+
+@flags.declares_flags
 def watch(
     command: Sequence[StrPath] | str | None = None,
     *,
-    interval: Quantity = "500ms",
-    patience: Quantity = "10s",
-    operators: Quantity | None = None,
-    settings: Thresholds = (),
-    rules: Rules = (),
-    node: str | None = None,
+    interval: Annotated[Quantity, Flag("TIME", "Between readings of the system.")] = "500ms",
+    patience: Annotated[Quantity, Flag("TIME", "How long a rule fires before it is told.")] = "10s",
+    operators: Annotated[Quantity | None, Flag("N", "Run torch.profiler for N steps.")] = None,
+    settings: "Thresholds" = (),
+    rules: "Rules" = (),
+    node: Annotated[str | None, Flag("NAME", "This node's name; else the host's.")] = None,
     db: StrPath | None = None,
-    quiet: bool = False,
-) -> Watch:
+    quiet: Annotated[bool, Flag(None, "Print no findings or summary.")] = False,
+) -> "Watch":
     """Run a training job and record it, or without `command`, record a `with` block.
 
     `settings` are thresholds, such as `{"input_bound.percent": 5}`, and `rules` your own functions.
@@ -53,10 +54,10 @@ def watch(
 def diagnose(
     run: str | None = None,
     *,
-    settings: Thresholds = (),
-    rules: Rules = (),
+    settings: "Thresholds" = (),
+    rules: "Rules" = (),
     db: StrPath | None = None,
-) -> Diagnosis:
+) -> "Diagnosis":
     """Sum up a watched job, by default the latest, and run the rules on it. Nothing is saved."""
     from ppa.jobs.watch.diagnosis import diagnose_job
     from ppa.jobs.watch.rules.rule_set import RuleSet
@@ -64,25 +65,28 @@ def diagnose(
     return diagnose_job(database_path(db), run, RuleSet.of(rules, settings))
 
 
-def merge(*sources: StrPath, db: StrPath | None = None) -> Diagnosis:
+def merge(*sources: StrPath, db: StrPath | None = None) -> "Diagnosis":
     """Make one run of a job's nodes. Each is a run's id, or a results file for its latest watch."""
     from ppa.jobs.watch.merge import merge_runs
 
     return diagnose(merge_runs(database_path(db), list(map(str, sources))), db=db).saved()
 
 
+@flags.declares_flags
 def trace(
     *files: StrPath,
-    batch_size: Quantity | None = None,
-    loader_rate: Quantity | None = None,
-    kernel_speedup: Quantity | None = None,
-    comm_speedup: Quantity | None = None,
-    fuse: CommaList | None = None,
-    settings: Thresholds = (),
-    rules: Rules = (),
+    batch_size: Annotated[
+        Quantity | None, Flag("N", "Of a rank; else from recorded shapes.")
+    ] = None,
+    loader_rate: Annotated[Quantity | None, Flag("N", "A rank's samples a second.", _IF)] = None,
+    kernel_speedup: Annotated[Quantity | None, Flag("N", "Kernels N times as fast.", _IF)] = None,
+    comm_speedup: Annotated[Quantity | None, Flag("N", "The same for communication.", _IF)] = None,
+    fuse: Annotated[CommaList | None, Flag("A,B", "Runs of these operators are one.", _IF)] = None,
+    settings: "Thresholds" = (),
+    rules: "Rules" = (),
     db: StrPath | None = None,
     quiet: bool = False,
-) -> Diagnosis:
+) -> "Diagnosis":
     """Read a job's profiler traces, explain its steps, and replay them with these changes."""
     from ppa.jobs.traces.trace import TraceOptions, import_traces
     from ppa.jobs.watch.diagnosis import diagnose_job
@@ -101,21 +105,24 @@ def trace(
     return diagnose_job(path, run, rule_set).saved()
 
 
+@flags.declares_flags
 def scale(
-    model: ModelReference,
+    model: "ModelReference",
     *,
-    ranks: CommaList | None = None,
-    batch_sizes: CommaList = 16,
-    methods: CommaList = "allreduce,p2p",
-    scaling: CommaList = "weak,strong",
-    rounds: Quantity = 3,
-    duration: Quantity = "1s",
-    link: Quantity | None = None,
-    latency: Quantity | None = None,
-    ranks_per_node: Quantity = 8,
+    ranks: Annotated[CommaList | None, Flag("N,N", "To time or predict; else 1,2,4,8,64.")] = None,
+    batch_sizes: Annotated[CommaList, Flag("N,N", "On one rank.")] = 16,
+    methods: Annotated[CommaList, Flag("A,B", "Ways to update the weights.")] = "allreduce,p2p",
+    scaling: Annotated[
+        CommaList, Flag("A,B", "The batch for each rank, or shared.")
+    ] = "weak,strong",
+    rounds: Annotated[Quantity, Flag("N", "How often each setting is timed.")] = 3,
+    duration: Annotated[Quantity, Flag("TIME", "For a setting in a round.")] = "1s",
+    link: Annotated[Quantity | None, Flag("RATE", "Predict for this link; else as probed.")] = None,
+    latency: Annotated[Quantity | None, Flag("TIME", "Of that link; else 20us.")] = None,
+    ranks_per_node: Annotated[Quantity, Flag("N", "How many a --target feeds.")] = 8,
     db: StrPath | None = None,
     quiet: bool = False,
-) -> Scaling | None:
+) -> "Scaling | None":
     """Time a model on real ranks, and predict more of them. Under torchrun, rank 0 gets the result.
 
     `model` is a built-in one's name, or a function from a batch size to `(model, inputs, loss)`.

@@ -1,32 +1,23 @@
 """`ppa learn`, which makes a resource predictor."""
 
-from typing import Annotated
-
-import typer
+from typing import Annotated, Any
 
 import ppa
-from ppa.cli.shared import DbOption, JsonOption, option, print_json
-from ppa.reporting.console import make_console
+from ppa.cli.shared import DbOption, JsonOption, out_option, show, with_flags_of
 
 EXAMPLES = ["ppa learn --adapt bundled --ranks 4", "ppa learn --method p2p -o p2p.json"]
 
 
+@with_flags_of(ppa.learn)
 def command(
-    ranks: Annotated[str, option("N", "Each with a GPU or a core of its own.")] = "2",
-    method: Annotated[str, option("NAME", "allreduce or p2p.")] = "allreduce",
-    adapt: Annotated[str | None, option("FILE", 'A predictor to start from, or "bundled".')] = None,
-    models: Annotated[str | None, option("N", "How many to run; else 160, or 40 to adapt.")] = None,
-    duration: Annotated[str, option("TIME", "For which each is sampled.")] = "500ms",
-    out: Annotated[
-        str, typer.Option("--out", "-o", metavar="FILE", help="The predictor.")
-    ] = "ppa-resources.json",
+    *,
+    out: Annotated[str, out_option("FILE", "The predictor.")] = "ppa-resources.json",
     db: DbOption = None,
     as_json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Learn how models use this machine's cores, memory and network, for `ppa forecast`."""
     from ppa.reporting.calibration import print_learnt
 
-    result = ppa.learn(
-        ranks=ranks, method=method, adapt=adapt, models=models, duration=duration, out=out, db=db
-    )
-    print_json(result.to_dict()) if as_json else print_learnt(make_console(), result)
+    result = ppa.learn(out=out, db=db, **options)
+    show(as_json, result.to_dict(), print_learnt, result)

@@ -125,7 +125,4 @@ def show_advice(advice: Advice, as_json: bool, measurements: bool = False) -> No
 def show_job(diagnosis: Diagnosis, as_json: bool) -> None:
     from ppa.reporting.job import print_job
 
-    if as_json:
-        print_json(diagnosis.to_dict())
-    else:
-        print_job(make_console(), diagnosis)
+    show(as_json, diagnosis.to_dict(), print_job, diagnosis)
