@@ -17,9 +17,10 @@ from common import PIPELINES, SPECS, arguments, interleave, log, paired, save
 
 import ppa
 from ppa.flags import DiskRating
+from ppa.profiling.options import ProfileOptions
 from ppa.profiling.sample import choose_sample
 from ppa.profiling.trial import TrialConfig
-from ppa.profiling.trial_runner import TrialRunner, open_workspace
+from ppa.profiling.trial_runner import ProfiledSample, TrialRunner, open_workspace
 from ppa.sources.dispatch import list_source
 
 PROFILED_SHARE, CHOOSING_ROUNDS = 0.3, 3
@@ -105,9 +106,8 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Case:
             (cpus, mb, case.advice(run, cpus, mb).best) for run in runs[: None if scored else 1]
         ]
     with open_workspace(str(folder), others) as space:
-        bench = TrialRunner(
-            others, listing, listing, space, cores=2, batch_size=BATCH_SIZE, trial_s=args.trial
-        )
+        options = ProfileOptions.of(others, budget="60s", batch_size=BATCH_SIZE, seed=0, cpus=2)
+        bench = TrialRunner(space, ProfiledSample(listing, listing), options, args.trial)
 
         def rate(cell: TrialConfig, number: int) -> float:
             return bench.time(cell, number, tries=2)[-1].samples_per_s

@@ -10,9 +10,9 @@ from common import PIPELINES, arguments, interleave, log, paired, save, spread
 
 import ppa
 from ppa import machine
-from ppa.profiling.options import powers_of_two_up_to
+from ppa.profiling.options import ProfileOptions, powers_of_two_up_to
 from ppa.profiling.trial import TrialConfig
-from ppa.profiling.trial_runner import TrialRunner, open_workspace
+from ppa.profiling.trial_runner import ProfiledSample, TrialRunner, open_workspace
 from ppa.sources.dispatch import list_source
 
 SPLITS = {"images": ["packed", "decode_image", "resize"], "imagenet": ["packed", "decode_image"]}
@@ -26,9 +26,8 @@ def scale(name: str, data: Path, rounds: int, scratch: Path) -> list[dict[str, A
     )  # fmt: skip
     with open_workspace(str(scratch), pipeline) as space:
         listing = list_source(pipeline)
-        bench = TrialRunner(
-            pipeline, listing, listing, space, cores=counts[-1], batch_size=64, trial_s=0.4
-        )
+        options = ProfileOptions.of(pipeline, budget="60s", batch_size=64, seed=0)
+        bench = TrialRunner(space, ProfiledSample(listing, listing), options, 0.4)
 
         def rate(split: str, cores: int, number: int, executor: str = "threads") -> float:
             cell = TrialConfig(

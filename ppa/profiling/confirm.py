@@ -16,7 +16,7 @@ from ppa.profiling.options import ProfileOptions
 from ppa.profiling.run_log import ProfileRunLog
 from ppa.profiling.sample import choose_sample
 from ppa.profiling.trial import TrialConfig
-from ppa.profiling.trial_runner import open_workspace
+from ppa.profiling.trial_runner import TrialRunner, open_workspace
 from ppa.progress import Progress
 from ppa.sources.dispatch import list_source
 from ppa.stats import median_with_interval
@@ -96,16 +96,16 @@ def confirm_advice(
     progress.begin(f"Confirming {config}", ROUNDS)
     with open_workspace(options.scratch, pipeline) as space:
         tried = choose_sample(listing, run.about.sampled, run.options["seed"] + 1)
-        sample = space.profile_sample(tried, workers=options.cores)
-        runner, good = space.runner(sample, options, _TRIAL_S), len(sample.original)
+        sample, _ = space.profile_sample(tried, workers=options.cores)
+        runner, good = TrialRunner(space, sample, options, _TRIAL_S), len(sample.original)
         runner.batch_size(config, best.samples_per_s)
         if not runner.prepare(config, best.samples_per_s):
             return _untimed(f"{options.scratch} has no room for its scratch shards")
         with log.running(source_samples=len(listing), sampled=good, bad_samples=len(tried) - good):
             for number in range(ROUNDS):
                 runner.new_round()
-                log.recorder.save(*runner.time(config, number))
+                log.save(*runner.time(config, number))
                 progress.advance(1)
-    timed = log.recorder.run()
+    timed = log.read()
     rates = [trial.samples_per_s for trial in timed.trials]
     return ConfirmationResult(timed.run_id, median_with_interval(rates))

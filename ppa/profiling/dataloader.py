@@ -70,26 +70,20 @@ class TorchExecutor:
 
     read_ahead = 0
 
-    def __init__(self, dataset: Any, workers: int, collate: Any, spawns: bool = False) -> None:
-        self._dataset, self._workers, self._collate = dataset, workers, collate
-        self._spawns = spawns
-        self.depth = PREFETCH * max(workers, 1)
-
-    @classmethod
-    def of_original(
-        cls, origin: TorchOrigin, sample: SourceListing, workers: int
-    ) -> "TorchExecutor":
-        assert sample.taken is not None
-        dataset = _OriginalSubset(origin, sample.taken.tolist())
-        count = 0 if origin.start_method == INLINE else workers
-        return cls(dataset, count, origin.collate, spawns=origin.start_method == "spawn")
-
-    @classmethod
-    def of_sample_index(
-        cls, pipeline: Pipeline, sample_index: SampleIndex, workers: int
-    ) -> "TorchExecutor":
-        rows = _RowDataset(ItemLoader(pipeline, sample_index, seed=0, skip_bad=False))
-        return cls(rows, workers, pipeline.origin and pipeline.origin.collate)
+    def __init__(
+        self, pipeline: Pipeline, index: SampleIndex, workers: int, original: SourceListing | None
+    ) -> None:
+        """It loads any `original` samples as the user does, else `index` as `ppa.Dataset` does."""
+        origin = pipeline.origin
+        self._collate, self._workers, self._spawns = origin and origin.collate, workers, False
+        if origin and original:
+            assert original.taken is not None
+            self._dataset: Any = _OriginalSubset(origin, original.taken.tolist())
+            self._workers = 0 if origin.start_method == INLINE else workers
+            self._spawns = origin.start_method == "spawn"
+        else:
+            self._dataset = _RowDataset(ItemLoader(pipeline, index, seed=0, skip_bad=False))
+        self.depth = PREFETCH * max(self._workers, 1)
 
     def _options(self) -> dict[str, Any]:
         options = {"dataset": self._dataset, "collate_fn": self._collate}
@@ -114,7 +108,8 @@ class TorchExecutor:
         batches: Any = iter(DataLoader(batch_sampler=indices(), **self._options()))
         try:
             for _ in batches:
-                yield TaskResult(begun.popleft())
+                task = begun.popleft()
+                yield TaskResult(task, delivered=len(task.positions))
         except Exception as error:
             reason = (str(error).strip() or repr(error)).splitlines()[-1]
             raise InputError(

@@ -58,12 +58,12 @@ def set_up_profile(
     progress.describe("Measuring each stage")
     count = options.samples or _affordable_samples(space, listing, timed, options, probes)
     tried = choose_sample(listing, count, options.seed)
-    sample = space.profile_sample(tried, workers=options.cores)
+    sample, costs = space.profile_sample(tried, workers=options.cores)
     local, brief_s = sample.local, options.budget_s / 30
     codecs = process.run_stages(
         measure_codecs, pipeline, local, timed, options.codecs, options.budget_s / 25
     )
-    splits, findings = estimates.split_records(pipeline, options, sample.stages, codecs), []
+    splits, findings = estimates.split_records(pipeline, options, costs, codecs), []
     if variants and options.allow_lossy:
         progress.describe("Trying inexact rewrites")
         splits += process.run_stages(
@@ -71,7 +71,7 @@ def set_up_profile(
         )
     elif variants:
         findings.append(lossy_rewrites.untried_finding(variants))
-    stages = estimates.stage_records(pipeline, sample.stages)
+    stages = estimates.stage_records(pipeline, costs)
     stages, simd = pillow_simd.compare_with_pillow(process, local, stages, brief_s)
 
     paths = sample.original.paths(np.arange(len(local)))
@@ -101,7 +101,7 @@ def _affordable_samples(
 ) -> int:
     """How many samples the budget, the scratch disk and the page cache allow, by a pilot run."""
     few = choose_sample(listing, PILOT_SAMPLES, options.seed)
-    pilot = space.profile_sample(few, seconds=options.budget_s / 50).stages
+    _, pilot = space.profile_sample(few, seconds=options.budget_s / 50)
     cpu_s = np.cumsum(pilot.cpu_us.mean(axis=0)) / 1e6 * pilot.outputs_per_sample
     sizes = pilot.bytes_out.mean(axis=0) * pilot.outputs_per_sample
     built = [split.offline_stages for split in splits if split.name != NONE]

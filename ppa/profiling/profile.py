@@ -17,7 +17,7 @@ from ppa.profiling.planner import MAX_ROUNDS, SCREENING_ROUNDS, TrialPlanner
 from ppa.profiling.preparation import ProfileSetup, set_up_profile, write_rate
 from ppa.profiling.run_log import ProfileRunLog
 from ppa.profiling.trial import TrialConfig
-from ppa.profiling.trial_runner import ProfileWorkspace, open_workspace
+from ppa.profiling.trial_runner import ProfileWorkspace, TrialRunner, open_workspace
 from ppa.progress import Progress
 from ppa.results.run import Run
 from ppa.sources.dispatch import list_source
@@ -41,7 +41,7 @@ def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress:
     options = options.with_eligible_split(pipeline)
     with open_workspace(options.scratch, pipeline) as space:
         setup = set_up_profile(space, listing, options, progress)
-        sample, failures = setup.sample, setup.sample.stages.failures
+        sample, failures = setup.sample, setup.sample.failures
         warnings = inspection_warnings(pipeline) | find_ignored_rotations(pipeline, sample.local)
         with log.running(
             *setup.stages,
@@ -52,7 +52,7 @@ def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress:
             *findings.judge_pipeline(pipeline, warnings),
             options=json.dumps(asdict(options)),
             source_samples=len(listing),
-            outputs_per_sample=sample.stages.outputs_per_sample,
+            outputs_per_sample=sample.outputs_per_sample,
             sampled=len(sample.local),
             bad_samples=len(failures),
             same_disk=setup.same_disk,
@@ -61,8 +61,8 @@ def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress:
             try:
                 scheduler.run()
             finally:
-                log.recorder.save(*findings.judge_trials(log.recorder.run(), scheduler.untimed()))
-    return log.recorder.run()
+                log.save(*findings.judge_trials(log.read(), scheduler.untimed()))
+    return log.read()
 
 
 class _TrialScheduler:
@@ -77,8 +77,8 @@ class _TrialScheduler:
         progress: Progress,
     ) -> None:
         self._space, self._options, self._log, self._progress = space, options, log, progress
-        self._runner = space.runner(setup.sample, options, options.trial_s)
-        self._samples = len(setup.sample.local) * setup.sample.stages.outputs_per_sample
+        self._runner = TrialRunner(space, setup.sample, options, options.trial_s)
+        self._samples = setup.sample.outputs
         self._output_bytes = setup.stages[-1].bytes_out
         self._cold_source = setup.sample.original.records is None
         self._splits = {record.variant: record for record in setup.splits}
@@ -96,7 +96,7 @@ class _TrialScheduler:
     def run(self) -> None:
         shuffler = random.Random(self._options.seed)
         for number in range(MAX_ROUNDS):
-            planner = TrialPlanner(self._options, self._log.recorder.run(), self._cold_source)
+            planner = TrialPlanner(self._options, self._log.read(), self._cold_source)
             planned = planner.plan_round(number)
             self._screening = self._screening or list(planned)
             if not (chosen := self._prepare(planned, number)):
@@ -124,7 +124,7 @@ class _TrialScheduler:
             largest = max(split.raw_bytes_per_sample, self._output_bytes)
             batch_size = self._runner.batch_size(config, rate, largest)
             if cramped := findings.judge_shared_memory(config, batch_size * self._output_bytes):
-                self._log.recorder.save(cramped)
+                self._log.save(cramped)
                 continue
             trial_s = self._trial_s(config, batch_size / rate)
             build_bytes, build_s = self._build_cost(strategy)
@@ -172,7 +172,7 @@ class _TrialScheduler:
                 build_s=built.seconds,
             )
         self._splits[strategy.variant] = measured
-        self._log.recorder.save(measured)
+        self._log.save(measured)
 
     def _time(self, config: TrialConfig, number: int) -> None:
         self._progress.describe(f"Round {number + 1}: {config}")
@@ -188,4 +188,4 @@ class _TrialScheduler:
         self._took_s[config] = forking_s + warmup_s + record.seconds
         if gil:
             self._gil_timed.add(work)
-        self._log.recorder.save(*disturbed, record)
+        self._log.save(*disturbed, record)

@@ -11,17 +11,20 @@ from typing import Any
 from ppa import machine
 from ppa.pipeline.pipeline import Pipeline
 from ppa.profiling.options import ProfileOptions
-from ppa.results.recorder import ProfileWriter
-from ppa.results.records import ProfileRunRecord, TableRecord
+from ppa.results import database, schema
+from ppa.results.recorder import SAVE_TIMEOUT_S, record_rows, save_ending, save_rows
+from ppa.results.records import ProfileRunRecord, RunStatus, TableRecord
+from ppa.results.run import Run
+from ppa.results.spool import upsert_in_transaction
 
 _LAST_PATIENCE_S = 2.0
 
 
 class ProfileRunLog:
-    """Saves a profile's run with its status and elapsed time. Its `recorder` saves the rest."""
+    """Saves a profile's records, with a copy in memory to read while the results file is locked."""
 
     def __init__(self, db: Path, kind: str, pipeline: Pipeline, options: ProfileOptions) -> None:
-        self._started = time.monotonic()
+        self._db, self._started = db, time.monotonic()
         self._about = ProfileRunRecord(
             kind=kind,
             name=pipeline.name,
@@ -32,34 +35,35 @@ class ProfileRunLog:
             data_path=pipeline.data_path,
             fingerprint=pipeline.fingerprint(),
             options=json.dumps(asdict(options)),
-            source_samples=0,
-            sampled=0,
-            bad_samples=0,
-            outputs_per_sample=1.0,
-            same_disk=True,
             cpus_limit=options.cpus,
             disk_limit=options.disk_bytes_per_s,
             cpus=options.cores,
             **machine.new_run_metadata(),
         )
-        self.recorder = ProfileWriter(db, self._about.run_id)
+        save_rows(db, [])  # refuses an unusable file before any work is done
+        self._memory = database.connect_in_memory()
+        schema.migrate(self._memory)
 
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self._started
 
+    def save(self, *records: TableRecord, patience_s: float = SAVE_TIMEOUT_S) -> None:
+        upsert_in_transaction(self._memory, rows := record_rows(self._about.run_id, *records))
+        save_rows(self._db, rows, patience_s)
+
+    def read(self) -> Run:
+        """The run as it has been saved so far."""
+        return Run.read(self._memory, self._about.run_id, self._db)
+
     @contextlib.contextmanager
     def running(self, *records: TableRecord, **known: Any) -> Iterator[None]:
         """Save the run with what is now `known` of it, and at the end with how it ended."""
         self._about = replace(self._about, elapsed_s=self.elapsed_s, **known)
-        status: Any = "failed"
-        try:
-            self.recorder.save(self._about, *records)
+        with save_ending(self._end):
+            self.save(self._about, *records)
             yield
-            status = "finished"
-        except KeyboardInterrupt:
-            status = "interrupted"
-            raise
-        finally:
-            ended = replace(self._about, status=status, elapsed_s=self.elapsed_s)
-            self.recorder.save(ended, patience_s=_LAST_PATIENCE_S)
+
+    def _end(self, status: RunStatus) -> None:
+        ended = replace(self._about, status=status, elapsed_s=self.elapsed_s)
+        self.save(ended, patience_s=_LAST_PATIENCE_S)

@@ -16,7 +16,7 @@ class SlowDisk:
     """An emulated disk that serves requests in turn. Its idle time is lost, as on a real one."""
 
     def __init__(self, rating: DiskRating, sharers: int = 1) -> None:
-        """Processes each get a copy, and so one of `sharers` equal shares."""
+        """Each of `sharers` worker processes gets a copy, with an equal share of the rates."""
         self._rating, self._sharers = rating, sharers
         self._free_at = 0.0
         self._lock = threading.Lock()

@@ -93,7 +93,7 @@ def _childrens_cpu_s() -> float:
 
 
 def time_tasks(
-    made: Generator[tuple[TaskResult, int], None, None],
+    made: Generator[TaskResult, None, None],
     length: TrialLength,
     seconds: float,
     last: int | None,
@@ -101,7 +101,7 @@ def time_tasks(
     *,
     foreign: bool = False,
 ) -> TrialTiming:
-    """Time the tasks that `made` gives, each with its samples' count, up to the `last`.
+    """Time the tasks that `made` gives, up to the `last`.
 
     A stall in the warm-up lets `disk` run ahead, so the timed tasks are charged its time.
     `foreign` workers don't report their CPU time, so the system is asked.
@@ -109,7 +109,7 @@ def time_tasks(
     timing, disk_before, began = TrialTiming(), machine.disk_bytes_read(), time.perf_counter()
     busy_s = 0.0
     with contextlib.closing(made):
-        for count, (batch, samples) in enumerate(made, start=1):
+        for count, batch in enumerate(made, start=1):
             now, cpu_now = time.perf_counter(), time.process_time()
             timing.bytes_read += batch.bytes_read
             if count == 1:
@@ -125,7 +125,7 @@ def time_tasks(
                 theirs_before = _childrens_cpu_s() if foreign else 0
                 continue
             timing.spent.update(batch.spent)
-            timing.samples += samples
+            timing.samples += batch.delivered
             busy_s += disk.busy_s(batch.bytes_read, batch.reads) if disk else 0
             timed, timing.seconds = count - timing.warmup_batches, max(now - started, busy_s)
             enough = (

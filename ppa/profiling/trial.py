@@ -66,7 +66,7 @@ class Trial:
     pipeline: Pipeline
     sample: SourceListing | None
     store: Location
-    cell: TrialConfig
+    config: TrialConfig
     batch_size: int
     seconds: float
     seed: int
@@ -78,7 +78,7 @@ class Trial:
 
     def rewritten(self) -> "Trial":
         """The trial with its rewrites applied, since only the exact pipeline is sent with it."""
-        return replace(self, pipeline=apply_rewrites(self.pipeline, self.cell.strategy))
+        return replace(self, pipeline=apply_rewrites(self.pipeline, self.config.strategy))
 
 
 class _ReadOnlyEngine(Engine):
@@ -99,31 +99,31 @@ class _ReadOnlyEngine(Engine):
 
 
 def _open_stream(trial: Trial, sample_index: SampleIndex) -> BatchStream:
-    origin, cell = trial.pipeline.origin, trial.cell
+    origin, config = trial.pipeline.origin, trial.config
     options = EngineOptions(trial.seed, collates=not (origin and origin.collate))
     engine = Engine(trial.pipeline, sample_index, options)
-    return BatchStream(engine, StreamOptions(cell.executor, cell.workers, trial.batch_size))
+    return BatchStream(engine, StreamOptions(config.executor, config.workers, trial.batch_size))
 
 
-def _length(cell: TrialConfig, stream: BatchStream, at_url: bool) -> TrialLength:
-    length = TrialLength.of(stream.executor, cell.cache, stream.task_size)
-    if not (at_url and cell.cache == "cold"):
+def _length(config: TrialConfig, stream: BatchStream, at_url: bool) -> TrialLength:
+    length = TrialLength.of(stream.executor, config.cache, stream.task_size)
+    if not (at_url and config.cache == "cold"):
         return length
-    blocks = stream.engine.sample_index.blocks() if cell.strategy.shuffle == "block" else None
+    blocks = stream.engine.sample_index.blocks() if config.strategy.shuffle == "block" else None
     return length.at_url(None if blocks is None else len(blocks) / (blocks.max() + 1))
 
 
 def _is_fetched(trial: Trial, store: Store) -> bool:
-    return (
-        store.is_remote if store.manifest.shards else bool(trial.sample and trial.sample.is_remote)
-    )
+    """Whether the trial's samples come from a server."""
+    origin = store if store.manifest.shards else trial.sample
+    return origin is not None and origin.is_remote
 
 
 def trial_length(trial: Trial, at_url: bool) -> TrialLength:
     """How many tasks the trial needs. `at_url` is whether its store would be at a URL."""
     trial = trial.rewritten()
     sample_index = SampleIndex.from_store(trial.pipeline, Store(trial.store), trial.sample)
-    return _length(trial.cell, _open_stream(trial, sample_index), at_url)
+    return _length(trial.config, _open_stream(trial, sample_index), at_url)
 
 
 def _touch_buffers(stream: BatchStream) -> None:
@@ -136,15 +136,14 @@ def _touch_buffers(stream: BatchStream) -> None:
 
 
 def _read_once(trial: Trial, sample_index: SampleIndex) -> bool:
-    return trial.cell.cache == "cold" and bool(
-        sample_index.store and sample_index.store.manifest.shards
-    )
+    store = sample_index.store
+    return trial.config.cache == "cold" and bool(store and store.manifest.shards)
 
 
 def _tasks(trial: Trial, sample_index: SampleIndex, size: int) -> Iterator[BatchTask]:
     """Full tasks, epoch after epoch. Cold shards are read once."""
-    cell, rows = trial.cell, np.arange(len(sample_index))
-    blocks = sample_index.blocks() if cell.strategy.shuffle == "block" else None
+    config, rows = trial.config, np.arange(len(sample_index))
+    blocks = sample_index.blocks() if config.strategy.shuffle == "block" else None
     order = EpochSampler(
         sample_index.catalog.ids,
         trial.seed * 1000 + trial.round,
@@ -158,7 +157,7 @@ def _tasks(trial: Trial, sample_index: SampleIndex, size: int) -> Iterator[Batch
     waiting = rows[:0]
     for epoch in itertools.count():
         # In one fixed order, a cold file is not asked for again while it is still being read.
-        waiting = np.concatenate([waiting, order.positions(0 if cell.cache == "cold" else epoch)])
+        waiting = np.concatenate([waiting, order.positions(0 if config.cache == "cold" else epoch)])
         while len(waiting) >= size:
             yield BatchTask(epoch, waiting[:size])
             waiting = waiting[size:]
@@ -167,49 +166,41 @@ def _tasks(trial: Trial, sample_index: SampleIndex, size: int) -> Iterator[Batch
 def _time_dataloader(trial: Trial, sample_index: SampleIndex) -> TrialTiming:
     from ppa.profiling.dataloader import TorchExecutor
 
-    cell, origin = trial.cell, trial.pipeline.origin
-    if origin and trial.sample and cell.strategy.split == ORIGINAL:
-        executor = TorchExecutor.of_original(origin, trial.sample, cell.workers)
-    else:
-        executor = TorchExecutor.of_sample_index(trial.pipeline, sample_index, cell.workers)
-
-    def made() -> Generator[tuple[TaskResult, int], None, None]:
-        with contextlib.closing(
-            executor.run(_tasks(trial, sample_index, trial.batch_size))
-        ) as batches:
-            yield from ((batch, len(batch.rows)) for batch in batches)
-
-    length = TrialLength.of(executor, cell.cache, trial.batch_size)
-    return time_tasks(made(), length, trial.seconds, None, foreign=True)
+    config, size = trial.config, trial.batch_size
+    original = trial.sample if config.strategy.split == ORIGINAL else None
+    executor = TorchExecutor(trial.pipeline, sample_index, config.workers, original)
+    made = executor.run(_tasks(trial, sample_index, size))
+    length = TrialLength.of(executor, config.cache, size)
+    return time_tasks(made, length, trial.seconds, None, foreign=True)
 
 
 def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = False) -> TrialTiming:
     """Time the trial's loading from these samples. `read_only` times its reads alone."""
-    cell, disk = trial.cell, None
-    if cell.executor == "dataloader":
+    config, disk = trial.config, None
+    if config.executor == "dataloader":
         return _time_dataloader(trial, sample_index)
     assert sample_index.store is not None
-    at_url, in_blocks = _is_fetched(trial, sample_index.store), cell.strategy.shuffle == "block"
-    in_processes = cell.executor == "processes" and not read_only
+    at_url, in_blocks = _is_fetched(trial, sample_index.store), config.strategy.shuffle == "block"
+    in_processes = config.executor == "processes" and not read_only
     shard_paths = sample_index.store.shard_paths
     sample_index = sample_index.with_block_cache(None, in_processes and in_blocks)
-    if cell.cache == "cold":
+    if config.cache == "cold":
         page_cache.evict(() if at_url else shard_paths)
         sample_index = sample_index.map_readers(page_cache.evicting)
-        sample_index = sample_index.with_cache("cold", in_blocks, cell.workers)
-    if limit := cell.disk if cell.cache == "cold" else None:
-        slow = disk = SlowDisk(limit, cell.workers if in_processes else 1)
+        sample_index = sample_index.with_cache("cold", in_blocks, config.workers)
+    if limit := config.disk if config.cache == "cold" else None:
+        slow = disk = SlowDisk(limit, config.workers if in_processes else 1)
         sample_index = sample_index.map_readers(lambda reader: SlowDiskReader(slow, reader))
     stream = _open_stream(trial, sample_index)
     if read_only:
         engine = _ReadOnlyEngine(trial.pipeline, sample_index)
-        stream.executor = ThreadExecutor(engine, cell.workers, stream.task_size)
-    elif cell.executor == "threads":
+        stream.executor = ThreadExecutor(engine, config.workers, stream.task_size)
+    elif config.executor == "threads":
         _touch_buffers(stream)
     elif not trial.pipeline.runs_users_code(sample_index.start):
         stream.engine.load(BatchTask(0, np.arange(1)))  # so that the forks find the kernels loaded
 
-    def made() -> Generator[tuple[TaskResult, int], None, None]:
+    def made() -> Generator[TaskResult, None, None]:
         tasks = _tasks(trial, sample_index, stream.task_size)
         with contextlib.ExitStack() as stack:
             run = stream.executor.run(tasks) if read_only else stream.run(tasks)
@@ -220,10 +211,10 @@ def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = Fals
                 for batch in () if stream.engine.options.collates else batches:
                     _collate_as_the_user_does(trial.pipeline, batch.samples)
                 batches.clear()
-                yield result, result.delivered
+                yield result
 
     last = len(sample_index) // stream.task_size if _read_once(trial, sample_index) else None
-    return time_tasks(made(), _length(cell, stream, at_url), trial.seconds, last, limit)
+    return time_tasks(made(), _length(config, stream, at_url), trial.seconds, last, limit)
 
 
 def _collate_as_the_user_does(pipeline: Pipeline, samples: list[Sample]) -> None:
@@ -242,45 +233,45 @@ def _verified(cache: str, timing: TrialTiming) -> bool:
     return timing.disk_bytes <= (WARM_SHARE * timing.bytes_read or 2**20)
 
 
+def _storage_rate(trial: Trial, sample_index: SampleIndex) -> float | None:
+    """The samples a second that reading alone allows, if it can be timed alone."""
+    # Taking an item from a `python` source is work that can't be told from its reading.
+    python_source = trial.pipeline.runs_users_code(sample_index.start, 0)
+    if python_source or trial.config.executor == "dataloader":
+        return None
+    return time_loading(trial, sample_index, read_only=True).rate * trial.outputs_per_row
+
+
 def _gil_us(trial: Trial, sample_index: SampleIndex) -> float | None:
     """How long a sample holds the GIL, timed apart and with one worker, so that none waits."""
-    alone = replace(trial.cell, strategy=replace(trial.cell.strategy, workers=1))
+    alone = replace(trial.config, strategy=replace(trial.config.strategy, workers=1))
+    trial = replace(trial, config=alone, batch_size=min(trial.batch_size, 32))
     with GilSampler() as sampler:
-        timing = time_loading(
-            replace(trial, cell=alone, batch_size=min(trial.batch_size, 32)), sample_index
-        )
+        timing = time_loading(trial, sample_index)
     return None if sampler.held_share is None else 1e6 * sampler.held_share / timing.rate
 
 
 def run_trial(trial: Trial) -> TrialRecord:
     """Time a trial, and with it storage alone and the GIL if it asks for those."""
     trial = trial.rewritten()
-    cell, strategy, sample = trial.cell, trial.cell.strategy, trial.sample
+    config, strategy, sample = trial.config, trial.config.strategy, trial.sample
     assert sample is not None
-    with machine.pin_to_cpus(cell.cpus):
+    with machine.pin_to_cpus(config.cpus):
         began, cores = time.perf_counter(), machine.usable_cpus()
         store = Store(trial.store)
-        if cell.cache == "cold":
+        if config.cache == "cold":
             store.files = page_cache.EvictingFiles(store.files)
         sample_index = SampleIndex.from_store(trial.pipeline, store, sample)
-        if cell.cache == "memory":
-            sample_index = sample_index.with_cache("memory", False, cell.workers)
+        if config.cache == "memory":
+            sample_index = sample_index.with_cache("memory", False, config.workers)
         startup_s = time.perf_counter() - began
 
         timing = time_loading(trial, sample_index)
-        if cell.cache == "warm" and not _verified(cell.cache, timing):
+        if config.cache == "warm" and not _verified(config.cache, timing):
             page_cache.preload(sample_index)
             timing = time_loading(trial, sample_index)
         brief = replace(trial, seconds=trial.seconds / 3)
-        # Taking an item from a `python` source is work that can't be told from its reading.
-        apart = cell.executor != "dataloader" and not trial.pipeline.runs_users_code(
-            sample_index.start, 0
-        )
-        storage = (
-            time_loading(brief, sample_index, read_only=True)
-            if trial.time_storage and apart
-            else None
-        )
+        storage_per_s = _storage_rate(brief, sample_index) if trial.time_storage else None
         gil_us = _gil_us(brief, sample_index) if trial.time_gil else None
 
     def micros(kind: str) -> float:
@@ -295,12 +286,12 @@ def run_trial(trial: Trial) -> TrialRecord:
         codec=strategy.codec,
         shard_bytes=strategy.shard_bytes,
         shuffle=strategy.shuffle,
-        workers=cell.workers,
-        executor=cell.executor,
+        workers=config.workers,
+        executor=config.executor,
         batch_size=trial.batch_size,
-        cache=cell.cache,
-        cpus_limit=cell.cpus,
-        disk_limit=cell.disk.bytes_per_s if cell.disk else None,
+        cache=config.cache,
+        cpus_limit=config.cpus,
+        disk_limit=config.disk.bytes_per_s if config.disk else None,
         samples_per_s=timing.rate,
         samples=timing.samples,
         seconds=timing.seconds,
@@ -308,14 +299,14 @@ def run_trial(trial: Trial) -> TrialRecord:
         first_batch_s=timing.first_batch_s,
         warmup_batches=timing.warmup_batches,
         cpu_us=1e6 * timing.cpu_s / timing.samples,
-        stolen_share=timing.stolen_s / timing.seconds / min(cell.workers, cores),
+        stolen_share=timing.stolen_s / timing.seconds / min(config.workers, cores),
         storage_us=micros("storage"),
         decode_us=micros("decode"),
         transform_us=micros("transform"),
         augment_us=micros("augment"),
         bytes_read=timing.bytes_read,
         disk_bytes=timing.disk_bytes,
-        cache_verified=_is_fetched(trial, store) or _verified(cell.cache, timing),
-        storage_per_s=storage.rate * trial.outputs_per_row if storage else None,
+        cache_verified=_is_fetched(trial, store) or _verified(config.cache, timing),
+        storage_per_s=storage_per_s,
         gil_us=gil_us,
     )

@@ -6,12 +6,13 @@ import math
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ppa.engine.stage_profile import StageProfile, profile_stages
+from ppa.errors import SampleError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy
 from ppa.profiling import remote_probes, scratch
@@ -34,12 +35,18 @@ _DISK_SHARE = 0.8
 
 @dataclass(frozen=True)
 class ProfiledSample:
-    """The source samples that a profile works on, without those that failed, and their costs."""
+    """The source samples that a profile works on, without those on which a stage failed."""
 
     original: SourceListing
     local: SourceListing
-    """The same samples, or a copy of them if they are on a server."""
-    stages: StageProfile
+    """The same samples, or a copy of them if they are on a server. Warm trials read these."""
+    outputs_per_sample: float = 1.0
+    failures: Sequence[SampleError] = ()
+
+    @property
+    def outputs(self) -> float:
+        """How many samples the pipeline makes of them, after filters and expansions."""
+        return len(self.local) * self.outputs_per_sample
 
 
 @dataclass(frozen=True)
@@ -56,28 +63,16 @@ class ProfileWorkspace:
         """How much more may be written to the folder."""
         return int(_DISK_SHARE * shutil.disk_usage(self.folder).free)
 
-    def profile_sample(self, sample: SourceListing, **options: Any) -> ProfiledSample:
+    def profile_sample(
+        self, sample: SourceListing, **options: Any
+    ) -> tuple[ProfiledSample, StageProfile]:
         """Measure each stage on the sample. `options` are those of `profile_stages`."""
         local = sample
         if sample.is_remote:  # warm trials need it where the page cache can hold it
             local = self.process.call(remote_probes.download_sample, sample, self.folder)
         stages = self.process.call(profile_stages, self.pipeline, local, **options)
-        return ProfiledSample(sample.take(stages.good), local.take(stages.good), stages)
-
-    def runner(
-        self, sample: ProfiledSample, options: ProfileOptions, trial_s: float
-    ) -> "TrialRunner":
-        return TrialRunner(
-            self.pipeline,
-            sample.original,
-            sample.local,
-            self,
-            cores=options.cores,
-            batch_size=options.batch_size,
-            trial_s=trial_s,
-            seed=options.seed,
-            outputs_per_sample=sample.stages.outputs_per_sample,
-        )
+        good = sample.take(stages.good), local.take(stages.good)
+        return ProfiledSample(*good, stages.outputs_per_sample, stages.failures), stages
 
 
 @contextlib.contextmanager
@@ -100,33 +95,26 @@ class TrialRunner:
 
     def __init__(
         self,
-        pipeline: Pipeline,
-        sample: SourceListing,
-        local: SourceListing,
         space: ProfileWorkspace,
-        *,
-        cores: int,
-        batch_size: int,
-        trial_s: float,
-        seed: int = 0,
-        outputs_per_sample: float = 1,
+        sample: ProfiledSample,
+        options: ProfileOptions,
+        seconds: float,
     ) -> None:
-        """Only cold trials read `sample`. All else reads `local`, which may be a copy of it."""
-        self._pipeline, self._sample, self._local = pipeline, sample, local
+        """Each trial's steady state is timed for at least `seconds`."""
         self._space, self._process = space, space.process
-        self._cores, self._batch_size, self._trial_s, self._seed = cores, batch_size, trial_s, seed
+        self._sample, self._options, self._seconds = sample, options, seconds
         self._built: dict[Strategy, ScratchStore] = {}
         self._copies: dict[Strategy, int] = {}
-        self._numbers, self._outputs = itertools.count(), outputs_per_sample * len(sample)
         self._batch_sizes: dict[TrialConfig, int] = {}
+        self._numbers = itertools.count()
 
     def batch_size(self, config: TrialConfig, rate: float, sample_bytes: float = 1) -> int:
         """Settle a trial's batch size. Smaller slow or large batches give the same rate, sooner."""
         threads = config.executor == "threads"
         slowest_s = _SLOWEST_THREADS_BATCH_S if threads else _SLOWEST_PROCESS_BATCH_S
-        most = min(rate * slowest_s, _LARGEST_BATCH / sample_bytes)
-        size = self._batch_size if self._batch_size <= most else 2 ** int(math.log2(max(most, 2)))
-        return self._batch_sizes.setdefault(config, min(size, self._batch_size))
+        asked, most = self._options.batch_size, min(rate * slowest_s, _LARGEST_BATCH / sample_bytes)
+        size = asked if asked <= most else 2 ** int(math.log2(max(most, 2)))
+        return self._batch_sizes.setdefault(config, min(size, asked))
 
     def is_built(self, strategy: Strategy) -> bool:
         return _stored_as(strategy) in self._built
@@ -136,8 +124,9 @@ class TrialRunner:
         stored = _stored_as(strategy)
         if stored not in self._built:
             path = self._space.folder / f"store-{len(self._built)}"
+            pipeline, sample, cores = self._space.pipeline, self._sample.local, self._options.cores
             self._built[stored] = self._process.call(
-                scratch.build_scratch_store, self._pipeline, self._local, stored, path, self._cores
+                scratch.build_scratch_store, pipeline, sample, stored, path, cores
             )
         return self._built[stored]
 
@@ -151,7 +140,7 @@ class TrialRunner:
         have = self._copies.get(stored, 0)
         if have * built.rows >= length.rows():
             return True
-        wanted = length.rows(timed=rate * built.rows / self._outputs * self._trial_s / 2)
+        wanted = length.rows(timed=rate * built.rows / self._sample.outputs * self._seconds / 2)
         room = sys.maxsize if at_url else have + self._space.free_bytes() // built.bytes_total
         if (copies := min(math.ceil(wanted / built.rows), room)) * built.rows < length.rows():
             return False
@@ -185,7 +174,8 @@ class TrialRunner:
         return self._space.cold / f"{built.path.name}.cold"
 
     def _trial(self, config: TrialConfig, path: Location, round_: int) -> Trial:
-        sample = self._sample if config.cache == "cold" else self._local
-        size = self._batch_sizes.get(config, self._batch_size)
-        trial = Trial(self._pipeline, sample, path, config, size, self._trial_s, self._seed, round_)
-        return replace(trial, outputs_per_row=self._outputs / self.build(config.strategy).rows)
+        sample = self._sample.original if config.cache == "cold" else self._sample.local
+        size, seed = self._batch_sizes.get(config, self._options.batch_size), self._options.seed
+        trial = Trial(self._space.pipeline, sample, path, config, size, self._seconds, seed, round_)
+        rows = self.build(config.strategy).rows
+        return replace(trial, outputs_per_row=self._sample.outputs / rows)

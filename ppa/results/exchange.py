@@ -125,7 +125,7 @@ def import_runs(db: Path, sources: Sequence[Path]) -> RunTransfer:
     with database.open_for_writing(db) as connection, schema.transaction(connection):
         for source, tables in incoming:
             existing = {row["run_id"]: row for row in fetch_rows(connection, "FROM _runs")}
-            wanted_ids = list[str]()
+            ids = list[str]()
             for run in tables["_runs"].to_pylist():
                 ours = existing.get(run["run_id"])
                 if ours and ours["started_at"] != run["started_at"]:
@@ -133,14 +133,11 @@ def import_runs(db: Path, sources: Sequence[Path]) -> RunTransfer:
                         f"{source} and {db} each hold another run with the id {run['run_id']}. "
                         "Export the others by their ids, or import into another --db."
                     )
-                (skipped if ours and ours["status"] != "running" else wanted_ids).append(
-                    run["run_id"]
-                )
+                is_final = ours and ours["status"] != "running"
+                (skipped if is_final else ids).append(run["run_id"])
             for name, table in tables.items():
-                wanted = [it in wanted_ids for it in table["run_id"].to_pylist()]
-                connection.execute(
-                    f"DELETE FROM {name} WHERE list_contains(?, run_id)", [wanted_ids]
-                )
+                wanted = [it in ids for it in table["run_id"].to_pylist()]
+                connection.execute(f"DELETE FROM {name} WHERE list_contains(?, run_id)", [ids])
                 _insert_table(connection, name, table.filter(pa.array(wanted, pa.bool_())))
-            added += wanted_ids
+            added += ids
     return RunTransfer(str(db), added, skipped)

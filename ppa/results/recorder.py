@@ -1,20 +1,19 @@
-"""Writers that save a run as it goes. A locked file never loses a row or stalls the run."""
+"""Saving a run to the results file as it goes. A lock never loses a row or stalls the run."""
 
 import contextlib
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ppa.machine import new_run_metadata, usable_cpus
-from ppa.results import database, schema
-from ppa.results.records import BaseRunRecord, TableRecord
-from ppa.results.run import Run
+from ppa.results import database
+from ppa.results.records import BaseRunRecord, RunStatus, TableRecord
 from ppa.results.spool import RowSpool, TableRows, upsert_in_transaction
 from ppa.tabular import Row
 
-_SAVE_TIMEOUT_S = 0.05
+SAVE_TIMEOUT_S = 0.05
 _Rows = Iterable[Mapping[str, Any]]
 
 
@@ -22,7 +21,7 @@ def record_rows(run_id: str, *records: TableRecord) -> TableRows:
     return [(record.table, {"run_id": run_id, **record.row()}) for record in records]
 
 
-def save_rows(path: Path, rows: TableRows, patience_s: float = _SAVE_TIMEOUT_S) -> None:
+def save_rows(path: Path, rows: TableRows, patience_s: float = SAVE_TIMEOUT_S) -> None:
     """Save rows in the results file, or in its spool if the file stays locked."""
     try:
         with database.open_for_writing(path, patience_s) as connection:
@@ -31,6 +30,20 @@ def save_rows(path: Path, rows: TableRows, patience_s: float = _SAVE_TIMEOUT_S) 
         if rows:
             with database.explain_write_errors(path):
                 RowSpool(path).add(rows)
+
+
+@contextlib.contextmanager
+def save_ending(save: Callable[[RunStatus], None]) -> Iterator[None]:
+    """Call `save` with the status in which the block ends, however it ends."""
+    status: RunStatus = "failed"
+    try:
+        yield
+        status = "finished"
+    except KeyboardInterrupt:
+        status = "interrupted"
+        raise
+    finally:
+        save(status)
 
 
 class RunWriter:
@@ -53,30 +66,7 @@ class RunWriter:
     @contextlib.contextmanager
     def ending(self, name: str, options: object) -> Iterator[dict[str, Any]]:
         """Save the run as running, then as the block ends, with the tables in the dict yielded."""
-        status, tables = "failed", dict[str, Any]()
+        tables: dict[str, Any] = {}
         self.save(name, options, "running")
-        try:
+        with save_ending(lambda status: self.save(name, options, status, **tables)):
             yield tables
-            status = "finished"
-        except KeyboardInterrupt:
-            status = "interrupted"
-            raise
-        finally:
-            self.save(name, options, status, **tables)
-
-
-class ProfileWriter:
-    """Saves a profile's records, with a copy in memory to read while the file is locked."""
-
-    def __init__(self, path: Path, run_id: str) -> None:
-        self._path, self._run_id = path, run_id
-        save_rows(path, [])  # refuses an unusable file before any work is done
-        self._memory = database.connect_in_memory()
-        schema.migrate(self._memory)
-
-    def save(self, *records: TableRecord, patience_s: float = _SAVE_TIMEOUT_S) -> None:
-        upsert_in_transaction(self._memory, rows := record_rows(self._run_id, *records))
-        save_rows(self._path, rows, patience_s)
-
-    def run(self) -> Run:
-        return Run.read(self._memory, self._run_id, self._path)

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Literal
 from ppa.pipeline.strategy import Variant
 from ppa.results.utf8 import escape_non_utf8
 
+RunStatus = Literal["running", "finished", "interrupted", "failed"]
+
 
 @dataclass(frozen=True)
 class TableRecord:
@@ -26,7 +28,7 @@ class BaseRunRecord(TableRecord):
     run_id: str
     kind: str
     name: str
-    status: Literal["running", "finished", "interrupted", "failed"]
+    status: RunStatus
     started_at: str
     elapsed_s: float
     options: str
@@ -52,13 +54,13 @@ class ProfileRunRecord(BaseRunRecord):
     spec_path: str | None
     data_path: str | None
     fingerprint: str
-    source_samples: int
-    sampled: int
-    bad_samples: int
-    outputs_per_sample: float
-    same_disk: bool
     cpus_limit: int | None
     disk_limit: float | None
+    source_samples: int = 0
+    sampled: int = 0
+    bad_samples: int = 0
+    outputs_per_sample: float = 1.0
+    same_disk: bool = True
 
 
 @dataclass(frozen=True)

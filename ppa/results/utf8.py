@@ -23,5 +23,5 @@ def escape_non_utf8_json(text: str) -> str:
 
 
 def unescape_non_utf8_json(text: str) -> str:
-    """The inverse of `storable_json`, so that a path in it leads to its file again."""
+    """The inverse of `escape_non_utf8_json`, so that a path in it leads to its file again."""
     return _SPELLED.sub(lambda it: it[1] or it[0], text)

@@ -48,9 +48,8 @@ def test_every_eligible_split_is_timed_cold_and_warm(run):
 
 
 def test_each_kind_of_work_is_counted_apart(run):
-    assert [stage.kind for stage in run.stages] == [
-        "storage", "decode", "transform", "transform", "augment", "augment",
-    ]  # fmt: skip
+    kinds = ["storage", "decode", "transform", "transform", "augment", "augment"]
+    assert [stage.kind for stage in run.stages] == kinds
     assert run.stages[-1].bytes_out == 3 * 32 * 32 * 4
     for trial in run.trials:
         assert (trial.decode_us > 0) == (trial.split in ("none", "packed"))

@@ -12,8 +12,9 @@ import scipy.stats
 
 import ppa
 from planted import plant
+from ppa.profiling.options import ProfileOptions
+from ppa.profiling.run_log import ProfileRunLog
 from ppa.results import database, schema
-from ppa.results.recorder import ProfileWriter
 
 PUBLIC = {
     "runs": "run_id, kind, name, started_at, cpu_model, cpus, versions",
@@ -75,12 +76,14 @@ def test_the_views_table_of_students_t_is_scipys(run):
     assert margins["t"].to_pylist() == pytest.approx(expected, rel=0.002)
 
 
-def test_a_held_lock_loses_no_trial(run, tmp_path):
+def test_a_held_lock_loses_no_trial(run, pipeline, tmp_path):
+    options = ProfileOptions.of(pipeline, budget="1s", batch_size=4, seed=0)
     with held_by_another_process(run.db):
-        later = replace(run.about, run_id="later", started_at="2100-01-01")
-        ProfileWriter(run.db, "later").save(later, *run.stages, *run.splits, *run.trials)
+        log = ProfileRunLog(run.db, "profile", pipeline, options)
+        with log.running(*run.stages, *run.splits, *run.trials, source_samples=9, sampled=9):
+            assert log.read().trials == run.trials
         assert count("trials") == 2 * len(run.trials)
-        assert ppa.recommend().run.run_id == "later"
+        assert ppa.recommend().run.run_id == log.read().run_id != run.run_id
     ppa.sql("SELECT 1", write=True)
     assert [path.name for path in tmp_path.iterdir()] == ["ppa.duckdb"]
     assert count("trials") == 2 * len(run.trials)
