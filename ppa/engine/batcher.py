@@ -24,6 +24,8 @@ from ppa.sources.catalog import Positions
 
 _TASK_BYTES = 8 * 2**20
 """What a task reads when its rows may expand. It is all in memory at once."""
+Outputs = list[tuple[int, Sample]]
+"""The samples that one row has given, each with its id."""
 
 
 @dataclass
@@ -33,8 +35,8 @@ class TaskResult:
     task: BatchTask
     fields: Sample = field(default_factory=dict)
     """The batch's arrays."""
-    outputs: list[list[tuple[int, Sample]]] = field(default_factory=list)
-    """For each row, the id and the values of each sample that is not in `fields` yet."""
+    outputs: list[Outputs] = field(default_factory=list)
+    """For each row, the values that are not in `fields` yet."""
     skipped: list[SampleError] = field(default_factory=list)
     spent: CpuTimes = field(default_factory=Counter)
     bytes_read: int = 0

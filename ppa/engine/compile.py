@@ -48,9 +48,8 @@ def compile_plan(
         if isinstance(kind, Raster) and not kind.ragged_axes:
             last = runs.unfinished.get(name, [])
             last = last[1:] if kind.channels != 3 and last and _is_decoder(last[0]) else last
-            fused[name] = FusedImageOps(
-                tuple(last), kind, (output or {}).get(name, _format_of(kind))
-            )
+            image_format = (output or {}).get(name, _format_of(kind))
+            fused[name] = FusedImageOps(tuple(last), kind, image_format)
     taken = {id(step) for ops in fused.values() for step in ops.steps}
     return Plan(_fuse([step for step in steps if id(step) not in taken]), fused, tuple(swaps))
 
@@ -102,9 +101,8 @@ class _Lowering:
             branches = (_fuse(list(self.steps(it, before))) for it in stage.branches(given[0]))
             yield ChoiceStep(stage, work, tuple(branches))
         elif isinstance(stage, Fork):
-            yield CopyStep(
-                stage, work, type_check.forked_fields(stage, before, default), stage.keep
-            )
+            copies = type_check.forked_fields(stage, before, default)
+            yield CopyStep(stage, work, copies, stage.keep)
             inner = [it for stages in stage.copies().values() for it in stages]
             yield from self.steps(inner, type_check.types_after_copying(stage, before, default))
         else:
@@ -152,9 +150,8 @@ class _Runs:
             if isinstance(step, OpStep) and not fusion_obstacle(step):
                 runs._add(step)
             else:
-                runs.unfinished = {
-                    k: run for k, run in runs.unfinished.items() if not step.touches(k)
-                }
+                for name in list(filter(step.touches, runs.unfinished)):
+                    del runs.unfinished[name]
         return runs
 
     def _add(self, step: OpStep) -> None:
@@ -175,9 +172,8 @@ def _fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
         if len(run) > 1 and isinstance(kind := run[-1].output, Raster) and not kind.ragged_axes:
             ops = [step.stage for step in run if isinstance(step.stage, FusibleOp)]
             ((name, given),) = run[0].inputs.items()
-            kernel = ImageKernel(
-                ops, kind.channels or 0, _format_of(kind), isinstance(given, Image)
-            )
+            from_pixels = isinstance(given, Image)
+            kernel = ImageKernel(ops, kind.channels or 0, _format_of(kind), from_pixels)
             height, width = (length or 0 for length in kind.size)
             work: WorkKind = "augment" if any(op.draws for op in ops) else "transform"
             fused = FusedStep(ops[0], work, name, tuple(run), kernel, (height, width))

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppa.engine.batcher import Batcher, RegroupingBatcher, TaskResult
+from ppa.engine.batcher import Batcher, Outputs, RegroupingBatcher, TaskResult
 from ppa.engine.buffers import BufferPool, Lend, ScratchMemory
-from ppa.engine.compile import compile_plan, fields_in_format
+from ppa.engine.compile import BatchFormat, compile_plan, fields_in_format
 from ppa.engine.draws import SampleDraws, repeated_ids, uniform
 from ppa.engine.fused import BatchSlots, Column
 from ppa.engine.plan import Plan
@@ -38,9 +38,6 @@ HELD_BYTES = 16 * 2**20
 """Once a chunk's images pass this, they are written to the batch before it makes another."""
 SUBSTITUTES = 20
 """How many others are tried for a bad sample."""
-
-Requests = dict[int, tuple[ReadRequest, SampleDraws]]
-"""A task's reads and its draws, for each part of the `SampleIndex`."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +68,13 @@ class Chunk(NamedTuple):
     """Where they are among the task's samples of that part."""
 
 
+class StartedPart(NamedTuple):
+    """The reads and the random draws for a task's samples of one part of the `SampleIndex`."""
+
+    reads: ReadRequest
+    draws: SampleDraws
+
+
 class Engine:
     """A pipeline, compiled for a source or a store, that loads batches from it.
 
@@ -87,12 +91,9 @@ class Engine:
         starts = [part.offline_stages for part in sample_index.parts]
         self.is_one_to_one = options.stop is None and not pipeline.recounting(min(starts))
         """Whether each task is a batch, with one sample for each row."""
-        output = None
-        if self.is_one_to_one:
-            as_wanted = options.collates and not pipeline.batch_stages
-            output = (
-                fields_in_format(pipeline, max(starts), options.image_format) if as_wanted else {}
-            )
+        output: BatchFormat | None = {} if self.is_one_to_one else None
+        if self.is_one_to_one and options.collates and not pipeline.batch_stages:
+            output = fields_in_format(pipeline, max(starts), options.image_format)
         self.plans = [
             compile_plan(pipeline, start, options.stop, output, options.seeding) for start in starts
         ]
@@ -112,15 +113,15 @@ class Engine:
     def load(self, task: BatchTask) -> TaskResult:
         return self.complete(result := TaskResult(task), self.request(result))
 
-    def complete(self, result: TaskResult, requests: Requests) -> TaskResult:
+    def complete(self, result: TaskResult, requests: Mapping[int, StartedPart]) -> TaskResult:
         """Do all that follows `request`, on this thread."""
         self.batcher.allocate(result)
         for chunk in self.chunks(result.task):
-            result.spent.update(self.fill(result, chunk, *requests[chunk.part]))
+            result.spent.update(self.fill(result, chunk, requests[chunk.part]))
         self.batcher.finish(result)
         return result
 
-    def request(self, result: TaskResult) -> Requests:
+    def request(self, result: TaskResult) -> dict[int, StartedPart]:
         """Start a task's reads, and make its draws."""
         task, index, requests = result.task, self.sample_index, {}
         for part, slots in index.by_part(task.positions):
@@ -133,19 +134,15 @@ class Engine:
             result.reads += request.reads
             repeats = None if task.repeats is None else task.repeats[slots]
             ids = index.catalog.ids[rows]
-            requests[part] = (
-                request,
-                self.plans[part].draw(self.options.seed, task.epoch, ids, repeats),
-            )
+            draws = self.plans[part].draw(self.options.seed, task.epoch, ids, repeats)
+            requests[part] = StartedPart(request, draws)
         return requests
 
-    def fill(
-        self, result: TaskResult, chunk: Chunk, request: ReadRequest, draws: SampleDraws
-    ) -> CpuTimes:
+    def fill(self, result: TaskResult, chunk: Chunk, started: StartedPart) -> CpuTimes:
         """Load one chunk into `result`. Returns the CPU time that it took."""
         spent = CpuTimes()
         try:
-            self._fill(result, chunk, (request, draws), spent)
+            self._fill(result, chunk, started, spent)
         except SampleError:
             if not self.options.skip_bad:
                 raise
@@ -153,43 +150,22 @@ class Engine:
                 self._fill_or_substitute(result, slot, spent)
         with contextlib.suppress(IndexError):  # other chunks take from it too
             while True:
-                spent["storage"] += request.readers_ns.pop()
+                spent["storage"] += started.reads.readers_ns.pop()
         return spent
 
     def _fill(
-        self,
-        result: TaskResult,
-        chunk: Chunk,
-        requested: tuple[ReadRequest, SampleDraws],
-        spent: CpuTimes,
+        self, result: TaskResult, chunk: Chunk, started: StartedPart, spent: CpuTimes
     ) -> None:
-        started, (request, draws) = time.thread_time_ns(), requested
-        run = self.plan_run(chunk.part, result.rows[chunk.slots], draws.take(chunk.span), spent)
+        """Read a chunk, and run the plan on it."""
+        clock, draws = time.thread_time_ns(), started.draws.take(chunk.span)
+        run = self.plan_run(chunk.part, result.rows[chunk.slots], draws, spent)
         with self.scratch() as scratch, ThreadActivity(self.sample_index, run.rows):
             allocate = scratch if self._reads_into_scratch[chunk.part] else allocate_bytes
-            direct, columns = _read(run.plan, request, chunk.span, allocate)
-            spent["storage"] += time.thread_time_ns() - started
-
-            def write(name: str, column: Column | UnreadValues, span: slice) -> None:
-                run.write(
-                    name, column, span, BatchSlots(result.fields[name], chunk.slots[span], scratch)
-                )
-
-            for name, column in direct.items():
-                write(name, column, slice(0, len(run.rows)))
-            stepped = [name for name in run.plan.fused if name not in direct]
-            written, held_bytes = 0, 0
-            for place, slot in enumerate(chunk.slots.tolist() if columns or run.plan.steps else ()):
-                result.outputs[slot] = made = run.samples(columns, place)
-                held_bytes += sum(getattr(made[0][1][name], "nbytes", 0) for name in stepped)
-                if held_bytes > HELD_BYTES or place + 1 == len(run.rows):
-                    span, written, held_bytes = slice(written, place + 1), place + 1, 0
-                    for name in stepped:
-                        write(
-                            name,
-                            [result.outputs[it][0][1].pop(name) for it in chunk.slots[span]],
-                            span,
-                        )
+            columns = _read(run.plan, started.reads, chunk.span, allocate)
+            spent["storage"] += time.thread_time_ns() - clock
+            outputs = run.into_batch(columns, result.fields, chunk.slots, scratch)
+        for slot, made in zip(chunk.slots.tolist(), outputs, strict=False):
+            result.outputs[slot] = made
 
     def plan_run(
         self, part: int, rows: Positions, draws: SampleDraws, spent: CpuTimes
@@ -204,9 +180,9 @@ class Engine:
         bad = repeated_ids(index.catalog.ids[result.rows[[slot]]], repeats)
         for draw in uniform(self.options.seed, task.epoch, "/skip", bad, SUBSTITUTES)[0]:
             single = TaskResult(BatchTask(task.epoch, result.rows[[slot]], repeats=repeats))
-            ((part, requested),) = self.request(single).items()
+            ((part, started),) = self.request(single).items()
             try:
-                self._fill(result, Chunk(part, np.array([slot]), slice(None)), requested, spent)
+                self._fill(result, Chunk(part, np.array([slot]), slice(None)), started, spent)
             except SampleError as error:
                 result.skipped.append(last := error.with_traceback(None))
                 result.outputs[slot] = []
@@ -265,24 +241,17 @@ class Engine:
         self._scratch.append(scratch)
 
 
-def _read(
-    plan: Plan, request: ReadRequest, span: slice, allocate: Allocator
-) -> tuple[dict[str, Column | UnreadValues], dict[str, Column]]:
-    """A chunk's fields: those that go straight to a fused kernel, and all others."""
+def _read(plan: Plan, request: ReadRequest, span: slice, allocate: Allocator) -> dict[str, Any]:
+    """A chunk's columns. Pixels that go straight to a fused kernel are left for it to read."""
     pixels = [name for name in plan.direct_fields if not plan.fused[name].decoder]
-    columns: dict[str, Any]
-    if pixels and (located := request.locate(span)):  # the kernel reads only the rows it needs
-        columns = {
-            name: it if name in pixels else it.read(allocate) for name, it in located.items()
-        }
-    else:
-        columns = dict(request.read(span, allocate))
-    return {name: columns.pop(name) for name in plan.direct_fields}, columns
+    if pixels and (located := request.locate(span)):
+        return {name: it if name in pixels else it.read(allocate) for name, it in located.items()}
+    return dict(request.read(span, allocate))
 
 
 @dataclass(frozen=True)
 class PlanRun:
-    """A plan at work on some rows. An error from here names its sample."""
+    """Runs a plan on the samples of one chunk. An error from here names its sample."""
 
     plan: Plan
     sample_index: SampleIndex
@@ -292,12 +261,33 @@ class PlanRun:
     skip_option: str
     """What a user passes to skip bad samples."""
 
-    def samples(self, columns: Mapping[str, Column], place: int) -> list[tuple[int, Sample]]:
+    def samples(self, columns: Mapping[str, Column], place: int) -> Outputs:
         """What the plan's steps make of the sample at `place`, each with its id."""
         sample = self.sample_index.sample(columns, place, self.rows[place], self.plan.takes_label)
         return self._run_steps(self.plan.steps, sample, place)
 
-    def write(self, name: str, column: Column | UnreadValues, span: slice, to: BatchSlots) -> None:
+    def into_batch(
+        self, columns: dict[str, Any], batch: Sample, slots: Positions, scratch: Allocator
+    ) -> list[Outputs]:
+        """Run the whole plan. Fused fields are written into `batch`, and the rest is returned."""
+        for name in self.plan.direct_fields:
+            to = BatchSlots(batch[name], slots, scratch)
+            self._write(name, columns.pop(name), slice(0, len(slots)), to)
+        after_steps = [name for name in self.plan.fused if name not in self.plan.direct_fields]
+        outputs, written, held_bytes = list[Outputs](), 0, 0
+        for place in range(len(slots) if columns or self.plan.steps else 0):
+            outputs.append(made := self.samples(columns, place))
+            held_bytes += sum(getattr(made[0][1][name], "nbytes", 0) for name in after_steps)
+            if held_bytes > HELD_BYTES or place + 1 == len(slots):
+                span, written, held_bytes = slice(written, place + 1), place + 1, 0
+                for name in after_steps:
+                    to = BatchSlots(batch[name], slots[span], scratch)
+                    self._write(
+                        name, [sample.pop(name) for ((_, sample),) in outputs[span]], span, to
+                    )
+        return outputs
+
+    def _write(self, name: str, column: Column | UnreadValues, span: slice, to: BatchSlots) -> None:
         """Run a field's fused ops on the rows in `span`, into the batch."""
         ops = self.plan.fused[name]
         if ops.write(column, self.draws.take(span), to, self.spent):
@@ -308,9 +298,7 @@ class PlanRun:
             ((_, made),) = self._run_steps(ops.separate_steps, given, place)
             to.array[slot] = ops.in_layout(made[name])
 
-    def _run_steps(
-        self, steps: Sequence[Step], sample: Sample, place: int
-    ) -> list[tuple[int, Sample]]:
+    def _run_steps(self, steps: Sequence[Step], sample: Sample, place: int) -> Outputs:
         current_activity().place = place
         try:
             return list(self.plan.run(sample, self.draws, place, self.spent, steps))

@@ -132,10 +132,8 @@ class _StageInspector:
 
     def _run(self, row: int) -> list[Sample]:
         sample = copy.deepcopy(self._samples[row])  # a stage may write to it
-        with (
-            contextlib.suppress(SampleError),
-            ThreadActivity(self._sample_index, [self._origins[row]]),
-        ):
+        activity = ThreadActivity(self._sample_index, [self._origins[row]])
+        with contextlib.suppress(SampleError), activity:
             return [it for _, it in self._plan.run(sample, self._draws, row, Counter())]
         return []
 

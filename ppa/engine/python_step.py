@@ -18,6 +18,7 @@ from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python
 from ppa.pipeline.user_code import user_traceback
 
+_IO_ERRORS = (FileNotFoundError, PermissionError, TimeoutError, ConnectionError, URLError)
 OnDraw = Callable[[Python, str], None]
 """Told when a stage has drawn from a generator, and from which."""
 
@@ -63,10 +64,9 @@ class PythonStep(Step):
         if self.seeding.owns_generators:
             self._generators.seed(seed + 1)
         before = on_draw and self._generators.snapshot()
+        rng = {"rng": np.random.default_rng(seed)} if takes_rng else {}
         try:
-            made = self._call(
-                sample, own, {"rng": np.random.default_rng(seed)} if takes_rng else {}
-            )
+            made = self._call(sample, own, rng)
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -150,10 +150,6 @@ def explain_user_error(stage: str, error: Exception) -> Error:
 
 def _is_io(error: BaseException | None) -> bool:
     """Whether storage failed. Decoders raise `OSError` too, but with no error number."""
-    if isinstance(
-        error, FileNotFoundError | PermissionError | TimeoutError | ConnectionError | URLError
-    ):
-        return True
-    if isinstance(error, OSError) and error.errno:
+    if isinstance(error, _IO_ERRORS) or (isinstance(error, OSError) and error.errno):
         return True
     return error is not None and _is_io(error.__cause__)

@@ -135,9 +135,8 @@ def rewrites_fit(pipeline: Pipeline, split: Split, rewrites: str) -> bool:
 
 def promising_rewrites(pipeline: Pipeline, splits: Sequence[Split]) -> list[tuple[Split, str]]:
     """The rewrites that a profile tries unasked, each at the split where it has most to gain."""
-    resize = next(
-        (it for it in _PipelineDraft(pipeline, 0).on_field() if isinstance(it, _RESIZES)), None
-    )
+    stages = _PipelineDraft(pipeline, 0).on_field()
+    resize = next((stage for stage in stages if isinstance(stage, _RESIZES)), None)
     size = resize.size if resize else 1
     side = size if isinstance(size, int) else max(size)
     if isinstance(resize, RandomResizedCrop):
@@ -147,7 +146,6 @@ def promising_rewrites(pipeline: Pipeline, splits: Sequence[Split]) -> list[tupl
     stored += [f"cap{side}+jpeg{QUALITY}", "float16"]
     found = []
     for rewrites, among in [(f"scale{side}", encoded), *((it, splits[::-1]) for it in stored)]:
-        found += [(split, rewrites) for split in among if rewrites_fit(pipeline, split, rewrites)][
-            :1
-        ]
+        if best := next((it for it in among if rewrites_fit(pipeline, it, rewrites)), None):
+            found.append((best, rewrites))
     return found

@@ -143,16 +143,15 @@ class SampleIndex:
         """
         if not (self.store and self.store.is_remote):
             return self
-        shared = None
-        if shares_blocks:
-            shared = BlockCache.temporary(
-                2 * HELD_BLOCKS * max(self.store.blocks[1][:, 2].max(), 1)
-            )
-        return self.map_readers(
-            lambda it: (
-                replace(it, cache=cache, shared=shared) if isinstance(it, RemoteShardReader) else it
-            )
-        )
+        room = 2 * HELD_BLOCKS * max(self.store.blocks[1][:, 2].max(), 1) if shares_blocks else 0
+        shared = BlockCache.temporary(room) if shares_blocks else None
+
+        def cached(reader: Reader) -> Reader:
+            if isinstance(reader, RemoteShardReader):
+                return replace(reader, cache=cache, shared=shared)
+            return reader
+
+        return self.map_readers(cached)
 
     def map_readers(self, wrap: Callable[[Reader], Reader]) -> "SampleIndex":
         return replace(self, parts=tuple(replace(p, reader=wrap(p.reader)) for p in self.parts))

@@ -97,9 +97,8 @@ class EpochSampler:
         return random.permutation(self.chosen) if self.shuffle else self.chosen
 
     def _padded_for_ranks(self, rows: Positions) -> Positions:
-        return (
-            rows[: self._total()] if self._total() <= len(rows) else np.resize(rows, self._total())
-        )
+        total = self._total()
+        return rows[:total] if total <= len(rows) else np.resize(rows, total)
 
     def positions(self, epoch: int) -> Positions:
         """This rank's rows."""

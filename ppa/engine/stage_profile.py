@@ -1,6 +1,7 @@
 """Each stage's CPU time and output, measured unfused and one sample at a time."""
 
 import contextlib
+import functools
 import math
 import time
 from collections import Counter
@@ -86,10 +87,8 @@ class StageStepper:
 
     def reading_us(self) -> float:
         """The CPU time of reading a sample, timed on many at once, as the engine reads them."""
-        positions, scratch = (
-            np.arange(min(len(self._sample_index), _READ_TOGETHER)),
-            ScratchMemory(),
-        )
+        positions = np.arange(min(len(self._sample_index), _READ_TOGETHER))
+        scratch = ScratchMemory()
         for _ in range(3):  # the last time, the files are cached and the memory is mapped
             scratch.reset()
             started = time.thread_time_ns()
@@ -98,21 +97,18 @@ class StageStepper:
 
     def steps(self, position: int) -> Iterator[tuple[int, list[Sample]]]:
         """CPU nanoseconds and the samples, after the source and after each stage."""
-        labelled = any(plan.takes_label for plan in self._plans)
-        with ThreadActivity(self._sample_index, [position]):
-            samples = self._sample_index.read_samples(np.array([position]), labelled)
-        ids = [int(self._sample_index.catalog.ids[position])]
+        index, labelled = self._sample_index, any(plan.takes_label for plan in self._plans)
+        with ThreadActivity(index, [position]):
+            samples = index.read_samples(np.array([position]), labelled)
+        ids = [int(index.catalog.ids[position])]
         for plan in self._plans:
             spent, draws = Counter[str](), plan.draw(0, 0, np.array(ids, np.uint64))
             try:
-                with ThreadActivity(self._sample_index, [position]):
-                    made = [
-                        out for n, it in enumerate(samples) for out in plan.run(it, draws, n, spent)
-                    ]
+                with ThreadActivity(index, [position]):
+                    runs = (plan.run(sample, draws, n, spent) for n, sample in enumerate(samples))
+                    made = [output for run in runs for output in run]
             except SampleError as error:
-                raise self._sample_index.with_sample_path(
-                    error, position, "Fix or remove it."
-                ) from None
+                raise index.with_sample_path(error, position, "Fix or remove it.") from None
             ids, samples = [number for number, _ in made], [sample for _, sample in made]
             yield spent.total(), samples
 
@@ -127,12 +123,11 @@ def profile_stages(
     pipeline: Pipeline, listing: SourceListing, workers: int = 1, seconds: float = math.inf
 ) -> StageProfile:
     """Measure every stage on the listing's samples. Those left after `seconds` go untried."""
+    profile = functools.partial(_profile_stages, pipeline, listing, workers, seconds)
     if pipeline.runs_users_code():
-        return run_in_subprocess(
-            lambda: _profile_stages(pipeline, listing, workers, seconds), pipeline.start_method
-        )
+        return run_in_subprocess(profile, pipeline.start_method)
     with watchdog.watch_this_thread():
-        return _profile_stages(pipeline, listing, workers, seconds)
+        return profile()
 
 
 def _profile_stages(
@@ -158,12 +153,10 @@ def _profile_stages(
         if first in figures and figures[first][-1][2]:
             break
     else:
-        fault = (
-            f"failed. The first: {failures[0]}"
-            if not figures
-            else "gave no output. Try more --samples."
-        )
-        raise InputError(f"all {len(listing)} samples tried {fault}")
+        tried = f"all {len(listing)} samples tried"
+        if figures:
+            raise InputError(f"{tried} gave no output. Try more --samples.")
+        raise InputError(f"{tried} failed. The first: {failures[0]}")
     examples = [_describe(made) for _, made in stepper.steps(first)]
     deadline, read_before = time.monotonic() + seconds, machine.logical_bytes_read()
     shuffled = np.random.default_rng(0).permutation(len(listing)).tolist()

@@ -1,15 +1,15 @@
 """An engine together with its executor: tasks go in, and finished batches come out."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ppa.engine.batcher import Batches
 from ppa.engine.engine import Engine
 from ppa.engine.executors.processes import ProcessExecutor
+from ppa.engine.executors.shared_buffers import OnMap
 from ppa.engine.executors.threads import Executor, ThreadExecutor
 from ppa.engine.sampler import BatchTask
-from ppa.store.values import ByteArray
 
 
 @dataclass(frozen=True)
@@ -20,26 +20,22 @@ class StreamOptions:
     workers: int
     batch_size: int
     start_method: str | None = None
-    on_map: Callable[[ByteArray], None] | None = None
-    """Told of each buffer that a worker process shares, so that it can be pinned."""
 
 
 class BatchStream:
     """Runs an engine on worker threads or processes, and gives its batches in order."""
 
-    def __init__(self, engine: Engine, options: StreamOptions) -> None:
+    def __init__(self, engine: Engine, options: StreamOptions, on_map: OnMap | None = None) -> None:
         self.engine, self.options = engine, options
         self.task_size = engine.batcher.task_size(options.batch_size, max(engine.sample_bytes))
         self.executor: Executor
         if options.executor == "threads":
             self.executor = ThreadExecutor(engine, options.workers, self.task_size)
         else:
-            method = options.start_method
-            self.executor = ProcessExecutor(engine, options.workers, method, options.on_map)
+            self.executor = ProcessExecutor(engine, options.workers, options.start_method, on_map)
 
     def run(self, tasks: Iterable[BatchTask], skip: int = 0, drop_last: bool = False) -> Batches:
         """`skip` leaves out the first row's first samples, to resume within an expansion."""
+        batcher, size = self.engine.batcher, self.options.batch_size
         with contextlib.closing(self.executor.run(tasks)) as results:
-            yield from self.engine.batcher.batches(
-                results, self.options.batch_size, skip, drop_last
-            )
+            yield from batcher.batches(results, size, skip, drop_last)

@@ -102,11 +102,10 @@ class LogMel(Map):
         frames = np.lib.stride_tricks.sliding_window_view(wave, width)[::hop]
         hann = np.hanning(width + 1)[:-1].astype(np.float32)
         power, step = np.empty((len(frames), self.bins), np.float32), _BLOCK_VALUES // size
+        filters = _mel_filters(self.rate, size, self.bins)
         for first in range(0, len(frames), step):
             spectra = scipy.fft.rfft(frames[first : first + step] * hann, size)
-            _mel_power(
-                spectra, *_mel_filters(self.rate, size, self.bins), power[first : first + step]
-            )
+            _mel_power(spectra, *filters, power[first : first + step])
         return np.log(power, out=power)
 
 

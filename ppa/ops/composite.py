@@ -36,9 +36,8 @@ class OneOf(Choice):
 
     @model_validator(mode="after")
     def _weights_fit(self) -> Self:
-        if self.weights is not None and (
-            len(self.weights) != len(self.stages) or not sum(self.weights)
-        ):
+        weights = self.weights
+        if weights is not None and (len(weights) != len(self.stages) or not sum(weights)):
             raise ValueError("weights needs a number for each stage, and not all of them 0")
         return self
 

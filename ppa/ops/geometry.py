@@ -78,10 +78,8 @@ class _Resizing(GeometricMap, FusibleOp):
         size, (top, left) = window.output_size, window.corner
         if size[0] * size[1] > MAX_PIXELS:
             raise BadValueError(f"its {width}×{height} pixels would grow to {size[1]}×{size[0]}")
-        made = (
-            None if self.fusion_obstacle else kernel_for(self, channels).apply(image, size, draws)
-        )
-        if made is not None:
+        kernel = None if self.fusion_obstacle else kernel_for(self, channels)
+        if kernel and (made := kernel.apply(image, size, draws)) is not None:
             return made
         # Pillow has the other filters, and the precision to shrink by more than 32 times.
         part = image[top : top + window.size[0], left : left + window.size[1]]

@@ -55,9 +55,8 @@ class FusibleOp(Map):
 @functools.lru_cache(256)
 def table_row(op: FusibleOp) -> FloatTable:
     """The op's `kernel_row`, at its full length."""
-    return np.pad(
-        np.array(row := op.kernel_row(), np.float64), (0, windows.OP_ROW_LENGTH - len(row))
-    )
+    row = np.array(op.kernel_row(), np.float64)
+    return np.pad(row, (0, windows.OP_ROW_LENGTH - len(row)))
 
 
 class ImageKernel:

@@ -53,9 +53,7 @@ class ScaledDecode(DecodeImage, in_specs=False):
         return False
 
     def apply(self, data: EncodedBytes, draws: Draws) -> Pixels:
-        with contextlib.suppress(
-            ValueError, KeyError
-        ):  # the exact decoder takes or judges the rest
+        with contextlib.suppress(ValueError, KeyError):  # the exact decoder judges the rest
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
             scales = [scale for scale in (8, 4, 2) if min(height, width) >= scale * self.side]
             allowed = image_files.within_pixel_limit(height, width, self.max_pixels)

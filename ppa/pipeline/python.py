@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from ppa.errors import SpecError
 from ppa.pipeline import user_code
-from ppa.pipeline.definitions import Definition, NonEmptyStr, Stage, StageKind
+from ppa.pipeline.definitions import Definition, Stage, StageKind
 from ppa.pipeline.fields import ANY, FieldType, Image
 
 if TYPE_CHECKING:
@@ -110,7 +110,10 @@ class FunctionDefinition(Definition):
 
 
 class Python(FunctionDefinition, Stage):
-    """A stage that calls a user's function: `call(value, **arguments)`, or `call(*values, ...)`."""
+    """A stage that calls a user's function: `call(value, **arguments)`.
+
+    With `fields`, the function gets a value for each. It returns as many, or a dict of new fields.
+    """
 
     model_config = FunctionDefinition.model_config
 
@@ -122,10 +125,6 @@ class Python(FunctionDefinition, Stage):
     independent: ClassVar[bool] = False  # type: ignore[misc]
 
     kind: Literal["map", "random", "filter", "expand"] = "map"
-    fields: tuple[NonEmptyStr, ...] | None = Field(
-        None, min_length=1, description="a list of names"
-    )
-    """The function returns as many values, or a dict of the fields that replace these."""
     random: Annotated[bool, Field(strict=True)] | None = Field(None, description="true or false")
     """None leaves it to ppa to find out."""
     returns: Literal["rgb", "grey"] | None = None
@@ -133,9 +132,8 @@ class Python(FunctionDefinition, Stage):
 
     def __init__(self, call: object = None, /, **options: Any) -> None:
         options = options if call is None else {"call": call, **options}
-        super().__init__(
-            **{"name": user_code.callable_name(options.get("call")) or self.key, **options}
-        )
+        name = user_code.callable_name(options.get("call")) or self.key
+        super().__init__(**{"name": name, **options})
 
     @property
     def stage_kind(self) -> StageKind:
@@ -170,11 +168,8 @@ class Python(FunctionDefinition, Stage):
 
     def identity(self) -> dict[str, Any]:
         unused = ["call", "random", *([] if self.declared_random else ["name"])]
-        return {
-            **self.options(*unused),
-            "call": user_code.callable_name(self.call),
-            "code": self.code,
-        }
+        name = user_code.callable_name(self.call)
+        return self.options(*unused) | {"call": name, "code": self.code}
 
 
 class UserOp(Python, in_specs=False):

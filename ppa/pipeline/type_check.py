@@ -57,8 +57,8 @@ def check_alignment(
     """Refuse a stage after which an image and its mask would no longer line up."""
     moved = _geometric(earlier, default)
     for name, kind in after.items():
-        is_new = isinstance(kind, Annotation) and not isinstance(before.get(name), Annotation)
-        for other in moved if is_new and not isinstance(stage, Fork) else ():
+        is_new = not isinstance(before.get(name), Annotation) and not isinstance(stage, Fork)
+        for other in moved if is_new else ():
             if isinstance(kind, Annotation) and kind.image in other.inputs(default):
                 raise SpecError(
                     f"{other.name} has moved {kind.image} before {stage.name} makes {name}, so "
@@ -141,12 +141,9 @@ def _after_stage(stage: Stage, fields: Fields, default: str) -> Fields:
         made = _output_type(stage, fields.get(name, ANY))
         if isinstance(made, Annotation) and made.image is None:
             made = replace(made, image=default)
-        if isinstance(made, Annotation) and not {made.image, OTHER_FIELDS} & (
-            fields.keys() - {name}
-        ):
-            raise SpecError(
-                f"{stage.name}: {unknown_name_text('image', made.image, fields.keys() - {name})}"
-            )
+        others = fields.keys() - {name}
+        if isinstance(made, Annotation) and others.isdisjoint((made.image, OTHER_FIELDS)):
+            raise SpecError(f"{stage.name}: {unknown_name_text('image', made.image, others)}")
         after[name] = made
         size = made.size if isinstance(made, Raster) else (None, None)
         following = annotations_of([name], fields) if isinstance(stage, GeometricMap) else {}
@@ -159,9 +156,8 @@ def _after_python(stage: Python, given: Sequence[str], fields: Fields) -> Fields
     """An annotation stays one, so that it goes on following its image."""
     if stage.stage_kind == "filter":
         return {**fields, given[0]: fields.get(given[0], ANY)}
-    changed: dict[str, FieldType] = dict.fromkeys(
-        (*given, OTHER_FIELDS) if stage.fields else (), ANY
-    )
+    unknown = (*given, OTHER_FIELDS) if stage.fields else ()
+    changed: dict[str, FieldType] = dict.fromkeys(unknown, ANY)
     changed[given[0]] = stage.output(fields.get(given[0], ANY))
     for name in given:
         if isinstance(kind := fields.get(name), Annotation) and changed[name] is ANY:

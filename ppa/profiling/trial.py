@@ -12,10 +12,8 @@ import numpy as np
 from ppa import machine
 from ppa.engine.batcher import Batcher, TaskResult
 from ppa.engine.buffers import BufferPool
-from ppa.engine.draws import SampleDraws
-from ppa.engine.engine import Chunk, Engine, EngineOptions
+from ppa.engine.engine import Chunk, Engine, EngineOptions, StartedPart
 from ppa.engine.executors.threads import ThreadExecutor
-from ppa.engine.readers.base import ReadRequest
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask, EpochSampler
@@ -90,11 +88,9 @@ class _ReadOnlyEngine(Engine):
             replace(pipeline, batch_stages=()), sample_index, {}, 0, True, BufferPool().lend
         )
 
-    def fill(
-        self, result: TaskResult, chunk: Chunk, request: ReadRequest, draws: SampleDraws
-    ) -> CpuTimes:
+    def fill(self, result: TaskResult, chunk: Chunk, started: StartedPart) -> CpuTimes:
         with self.scratch() as scratch:
-            request.read(chunk.span, scratch)
+            started.reads.read(chunk.span, scratch)
         return Counter()
 
 

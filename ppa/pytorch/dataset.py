@@ -25,15 +25,10 @@ from ppa.flags import Quantity, StrPath
 from ppa.ops.decoders.pillow_settings import PillowSettings
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python
+from ppa.pytorch import opening
 from ppa.pytorch.changes import ChangeDetector, current_pipeline, unsplit_pipeline, warn_unsplit
 from ppa.pytorch.distributed import RankInfo, resolve_ranks
 from ppa.pytorch.item_structure import to_item
-from ppa.pytorch.opening import (
-    open_samples,
-    require_known_count,
-    skips_bad_samples,
-    with_local_cache,
-)
 from ppa.sources.catalog import Positions
 
 _QUICK_CHECK_S, _CHECKING_SHARE = 0.02, 0.05
@@ -65,12 +60,9 @@ class ItemLoader:
     @functools.cached_property
     def _generators(self) -> RandomGenerators | None:
         pipeline, sample_index = self._given[:2]
-        calls = [
-            stage for stage in pipeline.between(sample_index.start) if isinstance(stage, Python)
-        ]
-        return (
-            RandomGenerators([(call.function, call.arguments) for call in calls]) if calls else None
-        )
+        online = pipeline.between(sample_index.start)
+        calls = [(it.function, it.arguments) for it in online if isinstance(it, Python)]
+        return RandomGenerators(calls) if calls else None
 
     def make(self, epoch: int, rows: Positions, repeats: UInt64s | None = None) -> list[Any]:
         with self._generators.borrowed() if self._generators else contextlib.nullcontext():
@@ -111,7 +103,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         cache_dir: StrPath | None = None,
         cache_size: Quantity | None = None,
     ) -> None:
-        self._seed, self._skips = require_int("seed", seed, least=0), skips_bad_samples(on_error)
+        self._seed = require_int("seed", seed, least=0)
+        self._skips = opening.skips_bad_samples(on_error)
         self._store, self._verify, self._cache = store, verify, (cache_dir, cache_size)
         self._epoch, self._reads = _shared([-1]), _shared([])
         """In shared memory, since a DataLoader's workers have copies of all else."""
@@ -125,23 +118,17 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._open(pipeline)
 
     def _open(self, given: Pipeline) -> None:
-        in_worker = torch.utils.data.get_worker_info() is not None
-        pipeline, sample_index = open_samples(
-            given, self._store, self._verify, INLINE if in_worker else None
-        )
-        require_known_count(pipeline, sample_index, "ppa.Dataset")
-        sample_index = with_local_cache(sample_index, *self._cache)
+        method = INLINE if torch.utils.data.get_worker_info() else None
+        pipeline, sample_index = opening.open_samples(given, self._store, self._verify, method)
+        opening.require_known_count(pipeline, sample_index, "ppa.Dataset")
+        sample_index = opening.with_local_cache(sample_index, *self._cache)
         self.classes = list(sample_index.catalog.classes)
         self._items = ItemLoader(pipeline, sample_index, self._seed, self._skips)
-        self._rows, self._changes = (
-            sample_index.source_order(),
-            ChangeDetector(given, sample_index.start),
-        )
+        self._rows = sample_index.source_order()
+        self._changes = ChangeDetector(given, sample_index.start)
         self._checked_in, self._check_due = os.getpid(), 0.0
         self._may_have_changed = False
-        if len(self._reads) != len(
-            sample_index
-        ):  # past every count so far, so that no draw repeats
+        if len(self._reads) != len(sample_index):  # past every count, so that no draw repeats
             self._reads = _shared(np.full(len(sample_index), self._reads.numpy().max(initial=0)))
 
     def _refresh(self) -> None:

@@ -26,9 +26,7 @@ from ppa.pytorch.options import OrderOptions, ReadOptions
 
 
 class Loader:
-    """A DataLoader for ppa's pipelines: it gives batches of tensors.
-
-    Each pass is the next epoch.
+    """A DataLoader for ppa's pipelines: it gives batches of tensors, an epoch in each pass.
 
     A batch belongs to whoever holds it: its memory is reused only once no tensor or view
     refers to it. For a pipeline that was made from a DataLoader, that one's batch size, order,
@@ -108,27 +106,13 @@ class Loader:
         """How often a bad sample has been skipped."""
         self.rejects: dict[str, str] = {}
         """Why, for each such sample."""
+        batch_size = None if batch_size is None else require_int("batch_size", batch_size)
         order = OrderOptions(
-            None if batch_size is None else require_int("batch_size", batch_size),
-            shuffle,
-            self.seed,
-            drop_last,
-            indices,
-            weights,
-            rank,
-            world_size,
-            even,
+            batch_size, shuffle, self.seed, drop_last, indices, weights, rank, world_size, even
         )
+        skips = opening.skips_bad_samples(on_error)
         reading = ReadOptions(
-            store,
-            verify,
-            cache,
-            cache_dir,
-            cache_size,
-            workers,
-            executor,
-            start_method,
-            opening.skips_bad_samples(on_error),
+            store, verify, cache, cache_dir, cache_size, workers, executor, start_method, skips
         )
         images = ImageConverter(dtype, channels_last, normalize_on, self.device, image_fields)
         self._open = functools.partial(
@@ -222,11 +206,9 @@ class Loader:
             self._refresh()
         opening.require_known_count(self._opened.pipeline, self._opened.sample_index, "len()")
         order = self._opened.epochs.order()
-        return (
-            order.batches(self.batch_size or 1)
-            if isinstance(order, EpochSampler)
-            else order.batches()
-        )
+        if isinstance(order, EpochSampler):
+            return order.batches(self.batch_size or 1)
+        return order.batches()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A place restored within that epoch is kept."""
@@ -308,12 +290,9 @@ class Loader:
                     positions.append(position)
                     yield opened.on_host(finished.pop(0), seed, self._with_index)
 
-        with (
-            contextlib.closing(
-                opened.stream.run(tasks, start.cursor.outputs, self.drop_last)
-            ) as made,
-            contextlib.closing(device_transfer.move_batches(on_host(made), self.device)) as batches,
-        ):
+        made = opened.stream.run(tasks, start.cursor.outputs, self.drop_last)
+        batches = device_transfer.move_batches(on_host(made), self.device)
+        with contextlib.closing(made), contextlib.closing(batches):
             for contents, index in _profiled(batches):
                 self._reached = positions.popleft()
                 yield opened.finished(contents, index)
@@ -344,17 +323,14 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over, as plain data."""
-        return loader_state.to_state_dict(
-            self._reached, self._opened.epochs, self._opened.engine.is_one_to_one
-        )
+        opened = self._opened
+        return loader_state.to_state_dict(self._reached, opened.epochs, opened.engine.is_one_to_one)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, without replaying what came before."""
         self._refresh()
-        epochs = self._opened.epochs
-        self._next = self._reached = loader_state.from_state_dict(
-            state, epochs, self._opened.engine.is_one_to_one
-        )
+        epochs, is_one_to_one = self._opened.epochs, self._opened.engine.is_one_to_one
+        self._next = self._reached = loader_state.from_state_dict(state, epochs, is_one_to_one)
         self._sampler_epoch = epochs.sampler_epoch
 
 

@@ -119,15 +119,11 @@ class OpenedPipeline:
     def stream(self) -> BatchStream:
         """The engine with its workers, made once it is known how many ranks share the CPUs."""
         batch_size = 1 if self.epochs.gives_items else self.epochs.batch_size or BATCH_SIZE
-        sizes = max(self.workers, 1), batch_size
-        if (
-            not self._stream
-            or (self._stream.options.workers, self._stream.options.batch_size) != sizes
-        ):
+        options = StreamOptions(self.executor, max(self.workers, 1), batch_size, self._start_method)
+        if not self._stream or self._stream.options != options:
             self.close()
             pinner = device_transfer.shared_memory_pinner(self._device)
-            options = StreamOptions(self.executor, *sizes, self._start_method, pinner)
-            self._stream = BatchStream(self.engine, options)
+            self._stream = BatchStream(self.engine, options, pinner)
         return self._stream
 
     def seed_workers(self, seed: int) -> None:
@@ -144,9 +140,7 @@ class OpenedPipeline:
         if self._collate is None:
             contents = item_structure.to_torch_batch(made.fields, None)
         else:
-            items = [
-                item_structure.to_item(sample, self.pipeline.origin) for sample in made.samples
-            ]
+            items = [item_structure.to_item(it, self.pipeline.origin) for it in made.samples]
             with self._collate_generators.borrowed():
                 self._collate_generators.seed(seed % _SEEDS)
                 contents = self._collate(items)
@@ -156,9 +150,8 @@ class OpenedPipeline:
     def finished(self, contents: Any, index: torch.Tensor | None) -> Any:
         """The batch for the caller, from what `on_host` gave, once that is on the device."""
         if self._collate is None:
-            contents = item_structure.to_torch_batch(
-                self._images.finished(contents), self.pipeline.origin
-            )
+            fields = self._images.finished(contents)
+            contents = item_structure.to_torch_batch(fields, self.pipeline.origin)
         batch = self._images.converted(contents)
         return batch if index is None else item_structure.with_index(batch, index)
 

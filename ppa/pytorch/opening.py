@@ -29,14 +29,13 @@ def open_samples(
         check_against_source(pipeline, built, verify, start_method)
         sample_index = SampleIndex.from_store(pipeline, built)
     try:
-        return inspect_stages(
-            pipeline, sample_index, reruns=False, start_method=start_method
-        ), sample_index
+        inspected = inspect_stages(pipeline, sample_index, reruns=False, start_method=start_method)
     except UnsplittableItemError as error:
         if not (whole := store is None and unsplit_pipeline(pipeline, error)):
             raise
         warn_unsplit(error)
         return open_samples(whole, store, verify, start_method)
+    return inspected, sample_index
 
 
 def with_local_cache(

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ppa.engine.batcher import TaskResult
 from ppa.engine.engine import Engine, EngineOptions
-from ppa.engine.executors.shared_buffers import SharedBufferClient, SharedBufferPool
+from ppa.engine.executors.shared_buffers import OnMap, SharedBufferClient, SharedBufferPool
 from ppa.engine.python_step import Seeding
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
@@ -16,7 +16,6 @@ from ppa.engine.workers.inline_pool import INLINE, InlinePool
 from ppa.engine.workers.process_pool import ProcessPool, start_workers
 from ppa.engine.workers.worker_main import ResultWithFiles, TaskHandler
 from ppa.pipeline.pipeline import Pipeline
-from ppa.store.values import ByteArray
 
 WORKER_TIME = "worker"
 """In `TaskResult.spent`: all the CPU time that its worker has used since the batch before."""
@@ -27,9 +26,8 @@ def _worker(pipeline: Pipeline, sample_index: SampleIndex, options: EngineOption
     pool, clock = SharedBufferPool(), time.process_time_ns()
     # Single samples are sent as copies.
     sends_batches = options.collates and not pipeline.recounting(sample_index.start)
-    engine = Engine(
-        pipeline, sample_index, replace(options, lend=pool.lend if sends_batches else None)
-    )
+    lend = pool.lend if sends_batches else None
+    engine = Engine(pipeline, sample_index, replace(options, lend=lend))
 
     def begin(message: tuple[BatchTask, list[int]]) -> Callable[[], ResultWithFiles]:
         task, returned = message
@@ -65,11 +63,7 @@ class ProcessExecutor:
     read_ahead = 0
 
     def __init__(
-        self,
-        engine: Engine,
-        workers: int,
-        start_method: str | None = None,
-        on_map: Callable[[ByteArray], None] | None = None,
+        self, engine: Engine, workers: int, start_method: str | None, on_map: OnMap | None
     ) -> None:
         method = start_method or engine.pipeline.start_method
         lend = engine.options.lend if method == INLINE else None
@@ -82,9 +76,8 @@ class ProcessExecutor:
 
     def run(self, tasks: Iterable[BatchTask]) -> Generator[TaskResult, None, None]:
         if not self._idle:
-            self._idle.append(
-                (self._start(), [SharedBufferClient(self._on_map) for _ in range(self._count)])
-            )
+            clients = [SharedBufferClient(self._on_map) for _ in range(self._count)]
+            self._idle.append((self._start(), clients))
         workers, clients = self._idle.pop()
         messages = ((task, it.returned()) for task, it in zip(tasks, itertools.cycle(clients)))
         try:

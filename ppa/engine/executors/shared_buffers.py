@@ -22,6 +22,8 @@ from ppa.units import format_size
 
 _SMALL_BYTES = 32 * 1024
 """An array below this is quicker to send than to share."""
+OnMap = Callable[[ByteArray], None]
+"""Told of each buffer that a worker process shares, so that it can be pinned."""
 
 
 class SharedArrayHandle(NamedTuple):
@@ -93,9 +95,9 @@ class SharedBufferPool:
 
 
 class SharedBufferClient:
-    """The parent's view of one worker's buffers. `on_map` is told of each new one."""
+    """The parent's view of one worker's buffers."""
 
-    def __init__(self, on_map: Callable[[ByteArray], None] | None) -> None:
+    def __init__(self, on_map: OnMap | None) -> None:
         self._buffers: dict[int, ByteArray] = {}
         self._on_map, self._held, self._returned = on_map, set[int](), deque[int]()
 

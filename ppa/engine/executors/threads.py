@@ -55,7 +55,7 @@ class _PendingBatch:
     def _fill(self, chunk: Chunk) -> None:
         try:
             # The request was queued before this chunk, so it is done or running: no deadlock.
-            spent = self._engine.fill(self._result, chunk, *self._requests.result()[chunk.part])
+            spent = self._engine.fill(self._result, chunk, self._requests.result()[chunk.part])
             with self._lock:
                 self._result.spent.update(spent)
                 self._left -= 1

@@ -31,9 +31,8 @@ class MemoryReader:
                 start += size
                 return arena[start - size : start]
 
-            return reader.request(positions[first : first + self._PIECE]).read(
-                slice(None), allocate
-            )
+            request = reader.request(positions[first : first + self._PIECE])
+            return request.read(slice(None), allocate)
 
         def joined(pieces: list[Any]) -> PackedValues | list[Any]:
             if not isinstance(pieces[0], PackedValues):

@@ -66,10 +66,8 @@ class RemoteShardReader:
 
     def _blocks(self, wanted: list[int]) -> tuple[dict[int, Future[FetchedBytes]], list[int]]:
         """A future for each wanted block, and which of the blocks had not been asked for yet."""
-        held, ranges = (
-            self.read_pool.kept(RemoteShardReader, _HeldBlocks),
-            self.shards.store.blocks[1],
-        )
+        held = self.read_pool.kept(RemoteShardReader, _HeldBlocks)
+        ranges = self.shards.store.blocks[1]
         with held.lock:
             new = [it for it in wanted if it not in held.blocks or _failed(held.blocks[it])]
             for block in new:
@@ -85,11 +83,8 @@ class RemoteShardReader:
     def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
         store, part = self.shards.store, self.shards.part
         extents = np.stack([store.index.fields[it].extents_of(positions) for it in part.fields], 1)
-        files, alone, sizes = (
-            ObjectRangeReader(store.shard_paths, self.read_pool),
-            extents,
-            list[int](),
-        )
+        files = ObjectRangeReader(store.shard_paths, self.read_pool)
+        alone, sizes = extents, list[int]()
         if prefetch is not None or self.cache:
             block_of, ranges = store.blocks
             own = block_of[positions]
@@ -98,9 +93,8 @@ class RemoteShardReader:
             ahead = [] if prefetch is None else block_of[prefetch].tolist()
             blocks, new = self._blocks(list(dict.fromkeys(needed + ahead)))
             for block in needed:
-                files.expect(
-                    extents[own == block].reshape(-1, 3), blocks[block], int(ranges[block, 1])
-                )
+                inside = extents[own == block].reshape(-1, 3)
+                files.expect(inside, blocks[block], int(ranges[block, 1]))
             alone, sizes = extents[~by_block], ranges[new, 2].tolist()
         files.announce(alone := alone.reshape(-1, 3))
 
