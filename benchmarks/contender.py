@@ -23,9 +23,11 @@ class Contender:
         path = os.pathsep.join(filter(None, [first_on_path, os.environ.get("PYTHONPATH")]))
         self._process = subprocess.Popen(
             [sys.executable, __file__, json.dumps(setup, default=str)],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
             env=os.environ | {"PYTHONPATH": path},
-        )  # fmt: skip
+        )
         self.about = self._reply()
 
     def _reply(self) -> dict[str, Any]:

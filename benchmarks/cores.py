@@ -21,9 +21,16 @@ SPLITS = {"images": ["packed", "decode_image", "resize"], "imagenet": ["packed",
 def scale(name: str, data: Path, rounds: int, scratch: Path) -> list[dict[str, Any]]:
     pipeline, counts = ppa.load(PIPELINES[name], data), powers_of_two_up_to(machine.usable_cpus())
     run = ppa.profile(
-        pipeline, cpus=2, splits=SPLITS[name], codecs="none", cache="warm", budget="25s",
-        scratch=scratch, db=scratch / "results.duckdb", quiet=True,
-    )  # fmt: skip
+        pipeline,
+        cpus=2,
+        splits=SPLITS[name],
+        codecs="none",
+        cache="warm",
+        budget="25s",
+        scratch=scratch,
+        db=scratch / "results.duckdb",
+        quiet=True,
+    )
     with open_workspace(str(scratch), pipeline) as space:
         listing = list_source(pipeline)
         options = ProfileOptions.of(pipeline, budget="60s", batch_size=64, seed=0)

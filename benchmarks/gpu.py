@@ -49,9 +49,13 @@ def main() -> None:
     )
     stock_steps = STEPS // 4
     stock = DataLoader(
-        photos, BATCH_SIZE, sampler=RandomSampler(photos, num_samples=stock_steps * BATCH_SIZE),
-        num_workers=args.workers, persistent_workers=True, pin_memory=True,
-    )  # fmt: skip
+        photos,
+        BATCH_SIZE,
+        sampler=RandomSampler(photos, num_samples=stock_steps * BATCH_SIZE),
+        num_workers=args.workers,
+        persistent_workers=True,
+        pin_memory=True,
+    )
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         store = ppa.build(pipeline, Path(scratch), split="resize", quiet=True)
         loader = functools.partial(

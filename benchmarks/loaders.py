@@ -57,9 +57,14 @@ def ratios(rates: dict[str, list[float]]) -> dict[str, Any]:
 def compare(name: str, args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     pipeline, rounds = ppa.load(PIPELINES[name], args.data), range(args.rounds)
     profile = functools.partial(
-        ppa.profile, pipeline, workers=args.workers, cache="warm", scratch=scratch,
-        db=scratch / "results.duckdb", quiet=True,
-    )  # fmt: skip
+        ppa.profile,
+        pipeline,
+        workers=args.workers,
+        cache="warm",
+        scratch=scratch,
+        db=scratch / "results.duckdb",
+        quiet=True,
+    )
     best = ppa.recommend(profile(budget="20s")).best
     store = ppa.build(pipeline, scratch / "store", strategy=best, quiet=True)
     timings: dict[tuple[str, bool], list[dict[str, float]]] = {}

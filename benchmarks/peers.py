@@ -113,9 +113,15 @@ def dali(work: Work) -> Epochs:
             images = fn.resize(images, resize_x=224, resize_y=224, **linear)
         mean, std = ([255 * value for value in values] for values in (MEAN, STD))
         return labels, fn.crop_mirror_normalize(
-            images, crop=(224, 224), mean=mean, std=std, mirror=fn.random.coin_flip(),
-            dtype=types.FLOAT, output_layout="CHW", **place,
-        )  # fmt: skip
+            images,
+            crop=(224, 224),
+            mean=mean,
+            std=std,
+            mirror=fn.random.coin_flip(),
+            dtype=types.FLOAT,
+            output_layout="CHW",
+            **place,
+        )
 
     pipeline, steps = define(), -(-len(work.paths) // BATCH_SIZE)
 
@@ -146,9 +152,14 @@ def ffcv_pixels(work: Work) -> Epochs:
         ops.ToTorchImage(),
     ]
     loader = Loader(
-        path, BATCH_SIZE, work.workers, os_cache=True, order=OrderOption.RANDOM, drop_last=False,
+        path,
+        BATCH_SIZE,
+        work.workers,
+        os_cache=True,
+        order=OrderOption.RANDOM,
+        drop_last=False,
         pipelines={"image": image, "label": [decoders.IntDecoder(), ops.ToTensor()]},
-    )  # fmt: skip
+    )
     return Epochs(lambda: (images for images, _ in loader))
 
 
@@ -179,9 +190,11 @@ def litdata(work: Work, stored_pixels: bool) -> Epochs:
             return {**sample, "image": transform(opened(sample["image"]))}
 
     loader = ld.StreamingDataLoader(
-        Transformed(str(work.folder), shuffle=True), batch_size=BATCH_SIZE,
-        num_workers=work.workers, persistent_workers=True,
-    )  # fmt: skip
+        Transformed(str(work.folder), shuffle=True),
+        batch_size=BATCH_SIZE,
+        num_workers=work.workers,
+        persistent_workers=True,
+    )
 
     def release() -> None:
         loader._iterator._shutdown_workers()

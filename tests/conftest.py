@@ -184,11 +184,14 @@ def s3(_s3_servers, monkeypatch):
     monkeypatch.setattr("ppa.storage.client._FIRST_BACKOFF_S", 0.005)
     servers.behave(proxy)
     return SimpleNamespace(
-        url=f"s3://{bucket}", bucket=bucket, client=client, server=server,
+        url=f"s3://{bucket}",
+        bucket=bucket,
+        client=client,
+        server=server,
         behave=functools.partial(servers.behave, proxy),
         upload=lambda folder, name: servers.upload(client, folder, f"s3://{bucket}/{name}"),
         objects=functools.partial(servers.objects, client),
-    )  # fmt: skip
+    )
 
 
 def real(name):

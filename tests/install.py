@@ -24,9 +24,11 @@ NEEDS_AN_EXTRA = {
     "pandas": "python -c 'import ppa; ppa.runs().to_pandas()'",
 }
 NOWHERE = {
-    "AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_ACCESS_KEY_ID": "none",
-    "AWS_SECRET_ACCESS_KEY": "none", "AWS_EC2_METADATA_DISABLED": "true",
-}  # fmt: skip
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_ACCESS_KEY_ID": "none",
+    "AWS_SECRET_ACCESS_KEY": "none",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 class Stranger:

@@ -109,3 +109,10 @@ def test_links_lead_somewhere(path):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_code_map_names_files_that_exist():
+    files = [path.as_posix() for top in ("ppa", "tests") for path in (ROOT / top).rglob("*.py*")]
+    named = re.findall(r"`([\w/]+\.pyi?)`", page("code"))
+    assert len(named) > 20
+    assert [name for name in named if not any(it.endswith(f"/{name}") for it in files)] == []

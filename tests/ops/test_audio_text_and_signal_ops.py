@@ -29,9 +29,16 @@ def assert_librosa_agrees(data):
     ours = ppa.LogMel().apply(ppa.DecodeAudio().apply(data, ()), ())
     # It centres the window in a frame of the transform's size, where ours comes first.
     power = librosa.feature.melspectrogram(
-        y=np.pad(wave, 96), sr=16_000, n_fft=512, win_length=320, hop_length=160, center=False,
-        n_mels=80, htk=True, norm=None,
-    )  # fmt: skip
+        y=np.pad(wave, 96),
+        sr=16_000,
+        n_fft=512,
+        win_length=320,
+        hop_length=160,
+        center=False,
+        n_mels=80,
+        htk=True,
+        norm=None,
+    )
     np.testing.assert_allclose(ours, np.log(power.T + 1e-6), atol=0.01)
 
 

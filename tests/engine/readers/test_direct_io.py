@@ -42,9 +42,14 @@ def test_reading_past_the_cache_gives_the_same_bits(pipeline, options, batch_siz
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_worker_processes_read_past_the_cache_too(pipeline, start_method):
     loader = ppa.Loader(
-        pipeline, built(pipeline), batch_size=5, cache="cold", executor="processes", workers=1,
+        pipeline,
+        built(pipeline),
+        batch_size=5,
+        cache="cold",
+        executor="processes",
+        workers=1,
         start_method=start_method,
-    )  # fmt: skip
+    )
     assert same(list(loader), list(ppa.Loader(pipeline, batch_size=5)))
 
 
