@@ -3,10 +3,10 @@
 import csv
 import decimal
 import io
+import itertools
 import json
 import math
 import sys
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TextIO
 
@@ -33,11 +33,11 @@ def _to_jsonable(value: Any) -> Any:
 
 def _dedupe_columns(result: pa.Table) -> pa.Table:
     """Number the columns that share a name, which SQL allows and JSON and Parquet don't."""
-    seen: Counter[str] = Counter()
-    names = []
+    names: list[str] = []
     for name in result.column_names:
-        names.append(f"{name}_{seen[name]}" if seen[name] else name)
-        seen[name] += 1
+        numbered = (f"{name}_{number}" for number in itertools.count(1))
+        free = (it for it in numbered if it not in names and it not in result.column_names)
+        names.append(next(free) if name in names else name)
     return result.rename_columns(names)
 
 
