@@ -143,7 +143,7 @@ def advise(run: Run, query: AdviceQuery) -> Advice:
         return replace(it, score=objective.score(it), break_even_epochs=epochs)
 
     candidates = [with_score(c) if c.eligible else c for c in candidates]
-    choice = choose_best([c for c in candidates if c.eligible], query, setting)
+    choice = choose_best(search, [c for c in candidates if c.eligible])
     untimed = _untimed_rivals(run, candidates, choice.best)
     findings = [*run.findings, *_findings(search, choice, eligible)]
     if untimed:
@@ -177,7 +177,7 @@ def _why_untimed(run: Run) -> str:
 
 
 def _untimed_rivals(run: Run, candidates: list[Candidate], best: Candidate) -> list[Candidate]:
-    """The splits that only the finding of a trial keeps from being picked."""
+    """The splits that could be picked if only a trial had timed them."""
     if best.meets_target and best is find_baseline(candidates):  # nothing is cheaper
         return []
     untimed = [candidate for candidate in candidates if candidate.reason == NOT_TIMED]
@@ -216,10 +216,8 @@ def _findings(
         remedy = f"To time it, profile with --codecs none,{fastest.codec} and this --disk."
         yield Finding("risky_codec", "fired", message, remedy)
     if timed := best.beyond_cores:
-        message = (
-            f"The figures for {best.workers} cores are extrapolated from the {timed} that were "
-            "timed."
-        )
+        figures = f"The figures for {best.workers} cores"
+        message = f"{figures} are extrapolated from the {timed} that were timed."
         yield Finding("beyond_cores", "fired", message, "Profile on that machine to be sure.")
     if query.target and not any(candidate.meets_target for candidate in eligible):
         yield Finding("target", "fired", explain_missed_target(search, fastest, query.target))

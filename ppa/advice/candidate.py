@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from ppa.advice.cost_model import CostModel, SplitShares, ThroughputPrediction, Uncertainty
+from ppa.advice.cost_model import CostModel, SplitShares, Uncertainty
 from ppa.pipeline.strategy import Strategy
 from ppa.stats import Estimate, median_with_interval
 
@@ -108,10 +108,8 @@ def first_per_split(candidates: list[Candidate]) -> list[Candidate]:
     return list({(c.split, c.rewrites): c for c in reversed(candidates)}.values())[::-1]
 
 
-def _cache_state(prediction: ThroughputPrediction) -> str:
-    if prediction.cached_share == 1:
-        return "warm"
-    return "cold" if prediction.cached_share < 0.01 else "partial"
+def _cache_state(cached_share: float) -> str:
+    return "warm" if cached_share == 1 else "cold" if cached_share < 0.01 else "partial"
 
 
 def _measured_rates(model: CostModel, strategy: Strategy, cache: str) -> dict[int, float]:
@@ -135,7 +133,7 @@ def evaluate_strategy(
     """Work out a strategy's figures, from its own trials if it has any and else from the model."""
     workers = strategy.workers or model.setting.cpus
     prediction = model.predict(blend, min(workers, model.setting.cpus), strategy.shuffle, in_memory)
-    cache = "memory" if in_memory else _cache_state(prediction)
+    cache = "memory" if in_memory else _cache_state(prediction.cached_share)
     rate, uncertainty = prediction.rate, prediction.bottleneck.uncertainty
     if rounds := _measured_rates(model, strategy, cache):
         rate = median_with_interval(list(rounds.values()))

@@ -1,13 +1,12 @@
 """Picking the best candidate, and judging whether its lead is larger than the noise."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from ppa.advice.candidate import Candidate
 from ppa.advice.objective import Objective
-from ppa.advice.query import AdviceQuery
-from ppa.advice.scenario import TrainingScenario
-from ppa.advice.search import MIN_SPEEDUP, find_baseline
+from ppa.advice.search import MIN_SPEEDUP, CandidateSearch, find_baseline
 from ppa.stats import Estimate
 
 ChoiceVerdict = Literal["clear", "tie", "undecided"]
@@ -24,11 +23,15 @@ class CandidateChoice:
     rivals: list[Candidate]
 
 
-def choose_best(
-    candidates: list[Candidate], query: AdviceQuery, setting: TrainingScenario
-) -> CandidateChoice:
+def find_winner(search: CandidateSearch, candidates: Iterable[Candidate]) -> Candidate | None:
+    """The best of the candidates, or None if none is eligible."""
+    eligible = [candidate for candidate in candidates if candidate.eligible]
+    return choose_best(search, eligible).best if eligible else None
+
+
+def choose_best(search: CandidateSearch, candidates: list[Candidate]) -> CandidateChoice:
     """Pick among eligible candidates, of which there must be at least one."""
-    objective = Objective(candidates, query, setting)
+    objective = Objective(candidates, search.query, search.model.setting)
     merit = objective.merit
     if enough := [c for c in candidates if c.meets_target]:
         enough = [c for c in enough if not c.rewrites] or enough

@@ -100,13 +100,6 @@ _Speeds = dict[tuple[str, str, str | None], _Speed]
 """By kind, name and cache."""
 
 
-def _log_rates(run: Run) -> dict[tuple[str, str], list[float]]:
-    logs = defaultdict(list)
-    for trial in run.trials:
-        logs[trial.strategy_id, trial.cache].append(math.log(trial.samples_per_s))
-    return logs
-
-
 def _sum_of_squares(values: list[float]) -> float:
     return len(values) * statistics.pvariance(values)
 
@@ -129,7 +122,9 @@ def _strategy_speed(row: Row, values: list[float], noise: float) -> _Speed:
 
 def _speeds(run: Run) -> _Speeds:
     found: _Speeds = {}
-    logs = _log_rates(run)
+    logs = defaultdict(list)
+    for trial in run.trials:
+        logs[trial.strategy_id, trial.cache].append(math.log(trial.samples_per_s))
     noise = _pooled_noise(logs.values())
     frozen = {split.split for split in run.splits if not (split.eligible or split.rewrites)}
     for cache in CACHES:

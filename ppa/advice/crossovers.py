@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ppa.advice.candidate import Candidate
-from ppa.advice.choice import choose_best
+from ppa.advice.choice import find_winner
 from ppa.advice.search import CandidateSearch
 from ppa.units import format_count, format_number, format_rate
 
@@ -36,8 +36,7 @@ def winners_by_disk_speed(search: CandidateSearch) -> list[DiskSpeedRange]:
     def winner(bytes_per_s: float) -> _Winner:
         setting = search.model.setting.with_bandwidth(bytes_per_s)
         there = replace(search, model=replace(search.model, setting=setting), costs=costs)
-        eligible = [c for c in there.singles(quick=True) if c.eligible]
-        best = choose_best(eligible, search.query, setting).best if eligible else None
+        best = find_winner(there, there.singles(quick=True))
         return (best.split, best.rewrites) if best else None
 
     def crossovers(slow: _Point, fast: _Point) -> list[_Point]:

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ppa import flags
 from ppa.errors import InputError
-from ppa.flags import DISK_PRESETS, DiskRating, parse_choice, parse_count, parse_disk, parse_value
+from ppa.flags import DISK_PRESETS, DiskRating, flag_name
 from ppa.units import format_size, parse_number, parse_size
 
 OBJECTIVES = ("speed", "time", "cost")
@@ -53,7 +54,7 @@ class AdviceQuery:
         if self.names_a_disk and not self.ram:  # naming a disk makes reads cold already
             del values["ram"]
         return [
-            _flag(name) if value is True else f"{_flag(name)} {_format_option(name, value)}"
+            flag_name(name) if value is True else f"{flag_name(name)} {_format_option(name, value)}"
             for name, value in values.items()
             if value != getattr(AdviceQuery, name)
         ]
@@ -63,25 +64,22 @@ class AdviceQuery:
         return any(value is not None for value in (self.disk, self.source_disk, self.iops))
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _parse_option(name: str, value: Any) -> Any:
     if name in ("ram", "request_price") and value in (0, "0"):  # no cache; a server of one's own
         return 0.0
+    flag = flag_name(name)
     match name:
         case "mix" | "exact":
             return bool(value)
         case "cpus" | "dataset_size" | "epochs":
-            return parse_count(_flag(name), value)
+            return flags.parse_count(flag, value)
         case "disk" | "source_disk":
-            return parse_disk(_flag(name), value)
+            return flags.parse_disk(flag, value)
         case "objective":
-            return parse_choice(_flag(name), value, OBJECTIVES)
+            return flags.parse_choice(flag, value, OBJECTIVES)
         case "ram" | "storage":
-            return parse_value(_flag(name), parse_size, value)
-    return parse_value(_flag(name), _parse_weights if name == "weights" else parse_number, value)
+            return flags.parse_value(flag, parse_size, value)
+    return flags.parse_value(flag, _parse_weights if name == "weights" else parse_number, value)
 
 
 def _parse_weights(value: Any) -> tuple[float, ...]:

@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import itertools
 from dataclasses import dataclass, replace
 
 from ppa.advice.candidate import Candidate, evaluate_strategy
@@ -10,7 +9,7 @@ from ppa.advice.cost_model import CostModel, SplitShares
 from ppa.advice.objective import total_price
 from ppa.advice.query import AdviceQuery
 from ppa.advice.split_costs import SplitCost
-from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy, Variant
+from ppa.pipeline.strategy import NONE, ORIGINAL, SHUFFLES, Strategy, Variant
 from ppa.units import format_size
 
 MIN_SPEEDUP = 1.05
@@ -59,16 +58,15 @@ class CandidateSearch:
         options = self.model.run.options
         shares = tuple((cost.split, share) for cost, share in blend)
         stored = [cost for cost, _ in blend if not cost.in_source]
-        if stored:
-            shuffles = options["shuffles"] or ["full", "block"]
-            variants = list(itertools.product([stored[0].codec], options["shard_sizes"], shuffles))
-        else:
-            variants = [()]
         executor = min(cost.executor for cost, _ in blend)  # processes can run what threads can
-        strategies = [
-            replace(Strategy(shares, *variant), executor=executor, rewrites=blend[0][0].rewrites)
-            for variant in variants
-        ]
+        plain = Strategy(shares, executor=executor, rewrites=blend[0][0].rewrites)
+        strategies = [plain]
+        if stored:
+            strategies = [
+                replace(plain, codec=stored[0].codec, shard_bytes=size, shuffle=shuffle)
+                for size in options["shard_sizes"]
+                for shuffle in options["shuffles"] or SHUFFLES
+            ]
         best, *others = (
             evaluate_strategy(self.model, blend, replace(strategy, workers=count), in_memory)
             for strategy in strategies

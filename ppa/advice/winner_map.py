@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ppa.advice.advice import Advice, candidate_search
 from ppa.advice.candidate import Candidate
-from ppa.advice.choice import choose_best
+from ppa.advice.choice import find_winner
 from ppa.advice.query import AdviceQuery
 from ppa.advice.scenario import TrainingScenario
 from ppa.flags import DISK_PRESETS, DiskRating
@@ -31,6 +31,7 @@ class WinnerMap:
     """Rates in rising order with None, the profiled disk, in its place; and then the presets."""
     ram: list[float]
     storage: list[float | None]
+    profiled_bytes_per_s: float
     picks: list[Candidate | None]
     """In the order of the axes' product. None where nothing fits."""
 
@@ -73,7 +74,5 @@ def build_winner_map(advice: Advice) -> WinnerMap:
         singles = search.singles()
         for storage in limits:  # a limit only strikes candidates out, so they are found once
             limited = replace(search, query=replace(query, storage=storage))
-            eligible = [c for c in map(limited.apply_limits, singles) if c.eligible]
-            choice = choose_best(eligible, query, search.model.setting) if eligible else None
-            picks.append(choice.best if choice else None)
-    return WinnerMap(base, cpus, disks, rams, limits, picks)
+            picks.append(find_winner(search, map(limited.apply_limits, singles)))
+    return WinnerMap(base, cpus, disks, rams, limits, own, picks)

@@ -43,7 +43,7 @@ class TrialPlanner:
         leader = max(eligible, key=lambda candidate: candidate.samples_per_s)
         configs = list(self._screening(self._cache_state(leader.cache)))
         if number:
-            choice = choose_best(eligible, AdviceQuery(), self._search.model.setting)
+            choice = choose_best(self._search, eligible)
             fast = (it for it in eligible if it.samples_per_s >= CLOSE**2 * leader.samples_per_s)
             close = [it for it in fast if it.ratio_to(leader).high >= CLOSE]
             close.sort(key=lambda it: (it is not choice.best, -it.samples_per_s))

@@ -15,35 +15,16 @@ def describe_source(samples: int, classes: int) -> str:
 def print_check(out: Console, check: Check) -> None:
     works = f"failed on {len(check.failures)} of" if check.failures else "works on"
     found = describe_source(check.source_samples, len(check.classes))
-    print_line(
-        out,
-        f"{check.name} {works} the {check.sampled} tried of its {found}.",
-        "bold red" if check.failures else "bold green",
-    )
-    rows = [
-        (
-            s.stage,
-            s.kind,
-            s.output,
-            format_size(s.bytes_out),
-            format_number(s.cpu_us),
-            "yes" if s.eligible else "no",
-        )
-        for s in check.stages
-    ]
-    out.print(
-        "",
-        make_table(
-            ["stage", "kind", "output", "size", "µs", "can be stored"], rows, right=["size", "µs"]
-        ),
-        "",
-    )
+    headline = f"{check.name} {works} the {check.sampled} tried of its {found}."
+    print_line(out, headline, "bold red" if check.failures else "bold green")
+    headers, rows = ["stage", "kind", "output", "size", "µs", "can be stored"], []
+    for it in check.stages:
+        figures = format_size(it.bytes_out), format_number(it.cpu_us)
+        rows.append((it.stage, it.kind, it.output, *figures, "yes" if it.eligible else "no"))
+    out.print("", make_table(headers, rows, right=["size", "µs"]), "")
     if check.outputs_per_sample != 1:
-        each = format_number(check.outputs_per_sample)
-        print_line(
-            out,
-            f"Each source sample gives {each} output samples. The figures are for one of those.",
-        )
+        each = f"Each source sample gives {format_number(check.outputs_per_sample)} output samples."
+        print_line(out, f"{each} The figures are for one of those.")
     for passed in dict.fromkeys(swap.ahead_of for swap in check.reordered):
         ahead = " and ".join(swap.stage for swap in check.reordered if swap.ahead_of == passed)
         print_line(out, f"{passed} runs after {ahead}, which gives the same bits for less work.")

@@ -1,4 +1,4 @@
-"""The words for a split or a candidate that the terminal and the HTML report share."""
+"""Labels for a strategy and its figures, which the terminal and the HTML report share."""
 
 from ppa.advice.candidate import Candidate
 from ppa.pipeline.strategy import ORIGINAL, SHARD_BYTES

@@ -1,4 +1,4 @@
-"""The report's map of winners as JSON, worded in full so that the page's script only styles up."""
+"""The JSON for the report's map of the best strategy by machine, with every answer worded."""
 
 import shlex
 import string
@@ -7,7 +7,6 @@ from dataclasses import replace
 from ppa.advice.advice import Advice
 from ppa.advice.candidate import Candidate
 from ppa.advice.query import AdviceQuery, format_disk_flag
-from ppa.advice.scenario import TrainingScenario
 from ppa.advice.winner_map import WinnerMap, build_winner_map
 from ppa.flags import DISK_PRESETS, DiskRating
 from ppa.reporting import labels
@@ -24,8 +23,8 @@ def winners_sql(advice: Advice) -> str:
     return _SQL.format(run=sql_literal(advice.run.run_id), cpus=advice.setting.cpus)
 
 
-def _controls(advice: Advice, grid: WinnerMap) -> list[Json]:
-    probed = TrainingScenario.of(advice.run, AdviceQuery()).store.bytes_per_s
+def _controls(grid: WinnerMap) -> list[Json]:
+    probed = grid.profiled_bytes_per_s
 
     def disk(rating: DiskRating | None) -> str:
         if rating is None:
@@ -83,7 +82,7 @@ def winner_map_data(advice: Advice, styles: SplitStyles) -> Json:
     fixed = replace(grid.query, cpus=None, disk=None, ram=None, storage=None)
     letters = string.ascii_uppercase
     return {
-        "controls": _controls(advice, grid),
+        "controls": _controls(grid),
         "cores": grid.cpus,
         "here": [grid.cpus.index(advice.run.about.cpus), grid.disk.index(None)],
         "winners": [
