@@ -6,6 +6,13 @@ import pytest
 from ppa import stats
 
 
+def test_three_timings_get_students_interval_on_their_logarithms():
+    # The logarithms deviate by ln 2, and t is 2.92, so the interval reaches 3.217 times each way.
+    assert stats.median_with_interval([100, 400, 200]) == pytest.approx(
+        (200, 62.2, 643.4), rel=1e-3
+    )
+
+
 @pytest.mark.parametrize("count", [2, 3, 8])
 def test_intervals_hold_the_truth_nine_times_in_ten(count):
     runs = 100 * np.random.default_rng(count).lognormal(0, 0.2, (2000, count))

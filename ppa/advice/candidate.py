@@ -104,7 +104,7 @@ class Candidate:
 
 
 def first_per_split(candidates: list[Candidate]) -> list[Candidate]:
-    """The first, and so plainest, candidate of each split, so that a sentence can list them."""
+    """The first candidate of each split, which has the default options, for a short list."""
     return list({(c.split, c.rewrites): c for c in reversed(candidates)}.values())[::-1]
 
 

@@ -54,10 +54,10 @@ def measure_codecs(
     codecs: Sequence[str],
     seconds: float,
 ) -> CodecCosts:
-    """Time every codec for half of `seconds`, and then run the gauge alone on further samples.
+    """Time every codec for half of `seconds`, and then run lz4 alone on further samples.
 
     A few photographs can misjudge a saving by as much as its size. But those that flatter one codec
-    flatter the others alike, so the gauge's correction holds for all.
+    flatter the others alike, so the correction that lz4 gives holds for all.
     """
     wanted = {split.offline_stages for split in splits if split.name != NONE}
     coders = {codec: Codec(codec) for codec in codecs if codec != "none"}

@@ -1,4 +1,4 @@
-"""Timing a recommendation under the limits that it was made for."""
+"""`ppa recommend --confirm`: timing the best strategy under the CPU and disk limits asked for."""
 
 import json
 import math

@@ -28,7 +28,7 @@ _STAGES_IN_A_TIMEOUT = 3
 
 
 class _RowDataset:
-    """A dataset that gives a trial's rows as `ppa.Dataset` would."""
+    """A map-style dataset that loads a trial's samples as `ppa.Dataset` would."""
 
     def __init__(self, items: ItemLoader) -> None:
         self._items = items
@@ -38,7 +38,7 @@ class _RowDataset:
 
 
 class _OriginalSubset(Subset[Any]):
-    """The profiled samples of the user's dataset, with what its DataLoader starts workers with."""
+    """The profiled samples of the user's dataset, with its DataLoader's `worker_init_fn`."""
 
     def __init__(self, origin: TorchOrigin, indices: list[int]) -> None:
         super().__init__(origin.dataset, indices)
@@ -120,4 +120,4 @@ class TorchExecutor:
             getattr(batches, "_shutdown_workers", lambda: None)()
 
     def close(self) -> None:
-        """Its workers last for one pass."""
+        """Do nothing, since the workers end with each `run`."""

@@ -1,4 +1,4 @@
-"""The records of each stage's cost, and of what each split would store under each codec."""
+"""Estimating each stage's cost, and each split's size under each codec, before any trial runs."""
 
 from dataclasses import replace
 

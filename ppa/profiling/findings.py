@@ -1,4 +1,4 @@
-"""The findings that say how far a profile's own results can be trusted."""
+"""Diagnostics of a profile itself: bad samples, cache states, noise, budget and sample size."""
 
 import math
 import os

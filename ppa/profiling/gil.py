@@ -1,4 +1,4 @@
-"""Measuring how much of the time the GIL is held, which no number of cores can share out."""
+"""Measuring the share of time for which the GIL is held, which limits how far threads scale."""
 
 import random
 import resource

@@ -1,4 +1,4 @@
-"""Choosing each round's trials, out of the hundreds that all axes together would make."""
+"""Choosing which strategies a profile times in each round, since there are too many for all."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The saved record of a profile's run, kept true from its start to its end, however it ends."""
+"""Saving a profile to the results file as it runs, with its status however it ends."""
 
 import contextlib
 import json

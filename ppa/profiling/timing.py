@@ -22,7 +22,7 @@ from ppa.storage.read_pool import SMALL_READS_IN_FLIGHT
 
 @dataclass(frozen=True)
 class TrialLength:
-    """The number of tasks that a trial needs: to warm up, to time, and to leave out at its end."""
+    """The number of batches that a trial needs: to warm up, to time, and to drop at its end."""
 
     depth: int
     warmup: int

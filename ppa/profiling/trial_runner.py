@@ -149,7 +149,7 @@ class TrialRunner:
         return True
 
     def new_round(self) -> None:
-        """Start the next trial in a new process, since one's timings share its luck with memory."""
+        """Start the next trial in a new process, as a memory layout biases all of one's timings."""
         self._process.close()
 
     def time(

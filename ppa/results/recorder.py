@@ -4,6 +4,7 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ _Rows = Iterable[Mapping[str, Any]]
 
 
 def record_rows(run_id: str, *records: TableRecord) -> TableRows:
-    return [(record.table, {"run_id": run_id, **record.row()}) for record in records]
+    return [(record.table, {"run_id": run_id, **asdict(record)}) for record in records]
 
 
 def save_rows(path: Path, rows: TableRows, patience_s: float = SAVE_TIMEOUT_S) -> None:

@@ -1,10 +1,9 @@
 """The rows that a run saves, as a dataclass for each table. docs/sql.md describes the columns."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from ppa.pipeline.strategy import Variant
-from ppa.results.utf8 import escape_non_utf8
 
 RunStatus = Literal["running", "finished", "interrupted", "failed"]
 
@@ -14,9 +13,6 @@ class TableRecord:
     """A row of the results table that `table` names."""
 
     table: ClassVar[str]
-
-    def row(self) -> dict[str, Any]:
-        return {name: escape_non_utf8(value) for name, value in asdict(self).items()}
 
 
 @dataclass(frozen=True)

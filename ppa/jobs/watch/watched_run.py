@@ -62,7 +62,7 @@ class WatchedRun:
         save_rows(db, record_rows(record.run_id, record))
         try:
             self.folder.mkdir(parents=True)
-            (self.folder / NODE_FILE).write_text(record.row()["host"], "utf-8")
+            (self.folder / NODE_FILE).write_text(record.host, "utf-8", "backslashreplace")
         except OSError as error:
             shutil.rmtree(self.folder, ignore_errors=True)
             with contextlib.suppress(Error):

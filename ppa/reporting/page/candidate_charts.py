@@ -1,4 +1,4 @@
-"""Charts of the advice's candidates, for the machine and dataset that it was asked about."""
+"""The report's charts of the strategies that were weighed, on the machine that advice is for."""
 
 import math
 from dataclasses import dataclass

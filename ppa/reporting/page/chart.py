@@ -1,4 +1,4 @@
-"""What the report's charts share: the `Chart` type, colours, legends and axes."""
+"""What the HTML report's Plotly charts share: the `Chart` type, colours, legends and axes."""
 
 import html
 import math

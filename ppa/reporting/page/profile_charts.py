@@ -1,4 +1,4 @@
-"""Charts of the profiled machine. Each is drawn from the rows of the query that it shows."""
+"""The report's charts of what a profile measured, each drawn from the SQL that it shows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
