@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import tempfile
 from typing import Any
@@ -40,8 +41,8 @@ def uncompressed_name(path: str) -> str:
 def read_text(path: str, encoding: str | None) -> str:
     """The whole file, decompressed and decoded, without a byte-order mark.
 
-    DuckDB 2.0 is not left to do it: it misses a wrong gzip checksum, and reads neither bzip2 nor,
-    without downloading an extension, cp1252.
+    A mark of UTF-16 overrules `encoding`. DuckDB 2.0 is not left to do this: it misses a wrong
+    gzip checksum, and reads neither bzip2 nor, without downloading an extension, cp1252.
     """
     data = storage_path(path).read_bytes()
     if compression := COMPRESSIONS.get(os.path.splitext(path)[1].lower()):
@@ -49,12 +50,14 @@ def read_text(path: str, encoding: str | None) -> str:
             data = pa.input_stream(pa.py_buffer(data), compression).read()
         except OSError as error:
             raise InputError(f"{path} is damaged: {error}. Copy it again.") from None
+    if (marked := json.detect_encoding(data)) in ("utf-16", "utf-32"):  # else it only guesses
+        encoding = marked
     try:
         return data.decode(encoding or "utf-8").removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise InputError(
             f"{path} is not {encoding or 'UTF-8'} text ({error}). Save it as UTF-8, or give the "
-            "source its encoding, such as encoding: cp1252 or encoding: utf-16."
+            "source its encoding, such as encoding: cp1252."
         ) from None
 
 

@@ -23,6 +23,9 @@ SAVED = {
     "mixed ends.csv": CLEAN.replace("\n", "\r\n", 2),
     "no last end.csv": CLEAN.rstrip(),
     "bom.csv": "\ufeff" + CLEAN,
+    "utf16.csv": ("\ufeff" + CLEAN).encode("utf-16-le"),
+    "big-endian utf16.csv": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf16.csv.gz": gzip.compress(CLEAN.encode("utf-16")),
     "title.csv": "Pets, 2024\n\n" + CLEAN,
     "blank rows.csv": "\n" + CLEAN.replace("1\n", "1\n\n,,\n  \n") + "\n\n",
     "capitals.CSV": CLEAN.replace("text,label,n", " Text,LABEL ,N"),
@@ -47,12 +50,17 @@ def test_a_table_gives_the_same_however_it_was_saved(name):
     assert read(write(name, SAVED[name]), labels="label", extras=["n"]) == EXPECTED
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_a_table_that_is_not_utf8_needs_its_encoding(encoding):
     path = write("t.csv", CLEAN.encode(encoding))
-    with pytest.raises(ppa.InputError, match=f"not UTF-8.*encoding: {encoding}"):
+    with pytest.raises(ppa.InputError, match="not UTF-8.*encoding: cp1252"):
         read(path)
     assert read(path, labels="label", extras=["n"], encoding=encoding) == EXPECTED
+
+
+def test_a_mark_of_utf16_overrules_the_encoding():
+    path = write("t.csv", CLEAN.encode("utf-16"))
+    assert read(path, labels="label", extras=["n"], encoding="cp1252") == EXPECTED
 
 
 def test_a_title_and_a_repeated_header_are_mentioned():
