@@ -18,8 +18,9 @@ _TIMED_S, _BATCH_S = 1.0, 0.1
 
 
 def _loading_rate(trial: Trial) -> float:
-    trial = trial.rewritten()
-    sample_index = SampleIndex.from_store(trial.pipeline, Store(trial.store))
+    trial, store = trial.rewritten(), Store(trial.store)
+    store.trust()  # as the trials did that the prediction comes from
+    sample_index = SampleIndex.from_store(trial.pipeline, store)
     pipeline = inspect_stages(trial.pipeline, sample_index, reruns=False)
     return time_loading(replace(trial, pipeline=pipeline), sample_index).rate
 

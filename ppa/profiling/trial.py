@@ -255,6 +255,7 @@ def run_trial(trial: Trial) -> TrialRecord:
     with machine.pin_to_cpus(config.cpus):
         began, cores = time.perf_counter(), machine.usable_cpus()
         store = Store(trial.store)
+        store.trust()  # only a job's first epoch checks each value
         if config.cache == "cold":
             store.files = page_cache.EvictingFiles(store.files)
         sample_index = SampleIndex.from_store(trial.pipeline, store, sample)

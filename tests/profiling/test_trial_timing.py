@@ -80,6 +80,12 @@ def test_a_trial_is_warm_only_if_the_kernel_did_not_fetch_its_bytes(
     assert run_trial(trial_of("warm")).cache_verified is verified
 
 
+@pytest.mark.parametrize("cache", ["warm", "cold"])
+def test_a_trial_skips_the_checksums_as_the_epochs_after_the_first_do(trial_of, monkeypatch, cache):
+    monkeypatch.setattr("ppa.store.store.xxhash", None)
+    assert run_trial(trial_of(cache)).samples
+
+
 def test_a_slow_disk_serves_in_turn_and_saves_up_no_idle_time(monkeypatch):
     now = 0.0
     monkeypatch.setattr(slow_disk.time, "perf_counter", lambda: now)
