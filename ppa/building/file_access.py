@@ -21,19 +21,9 @@ _SYSTEM_PREFIXES = (
     str(Path(__file__).parents[1]) + os.sep,
 )
 _CODE_PATH_PARTS = ("-packages/", "__pycache__", ".so.", ".dist-info", ".egg-info")
-_NOT_DATA_SUFFIXES = (
-    ".py",
-    ".pyc",
-    ".so",
-    ".nbi",
-    ".nbc",
-    ".lock",
-    "/lock.mdb",
-    "-shm",
-    "-wal",
-    "-journal",
-)
-"""Endings of code, and of the files that databases write to even while they are only read."""
+_CODE_SUFFIXES = (".py", ".pyc", ".so", ".nbi", ".nbc")
+_SIDE_FILE_SUFFIXES = (".lock", "/lock.mdb", "-shm", "-wal", "-journal")
+"""Of the files that databases write to even while they are only read."""
 
 
 class FileAccess(NamedTuple):
@@ -74,9 +64,9 @@ def _is_data(path: str) -> bool:
     absolute = os.path.abspath(path)
     if absolute.startswith(_SYSTEM_PREFIXES) and not absolute.startswith("/dev/shm/"):
         return False
-    is_code = any(part in absolute for part in _CODE_PATH_PARTS)
+    is_code = absolute.endswith(_CODE_SUFFIXES) or any(it in absolute for it in _CODE_PATH_PARTS)
     is_searched = absolute in sys.path_importer_cache or path in (".", *sys.path)
-    return not (is_code or is_searched or absolute.endswith(_NOT_DATA_SUFFIXES))
+    return not (is_code or is_searched or absolute.endswith(_SIDE_FILE_SUFFIXES))
 
 
 def data_paths_read(accesses: Iterable[FileAccess], written: set[str]) -> list[str]:

@@ -5,6 +5,7 @@ import functools
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,9 +29,10 @@ from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python
 from ppa.pipeline.splits import Split
 from ppa.sources.catalog import Positions
+from ppa.sources.listing import SourceListing
 from ppa.store.store import allocate_bytes
 from ppa.store.values import FlatValue, serialize_value
-from ppa.store.writer import ID_COLUMN, encode_record_batch
+from ppa.store.writer import encode_record_batch
 
 _SMALL_BYTES, _MANY_SAMPLES = 64 * 1024, 2048
 """Many small samples are built in processes: the GIL would bind, and sending them is cheap."""
@@ -57,26 +59,19 @@ class EncodedChunk:
 class ChunkEncoder:
     """Runs the offline stages on source samples, and makes a shard's rows of what they give."""
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        sample_index: SampleIndex,
-        split: Split,
-        codec: str,
-        *,
-        refuses_draws: bool = True,
-        notes_inputs: bool = False,
-    ) -> None:
-        self._pipeline, self._sample_index = pipeline, sample_index
-        self._split, self._codec = split, codec
-        seeding = Seeding(owns_generators=True, on_draw=self._drew if refuses_draws else None)
-        options = EngineOptions(stop=split.offline_stages, seeding=seeding)
+    def __init__(self, offline: "OfflineRun", sample_index: SampleIndex) -> None:
+        self._offline, self._sample_index = offline, sample_index
+        pipeline, on_draw = offline.pipeline, self._drew if offline.refuses_draws else None
+        seeding = Seeding(owns_generators=True, on_draw=on_draw)
+        options = EngineOptions(stop=offline.split.offline_stages, seeding=seeding)
         self._engine = Engine(pipeline, sample_index, options)
-        self._watcher = InputRecorder(pipeline.start_method != INLINE) if notes_inputs else None
+        self._recorder = InputRecorder(native=pipeline.start_method != INLINE)
+        self._records = offline.records_inputs and offline.runs_users_code
 
     def _drew(self, stage: Python, generator: str) -> None:
         """Refuse a stage that draws, though it did not on the few samples that were inspected."""
-        if stage.random is None and not self._pipeline.is_random(stage) and not self._split.freezes:
+        pipeline, split = self._offline.pipeline, self._offline.split
+        if stage.random is None and not pipeline.is_random(stage) and not split.freezes:
             raise InputError(
                 f"{stage.name} drew from {generator}, so storing its output would freeze that. "
                 "Split before it, or give it random: false."
@@ -92,12 +87,10 @@ class ChunkEncoder:
 
         return finish
 
-    def _watching(
-        self, position: int, done: EncodedChunk
-    ) -> contextlib.AbstractContextManager[None]:
-        if self._watcher is None:
+    def _watching(self, position: int, done: EncodedChunk) -> AbstractContextManager[None]:
+        if not self._records:
             return contextlib.nullcontext()
-        return self._watcher.watching(int(self._sample_index.catalog.ids[position]), done.inputs)
+        return self._recorder.watching(int(self._sample_index.catalog.ids[position]), done.inputs)
 
     def _encode(self, request: ReadRequest, run: PlanRun) -> EncodedChunk:
         done = EncodedChunk(len(run.rows), request.bytes)
@@ -113,15 +106,13 @@ class ChunkEncoder:
             except SampleError as error:
                 done.failures[position] = error.with_traceback(None)
             except BadValueError as error:
-                raise InputError(f"{self._split.name}: {error}. Split elsewhere.") from None
+                raise InputError(f"{self._offline.split.name}: {error}. Split elsewhere.") from None
             else:
                 rows += made
                 done.positions += [position] * len(made)
         if rows:
             ids, samples = zip(*rows, strict=True)
-            done.batch = encode_record_batch(
-                {ID_COLUMN: np.array(ids, np.uint64)}, samples, self._codec
-            )
+            done.batch = encode_record_batch(ids, samples, self._offline.codec)
         return done
 
 
@@ -130,23 +121,26 @@ class OfflineRun:
     """Runs a split's offline stages over chunks of the source, on threads or processes."""
 
     pipeline: Pipeline
-    sample_index: SampleIndex
+    listing: SourceListing
     split: Split
-    codec: str
-    workers: int
-    notes_inputs: bool = False
-    """Whether to note the files that users' code opens."""
+    codec: str = "none"
+    workers: int = 1
+    records_inputs: bool = False
+    """Whether to record the files that users' code opens."""
+    refuses_draws: bool = True
+    """Whether a stage that draws random numbers unannounced is an error."""
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self.pipeline.runs_users_code(stop=self.split.offline_stages)
 
     def map(
-        self, chunks: Iterable[Positions], processes: bool, refuses_draws: bool = True
+        self, chunks: Iterable[Positions], processes: bool
     ) -> Generator[EncodedChunk, None, None]:
-        notes = self.notes_inputs and self.pipeline.runs_users_code(stop=self.split.offline_stages)
-        if notes:
+        if self.records_inputs and self.runs_users_code:
             load_listener()
-        make = functools.partial(
-            ChunkEncoder, self.pipeline, self.sample_index, self.split, self.codec
-        )
-        make = functools.partial(make, refuses_draws=refuses_draws, notes_inputs=notes)
+        sample_index = SampleIndex.from_source(self.pipeline, self.listing)
+        make = functools.partial(ChunkEncoder, self, sample_index)
         ahead = 8 + 2 * self.workers  # enough to ride out a write that stalls
         if processes:
             method = self.pipeline.start_method
@@ -164,15 +158,11 @@ class OfflineRun:
                 yield pool.result(pending.popleft())
         finally:
             pool.cancel()
-            self.sample_index.read_pool.stop()  # which workers may be waiting for
+            sample_index.read_pool.stop()  # which workers may be waiting for
             pool.close()
-
-    def one_by_one(self, positions: Positions) -> list[EncodedChunk]:
-        own_code = self.pipeline.runs_users_code(stop=self.split.offline_stages)
-        return list(self.map(positions[:, None], own_code))
 
     def wants_processes(self, pilot: list[EncodedChunk], samples: int) -> bool:
         stop, stored = self.split.offline_stages, np.mean([done.bytes_stored for done in pilot])
         holds_gil = stored < _SMALL_BYTES or any(s.holds_gil for s in self.pipeline.stages[:stop])
         worth_it = holds_gil and self.workers > 1 and samples >= _MANY_SAMPLES
-        return samples > len(pilot) and (worth_it or self.pipeline.runs_users_code(stop=stop))
+        return samples > len(pilot) and (worth_it or self.runs_users_code)

@@ -9,7 +9,7 @@ import itertools
 import pickle
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ class _TaskInput(NamedTuple):
 
 
 def _task_input(builder: ShardBuilder, plan: ShardPlan) -> _TaskInput:
-    own = builder.listing.take(plan.positions)
+    own = builder.offline.listing.take(plan.positions)
     rows = own.records.rows if own.records else None
     return _TaskInput(replace(own, records=None), rows, builder.stamps[plan.positions], plan.cuts)
 
@@ -102,8 +102,9 @@ def _build_shard(
         make_importable(sent[0])
         _builder_by_token[token] = pickle.loads(sent[1])
     whole, tally = _builder_by_token[token], BuildTally(max_rejects, _CancellableProgress(token))
-    records = whole.listing.records and replace(whole.listing.records, rows=share.rows)  # type: ignore[arg-type]
-    own = replace(whole, listing=replace(share.listing, records=records), stamps=share.stamps)
+    if (records := whole.offline.listing.records) and share.rows is not None:
+        records = replace(records, rows=share.rows)
+    own = whole.on(replace(share.listing, records=records), share.stamps)
     return own.write([ShardPlan(np.arange(len(share.listing)), share.cuts)], tally), tally
 
 
@@ -118,14 +119,15 @@ class RayShardScheduler:
     ) -> list[Location]:
         """Build the planned shards, and return them in the order in which they finished."""
         # Named as something half written, so that it is cleared away even after a kill.
-        (token := builder.output.folder / durable.partial_name("shard")).write_bytes(b"")
-        source_file = next(iter(builder.listing.paths(plans[0].positions[:1])), None)
+        (token := builder.folder / durable.partial_name("shard")).write_bytes(b"")
+        source_file = next(iter(builder.offline.listing.paths(plans[0].positions[:1])), None)
         self._check_nodes(token, source_file, tally.progress)
         sent = self._ray.put(self._serialize(builder))
         task = self._ray.remote(num_cpus=1, max_retries=_RETRIES)(_return_errors)
         build = WithPillowSettings(_build_shard)
         waiting, shards = iter(plans), list[Location]()
-        with self._running_tasks(token) as running:
+        running: dict[Any, ShardPlan] = {}
+        try:
             while True:
                 cpus = max(int(self._ray.cluster_resources().get("CPU", 0)), 1)
                 for plan in itertools.islice(waiting, max(_TASKS_PER_CPU * cpus - len(running), 0)):
@@ -139,26 +141,16 @@ class RayShardScheduler:
                     tally.add(theirs.built, {positions[n]: e for n, e in theirs.rejects.items()})
                     tally.inputs += theirs.inputs
                     shards += made
-
-    @contextlib.contextmanager
-    def _running_tasks(self, token: Location) -> Iterator[dict[Any, ShardPlan]]:
-        """Gives a dict for the running tasks, and tells those that are left in it to stop.
-
-        `ray.cancel` won't do: it aborts this whole process if the task is just finishing.
-        """
-        running: dict[Any, ShardPlan] = {}
-        try:
-            yield running
         finally:
-            if running:
+            if running:  # `ray.cancel` would abort this whole process if a task is just finishing
                 with contextlib.suppress(Error, OSError):  # the first error is the one to tell
                     token.unlink()
                 self._ray.wait(list(running), num_returns=len(running), timeout=_STOP_S)
 
     def _serialize(self, builder: ShardBuilder) -> tuple[PackageSources, bytes]:
         none = np.arange(0)
-        bare = replace(builder, listing=builder.listing.take(none), stamps=builder.stamps[none])
-        packages = collect_user_packages() if builder.pipeline.runs_users_code() else {}
+        bare = builder.on(builder.offline.listing.take(none), builder.stamps[none])
+        packages = collect_user_packages() if builder.offline.pipeline.runs_users_code() else {}
         try:
             return packages, cloudpickle.dumps(bare)
         except (pickle.PicklingError, TypeError) as error:

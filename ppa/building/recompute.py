@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from ppa.building.offline import ChunkEncoder, EncodedChunk
+from ppa.building.offline import ChunkEncoder, EncodedChunk, OfflineRun
 from ppa.building.store_folder import ExistingStore
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.workers.process_pool import run_in_subprocess
@@ -113,7 +113,8 @@ class SampleRecomputer:
         def encoder_of(part_number: int) -> ChunkEncoder:
             part = store.manifest.parts[part_number]
             split = Split(part.split, len(part.recipe) - 1)
-            return ChunkEncoder(pipeline, sample_index, split, part.codec, refuses_draws=False)
+            offline = OfflineRun(pipeline, listing, split, part.codec, refuses_draws=False)
+            return ChunkEncoder(offline, sample_index)
 
         self._encoder_of = encoder_of
 

@@ -16,7 +16,7 @@ from ppa.building.recompute import SampleRecomputer, call_isolated
 from ppa.building.shard_reuse import ReusableShards, SampleStamps, ShardMetadata, resumable_shards
 from ppa.building.staleness import library_changes
 from ppa.building.store_folder import ExistingStore, finished_files
-from ppa.engine.sample_index import SampleIndex, find_ids
+from ppa.engine.sample_index import find_ids
 from ppa.errors import StoreError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split
@@ -100,10 +100,10 @@ class ReuseCheck:
 
         If not, the code keeps what it read, and may have used that for any other sample.
         """
-        sample_index = SampleIndex.from_source(self.pipeline, self.listing)
-        offline = OfflineRun(self.pipeline, sample_index, self.split, "none", 1, notes_inputs=True)
-        twice = positions.repeat(2)[:, None]
-        with contextlib.closing(offline.map(twice, processes=True, refuses_draws=False)) as runs:
+        offline = OfflineRun(
+            self.pipeline, self.listing, self.split, records_inputs=True, refuses_draws=False
+        )
+        with contextlib.closing(offline.map(positions.repeat(2)[:, None], processes=True)) as runs:
             again = {it.state.path for n, chunk in enumerate(runs) if n % 2 for it in chunk.inputs}
         return all(file.state.path in again for file, _ in changes.changed)
 

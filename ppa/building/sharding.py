@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,7 @@ import pyarrow as pa
 from ppa.building import input_table
 from ppa.building.offline import EncodedChunk, OfflineRun
 from ppa.engine.draws import UInt64s
-from ppa.engine.sample_index import SampleIndex
 from ppa.errors import Error, SampleError
-from ppa.pipeline.pipeline import Pipeline
-from ppa.pipeline.splits import Split
 from ppa.progress import Progress
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
@@ -82,44 +79,31 @@ def plan_shards(
     return plans
 
 
-class ShardOutput(NamedTuple):
-    """Where and how shards are written. Their `metadata` names the codec."""
-
-    folder: Location
-    metadata: Mapping[str, str]
-    shard_bytes: int
-    records_inputs: bool
-
-
 @dataclass(frozen=True)
 class ShardBuilder:
     """Runs one split's offline stages on source samples, and writes their output as shards."""
 
-    pipeline: Pipeline
-    listing: SourceListing
+    offline: OfflineRun
     stamps: UInt64s
-    split: Split
-    output: ShardOutput
+    folder: Location
+    metadata: Mapping[str, str]
+    shard_bytes: int
 
-    def offline_run(self, workers: int) -> OfflineRun:
-        sample_index = SampleIndex.from_source(self.pipeline, self.listing)
-        codec, records_inputs = self.output.metadata["codec"], self.output.records_inputs
-        return OfflineRun(self.pipeline, sample_index, self.split, codec, workers, records_inputs)
+    def on(self, listing: SourceListing, stamps: UInt64s) -> Self:
+        """A builder of other samples, which uses one worker."""
+        offline = replace(self.offline, listing=listing, workers=1)
+        return replace(self, offline=offline, stamps=stamps)
 
     def write(
         self,
         plans: Sequence[ShardPlan],
         tally: BuildTally,
         pilot: Sequence[EncodedChunk] = (),
-        workers: int = 1,
         in_processes: bool = False,
     ) -> list[Location]:
         """Write the planned shards. `pilot` is the first chunks, if they have been run already."""
         chunks = (chunk for plan in plans for chunk in np.split(plan.positions, plan.cuts))
-        rest = self.offline_run(workers).map(
-            itertools.islice(chunks, len(pilot), None), in_processes
-        )
-        folder, metadata, shard_bytes, _ = self.output
+        rest = self.offline.map(itertools.islice(chunks, len(pilot), None), in_processes)
         recorded = len(tally.inputs)
 
         def record_inputs() -> None:
@@ -127,14 +111,14 @@ class ShardBuilder:
             nonlocal recorded
             if fresh := tally.inputs[recorded:]:
                 tally.inputs[recorded:] = [table := pa.concat_tables(fresh).combine_chunks()]
-                input_table.write(folder, table, finished=False)
+                input_table.write(self.folder, table, finished=False)
                 recorded += 1
 
         with contextlib.closing(rest):
             made = itertools.chain(pilot, rest)
             runs = (self._batches(itertools.islice(made, len(it.cuts) + 1), tally) for it in plans)
-            max_bytes = _MAX_SHARD_GROWTH * shard_bytes
-            return write_shards(folder, runs, max_bytes, metadata, record_inputs)
+            max_bytes = _MAX_SHARD_GROWTH * self.shard_bytes
+            return write_shards(self.folder, runs, max_bytes, self.metadata, record_inputs)
 
     def _batches(self, run: Iterator[EncodedChunk], tally: BuildTally) -> Iterator[pa.RecordBatch]:
         for chunk in run:
@@ -142,6 +126,6 @@ class ShardBuilder:
             if chunk.inputs:
                 tally.inputs.append(input_table.from_files(chunk.inputs))
             if chunk.batch is not None:
-                keys = self.listing.catalog.keys.take(chunk.positions)
+                keys = self.offline.listing.catalog.keys.take(chunk.positions)
                 batch = chunk.batch.add_column(0, KEY_COLUMN, keys)
                 yield batch.add_column(2, STAMP_COLUMN, pa.array(self.stamps[chunk.positions]))

@@ -19,8 +19,6 @@ from ppa.store.manifest import MANIFEST_NAME, Manifest, StoreFile
 from ppa.store.shard_rows import ROWS_FILE_NAME, map_arrow_file
 from ppa.store.writer import KEY_COLUMN
 
-MARKER = STORE_MARKER
-
 
 @dataclass(frozen=True)
 class ExistingStore:
@@ -62,7 +60,7 @@ def _create_folder(location: Location) -> None:
             raise InputError(
                 f"{folder} holds files that are not a store's. Name a new or empty folder."
             )
-        if folder.is_remote:  # a local one is made by locking it
+        if STORE_MARKER not in names:
             (folder / STORE_MARKER).write_bytes(b"")
     except OSError as error:
         why = "its bucket does not exist" if folder.is_remote else error.strerror
@@ -90,10 +88,6 @@ def _files_matching(folder: Location, pattern: re.Pattern[str]) -> list[Location
 def finished_files(folder: Location, kind: str) -> list[Location]:
     """The folder's whole files of one kind: `shard`, `index` or `inputs`."""
     return [path for path in _files_matching(folder, FINISHED_NAME) if path.name.startswith(kind)]
-
-
-def shard_files(folder: Location) -> list[Location]:
-    return finished_files(folder, "shard")
 
 
 def partial_files(folder: Location) -> list[Location]:

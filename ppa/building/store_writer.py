@@ -1,7 +1,6 @@
 """Writing a store's shards, index and manifest into a folder that the caller has locked."""
 
 import itertools
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ import pyarrow as pa
 
 from ppa import machine
 from ppa.building import input_table
-from ppa.building.offline import EncodedChunk
+from ppa.building.offline import EncodedChunk, OfflineRun
 from ppa.building.ray_tasks import RayShardScheduler
 from ppa.building.shard_reuse import ReusableShards, SampleStamps, shard_metadata
-from ppa.building.sharding import PILOT_SAMPLES, BuildTally, ShardBuilder, ShardOutput, plan_shards
+from ppa.building.sharding import PILOT_SAMPLES, BuildTally, ShardBuilder, plan_shards
 from ppa.building.staleness import offline_library_versions
 from ppa.engine.draws import hash_ids
 from ppa.engine.rewrites import apply_rewrites
@@ -24,7 +23,7 @@ from ppa.pipeline.splits import Split, splits_of
 from ppa.pipeline.strategy import NONE, Strategy
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
-from ppa.storage.locations import Location, is_url
+from ppa.storage.locations import Location, storage_path
 from ppa.store.index import IN_SOURCE, index_schema, write_index
 from ppa.store.manifest import Manifest, RejectedSample, StoreFile, StorePart
 from ppa.store.shard_rows import fields_of, map_files, read_shard_metadata, read_value_ranges
@@ -153,24 +152,23 @@ class StoreWriter:
         if not len(positions):
             return kept
         self._tally.progress.begin(f"Building {split.name}", len(positions))
-        shard_bytes, folder = self._strategy.shard_bytes, self._folder.absolute()
-        output = ShardOutput(folder, metadata, shard_bytes, records_inputs=bool(self._reusable))
-        builder = ShardBuilder(self._pipeline, self._listing, self._stamps.values, split, output)
-        offline = builder.offline_run(self._workers)
-        pilot = offline.one_by_one(positions[:PILOT_SAMPLES])
+        shard_bytes, codec = self._strategy.shard_bytes, self._strategy.codec
+        records = self._reusable is not None
+        offline = OfflineRun(self._pipeline, self._listing, split, codec, self._workers, records)
+        folder = self._folder.absolute()
+        builder = ShardBuilder(offline, self._stamps.values, folder, metadata, shard_bytes)
+        pilot = list(offline.map(positions[:PILOT_SAMPLES, None], offline.runs_users_code))
         self._check_room(pilot, len(positions))
         plans = plan_shards(positions, pilot, shard_bytes)
         if self._scheduler:
             return kept + self._scheduler.write(builder, plans, self._tally)
         in_processes = offline.wants_processes(pilot, len(positions))
-        return kept + builder.write(plans, self._tally, pilot, self._workers, in_processes)
+        return kept + builder.write(plans, self._tally, pilot, in_processes)
 
     def _check_room(self, pilot: list[EncodedChunk], samples: int) -> None:
-        if is_url(self._folder):
-            return
         sizes = np.array([chunk.bytes_stored for chunk in pilot])
         at_least = samples * (sizes.mean() - 2 * sizes.std() / np.sqrt(len(sizes)))
-        if at_least > (free := shutil.disk_usage(str(self._folder)).free):
+        if at_least > (free := storage_path(self._folder).free_bytes()):
             raise Error(
                 f"the store needs about {format_size(samples * sizes.mean())} more, and "
                 f"{self._folder} has {format_size(free)} free. Make room, or ask "

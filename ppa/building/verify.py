@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,7 +22,8 @@ from ppa.pipeline.sources import PythonSource
 from ppa.progress import Progress
 from ppa.sources.dispatch import list_source
 from ppa.sources.listing import SourceListing
-from ppa.storage.locations import Location, is_url, storage_path
+from ppa.storage.locations import Location, storage_path
+from ppa.storage.read_pool import threaded_map
 from ppa.store.manifest import Manifest
 from ppa.store.store import Store, file_fault
 from ppa.store.writer import KEY_COLUMN
@@ -57,8 +57,8 @@ def _recorded_pipeline(manifest: Manifest, folder: Location) -> Pipeline | None:
     """The manifest's own pipeline. A store never runs code, and never leads to another server."""
     with contextlib.suppress(SpecError):
         pipeline = Pipeline(**manifest.pipeline)
-        urls = filter(is_url, pipeline.source.options().values())
-        elsewhere = any(storage_path(url).server != storage_path(folder).server for url in urls)
+        servers = {storage_path(str(it)).server for it in pipeline.source.options().values()}
+        elsewhere = servers - {"", storage_path(folder).server}
         return None if pipeline.runs_users_code() or manifest.members or elsewhere else pipeline
     return None
 
@@ -135,15 +135,12 @@ def _repair(
 
 def _damaged_files(folder: Location, manifest: Manifest, progress: Progress) -> dict[str, str]:
     progress.begin("Checking checksums", sum(file.bytes for file in manifest.files))
-    damaged, pool = dict[str, str](), ThreadPoolExecutor(max(4, machine.usable_cpus()))
-    try:
-        faults = pool.map(lambda file: file_fault(folder, file, thorough=True), manifest.files)
-        for file, fault in zip(manifest.files, faults, strict=True):
-            progress.advance(file.bytes)
-            if fault:
-                damaged[file.name] = fault
-    finally:
-        pool.shutdown(cancel_futures=True)
+    damaged, check = dict[str, str](), functools.partial(file_fault, folder, thorough=True)
+    faults = threaded_map(check, manifest.files, max(4, machine.usable_cpus()))
+    for file, fault in zip(manifest.files, faults, strict=True):
+        progress.advance(file.bytes)
+        if fault:
+            damaged[file.name] = fault
     return damaged
 
 

@@ -1,4 +1,4 @@
-"""The part of each sample's stamp that covers its files' contents: how much of them to hash.
+"""Hashing enough of a source's files to tell, for each sample, whether their contents changed.
 
 A size and a modification time are not enough. Files out of one archive often share both, and can
 trade names. Some tools that edit a file put its time back.

@@ -11,14 +11,14 @@ import functools
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ppa.errors import ReadError
-from ppa.storage.locations import storage_path
+from ppa.errors import ReadError, os_error_text
+from ppa.storage.locations import is_url, storage_path
 
 Hashes = NDArray[np.uint64]
 
@@ -68,11 +68,8 @@ def naming_read_errors(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _unreadable_error(path, error) from error
-
-
-def _unreadable_error(path: str, error: OSError) -> ReadError:
-    return ReadError(f"{path} can't be read: {error.strerror}. Restore the file.")
+        reason = os_error_text(error)
+        raise ReadError(f"{path} can't be read: {reason}. Restore the file.") from error
 
 
 def changed_error(path: str) -> ReadError:
@@ -81,20 +78,20 @@ def changed_error(path: str) -> ReadError:
     )
 
 
-def file_version(path: str) -> str:
-    """A file's size and modification time, or an object's size and tag, as text."""
-    try:
+def size_and_time(path: str) -> tuple[int, int]:
+    """A file's size and modification time, or an object's size and the hash of its tag."""
+    with naming_read_errors(path):
         status = storage_path(path).stat()
-    except OSError as error:
-        raise _unreadable_error(path, error) from error
-    return f"{status.st_size} {status.st_mtime_ns}"
+    return status.st_size, status.st_mtime_ns
+
+
+def file_version(path: str) -> str:
+    return "{} {}".format(*size_and_time(path))
 
 
 def local_status(path: str) -> os.stat_result:
-    try:
+    with naming_read_errors(path):
         return os.stat(path)
-    except OSError as error:
-        raise _unreadable_error(path, error) from error
 
 
 @functools.lru_cache(2**16)
@@ -109,6 +106,27 @@ def file_signature(path: str) -> int:
     """
     status = local_status(path)
     return _signature(path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+
+
+class ListedFile(NamedTuple):
+    """A file that holds many samples, with what shows whether it changed after it was listed."""
+
+    path: str
+    status: tuple[int, int]
+    signature: int | None
+    """None at a URL, where the status has the object's tag."""
+
+    @classmethod
+    def at(cls, path: str) -> Self:
+        return cls(path, size_and_time(path), None if is_url(path) else file_signature(path))
+
+    def refuse_if_changed(self) -> None:
+        if self.signature is None:
+            is_same = size_and_time(self.path) == self.status
+        else:
+            is_same = file_signature(self.path) == self.signature
+        if not is_same:
+            raise changed_error(self.path)
 
 
 class FileState(NamedTuple):

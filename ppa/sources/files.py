@@ -76,11 +76,8 @@ def _glob_for_all(folders: list[str]) -> str:
 
 def _refuse_mixed_parts(search: FileSearch, catalog: SampleCatalog, labelled: bool) -> None:
     root, meant = search.root, held_out.purposes_named(search.pattern)
-    tops = (
-        {key.partition("/")[0] for key in iter_strings(catalog.keys) if "/" in key}
-        if labelled
-        else ()
-    )
+    class_keys = iter_strings(catalog.keys) if labelled else ()
+    tops = {key.partition("/")[0] for key in class_keys if "/" in key}
     if parts := held_out.parts_among(tops):
         nested = {key.partition("/")[0] for key in iter_strings(catalog.keys) if key.count("/") > 1}
         refusal = f"{root} holds {' and '.join(parts)}, which are no classes. Name one of them"
@@ -164,6 +161,5 @@ def refuse_store_in_empty_class(listing: SourceListing, store: Location) -> None
 def list_file_list(source: FileList) -> SourceListing:
     names, labels = zip(*source.samples, strict=True)
     catalog = SampleCatalog.of(deduplicate_keys(names), labels, source.classes)
-    return SourceListing(
-        catalog, source.path, (FileField(source.field, source.path, string_array(names)),)
-    )
+    files = FileField(source.field, source.path, string_array(names))
+    return SourceListing(catalog, source.path, (files,))

@@ -14,7 +14,7 @@ from ppa.sources.catalog import Positions
 _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,2})?", re.I | re.A)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]000")
 _MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "?", "-"})
-_MOST_NAMED = 100_000
+_MAX_NAMED = 100_000
 
 
 def is_blank(value: object) -> bool:
@@ -86,7 +86,7 @@ def encode_labels(
                 f"{where} has the label {count - 1}, and classes lists only those from 0 to "
                 f"{len(classes) - 1}. Complete the list."
             )
-        names = [str(number) for number in range(count if count <= _MOST_NAMED else 0)]
+        names = [str(number) for number in range(count if count <= _MAX_NAMED else 0)]
     else:
         if not classes:
             _refuse_lookalikes(names, where)

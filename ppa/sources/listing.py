@@ -47,9 +47,8 @@ class FileField:
         known = known or Url(self.root).statuses(list(dict.fromkeys(iter_strings(self.names))))
         if gone := next((name for name in iter_strings(self.names) if name not in known), None):
             raise ReadError(f"{self.root}/{gone} does not exist. Restore it.")
-        return replace(
-            self, statuses=np.array([known[it] for it in iter_strings(self.names)], np.int64)
-        )
+        statuses = np.array([known[name] for name in iter_strings(self.names)], np.int64)
+        return replace(self, statuses=statuses)
 
     def take(self, positions: Positions) -> Self:
         columns = {"ranges": self.ranges, "statuses": self.statuses, "checks": self.checks}
@@ -152,9 +151,7 @@ class SourceListing:
         for role, fields in enumerate(self._field_sources):
             if len(first := fields.paths(np.arange(1))) == 0 or is_url(first[0]):
                 continue  # an object's tag, which is in its version, says enough
-            pieces = np.split(
-                np.arange(len(self)), range(_PATHS_AT_ONCE, len(self), _PATHS_AT_ONCE)
-            )
+            pieces = np.array_split(np.arange(len(self)), len(self) // _PATHS_AT_ONCE + 1)
             paths, start = (path for piece in pieces for path in fields.paths(piece)), 0
             for path, run in itertools.groupby(paths):
                 yield FileUse(path, start, start := start + sum(1 for _ in run), role)

@@ -15,7 +15,7 @@ from ppa.storage.locations import storage_path
 
 _END_MARKER = 2 * tarfile.BLOCKSIZE
 _LARGEST_RECORD = 2**20
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
 class TarMember(NamedTuple):
@@ -88,10 +88,7 @@ class TarReader(contextlib.ExitStack):
     def __init__(self, path: str) -> None:
         super().__init__()
         self._path, self._offset = path, 0
-
-    def __enter__(self) -> "TarReader":
         self.enter_context(self._named_errors())
-        return self
 
     @contextlib.contextmanager
     def _named_errors(self) -> Iterator[None]:
@@ -139,13 +136,13 @@ class TarReader(contextlib.ExitStack):
 
     def _target(self, name: str, entry: _TarEntry) -> _TarEntry | None:
         """What a link would hold once the file is unpacked. None if that lies outside it."""
-        for _ in range(_MOST_LINKS):
+        for _ in range(_MAX_LINKS):
             if entry.type == tarfile.LNKTYPE:  # to whatever had that name when the link was added
                 earlier = self._entries.get(_normalize_name(entry.link), [])
                 found = earlier[: bisect.bisect_left(earlier, (entry.offset,))]
             elif entry.type == tarfile.SYMTYPE:
                 name = posixpath.normpath(posixpath.join(posixpath.dirname(name), entry.link))
-                for _ in range(_MOST_LINKS):
+                for _ in range(_MAX_LINKS):
                     name = name if name in self._entries else self._through_folders(name)
                 found = self._entries.get(name, [])
             else:
@@ -159,11 +156,9 @@ class TarReader(contextlib.ExitStack):
         """The members in order, without folders and links to folders."""
         for header in _headers(self._file):
             self._offset, own = header.offset_data, _normalize_name(header.name)
-            if (
-                header.islnk()
-                and _normalize_name(header.linkname) == own
-                and self._is_repeat(own, header)
-            ):
+            # tar stores a file that it was given twice as a link to itself, the second time.
+            links_to_itself = header.islnk() and _normalize_name(header.linkname) == own
+            if links_to_itself and self._entries[own][0].offset < header.offset_data:
                 continue
             if (entry := self._target(own, _TarEntry.of(header))) is None:
                 fault = (
@@ -180,10 +175,6 @@ class TarReader(contextlib.ExitStack):
                 yield TarMember(header.name, entry.offset, entry.size)
                 continue
             yield TarMember(header.name, 0, 0, fault)
-
-    def _is_repeat(self, name: str, header: tarfile.TarInfo) -> bool:
-        """tar stores a file that it was given twice as a link to itself, the second time."""
-        return self._entries[name][0].offset < header.offset_data
 
     def read(self, member: TarMember, most: int) -> bytes:
         """The start of a member. It is quickest for the one that `members` has just given."""

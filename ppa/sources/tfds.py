@@ -17,7 +17,7 @@ from ppa.pipeline.sources import Tfds
 from ppa.sources.catalog import Positions, SampleCatalog
 from ppa.sources.file_hashes import changed_error, file_signature, file_version
 from ppa.sources.listing import RecordReader, SourceListing
-from ppa.sources.paths.search import find_files, root_of
+from ppa.sources.paths.search import FileSearch, root_of
 from ppa.sources.tfrecord import read_record, scan_records
 from ppa.storage.locations import is_url, storage_path
 from ppa.storage.url import Url
@@ -35,7 +35,7 @@ def import_tfds() -> Any:
 
 def find_dataset_folder(path: str) -> str:
     """The folder of the one dataset at or below `path`."""
-    found = find_files(path, lambda name: os.path.basename(name) == INFO_FILE)
+    found = FileSearch(path, lambda name: os.path.basename(name) == INFO_FILE)
     folders = [os.path.dirname(f"{root_of(path)}/{name}") for name in found]
     if len(folders) != 1:
         holds = f"several datasets ({', '.join(folders[:5])})" if folders else f"no {INFO_FILE}"
@@ -103,15 +103,10 @@ class TfdsReader(RecordReader):
     @functools.cached_property
     def _parse(self) -> Callable[[bytes], dict[str, Any]]:
         tfds, features = import_tfds(), read_dataset_info(self.folder).features
-        media = (tfds.features.Image, tfds.features.Audio, tfds.features.Video)
-        encoded = {
-            name: tfds.decode.SkipDecoding()
-            for name, feature in features.items()
-            if isinstance(feature, media)
-        }
-        text = {
-            name for name, feature in features.items() if isinstance(feature, tfds.features.Text)
-        }
+        kinds, skip = tfds.features, tfds.decode.SkipDecoding
+        media = (kinds.Image, kinds.Audio, kinds.Video)
+        encoded = {name: skip() for name, it in features.items() if isinstance(it, media)}
+        text = {name for name, it in features.items() if isinstance(it, kinds.Text)}
 
         def parse(record: bytes) -> dict[str, Any]:
             example = features.deserialize_example_np(record, decoders=encoded)

@@ -16,7 +16,7 @@ import xxhash
 from ppa.errors import InputError
 from ppa.pipeline.sources import WebDataset
 from ppa.sources.catalog import SampleCatalog, deduplicate_keys, iter_strings, string_array
-from ppa.sources.file_hashes import CHECKED_BYTES, changed_error, file_signature, naming_read_errors
+from ppa.sources.file_hashes import CHECKED_BYTES, ListedFile
 from ppa.sources.files import normalize_extensions
 from ppa.sources.labels import encode_labels
 from ppa.sources.listing import FileField, SourceListing, ignored_note
@@ -107,32 +107,23 @@ class _TarScan:
     """
 
     def __init__(self, root: str, name: str, fields: list[Endings], label: Endings) -> None:
-        self.path = f"{root}/{name}"
+        self.file = ListedFile.at(f"{root}/{name}")
         self.rows = array.array("Q")
         """For each sample and field: the offset, the length and the check of `FileField`."""
         self.labels: list[str] = []
         self.passed_over: list[str] = []
-        self.version = self._version()
         keys = (f"{name}/{stem}" for stem in self._scan(fields, label))
         self.keys = string_array(deduplicate_keys(keys))
-        if self._version() != self.version:
-            raise changed_error(self.path)
-
-    def _version(self) -> tuple[int, ...]:
-        if not is_url(self.path):
-            return (file_signature(self.path),)
-        with naming_read_errors(self.path):
-            status = storage_path(self.path).stat()
-        return status.st_size, status.st_mtime_ns
+        self.file.refuse_if_changed()
 
     def _scan(self, fields: list[Endings], label: Endings) -> Iterator[str]:
-        path, remote = self.path, is_url(self.path)
+        path, _, signature = self.file
         for stem, members in iter_tar_samples(
-            path, lambda ending: remote or ending.endswith(label), self.passed_over.append
+            path, lambda ending: not signature or ending.endswith(label), self.passed_over.append
         ):
             for endings in fields:
                 member, start = _choose_member(path, stem, members, endings)
-                check = xxhash.xxh3_64_intdigest(start) if remote else self.version[0]
+                check = signature or xxhash.xxh3_64_intdigest(start)
                 self.rows.extend((member.offset, member.size, check))
             if label:
                 self.labels.append(_read_label(path, _choose_member(path, stem, members, label)))
@@ -178,12 +169,12 @@ def list_tars(source: WebDataset, decodable: Sequence[str]) -> SourceListing:
 
     tars = np.repeat(np.arange(len(names)), counts)
     files = pa.DictionaryArray.from_arrays(tars, pa.array(map(os.fsencode, names), pa.binary()))
-    statuses = np.array([it.version for it in scans], np.int64)[tars] if is_url(root) else None
+    statuses = np.array([it.file.status for it in scans], np.int64)[tars] if is_url(root) else None
     table = np.concatenate([np.asarray(it.rows) for it in scans]).reshape(len(tars), -1, 3)
     spans = tuple(
         FileField(field, root, files, table[:, n, :2].view(np.int64), statuses, table[:, n, 2])
         for n, field in enumerate(wanted)
     )
-    others = [f"{it.path}/{name}" for it in scans for name in it.passed_over]
+    others = [f"{it.file.path}/{name}" for it in scans for name in it.passed_over]
     notes = ignored_note(len(others), "member", " with no ending", "".join(others[:1]))
     return SourceListing(catalog, root, spans, notes=notes)

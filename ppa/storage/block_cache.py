@@ -1,4 +1,4 @@
-"""Fetched blocks in a local folder of limited size, which any number of processes share."""
+"""A local disk cache, of limited size, for the blocks of stores at URLs. Processes share it."""
 
 import contextlib
 import mmap

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and that are named by their checksums."""
+"""Writing files atomically, and naming a store's files by their checksums."""
 
 import contextlib
 import os
@@ -10,19 +10,18 @@ from typing import Any
 
 import xxhash
 
-from ppa.storage.local import fsync_path as fsync_path
 from ppa.storage.local import replace_durably
-from ppa.storage.locations import Location, descriptor_path, storage_path
+from ppa.storage.locations import Location, storage_path
+from ppa.storage.url import descriptor_path
 
 _FLUSH_BYTES = 16 * 2**20
 
-PARTIAL_SUFFIX = ".partial"
 FINISHED_NAME = re.compile(r"(shard|index|inputs)-([0-9a-f]{16})\.arrow")
 PARTIAL_NAME = re.compile(r"((shard|index|inputs)-[0-9a-f]{32}|manifest\.json)\.partial")
 
 
 def partial_name(kind: str) -> str:
-    return f"{kind}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    return f"{kind}-{uuid.uuid4().hex}.partial"
 
 
 @contextlib.contextmanager
@@ -35,13 +34,6 @@ def atomic_output(path: Path) -> Iterator[Path]:
         replace_durably(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def write_atomically(path: Location, data: bytes) -> None:
-    target = storage_path(path)
-    with target.parent.staging_file(target.name + PARTIAL_SUFFIX) as file:
-        file.write(data)
-        target.commit(file)
 
 
 def matches_checksum(path: Location, name: str | None = None) -> bool:

@@ -1,5 +1,6 @@
 """The operations that work alike on local files and on objects at URLs."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -65,6 +66,10 @@ class StoragePath(ABC):
     @abstractmethod
     def total_bytes(self) -> int:
         """The size of the file, or of everything below the folder."""
+
+    def free_bytes(self) -> float:
+        """How much more the folder can take. An object store has no limit."""
+        return math.inf
 
     def refuse_if_read_only(self, flag: str) -> None:  # noqa: B027
         """Raise, naming the option `flag`, if ppa can't write to this kind of storage."""

@@ -11,7 +11,7 @@ from ppa.storage.interface import FolderLock, R, StoragePath, T
 from ppa.storage.locks import LocalLock
 
 
-def fsync_path(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -21,9 +21,9 @@ def fsync_path(path: Path) -> None:
 
 def replace_durably(partial: Path, path: Path) -> None:
     """Rename `partial` to `path`, such that even a power cut leaves no torn file there."""
-    fsync_path(partial)
+    _fsync(partial)
     partial.replace(path)
-    fsync_path(path.parent)
+    _fsync(path.parent)
 
 
 class LocalPath(StoragePath, PosixPath):
@@ -53,6 +53,9 @@ class LocalPath(StoragePath, PosixPath):
 
     def total_bytes(self) -> int:
         return sum(file.lstat().st_size for file in (self.rglob("*") if self.is_dir() else [self]))
+
+    def free_bytes(self) -> float:
+        return shutil.disk_usage(self).free
 
     def staging_file(self, name: str) -> IO[bytes]:
         return (self / name).open("wb")

@@ -1,4 +1,4 @@
-"""Byte ranges of many files, read in one call that releases the GIL."""
+"""Reading byte ranges of many local files, in one call that releases the GIL."""
 
 import contextlib
 import mmap
@@ -95,22 +95,12 @@ def read_range(handles: Int64Array, file: int, offset: int, length: int, address
 
 
 @kernel
-def _read(handles: Int64Array, extents: Extents, addresses: Int64Array) -> int:
-    """Returns how many ranges were read before one came short."""
+def _read(handles: Int64Array, extents: Extents, addresses: Int64Array, alignment: int) -> int:
+    """Read ranges, widened to a power of two. Returns how many were read before one came short."""
     for row in range(len(extents)):
         file, offset, length = extents[row]
-        if not read_range(handles, file, offset, length, addresses[row]):
-            return row
-    return len(extents)
-
-
-@kernel
-def _read_blocks(handles: Int64Array, extents: Extents, addresses: Int64Array) -> int:
-    """As `_read`, but with the rest of each range's first and last block."""
-    for row in range(len(extents)):
-        file, offset, length = extents[row]
-        descriptor, before = _descriptor(handles, file), offset % DIRECT_IO_ALIGNMENT
-        whole = (before + length + DIRECT_IO_ALIGNMENT - 1) & -DIRECT_IO_ALIGNMENT
+        descriptor, before = _descriptor(handles, file), offset & (alignment - 1)
+        whole = (before + length + alignment - 1) & -alignment
         got = _pread(descriptor, addresses[row] - before, whole, offset - before)
         _release(handles, file, descriptor)
         if got < before + length:
@@ -119,7 +109,7 @@ def _read_blocks(handles: Int64Array, extents: Extents, addresses: Int64Array) -
 
 
 def direct_io_starts(extents: Extents) -> tuple[Int64Array, int]:
-    """Where `read_blocks` can put each range in a buffer, and the room that they take."""
+    """Where a read with direct I/O can put each range in a buffer, and the room that they take."""
     before = extents[:, 1] % DIRECT_IO_ALIGNMENT
     whole = (before + extents[:, 2] + DIRECT_IO_ALIGNMENT - 1) & -DIRECT_IO_ALIGNMENT
     return whole.cumsum() - whole + before, int(whole.sum())
@@ -132,11 +122,6 @@ def supports_direct_io(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def _close_all(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
-
-
 class LocalRangeReader:
     """The `RangeReader` of local files.
 
@@ -146,7 +131,7 @@ class LocalRangeReader:
     def __init__(
         self, paths: Sequence[str], *, keep_open: int = MAX_OPEN, cached: int | None = None
     ) -> None:
-        """Files after the first `cached` are read past the page cache, with `read_blocks`."""
+        """Files after the first `cached` are read with direct I/O, past the page cache."""
         self._paths = paths
         encoded = [os.fsencode(path) + b"\0" for path in paths]
         self._names = np.frombuffer(b"".join(encoded), np.uint8)
@@ -156,11 +141,10 @@ class LocalRangeReader:
         self._handles[len(paths) if cached is None else cached :, 2] |= _O_DIRECT
         self._handles[:, 1] = self._names.ctypes.data + lengths.cumsum() - lengths
         if keep_open:
-            opened: list[int] = []
-            weakref.finalize(self, _close_all, opened).atexit = False
+            weakref.finalize(self, (opened := contextlib.ExitStack()).close).atexit = False
             for file in range(min(keep_open, len(paths))):
-                opened.append(self._open(file, self._handles[file, 2]))
-                self._handles[file, 0] = opened[-1]
+                self._handles[file, 0] = descriptor = self._open(file, self._handles[file, 2])
+                opened.callback(os.close, descriptor)
 
     def _open(self, file: int, flags: int = _FLAGS) -> int:
         try:
@@ -189,19 +173,11 @@ class LocalRangeReader:
         if hasattr(os, "posix_fadvise"):
             _advise(self._handles, extents, os.POSIX_FADV_DONTNEED, 2**62)
 
-    def read(self, extents: Extents, buffer: ByteArray, starts: Int64Array) -> None:
-        self._read_with(_read, extents, buffer, starts)
-
-    def read_blocks(self, extents: Extents, buffer: ByteArray, starts: Int64Array) -> None:
-        """Read with direct I/O, into an aligned `buffer`, at `starts` from `direct_io_starts`."""
-        self._read_with(_read_blocks, extents, buffer, starts)
-
-    def _read_with(
-        self, reader: Callable[..., int], extents: Extents, buffer: ByteArray, starts: Int64Array
-    ) -> None:
+    def read(self, extents: Extents, buffer: ByteArray, starts: Int64Array, align: int = 1) -> None:
+        """For direct I/O, give `DIRECT_IO_ALIGNMENT`, an aligned buffer and `direct_io_starts`."""
         row = 0
         while row < len(extents):
-            row += reader(self._handles, extents[row:], starts[row:] + buffer.ctypes.data)
+            row += _read(self._handles, extents[row:], starts[row:] + buffer.ctypes.data, align)
             if row < len(extents):
                 file, offset, length = extents[row].tolist()
                 self._read_slowly(file, offset, buffer[starts[row] : starts[row] + length])

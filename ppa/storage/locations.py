@@ -8,10 +8,7 @@ from pathlib import Path
 from ppa.errors import InputError
 from ppa.storage.client import AZURE, HTTP
 from ppa.storage.local import LocalPath
-from ppa.storage.url import REQUEST_BYTES as REQUEST_BYTES
-from ppa.storage.url import ObjectStatus as ObjectStatus
 from ppa.storage.url import Url as Url
-from ppa.storage.url import descriptor_path as descriptor_path
 
 Location = Path | Url
 """Where a file or folder is. `storage_path` gives either kind the same methods."""

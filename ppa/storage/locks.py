@@ -50,9 +50,3 @@ class LocalLock:
 
     def confirm(self) -> None:
         pass
-
-
-@contextlib.contextmanager
-def file_lock(path: Path, *, wait: bool) -> Iterator[bool]:
-    with LocalLock(path).held(wait=wait) as had:
-        yield had

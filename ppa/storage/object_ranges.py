@@ -1,4 +1,4 @@
-"""Byte ranges of objects at URLs, behind the interface that local files have."""
+"""Reading byte ranges of objects at URLs, behind the interface that local files have."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -59,9 +59,8 @@ class ObjectRangeReader:
         late = self._start_missing(extents)
         for (file, offset, length), start in zip(extents.tolist(), starts.tolist(), strict=True):
             if length:
-                reply, base = (
-                    late.get((file, offset, length)) or self._pending[file, offset, length]
-                )
+                extent = file, offset, length
+                reply, base = late.get(extent) or self._pending[extent]
                 data = np.frombuffer(reply.result(), np.uint8, length, offset - base)
                 buffer[start : start + length] = data
 

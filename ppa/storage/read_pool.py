@@ -1,4 +1,4 @@
-"""Threads that keep many requests in flight."""
+"""Thread pools that keep many reads in flight, to hide the latency of an object store."""
 
 import contextlib
 import os
@@ -6,10 +6,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-R = TypeVar("R")
+from ppa.storage.interface import R, T
 
 SMALL_READS_IN_FLIGHT, LARGE_READS_IN_FLIGHT = 32, 8
 """A few large reads fill a link, and more would only all arrive late together."""
@@ -53,10 +52,8 @@ class ReadThreadPool:
         return ReadThreadPool, ()
 
     def _threads(self) -> _ProcessThreads:
-        process = os.getpid()
-        return self._by_process.get(process) or self._by_process.setdefault(
-            process, _ProcessThreads()
-        )
+        known, process = self._by_process, os.getpid()
+        return known.get(process) or known.setdefault(process, _ProcessThreads())
 
     def submit(self, fetch: Callable[[Future[None]], R], size: int) -> Future[R]:
         """Start a read of `size` bytes. `fetch` is given a future that finishes to cancel it."""

@@ -200,8 +200,6 @@ class Url(StoragePath):
         span = {} if whole else {"start": offset, "end": offset + length}
         return bytes(self._request("cat_file", check=check, stop=stop, **span))
 
-    read = read_range
-
     def read_chunks(self) -> Iterator[bytes]:
         size = self.stat().st_size
 
@@ -247,8 +245,6 @@ class Url(StoragePath):
         # Outside Linux, opening it by that name shares its offset, which a failed try has moved.
         source = descriptor_path(staged)
         request(self.text, "put_file", source, self._encoded, before=lambda: staged.seek(0))
-
-    upload = commit
 
     def unlink(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # a try whose reply was lost has removed it

@@ -35,15 +35,10 @@ _FIELD_COLUMNS = {
 
 
 def index_schema(key_type: pa.DataType, labelled: bool, fields: Iterable[str]) -> pa.Schema:
-    columns = {
-        KEY_COLUMN: key_type,
-        ID_COLUMN: pa.uint64(),
-        STAMP_COLUMN: pa.uint64(),
-        "position": pa.int64(),
-    }
-    columns |= {"part": pa.int8(), "shard": pa.int32()} | (
-        {"label": pa.int64()} if labelled else {}
-    )
+    columns = {KEY_COLUMN: key_type, ID_COLUMN: pa.uint64(), STAMP_COLUMN: pa.uint64()}
+    columns |= {"position": pa.int64(), "part": pa.int8(), "shard": pa.int32()}
+    if labelled:
+        columns["label"] = pa.int64()
     each = {f"{field}.{name}": kind for field in fields for name, kind in _FIELD_COLUMNS.items()}
     return pa.schema(columns | each)
 

@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 import xxhash
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from ppa.errors import StoreError
 from ppa.pipeline.strategy import Strategy
 from ppa.storage import durable
-from ppa.storage.locations import Location
+from ppa.storage.locations import Location, storage_path
 
 FORMAT = "ppa-store"
 VERSION = 2
@@ -31,20 +31,14 @@ def _checksum(data: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(data, sort_keys=True).encode())
 
 
-class _FrozenModel(BaseModel):
-    """The immutable base of the manifest and its entries."""
-
-    model_config = ConfigDict(frozen=True)
-
-
-class StoreFile(_FrozenModel):
+class StoreFile(BaseModel, frozen=True):
     """The name and size of one of a store's files."""
 
     name: str
     bytes: int
 
 
-class StorePart(_FrozenModel):
+class StorePart(BaseModel, frozen=True):
     """The samples kept at one split. Those at `none` stay in the source and have no shards."""
 
     split: str
@@ -59,7 +53,7 @@ class StorePart(_FrozenModel):
     """The version of each installed package that the user's offline code uses."""
 
 
-class RejectedSample(_FrozenModel):
+class RejectedSample(BaseModel, frozen=True):
     """A source sample that the build left out, because a stage failed on it."""
 
     key: str
@@ -67,7 +61,7 @@ class RejectedSample(_FrozenModel):
     reason: str
 
 
-class Manifest(_FrozenModel):
+class Manifest(BaseModel, frozen=True):
     """The contents of manifest.json: a store's files, and the pipeline that made them."""
 
     format: str = FORMAT
@@ -107,10 +101,10 @@ class Manifest(_FrozenModel):
 
     def write(self, folder: Location) -> None:
         data = json.loads(json.dumps(self.model_dump()))
-        sealed = data | {"checksum": _checksum(data)}
-        durable.write_atomically(
-            folder / MANIFEST_NAME, f"{json.dumps(sealed, indent=2)}\n".encode()
-        )
+        text = json.dumps(data | {"checksum": _checksum(data)}, indent=2)
+        with storage_path(folder).staging_file(f"{MANIFEST_NAME}.partial") as file:
+            file.write(f"{text}\n".encode())
+            storage_path(folder / MANIFEST_NAME).commit(file)
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":

@@ -8,15 +8,13 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from ppa.storage.block_cache import CHECKSUM_BYTES, has_valid_checksum, trailing_checksum
+from ppa.storage.interface import R
 from ppa.storage.locations import Location, is_url, storage_path
-
-R = TypeVar("R")
 
 ROWS_FILE_NAME = re.compile(r"shard-[0-9a-f]{16}\.rows")
 
@@ -49,7 +47,7 @@ def _scan_value_ranges(path: Location) -> pa.Table:
     return table.take(np.arange(len(table)))
 
 
-def rows_file_of(shard: Location) -> Location:
+def _rows_file(shard: Location) -> Location:
     return shard.parent / f"{shard.name.removesuffix('.arrow')}.rows"
 
 
@@ -58,15 +56,14 @@ def write_rows_file(copy: Path, shard: Location) -> None:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     data = sink.getvalue().to_pybytes()
-    rows_file_of(shard).write_bytes(data + trailing_checksum(data))
+    _rows_file(shard).write_bytes(data + trailing_checksum(data))
 
 
 def read_value_ranges(shard: Location) -> pa.Table:
     """A shard's rows, with each value replaced by its offset and length."""
-    if is_url(shard):
-        with contextlib.suppress(FileNotFoundError):  # as when a store was copied there
-            if has_valid_checksum(data := rows_file_of(shard).read_bytes()):
-                return pa.ipc.open_stream(data[:-CHECKSUM_BYTES]).read_all()
+    with contextlib.suppress(FileNotFoundError):  # only a shard that ppa uploaded has that file
+        if has_valid_checksum(data := _rows_file(shard).read_bytes()):
+            return pa.ipc.open_stream(data[:-CHECKSUM_BYTES]).read_all()
     return _scan_value_ranges(shard)
 
 

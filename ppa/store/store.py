@@ -210,7 +210,7 @@ class Store:
         """Count every value as checked, so that reads cost what they do after a first epoch."""
         self._checked.array[:] = True
 
-    def leave(self, field: str, rows: Int64Array, codec: str) -> UnreadValues | None:
+    def defer(self, field: str, rows: Int64Array, codec: str) -> UnreadValues | None:
         """Defer reading these values. None if they must be read now, to decompress or check."""
         index = self.index.fields[field]
         if codec != "none" or (self._verify and not self._checked_rows(field)[rows].all()):

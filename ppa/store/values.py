@@ -29,6 +29,12 @@ _TENSORS = ("Tensor", "Image", "Mask", "Video")
 """torch's own class, and those of torchvision's that add nothing to it but a name."""
 _LENGTH_BYTES = 8
 
+
+def _parse_datetime(text: str, zone: str | None, fold: int) -> datetime.datetime:
+    moment = datetime.datetime.fromisoformat(text)
+    return moment.replace(tzinfo=zoneinfo.ZoneInfo(zone) if zone else moment.tzinfo, fold=fold)
+
+
 _Parts = Callable[[Any], Any]
 _COMPOUNDS: dict[str, tuple[type, _Parts, Callable[..., Any]]] = {
     "list": (list, iter, lambda *items: list(items)),
@@ -48,7 +54,7 @@ _COMPOUNDS: dict[str, tuple[type, _Parts, Callable[..., Any]]] = {
     "datetime": (
         datetime.datetime,
         lambda it: [it.isoformat(), getattr(it.tzinfo, "key", None), it.fold],
-        lambda *parts: _parse_datetime(*parts),
+        _parse_datetime,
     ),
     "timedelta": (
         datetime.timedelta,
@@ -57,11 +63,6 @@ _COMPOUNDS: dict[str, tuple[type, _Parts, Callable[..., Any]]] = {
     ),
 }
 """By its name in a store: a type, how a value is taken apart, and how it is put together."""
-
-
-def _parse_datetime(text: str, zone: str | None, fold: int) -> datetime.datetime:
-    moment = datetime.datetime.fromisoformat(text)
-    return moment.replace(tzinfo=zoneinfo.ZoneInfo(zone) if zone else moment.tzinfo, fold=fold)
 
 
 def _serialize_bytes(data: bytes | memoryview, dtype: str) -> FlatValue:

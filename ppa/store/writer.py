@@ -1,9 +1,7 @@
-"""Writing shards."""
+"""Writing serialized samples into a store's shards, which are Arrow IPC files."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,10 +21,10 @@ MAX_SHARD_ROWS = 65_536
 
 
 def encode_record_batch(
-    identity: Mapping[str, Any], samples: Sequence[Mapping[str, FlatValue]], codec: str
+    ids: Sequence[int], samples: Sequence[Mapping[str, FlatValue]], codec: str
 ) -> pa.RecordBatch:
-    """Copy samples into a record batch of a shard, after the columns of `identity`."""
-    columns, compress = dict(identity), Codec(codec).compress
+    """Copy serialized samples and their ids into a record batch of a shard."""
+    columns, compress = {ID_COLUMN: pa.array(ids, pa.uint64())}, Codec(codec).compress
     for sample in samples:
         check_fields(samples[0], sample)
     if clash := name_clash(samples[0]):
@@ -57,24 +55,25 @@ def write_arrow_file(
 ) -> durable.ChecksummedFile:
     """Write an Arrow IPC file, and return it complete but not yet committed."""
     sink = durable.ChecksummedFile(folder, kind)
-    with contextlib.ExitStack() as undo:
-        undo.callback(sink.close)
+    try:
         with pa.ipc.new_file(sink, schema) as writer:
             for batch in batches:
                 check_fields(schema.names, batch.schema.names)
                 writer.write_batch(batch)
-        undo.pop_all()
+    except BaseException:
+        sink.close()
+        raise
     return sink
 
 
 def write_shards(
     folder: Location,
     runs: Iterable[Iterable[pa.RecordBatch]],
-    most_bytes: int,
-    about: Mapping[str, str],
-    before_commit: Callable[[], None] = lambda: None,
+    max_bytes: int,
+    metadata: Mapping[str, str],
+    before_commit: Callable[[], None],
 ) -> list[Location]:
-    """Write a shard for each run of batches, or several if it outgrows `most_bytes`.
+    """Write a shard for each run of batches, or several if it outgrows `max_bytes`.
 
     Each is committed while the next is written. Those that were finished survive an error.
     """
@@ -84,13 +83,13 @@ def write_shards(
         while batch is not None:
             yield batch
             size, rows = size + batch.get_total_buffer_size(), rows + len(batch)
-            batch = next(remaining, None) if size < most_bytes and rows < MAX_SHARD_ROWS else None
+            batch = next(remaining, None) if size < max_bytes and rows < MAX_SHARD_ROWS else None
 
     commits: list[Future[Location]] = []
     with ThreadPoolExecutor(1) as syncer:
         for remaining in map(iter, runs):
             for first in remaining:
-                schema = first.schema.with_metadata(about)
+                schema = first.schema.with_metadata(metadata)
                 sink = write_arrow_file(folder, "shard", one_shard(first), schema)
                 before_commit()
                 if commits:

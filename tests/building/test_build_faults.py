@@ -17,8 +17,8 @@ from conftest import (
     with_small_tmpfs,
     write_photos,
 )
-from ppa.building.store_folder import MARKER
 from ppa.profiling.scratch import scratch_folder
+from ppa.sources.paths.walk import STORE_MARKER
 from ppa.storage import durable
 from ppa.storage.locks import LocalLock
 
@@ -79,7 +79,9 @@ def test_an_update_that_is_killed_leaves_the_old_store_whole(tmp_path):
 def test_two_builders_at_once_build_it_once(spec, tmp_path, flags):
     (tmp_path / "store").mkdir()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with LocalLock(tmp_path / "store" / MARKER).held(wait=True):  # so that they start together
+    with LocalLock(tmp_path / "store" / STORE_MARKER).held(
+        wait=True
+    ):  # so that they start together
         ranks = [subprocess.Popen([*COMMAND, "--out", "store", *flags], **pipes) for _ in range(2)]
         assert all("Waiting for another builder" in rank.stderr.readline() for rank in ranks)
     assert sorted(json.loads(rank.communicate()[0])["built"] for rank in ranks) == [0, 24]

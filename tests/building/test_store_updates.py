@@ -145,4 +145,4 @@ def test_a_store_that_was_opened_before_a_rebuild_says_so(tmp_path):
 def test_a_field_never_takes_a_column_of_the_stores_own(name):
     value = serialize_value(np.zeros(2))
     with pytest.raises(ppa.InputError, match=f'the name "{name}"'):
-        encode_record_batch({}, [{"x": value, name: value}], "none")
+        encode_record_batch([0], [{"x": value, name: value}], "none")

@@ -11,7 +11,7 @@ from conftest import (
     same,
     write_photos,
 )
-from ppa.building.store_folder import shard_files
+from ppa.building.store_folder import finished_files
 
 BUILD = {"split": "resize", "shard_size": "25kB", "quiet": True}
 
@@ -25,7 +25,7 @@ def flip(path, offset):
 @pytest.mark.parametrize("codec", ["none", "zstd"])
 def test_a_flipped_byte_is_found_named_and_repaired(pipeline, codec):
     store = ppa.build(pipeline, "store", codec=codec, **BUILD)
-    harmed, lost = shard_files(store.path)[:2]
+    harmed, lost = finished_files(store.path, "shard")[:2]
     flip(harmed, 3000)
     with pytest.raises(ppa.ReadError, match=f"{harmed.name} is damaged"):
         epoch_of(ppa.Loader(pipeline, store, verify=True, on_error="skip"))

@@ -111,5 +111,5 @@ class DirectIoReader:
         self, extents: Extents, buffer: ByteArray, starts: Int64Array, spent: list[int]
     ) -> None:
         started = time.thread_time_ns()
-        self._files.read_blocks(extents, buffer, starts)
+        self._files.read(extents, buffer, starts, DIRECT_IO_ALIGNMENT)
         spent.append(time.thread_time_ns() - started)

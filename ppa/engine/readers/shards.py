@@ -35,7 +35,7 @@ class ShardReader:
             return {name: store.read(name, positions[rows], codec, allocate) for name in names}
 
         def locate(rows: slice) -> dict[str, UnreadValues] | None:
-            left = {name: it for name in names if (it := store.leave(name, positions[rows], codec))}
+            left = {name: it for name in names if (it := store.defer(name, positions[rows], codec))}
             return left if len(left) == len(names) else None
 
         return ReadRequest(read, int(fetched[:, 2].sum()), len(fetched), locate)

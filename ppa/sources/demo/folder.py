@@ -14,6 +14,7 @@ from ppa.errors import InputError
 from ppa.progress import Progress
 from ppa.sources.bundled_specs import bundled_spec_text
 from ppa.sources.demo import images, pages, waves
+from ppa.storage.durable import atomic_output
 
 
 class DemoDataset(NamedTuple):
@@ -43,13 +44,8 @@ _CLASSES = 4
 
 def _write_if_absent(path: Path, make: Callable[[], bytes]) -> None:
     if not path.exists():
-        partial = path.with_name(f".{path.name}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic_output(path) as partial:
             partial.write_bytes(make())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def _generate(data: DemoDataset, folder: Path, progress: Progress) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ppa.errors import InputError
 
-MOST_ALTERNATIVES = 10_000
+MAX_ALTERNATIVES = 10_000
 
 _RANGE = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})(?:\.\.([1-9][0-9]{0,17}))?\}")
 _LETTERS = re.compile(r"\{([a-z]\.\.[a-z]|[A-Z]\.\.[A-Z])\}")
@@ -183,9 +183,9 @@ def _alternatives(text: str) -> list[list[GlobPattern]]:
         pattern, group = waiting.pop()
         if not (found := _first_list(pattern)):
             groups.setdefault(group or pattern, []).append(GlobPattern(pattern))
-            if (made := made + 1) > MOST_ALTERNATIVES:
+            if (made := made + 1) > MAX_ALTERNATIVES:
                 raise InputError(
-                    f"{text} has over {MOST_ALTERNATIVES:,} choices. Use a range or a wildcard."
+                    f"{text} has over {MAX_ALTERNATIVES:,} choices. Use a range or a wildcard."
                 )
             continue
         start, end, choices = found

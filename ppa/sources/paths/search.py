@@ -1,4 +1,4 @@
-"""Finding the files that a path stands for."""
+"""Listing the files of a source's path, which is a folder, a glob, a file or a URL."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from ppa.sources.paths.walk import FolderWalk, is_hidden_or_junk, is_store
 from ppa.storage.locations import Location, is_url
 from ppa.storage.url import ObjectStatus, Url
 
-MOST_OBJECTS_BY_NAME = 1_000_000
+MAX_OBJECTS_BY_NAME = 1_000_000
 _FIRST_ASKED = 16
 
 IsWanted = Callable[[str], bool]
@@ -53,6 +53,7 @@ class FileSearch:
     """Iterates over the wanted files of a folder, glob or single path, locally or at a URL.
 
     They are sorted, and relative to `root`. A URL gives the same keys as a folder of its files.
+    A broken link is an error if its name is wanted, or if it may have led to a folder.
     """
 
     def __init__(self, path: str, is_wanted: IsWanted | None = None) -> None:
@@ -137,9 +138,9 @@ class FileSearch:
         patterns = self.matcher.patterns
         if any(it.is_wild for it in patterns):
             return {}
-        if sum(it.count for it in patterns) > MOST_OBJECTS_BY_NAME:
+        if sum(it.count for it in patterns) > MAX_OBJECTS_BY_NAME:
             raise InputError(
-                f"{self.path} names over {MOST_OBJECTS_BY_NAME:,} objects. Correct the range, or "
+                f"{self.path} names over {MAX_OBJECTS_BY_NAME:,} objects. Correct the range, or "
                 "use a wildcard."
             )
         names = (name for it in patterns for name in it.expansions())
@@ -159,14 +160,6 @@ def _has_objects(folder: Url) -> bool:
         return bool(folder.find())
     except InputError:  # one may be allowed to read, but not to list
         return False
-
-
-def find_files(path: str, is_wanted: IsWanted | None = None) -> Iterator[str]:
-    """The files of a folder, a glob or a single path, relative to `root_of(path)`.
-
-    A broken link is an error if its name is wanted, or if it may have led to a folder.
-    """
-    return iter(FileSearch(path, is_wanted))
 
 
 def mixed_parts_error(root: Location, names: list[str], remedy: str) -> InputError:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ppa.sources.tables.csv_layout import CsvLayout, CsvRow, cell_kind, column_kinds, has_kinds
 
-_MOST_WORDS_IN_A_NAME = 3
+_MAX_WORDS_IN_A_NAME = 3
 
 
 def _cells_at(position: int, rows: Sequence[CsvRow]) -> list[str]:
@@ -22,7 +22,7 @@ def _is_sample(first: CsvRow, rows: Sequence[CsvRow]) -> bool:
         numbered = cells == [str(n) for n in range(len(cells))]  # as pandas names columns
         return has_kinds(cells, kinds) and not numbered
     return any(
-        len(cell.split()) > _MOST_WORDS_IN_A_NAME or cell in _cells_at(n, rows)
+        len(cell.split()) > _MAX_WORDS_IN_A_NAME or cell in _cells_at(n, rows)
         for n, cell in enumerate(cells)
         if cell
     )
@@ -31,9 +31,7 @@ def _is_sample(first: CsvRow, rows: Sequence[CsvRow]) -> bool:
 def _may_be_classes(cells: list[str], follows_a_file: bool) -> bool:
     if any(cell_kind(cell) == "number" and not cell.lstrip("-").isdigit() for cell in cells):
         return False
-    if any(
-        len(cell.split()) > _MOST_WORDS_IN_A_NAME or cell_kind(cell) == "file" for cell in cells
-    ):
+    if any(len(cell.split()) > _MAX_WORDS_IN_A_NAME or cell_kind(cell) == "file" for cell in cells):
         return False
     return follows_a_file or len(set(cells)) < len(cells)
 

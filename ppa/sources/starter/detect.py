@@ -13,7 +13,7 @@ from ppa.errors import InputError
 from ppa.sources import tfds, webdataset
 from ppa.sources.labels import is_blank
 from ppa.sources.paths.held_out import is_only_purpose, purpose_of, purposes, training_part
-from ppa.sources.paths.search import find_containers, find_files, pattern_of, root_of
+from ppa.sources.paths.search import FileSearch, find_containers, pattern_of, root_of
 from ppa.sources.starter.table_preview import find_files_root, preview_table
 from ppa.sources.starter.training_files import path_for, training_files, training_folder
 from ppa.sources.table import as_path
@@ -30,7 +30,7 @@ _SIGNATURES = {
 _LABELS = ("label", "labels", "class", "cls", "category", "target", "fine_label")
 _PARTS = ("split", "set", "subset", "partition", "usage")
 _FILE_ENDING = re.compile(rf"({'|'.join(map(re.escape, FILE_ENDINGS))})\b".encode(), re.I)
-_MOST_MANIFESTS, _MANIFEST_BYTES = 16, 4096
+_MAX_MANIFESTS, _MANIFEST_BYTES = 16, 4096
 
 
 class DetectedSource(NamedTuple):
@@ -142,8 +142,8 @@ def _manifest_candidates(path: str, names: list[str], tables: list[str]) -> Iter
     """The paths of tables and text files that may list the samples, the likeliest first."""
     root = str(root_of(path))
     texts = [name for name in names if name.lower().endswith(".txt") or len(names) == 1]
-    if len(texts) > _MOST_MANIFESTS:
-        texts = [name for name in texts if purpose_of(os.path.basename(name))][:_MOST_MANIFESTS]
+    if len(texts) > _MAX_MANIFESTS:
+        texts = [name for name in texts if purpose_of(os.path.basename(name))][:_MAX_MANIFESTS]
     for found in (tables, [name for name in texts if _may_list_files(f"{root}/{name}")]):
         if pattern_of(path):
             yield from [path] if found == names else []
@@ -166,7 +166,7 @@ def _lists_held_out_files(found: DetectedSource, folder: str, samples: list[str]
     if not (training := training_folder(folder, samples)):
         return False
     above, table = root_of(training), preview_table(manifest, whole=[column.casefold()])
-    allowed = {os.path.normpath(f"{above}/{name}") for name in find_files(training)}
+    allowed = {os.path.normpath(f"{above}/{name}") for name in FileSearch(training)}
     root = found.source.get("root", os.path.dirname(table.path))
     listed = (as_path(cell).removeprefix(root) for cell in table.columns[column])
     return not allowed.issuperset(os.path.normpath(f"{root}/{name}") for name in listed)
@@ -260,7 +260,7 @@ def detect_source(path: str) -> DetectedSource:
     """Work out the source for a path, leaving out its held-out data."""
     if path.endswith(".py") and os.path.isfile(path):
         return _detect_python(path)
-    names = list(find_files(path))
+    names = list(FileSearch(path))
     if {"features.json", tfds.INFO_FILE} <= set(map(os.path.basename, names)):
         return _detect_tfds(path)
     media = Counter(filter(None, map(_medium_of_name, names)))
@@ -284,7 +284,7 @@ def detect_source(path: str) -> DetectedSource:
         )
     samples = [name for name in names if _medium_of_name(name) == medium]
     texts = [name for name in samples if name.lower().endswith(".txt")]
-    are_few = 0 < len(texts) <= _MOST_MANIFESTS
+    are_few = 0 < len(texts) <= _MAX_MANIFESTS
     if are_few and all(_has_columns(f"{root_of(path)}/{name}") for name in texts):
         return _detect_table(_training_path(path, texts))
     found = _detect_files(path, samples, medium)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ppa.errors import InputError
 from ppa.sources.paths.held_out import purpose_of
-from ppa.sources.paths.search import find_files, root_of
+from ppa.sources.paths.search import FileSearch, root_of
 from ppa.sources.starter.column_names import missing_header
 from ppa.sources.table import as_path, is_file
 from ppa.sources.tables.csv_layout import CsvDialect, find_layout
@@ -23,7 +23,7 @@ from ppa.sources.tables.text import DuckDbParser, read_text
 from ppa.sources.tables.values import is_media
 from ppa.storage.locations import is_url
 
-_ROWS, _MOST_COLUMNS = 9, 256
+_ROWS, _MAX_COLUMNS = 9, 256
 
 
 class TablePreview(NamedTuple):
@@ -49,7 +49,7 @@ def preview_table(path: str, whole: Collection[str] = ()) -> TablePreview:
             header = missing_header(layout)
         with DuckDbParser() as parser:
             opened = open_table_file(file, parser, dialect=CsvDialect(header=header))
-            for column in filter(None, opened.names[:_MOST_COLUMNS] if len(opened) else ()):
+            for column in filter(None, opened.names[:_MAX_COLUMNS] if len(opened) else ()):
                 with contextlib.suppress(InputError):  # a column that can't be read is not chosen
                     values = opened.values(column, None if column.casefold() in whole else _ROWS)
                     columns[column] = list(map(_media_or_value, values))
@@ -74,7 +74,7 @@ def find_files_root(table: str, cells: Sequence[str]) -> str | None:
     if has_them(above := os.path.dirname(folder)):
         return above
     ending = f"/{names[0]}"
-    below = find_files(folder, lambda name: name.endswith(ending))
+    below = FileSearch(folder, lambda name: name.endswith(ending))
     roots = [f"{folder}/{name.removesuffix(ending)}" for name in below]
     roots = roots or glob.glob(f"{glob.escape(above)}/*")
     if len(roots := list(filter(has_them, roots))) > 1:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ppa.errors import InputError
 from ppa.sources.paths.held_out import parts_among, purpose_of, training_part
-from ppa.sources.paths.search import find_files, root_of
+from ppa.sources.paths.search import FileSearch, root_of
 
 _WITH_HELD_OUT = re.compile(r"train[^a-z]?(val|dev)", re.I)
 _DEEPEST_PARTS = 3
@@ -78,6 +78,6 @@ def path_for(path: str, chosen: Sequence[str], among: Sequence[str]) -> str:
     for pattern in ("/".join(map(_wildcard_for, levels)), f"**/*[Tt]rain*{ending}"):
         spelt = os.path.join(path, pattern)
         above = str(root_of(spelt))[len(path) :].strip("/")
-        if chosen and {os.path.join(above, name) for name in find_files(spelt)} == set(chosen):
+        if chosen and {os.path.join(above, name) for name in FileSearch(spelt)} == set(chosen):
             return spelt
     raise _no_training_part(path, [*chosen[:1], *(it for it in among if it not in chosen)])

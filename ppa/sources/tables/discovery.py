@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ppa.errors import InputError
 from ppa.sources.listing import ignored_note
-from ppa.sources.paths.search import find_containers, find_files, pattern_of
+from ppa.sources.paths.search import FileSearch, find_containers, pattern_of
 from ppa.sources.tables.table_file import format_of
 from ppa.sources.tables.text import COMPRESSIONS, uncompressed_name
 
@@ -47,7 +47,7 @@ def find_tables(path: str) -> FoundTables:
     """The files of one format that a folder, a glob or a file's name stands for."""
     known = SURE_ENDINGS + JSON_ENDINGS + TEXT_ENDINGS
     is_named = bool(pattern_of(path))
-    every = list(find_files(path, lambda name: is_named or name.lower().endswith(known)))
+    every = list(FileSearch(path, lambda name: is_named or name.lower().endswith(known)))
     every = [name for name in every if not is_metadata(name)] or every
     sure = [name for name in every if name.lower().endswith(SURE_ENDINGS)]
     maybe = [name for name in every if name.lower().endswith(JSON_ENDINGS)]

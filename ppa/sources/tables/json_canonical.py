@@ -1,4 +1,4 @@
-"""One form for JSON values that are equal, so that a store of them is not called stale."""
+"""Normalizing JSON cells, so that equal values hash alike and their store is not called stale."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 
 from ppa.errors import ReadError
 from ppa.sources.catalog import Positions
-from ppa.sources.file_hashes import changed_error, file_signature, file_version
+from ppa.sources.file_hashes import ListedFile
 from ppa.sources.listing import RecordReader
 from ppa.sources.tables import values
 from ppa.sources.tables.arrow_io import open_parquet, read_arrow
 from ppa.sources.tables.json_canonical import JsonCanonicalizer
 from ppa.sources.tables.json_rows import AS_JSON
-from ppa.storage.locations import is_url, storage_path
+from ppa.storage.locations import storage_path
 
-_CACHE_BYTES, _MOST_OPEN, _FOOTERS, _MOST_MAPPED = 2**30, 16, 64, 2**13
+_CACHE_BYTES, _MAX_OPEN, _FOOTERS, _MAX_MAPPED = 2**30, 16, 64, 2**13
 
 
 @dataclass(frozen=True)
@@ -67,27 +67,6 @@ class InMemoryCellReader(RecordReader):
                     yield row, path
 
 
-class ListedFile(NamedTuple):
-    """A Parquet or Arrow file's path, with what shows whether it changed after it was listed."""
-
-    path: str
-    version: str
-    signature: int | None
-    """None at a URL, where the version has the object's tag."""
-
-    @classmethod
-    def at(cls, path: str) -> Self:
-        return cls(path, file_version(path), None if is_url(path) else file_signature(path))
-
-    def refuse_if_changed(self) -> None:
-        if self.signature is None:
-            is_same = file_version(self.path) == self.version
-        else:
-            is_same = file_signature(self.path) == self.signature
-        if not is_same:
-            raise changed_error(self.path)
-
-
 class RowGroup(NamedTuple):
     """The rows that are read at once: a Parquet row group, or a whole, mapped Arrow file."""
 
@@ -117,7 +96,7 @@ class RowGroupCache:
         columns = list(dict.fromkeys(group.columns.values()))
         if group.number is None:
             table = read_arrow(storage_path(group.file.path).memory_map(), columns)
-            return table, max(group.bytes, _CACHE_BYTES // _MOST_MAPPED)
+            return table, max(group.bytes, _CACHE_BYTES // _MAX_MAPPED)
         with open_parquet(group.file.path, self._footer(group.file.path)) as file:
             table = file.read_row_group(group.number, columns, use_threads=False)
         return table, table.get_total_buffer_size()
@@ -162,7 +141,7 @@ class RowGroupCellReader(RecordReader):
             places.setdefault(number, []).append((place, row))
         # Before, not after: touching a mapped file that has shrunk would kill the process.
         for file in {self.row_groups[number].file for number in places}:
-            if not is_url(file.path):
+            if file.signature is not None:  # an object is read into a copy
                 file.refuse_if_changed()
         fields = {it: list[Any]([None] * len(positions)) for it in self.row_groups[0].columns}
         for number, wanted in places.items():
@@ -195,9 +174,10 @@ class RowGroupCellReader(RecordReader):
             yield from ((position, path) for path in in_group(number).get(row, ()))
 
     def versions(self) -> Iterator[str]:
-        return (self.row_groups[number].file.version for number in self.rows[:, 0])
+        versions = ["{} {}".format(*group.file.status) for group in self.row_groups]
+        return (versions[number] for number in self.rows[:, 0])
 
     def groups(self) -> tuple[Positions, int] | None:
         if not (largest := max(group.bytes for group in self.row_groups)):
             return None
-        return self.rows[:, 0], int(np.clip(_CACHE_BYTES // (2 * largest + 1), 1, _MOST_OPEN))
+        return self.rows[:, 0], int(np.clip(_CACHE_BYTES // (2 * largest + 1), 1, _MAX_OPEN))

@@ -10,21 +10,22 @@ from typing import Any
 import pyarrow as pa
 
 from ppa.errors import InputError, unknown_name_text
+from ppa.sources.file_hashes import ListedFile
 from ppa.sources.tables.arrow_io import arrow_schema, open_parquet, read_arrow
 from ppa.sources.tables.csv_layout import CsvDialect, cell_kind, find_layout, fold_name
 from ppa.sources.tables.csv_numbers import parse_numeric_column
 from ppa.sources.tables.csv_rows import read_delimited
 from ppa.sources.tables.json_rows import JsonRows, parse_json_column
-from ppa.sources.tables.records import ListedFile, RowGroup
+from ppa.sources.tables.records import RowGroup
 from ppa.sources.tables.text import DuckDbParser, TableSyntaxError, read_text, uncompressed_name
 from ppa.sources.tables.values import cell_value, is_media_type, saved_value
-from ppa.storage.locations import is_url, storage_path
+from ppa.storage.locations import storage_path
 from ppa.units import format_count
 
 _FORMATS = {".csv": "CSV", ".tsv": "TSV", ".parquet": "Parquet"}
 _FORMATS |= dict.fromkeys((".arrow", ".feather"), "Arrow")
 _FORMATS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON")
-_MOST_SUGGESTED = 256
+_MAX_SUGGESTED = 256
 _NAME_THE_COLUMNS = "If the table has no header row, name its columns, as in header: [file, label]."
 
 
@@ -55,7 +56,7 @@ class TableFile(abc.ABC):
         return found[0]
 
     def _not_found(self, wanted: str) -> str:
-        return unknown_name_text("column", wanted, self.names[:_MOST_SUGGESTED])
+        return unknown_name_text("column", wanted, self.names[:_MAX_SUGGESTED])
 
     @abc.abstractmethod
     def column(self, wanted: str) -> pa.ChunkedArray: ...
@@ -214,7 +215,7 @@ class ArrowTableFile(ColumnarFile):
         buffers = (
             it for column in table.columns for chunk in column.chunks for it in chunk.buffers()
         )
-        is_copy = is_url(self.path)
+        is_copy = storage_path(self.path).is_remote
         size = sum(it.size for it in buffers if it and (is_copy or it.address not in mapped))
         names_files = bool(self._media(table.column_names))
         return [RowGroup(self._file, None, len(self), size, by_field, names_files)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ppa.errors import ReadError, os_error_text
+from ppa.sources.file_hashes import naming_read_errors
 from ppa.sources.tables.json_rows import AS_JSON
 from ppa.storage.locations import is_url, storage_path
 
@@ -113,12 +113,8 @@ def field_value(value: Any, folder: str) -> Any:
     """What a sample gets for a cell: the bytes of media, and any other value as it is."""
     if not (path := named_file(value, folder)):
         return value["bytes"] if is_media(value) else value
-    try:
+    with naming_read_errors(path):
         return storage_path(path).read_bytes()
-    except OSError as error:
-        raise ReadError(
-            f"{path} can't be read: {os_error_text(error)}. Restore the file."
-        ) from error
 
 
 def is_media_type(kind: pa.DataType) -> bool:

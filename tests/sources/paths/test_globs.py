@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ppa
-from ppa.sources.paths.search import find_files, root_of
+from ppa.sources.paths.search import FileSearch, root_of
 from source_checks import (
     keys,
     touch,
@@ -88,7 +88,7 @@ def test_wildcards_match_what_the_standard_library_matches(files, folders, last)
     path = "/".join(["set", *folders, last])
     if os.path.isdir(root := root_of(path)):
         expected = set(filter(os.path.isfile, glob.glob(path, recursive=True)))
-        assert sorted(f"{root}/{key}" for key in find_files(path)) == sorted(expected)
+        assert sorted(f"{root}/{key}" for key in FileSearch(path)) == sorted(expected)
 
 
 def test_patterns_past_the_limits_are_refused():

@@ -53,7 +53,7 @@ def test_a_table_gives_the_same_however_it_was_saved(name):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_a_table_that_is_not_utf8_needs_its_encoding(encoding):
     path = write("t.csv", CLEAN.encode(encoding))
-    with pytest.raises(ppa.InputError, match="not UTF-8.*encoding: cp1252"):
+    with pytest.raises(ppa.InputError, match=r"not UTF-8.*encoding: cp1252"):
         read(path)
     assert read(path, labels="label", extras=["n"], encoding=encoding) == EXPECTED
 
