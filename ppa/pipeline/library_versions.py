@@ -1,7 +1,8 @@
 """The versions of installed libraries, by the names under which they are imported."""
 
+import functools
+import re
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,17 +11,13 @@ import xxhash
 from ppa.pipeline.dependency_scan import module_location
 
 
-def _installed_in(folder: Path, names: list[str]) -> dict[str, str]:
-    """Versions by the RECORD files. `metadata.packages_distributions` takes seconds for this."""
-    found = defaultdict(list)
-    for record in sorted(folder.glob("*.dist-info/RECORD")):
-        listed = b"\n" + record.read_bytes()
-        # A build such as 2.9.0+cu128 is of the same release as 2.9.0+cpu.
-        version = record.parent.stem.partition("-")[2].partition("+")[0]
-        for name in names:
-            if any(f"\n{name}{end}".encode() in listed for end in "/."):
-                found[name].append(version)
-    return {name: " and ".join(sorted(set(versions))) for name, versions in found.items()}
+@functools.lru_cache(256)
+def _recorded_version(name: str, records: tuple[Path, ...]) -> str:
+    """By installers' RECORD files. `metadata.packages_distributions` takes seconds for this."""
+    listed = re.compile(rb"\n%s[/.]" % re.escape(name.encode()))
+    owners = (it.parent for it in records if listed.search(b"\n" + it.read_bytes()))
+    # A build such as 2.9.0+cu128 is of the same release as 2.9.0+cpu.
+    return " and ".join(sorted({it.stem.partition("-")[2].partition("+")[0] for it in owners}))
 
 
 def installed_versions(modules: Iterable[str]) -> dict[str, str]:
@@ -30,16 +27,14 @@ def installed_versions(modules: Iterable[str]) -> dict[str, str]:
     """
     names = {module.partition(".")[0] for module in modules} - {"ppa", *sys.stdlib_module_names}
     files = {name: Path(found) for name in sorted(names) if (found := module_location(name))}
-    by_folder = defaultdict(list)
+    versions, records_in = {}, functools.cache(lambda it: (*it.glob("*.dist-info/RECORD"),))
     for name, file in files.items():
-        by_folder[file.parents[1] if file.stem == "__init__" else file.parent].append(name)
-    versions: dict[str, str] = {}
-    for folder, own in by_folder.items():
-        versions |= _installed_in(folder, own)
-    for name, file in files.items():
-        if name not in versions and file.is_file():
+        folder = file.parents[1] if file.stem == "__init__" else file.parent
+        if version := _recorded_version(name, records_in(folder)):
+            versions[name] = version
+        elif file.is_file():
             versions[name] = xxhash.xxh3_64_hexdigest(file.read_bytes())
-    return dict(sorted(versions.items()))
+    return versions
 
 
 def describe_version_changes(recorded: Mapping[str, str]) -> str | None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import fcntl
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,13 @@ def has_flock(path: Path) -> bool:
     return True
 
 
+def _native_lock(path: Path) -> filelock.BaseFileLock:
+    def append_only(descriptor: int) -> None:  # or each fork takes it for a log, which is slow
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+
+    return filelock.FileLock(path, preserve_lock_file=True, on_acquired=append_only)
+
+
 def soft_lock(path: Path) -> filelock.SoftFileLease:
     """A lock that needs no `flock`: a file beside `path`, which its holder keeps renewing.
 
@@ -41,8 +50,7 @@ class LocalLock:
 
     @contextlib.contextmanager
     def held(self, *, wait: bool) -> Iterator[bool]:
-        native = has_flock(path := self.path)
-        lock = filelock.FileLock(path, preserve_lock_file=True) if native else soft_lock(path)
+        lock = _native_lock(self.path) if has_flock(self.path) else soft_lock(self.path)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(filelock.Timeout):
                 stack.enter_context(lock.acquire(blocking=wait))

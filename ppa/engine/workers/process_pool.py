@@ -20,6 +20,7 @@ from typing import Any, TypeVar, cast
 
 import cloudpickle
 import psutil
+from threadpoolctl import ThreadpoolController
 
 from ppa.engine.workers import watchdog, worker_main
 from ppa.engine.workers.activity import ActivityBoard
@@ -76,7 +77,7 @@ class _WorkerProcess:
     """The parent's handle on one worker process."""
 
     def __init__(
-        self, method: str, make: MakeHandler, first_on_path: Sequence[str], worker_id: WorkerId
+        self, method: str, forked: ForkInheritance | None, path: Sequence[str], worker_id: WorkerId
     ) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
@@ -90,18 +91,17 @@ class _WorkerProcess:
                 descriptors = [theirs.fileno(), lifeline.fileno()]
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", worker_main.__name__, *map(str, descriptors)],
-                    env=python_environment(*first_on_path),
+                    env=python_environment(*path),
                     pass_fds=descriptors,
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # so that Ctrl-C does not reach it as it starts
                 )
             else:
                 context: Any = multiprocessing.get_context(method)
-                forks = method == "fork"
-                forked = ForkInheritance(make, InheritedFiles(), self.connection) if forks else None
+                forked = forked and forked._replace(parents_connection=self.connection)
                 target, arguments = worker_main.run_worker, (theirs, lifeline, forked)
                 self._process = context.Process(target=target, args=arguments, daemon=True)
-                with sigint_blocked() if forks else _main_module_hidden():
+                with sigint_blocked() if forked else _main_module_hidden():
                     self._process.start()
         self.watchdog = watchdog.Watchdog(self.board, self._process.pid, self.board.limit_s)
 
@@ -144,17 +144,21 @@ class ProcessPool:
         method, self._workers = method or _default_start_method(), list[_WorkerProcess]()
         weakref.finalize(self, _stop_all, self._workers, os.getpid())
         self._owner = os.getpid()
-        try:
-            sent = None if method == "fork" else cloudpickle.dumps(WithPillowSettings(make))
-        except (pickle.PicklingError, TypeError) as error:
-            raise InputError(
-                f"the pipeline can't be sent to a {method} worker: {error}. Open such things on "
-                'first use, or pass start_method="fork".'
-            ) from None
+        forked, sent = None, b""
+        if method == "fork":
+            forked = ForkInheritance(make, InheritedFiles(), ThreadpoolController())
+        else:
+            try:
+                sent = cloudpickle.dumps(WithPillowSettings(make))
+            except (pickle.PicklingError, TypeError) as error:
+                raise InputError(
+                    f"the pipeline can't be sent to a {method} worker: {error}. Open such things "
+                    'on first use, or pass start_method="fork".'
+                ) from None
         ids = (WorkerId(number, count) for number in range(count))
-        self._workers.extend(_WorkerProcess(method, make, first_on_path, it) for it in ids)
+        self._workers.extend(_WorkerProcess(method, forked, first_on_path, it) for it in ids)
         for worker in self._workers if sent else ():
-            self._send(worker, sent or b"")
+            self._send(worker, sent)
 
     def close(self) -> None:
         _stop_all(self._workers, self._owner)

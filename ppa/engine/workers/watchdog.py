@@ -24,7 +24,6 @@ TRIAL_LIMIT_S = 40.0
 CHECK_EVERY_S = 0.2
 TIMEOUT_VARIABLE = "PPA_STAGE_TIMEOUT"
 
-
 _limit_s = contextvars.ContextVar[float | None]("limit_s", default=None)
 
 

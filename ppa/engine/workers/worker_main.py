@@ -21,7 +21,7 @@ from multiprocessing import current_process
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ppa import machine
 from ppa.engine.workers import activity
@@ -61,7 +61,9 @@ class ForkInheritance(NamedTuple):
 
     make: MakeHandler
     open_files: InheritedFiles
-    parents_connection: Connection
+    thread_pools: ThreadpoolController
+    """The loaded libraries' pools, which the parent finds several times as fast as a new fork."""
+    parents_connection: Connection | None = None
 
 
 def _die_with_parent(lifeline: Connection) -> None:
@@ -77,9 +79,9 @@ def _die_with_parent(lifeline: Connection) -> None:
         os._exit(0)
 
 
-def _limit_thread_pools() -> None:
+def _limit_thread_pools(pools: ThreadpoolController) -> None:
     os.environ.update(dict.fromkeys(machine.THREAD_POOL_VARIABLES, "1"))
-    threadpool_limits(1)
+    pools.limit(limits=1)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     if opencv := sys.modules.get("cv2"):
@@ -149,7 +151,7 @@ def run_worker(
     global worker_id
     gc.freeze()  # what a fork inherited is not ours to finalise
     _die_with_parent(lifeline)
-    if forked:
+    if forked and forked.parents_connection:
         forked.parents_connection.close()
         forked.open_files.unshare()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us, in order
@@ -159,7 +161,7 @@ def run_worker(
     sys.stdout, current_process().daemon = sys.stderr, False
     activity.report_to(activity.ActivityBoard(receive_descriptor(connection)))
     worker_id = connection.recv()
-    _limit_thread_pools()
+    _limit_thread_pools(forked.thread_pools if forked else ThreadpoolController())
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(connection, tasks), daemon=True).start()
     begun: deque[Callable[[], Any]] = deque()

@@ -1,6 +1,7 @@
 """Worker processes: their ids, the files that they inherit, and how they end."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -8,6 +9,7 @@ import threading
 import time
 
 import pytest
+import threadpoolctl
 
 import ppa
 from ppa.engine.workers import worker_main
@@ -18,6 +20,7 @@ from ppa.engine.workers.process_pool import (
     run_in_subprocess,
     start_workers,
 )
+from ppa.storage.locks import LocalLock
 
 RECORDS = b"".join(number.to_bytes(4) for number in range(5000))
 
@@ -66,6 +69,21 @@ def test_workers_and_their_parent_do_not_overwrite_each_other_in_a_log(tmp_path,
         in_turns(lambda number: print(number, file=log, flush=True), range(4))
         print("last", file=log)
     assert (tmp_path / "log").read_text().split() == ["first", "0", "1", "2", "3", "last"]
+
+
+def test_forking_under_a_lock_does_not_search_all_objects_for_a_log(tmp_path, monkeypatch):
+    with LocalLock(tmp_path / "marker").held(wait=True), monkeypatch.context() as patched:
+        patched.delattr(gc, "get_objects")
+        assert in_turns(abs, [-1, -2]) == [1, 2]
+
+
+def test_a_forked_worker_limits_its_libraries_to_one_thread_and_its_parent_does_not():
+    def threads():
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+
+    with threadpoolctl.threadpool_limits(2):
+        before = threads()
+        assert (run_in_subprocess(threads, "fork"), threads()) == ({1}, before)
 
 
 def test_a_function_in_a_subprocess_is_given_up_at_its_timeout():
