@@ -65,15 +65,14 @@ class _BoundedYamlLoader(yaml.SafeLoader):
 
     def _check_limits(self, event: Any, levels: int) -> None:
         if self._depth + levels > MAX_DEPTH:
-            raise _yaml_error(
-                f"it nests deeper than the limit of {MAX_DEPTH} levels", event.start_mark
-            )
-        if self._values > MAX_VALUES:
+            problem = f"it nests deeper than the limit of {MAX_DEPTH} levels"
+        elif self._values > MAX_VALUES:
             problem = f"it expands to more than the limit of {MAX_VALUES:,} values"
-            raise _yaml_error(problem, event.start_mark)
-        if self._characters > MAX_BYTES:
+        elif self._characters > MAX_BYTES:
             problem = f"its aliases expand to more than the limit of {MAX_BYTES // 1024} KiB"
-            raise _yaml_error(problem, event.start_mark)
+        else:
+            return
+        raise _yaml_error(problem, event.start_mark)
 
 
 # YAML 1.2's scalars. In PyYAML's own 1.1, `no` is false, `010` is 8 and `1e-3` is text.

@@ -1,4 +1,4 @@
-"""The order of a loader's epochs: from its arguments, or else its DataLoader's, or its store's."""
+"""Chooses a loader's sample order: by its arguments, else by its DataLoader, else by its store."""
 
 import contextlib
 import functools
@@ -26,16 +26,12 @@ class EpochOrder:
     def __init__(
         self, pipeline: Pipeline, sample_index: SampleIndex, given: OrderOptions, skips: bool
     ) -> None:
-        self._pipeline, self._sample_index, self._given, self._skips = (
-            pipeline,
-            sample_index,
-            given,
-            skips,
-        )
+        self._pipeline, self._sample_index = pipeline, sample_index
+        self._given, self._skips = given, skips
         self._loader = pipeline.origin.loader if pipeline.origin else None
-        self.chosen = (
-            None if given.indices is None else subsets.rows_for_indices(sample_index, given.indices)
-        )
+        self._source_size = subsets.source_size(sample_index)
+        indices = given.indices
+        self.chosen = None if indices is None else subsets.rows_for_indices(sample_index, indices)
         """The rows that `indices` or `weights` have chosen."""
         self._chances, self.substitutes = None, self.chosen
         if given.weights is not None:
@@ -107,10 +103,6 @@ class EpochOrder:
             return self.shuffle == "block"
         return False
 
-    @property
-    def _source_size(self) -> int:
-        return subsets.source_size(self._sample_index)
-
     @functools.cached_property
     def _rows(self) -> Positions:
         rows, every = np.full(self._source_size, -1), np.arange(len(self._sample_index))
@@ -123,31 +115,24 @@ class EpochOrder:
         return RandomGenerators((self.sampling.sampler, self.sampling.generator))
 
     def order(self) -> EpochSampler | TorchSamplerOrder:
-        given, sample_index, ranks, shuffle = (
-            self._given,
-            self._sample_index,
-            self.ranks,
-            self.shuffle,
-        )
+        """What makes the next epoch's batch tasks: ppa's own sampler, or the DataLoader's."""
+        given, samples, ranks, shuffle = self._given, self._sample_index, self.ranks, self.shuffle
         if given.even and ranks.world_size > 1:
-            opening.require_known_count(
-                self._pipeline, sample_index, "an even split", ", or pass even=False"
-            )
+            remedy = ", or pass even=False"
+            opening.require_known_count(self._pipeline, samples, "an even split", remedy)
         if shuffle is None:
             return self._sampler_order(ranks)
         return EpochSampler(
-            sample_index.catalog.ids,
+            samples.catalog.ids,
             given.seed,
             bool(shuffle),
-            sample_index.blocks() if shuffle == "block" else None,
+            samples.blocks() if shuffle == "block" else None,
             *ranks,
             even=given.even,
             drop_last=self.drop_last,
-            chosen=sample_index.source_order()
-            if self.chosen is None and not shuffle
-            else self.chosen,
+            chosen=samples.source_order() if self.chosen is None and not shuffle else self.chosen,
             weights=self._chances,
-            blocks_ahead=sample_index.blocks_ahead,
+            blocks_ahead=samples.blocks_ahead,
         )
 
     def _sampler_order(self, ranks: RankInfo) -> TorchSamplerOrder:

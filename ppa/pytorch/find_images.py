@@ -1,9 +1,9 @@
-"""Telling a batch's images from its other tensors, such as targets and flow fields."""
+"""Tells a batch's images from its other tensors, such as targets and flow fields."""
 
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,19 +19,12 @@ _OTHER_WORD = re.compile(
 _FLOW_CHANNELS, _COLOUR_CHANNELS = 2, 3
 
 
-class ImageCandidates(NamedTuple):
-    """A batch's images, and the tensors that look like them but may be targets."""
-
-    images: list[TensorAtPath]
-    doubtful: list[TensorAtPath]
-
-
 def name_of(path: BatchPath) -> str:
     return ".".join(map(str, path))
 
 
 def _channels(tensor: torch.Tensor) -> int:
-    """Videos have them before or after their frames."""
+    """The number of channels, which videos have before or after their frames."""
     if tensor.ndim < 5:
         return tensor.shape[-3]
     either = tensor.shape[1:3]
@@ -66,11 +59,11 @@ def _is_shaped_as_images(path: BatchPath, tensor: torch.Tensor) -> bool:
 
 def find_images(
     found: Sequence[TensorAtPath], declared: Callable[[torch.Tensor], bool | None]
-) -> ImageCandidates:
-    """Sort tensors by what the pipeline declares, then by their classes, then by their names.
+) -> tuple[list[TensorAtPath], list[TensorAtPath]]:
+    """A batch's images, and the tensors that look like them but may be targets.
 
-    If none of those shows an image, the model's input is taken to come first, as in
-    `(input, target)`.
+    It goes by what the pipeline declares, then by classes, then by names. If none of those shows an
+    image, the model's input is taken to come first, as in `(input, target)`.
     """
     images, unclear = list[TensorAtPath](), list[TensorAtPath]()
     for path, tensor in found:
@@ -89,4 +82,4 @@ def find_images(
     alike = {_COLOUR_CHANNELS, *(_channels(it) for _, it in images if it.ndim >= 3)}
     taken = {path for path, _ in images}
     others = (it for it in unclear if it[0] not in taken and it[1].is_floating_point())
-    return ImageCandidates(images, [it for it in others if _channels(it[1]) in alike])
+    return images, [it for it in others if _channels(it[1]) in alike]

@@ -1,4 +1,4 @@
-"""The dtype and layout of a batch's images. The engine makes them where it can, and torch else."""
+"""Converts a batch's images to a dtype and layout: in the engine if it can, else with torch."""
 
 import warnings
 import weakref
@@ -135,16 +135,11 @@ class ImageConverter:
         if image.ndim == 3:
             strides = 1, image.shape[2] * len(image), len(image)
             laid_out = torch.empty_strided(image.shape, strides, dtype=dtype, device=image.device)
-            return _as_class_of(image, laid_out.copy_(image))
+            return laid_out.copy_(image).as_subclass(type(image))
         layout = torch.channels_last if image.ndim == 4 else torch.channels_last_3d
         # Without a copy, `to` leaves a tensor that is merely close to that layout as it is.
-        return image.to(
-            dtype, memory_format=layout, copy=not image.is_contiguous(memory_format=layout)
-        )
-
-
-def _as_class_of(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if type(tensor) is type(original) else tensor.as_subclass(type(original))
+        is_laid_out = image.is_contiguous(memory_format=layout)
+        return image.to(dtype, memory_format=layout, copy=not is_laid_out)
 
 
 def _named(found: list[TensorAtPath], names: list[str]) -> list[TensorAtPath]:
@@ -153,9 +148,8 @@ def _named(found: list[TensorAtPath], names: list[str]) -> list[TensorAtPath]:
     for name in names:
         below = [it for it in found if f"{name_of(it[0])}.".startswith(f"{name}.")]
         if not below:
-            raise InputError(
-                unknown_name_text("image_fields:", name, (name_of(it) for it, _ in found))
-            )
+            known = (name_of(path) for path, _ in found)
+            raise InputError(unknown_name_text("image_fields:", name, known))
         chosen += below
     return chosen
 

@@ -108,7 +108,7 @@ def argument_template(item: Any, paths: Sequence[ItemPath], path: ItemPath = ())
 
 
 def structure_of(item: Any, fields: Mapping[ItemPath, str], path: ItemPath = ()) -> Any:
-    """The item's containers, with a `ItemField` at each of the paths."""
+    """The item's containers, with an `ItemField` at each of the paths."""
     if path in fields:
         restorable = isinstance(item, torch.Tensor | np.integer)
         return ItemField(fields[path], type(item) if restorable else object)
@@ -135,7 +135,7 @@ def to_item(sample: Sample, origin: TorchOrigin | None) -> Any:
         return {k: as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in sample.items()}
     if isinstance(first := next(iter(sample.values())), WholeItem):
         return first.item
-    swapped = bool(origin.swapped)
+    swapped = origin.swapped
 
     def restored(field: ItemField) -> Any:
         """ppa's ops give arrays, and its listings plain integers."""

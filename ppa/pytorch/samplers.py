@@ -104,7 +104,7 @@ class DataLoaderSampling:
         if self.generator is not None:  # a DataLoader first draws its workers' seed from it
             torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.generator)
         sampler: Iterable[Any] = self.sampler
-        if type(sampler) is data.SubsetRandomSampler:  # see `dataset_of`
+        if type(sampler) is data.SubsetRandomSampler:  # see `sampled_dataset`
             sampler = data.SubsetRandomSampler(range(len(sampler)), sampler.generator)
         return iter(sampler)
 
@@ -181,9 +181,9 @@ class TorchSamplerOrder:
 
     def _count_samples(self) -> int:
         """Samples in an epoch. A batch sampler is run for this, and its generators put back."""
+        length = self._length()  # first, since an endless one could not be run
         if not self.sampling.gives_batches:
-            return self._length()
-        self._length()
+            return length
         with RandomGenerators(self.sampling.sampler).borrowed():
             return sum(len(list(batch)) for batch in self.sampling.sampler)
 

@@ -1,4 +1,4 @@
-"""Pillow's process-wide settings: taking them to another process, and lifting its pixel limit."""
+"""Copies Pillow's process-wide settings to another process, and lifts its pixel limit."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Running a few items through the engine, and comparing what comes out with the dataset's own."""
+"""Runs a few items through the engine, and compares what comes out with the dataset's own."""
 
 import contextlib
 import copy
@@ -20,7 +20,6 @@ from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
 from ppa.engine.steps import Sample, copy_if_view
-from ppa.engine.workers.inline_pool import INLINE
 from ppa.errors import BadValueError, InputError
 from ppa.ops.image_decoding import DecodeAsImageFolder
 from ppa.pipeline.definitions import Stage
@@ -43,11 +42,6 @@ class DatasetMismatchError(Exception):
     """The engine did not give what the dataset gives. The message says where."""
 
 
-def _expect_same(ours: Any, theirs: Any, exact: bool) -> None:
-    if found := first_difference(ours, theirs, exact):
-        raise DatasetMismatchError(found)
-
-
 def _as_stored(sample: Sample) -> Sample:
     flats = {name: serialize_value(value) for name, value in sample.items()}
     restored = {name: deserialize_value(it[0].copy(), *it[1:]) for name, it in flats.items()}
@@ -63,6 +57,7 @@ class DatasetComparison:
         self._pipeline = make_pipeline(data.Subset(probe.dataset, indices), layout)
         self._sample_index = SampleIndex.from_source(self._pipeline)
         self._engine = Engine(self._pipeline, self._sample_index, EngineOptions(collates=False))
+        self._exact = layout.examples is None  # ppa's ops draw in their own way
         self.picklable = True
         """Whether a worker can send the samples."""
 
@@ -83,20 +78,14 @@ class DatasetComparison:
     def _item(self, sample: Sample) -> Any:
         return to_item(sample, self._pipeline.origin)
 
-    def _differs(self, ours: Any, theirs: Any) -> str | None:
-        """In values too, unless the dataset does not repeat itself or ppa's ops draw."""
-        return self._difference(ours, theirs, exact=self._layout.examples is None)
-
     def _difference(self, ours: Any, theirs: Any, exact: bool) -> str | None:
-        """As `difference`, but never exact for a dataset that does not repeat itself."""
+        """As `first_difference`, but never exact for a dataset that does not repeat itself."""
         found = first_difference(ours, theirs, exact)
-        return (
-            first_difference(ours, theirs, exact=False) if found and self._probe.varies else found
-        )
+        return first_difference(ours, theirs, False) if found and self._probe.varies else found
 
     def check_items(self) -> None:
         for sample, theirs in zip(self._samples, self._probe.items, strict=True):
-            if found := self._differs(self._item(sample), theirs):
+            if found := self._difference(self._item(sample), theirs, self._exact):
                 raise DatasetMismatchError(found)
 
     def check_collate(self, collate: Callable[[list[Any]], Any]) -> None:
@@ -109,7 +98,8 @@ class DatasetComparison:
             return
         with temporary_seed(generators):
             ours = collate([self._item(sample) for sample in copy.deepcopy(self._samples)])
-        _expect_same(ours, theirs, exact=False)
+        if found := first_difference(ours, theirs, exact=False):
+            raise DatasetMismatchError(found)
 
     def with_batching(self, is_loader: bool) -> DatasetLayout:
         """The layout, with who makes the batches: the engine, if they are as torch's."""
@@ -118,10 +108,9 @@ class DatasetComparison:
         except Exception:  # a DataLoader then fails too, unless its own batches do fit together
             return replace(self._layout, default_collate=is_loader, pads=not is_loader)
         with contextlib.suppress(Exception):
-            ours = to_torch_batch(
-                self._engine.batcher.collate(self._samples), self._pipeline.origin
-            )
-            if not self._differs(ours, theirs):
+            fields = self._engine.batcher.collate(self._samples)
+            ours = to_torch_batch(fields, self._pipeline.origin)
+            if not self._difference(ours, theirs, self._exact):
                 return self._layout
         return replace(self._layout, default_collate=True)
 
@@ -227,7 +216,3 @@ def check_getitems(probe: DatasetProbe) -> None:
             f"({found.replace('item', 'its result', 1)}), and ppa reads one item at a time. "
             "Move what depends on the batch into the collate function."
         )
-
-
-def start_method_for(comparisons: Sequence[DatasetComparison]) -> str | None:
-    return None if all(comparison.picklable for comparison in comparisons) else INLINE

@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
 from ppa.pytorch.from_torch.libraries.torchvision import update_joint_transform
 from ppa.pytorch.item_structure import ItemPath, argument_template, common_paths, value_at
+
+R = TypeVar("R")
 
 PROBED_ITEMS = 16
 _ATTRIBUTES = ("transform", "transforms", "augment", "augmentation", "augmentations", "tfms")
@@ -134,7 +136,7 @@ class DatasetProbe:
         self._take(self.dataset)
         return DependencyScan(self.dataset).digests != before
 
-    def _take(self, dataset: Any, then: Callable[[Any], Any] = unchanged) -> list[Any]:
+    def _take(self, dataset: Any, then: Callable[[Any], R] = unchanged) -> list[R]:
         items = []
         for seed, index in self.tries:
             with temporary_seed(self.generators, seed):
@@ -162,10 +164,8 @@ class DatasetProbe:
             found = [[path for path in paths if value_at(item, path) is each] for each in marks]
             return tuple(path for (path,) in found), keywords
 
-        ((paths, keywords),) = set(
-            self._take(with_transform(self.dataset, attribute, mark), locate)
-        )
-        return paths, keywords
+        (agreed,) = set(self._take(with_transform(self.dataset, attribute, mark), locate))
+        return agreed
 
     def _gives_same_items(self, site: TransformSite) -> bool:
         """Whether applying the transforms outside the dataset gives the dataset's own items."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from PIL import Image
 
+from ppa.engine.workers.inline_pool import INLINE
 from ppa.errors import Error, InputError
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pytorch.from_torch import comparison
@@ -94,7 +95,8 @@ class LayoutSearch:
             comparisons[0].check_collate(self._options.collate)
         elif not layout.default_collate:
             layout = comparisons[0].with_batching(self._options.is_loader)
-        layout = replace(layout, start_method=comparison.start_method_for(comparisons))
+        if not all(each.picklable for each in comparisons):
+            layout = replace(layout, start_method=INLINE)
         try:
             if self._options.swap and (swapped := self._swapped(layout)):
                 return swapped
