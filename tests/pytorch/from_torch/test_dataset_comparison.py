@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 
 import ppa
 from conftest import assert_identical, only_batch, pixels, write_photos
-from ppa.engine import steps
+from ppa.engine import python_step
 from ppa.ops.geometry import Resize
 from ppa.pytorch.from_torch import isolation
 from ppa.pytorch.from_torch.libraries import torchvision
@@ -58,10 +58,12 @@ def test_masks_move_with_their_images_online_and_from_a_store():
 
 
 def test_an_engine_that_loses_a_masks_type_is_found_out(monkeypatch):
-    trusted, own = ppa.from_torch(scenes()), steps.owned_copy
-    monkeypatch.setattr(
-        steps, "owned_copy", lambda it: it.clone().contiguous() if torch.is_tensor(it) else own(it)
-    )
+    trusted, own = ppa.from_torch(scenes()), python_step.owned_copy
+
+    def plain_copy(value):
+        return value.clone().contiguous() if torch.is_tensor(value) else own(value)
+
+    monkeypatch.setattr(python_step, "owned_copy", plain_copy)
     assert aligned(trusted) < 48
     pipeline = ppa.from_torch(scenes())
     assert (pipeline.stages, aligned(pipeline)) == ((), 64)
