@@ -26,10 +26,7 @@ GPU_COLUMNS = ("gpu", "gpu_memory", "gpu_memory_share")
 
 def _record_array(columns: Mapping[str, Any]) -> RecordArray:
     kinds = [(name, it.dtype, it.shape[1:]) for name, it in columns.items()]
-    records = np.recarray(len(next(iter(columns.values()))), kinds)
-    for name, values in columns.items():
-        records[name] = values
-    return records
+    return np.rec.fromarrays(list(columns.values()), kinds)
 
 
 def step_records(column: ColumnGetter) -> RecordArray:

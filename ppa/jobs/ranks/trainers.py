@@ -1,6 +1,7 @@
 """Timed training steps on a rank, with two ways to keep the ranks' weights the same."""
 
 import inspect
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,6 +26,18 @@ class StepTiming(NamedTuple):
     def exposed_ms(self) -> float:
         """Communication, with the copies that it needs even on one rank."""
         return max(self.step_ms - self.compute_ms - self.optimizer_ms, 0)
+
+
+def median_seconds(device: torch.device, work: Callable[[], object], times: int) -> float:
+    """The median time of that many calls, each until the device has finished its work."""
+    found = []
+    for _ in range(times):
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        found.append(time.perf_counter() - started)
+    return statistics.median(found)
 
 
 class RankTrainer:

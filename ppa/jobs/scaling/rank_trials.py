@@ -6,7 +6,6 @@ import gc
 import random
 import re
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ppa.jobs.models import make_workload
+from ppa.jobs.models import ModelReference, make_workload
 from ppa.jobs.ranks.process_group import COLLECTIVE_TIMEOUT
 from ppa.jobs.ranks.task import ReportFn
-from ppa.jobs.ranks.trainers import TRAINERS, RankTrainer, StepTiming
+from ppa.jobs.ranks.trainers import TRAINERS, RankTrainer, StepTiming, median_seconds
 from ppa.jobs.scaling.communication import BUCKET_BYTES
 from ppa.jobs.scaling.options import ScalingConfig, ScalingOptions
 from ppa.tabular import Row
@@ -45,18 +44,6 @@ def _peak_bytes(device: torch.device) -> int | None:
     return None
 
 
-def _median_seconds(
-    exchange: Callable[[torch.Tensor], None], size: int, device: torch.device
-) -> float:
-    data, times = torch.zeros(size // 4, device=device), []
-    for _ in range(1 + _PROBE_REPEATS * (1 if size > _MIN_PROBE_BYTES else 8)):
-        started = time.perf_counter()
-        exchange(data)
-        data[0].item()  # waits for a GPU
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
-
-
 def _round_trip(data: torch.Tensor) -> None:
     if dist.get_rank() == 0:
         dist.recv(data, 1)
@@ -78,67 +65,69 @@ def _probe_link(method: str, gradient_bytes: int, device: torch.device) -> Row:
     if method == "allreduce":
         size = min(size, BUCKET_BYTES)
         exchange, hops, moved = dist.all_reduce, 2 * (ranks - 1), 2 * (ranks - 1) * size / ranks
-    least, full = (_median_seconds(exchange, it, device) for it in (4 * ranks, size))
+
+    def seconds(count: int) -> float:
+        data = torch.zeros(count // 4, device=device)
+        median_seconds(device, lambda: exchange(data), 1)  # to warm up
+        times = _PROBE_REPEATS * (1 if count > _MIN_PROBE_BYTES else 8)
+        return median_seconds(device, lambda: exchange(data), times)
+
+    least, full = seconds(4 * ranks), seconds(size)
     bandwidth = moved / max(full - least, full / 10)
     return {"method": method, "latency_s": least / hops, "bytes_per_s": bandwidth}
 
 
-class RankTrials:
-    """One rank's part in timing all configurations, and in probing the link."""
+def _gradient_bytes(model: ModelReference, batch_size: int, device: torch.device) -> int | None:
+    """The gradients' size, or None if a step runs out of memory. No rank waits here."""
+    _reset_peak(device)
+    try:
+        trainer = RankTrainer(make_workload(model, batch_size), device)
+        buffers = [torch.zeros_like(it) for it in trainer.weights for _ in range(3)]
+        trainer.step()
+        return sum(it.nbytes for it in buffers) // 3
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error)):
+            return None
+        raise
 
-    def __init__(self, options: ScalingOptions, device: torch.device, report: ReportFn) -> None:
-        self._options, self._device, self._report = options, device, report
-        self._everyone: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-        counts = sorted({config.ranks for config in options.timed_configs()})
-        self._groups: dict[int, Any] = {n: dist.new_group(list(range(n))) for n in counts}
 
-    def _all_gather(self, own: Any) -> list[Any]:
-        found: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(found, own, self._everyone)
-        return found
-
-    def _gradient_bytes(self, batch_size: int) -> int | None:
-        """The gradients' size, or None if a step runs out of memory. No rank waits here."""
-        try:
-            trainer = RankTrainer(make_workload(self._options.model, batch_size), self._device)
-            buffers = [torch.zeros_like(it) for it in trainer.weights for _ in range(3)]
-            trainer.step()
-            return sum(it.nbytes for it in buffers) // 3
-        except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error)):
-                return None
-            raise
-
-    def _time(self, config: ScalingConfig) -> tuple[list[float], int | None]:
-        """The mean of each part of a step, in milliseconds, and the peak memory."""
-        _reset_peak(self._device)
-        kind, group = TRAINERS[config.method], self._groups[config.ranks]
-        trainer = kind(make_workload(self._options.model, config.batch_size), self._device, group)
-        times = [trainer.step() for _ in range(trainer.steps_in(self._options.seconds, _MIN_STEPS))]
-        return list(map(statistics.mean, zip(*times, strict=True))), _peak_bytes(self._device)
-
-    def _trial(self, config: ScalingConfig) -> Row:
-        own = self._time(config) if dist.get_rank() < config.ranks else None
-        times, peaks = zip(*self._all_gather(own)[: config.ranks], strict=True)
-        slowest = {name: max(ms) for name, *ms in zip(StepTiming._fields, *times, strict=True)}
-        return config._asdict() | slowest | {"peak_bytes": list(peaks)}
-
-    def run(self) -> None:
-        """Time every configuration in each round, in an order that all ranks share."""
-        configs, size = self._options.timed_configs(), 0
-        for batch_size in sorted({config.batch_size for config in configs}):
-            _reset_peak(self._device)
-            if None in (sizes := self._all_gather(self._gradient_bytes(batch_size))):
-                self._report("too_large", {"batch_size": batch_size})
-                configs = [config for config in configs if config.batch_size < batch_size]
-                break
-            self._report("model", {"gradient_bytes": (size := sizes[0])})
-        for number in range(self._options.rounds if configs else 0):
-            for method in self._options.methods if dist.get_world_size() > 1 else ():
-                self._report("link", {"round": number, **_probe_link(method, size, self._device)})
-            for config in random.Random(number).sample(configs, len(configs)):
-                self._report("trial", {"round": number, **self._trial(config)})
+def _time_steps(
+    options: ScalingOptions, config: ScalingConfig, device: torch.device, group: Any
+) -> tuple[list[float], int | None]:
+    """The mean of each part of a step, in milliseconds, and the peak memory."""
+    _reset_peak(device)
+    kind = TRAINERS[config.method]
+    trainer = kind(make_workload(options.model, config.batch_size), device, group)
+    times = [trainer.step() for _ in range(trainer.steps_in(options.seconds, _MIN_STEPS))]
+    return list(map(statistics.mean, zip(*times, strict=True))), _peak_bytes(device)
 
 
 def run_rank_trials(options: ScalingOptions, device: torch.device, report: ReportFn) -> None:
-    RankTrials(options, device, report).run()
+    """Time every configuration that fits in memory, in each round, in an order all ranks share."""
+    configs, size = options.timed_configs(), 0
+    everyone: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+    groups = {n: dist.new_group(list(range(n))) for n in sorted({it.ranks for it in configs})}
+
+    def all_gather(own: Any) -> list[Any]:
+        found: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(found, own, everyone)
+        return found
+
+    def trial(config: ScalingConfig) -> Row:
+        takes_part = dist.get_rank() < config.ranks
+        own = _time_steps(options, config, device, groups[config.ranks]) if takes_part else None
+        times, peaks = zip(*all_gather(own)[: config.ranks], strict=True)
+        slowest = {name: max(ms) for name, *ms in zip(StepTiming._fields, *times, strict=True)}
+        return config._asdict() | slowest | {"peak_bytes": list(peaks)}
+
+    for batch_size in sorted({config.batch_size for config in configs}):
+        if None in (sizes := all_gather(_gradient_bytes(options.model, batch_size, device))):
+            report("too_large", {"batch_size": batch_size})
+            configs = [config for config in configs if config.batch_size < batch_size]
+            break
+        report("model", {"gradient_bytes": (size := sizes[0])})
+    for number in range(options.rounds if configs else 0):
+        for method in options.methods if dist.get_world_size() > 1 else ():
+            report("link", {"round": number, **_probe_link(method, size, device)})
+        for config in random.Random(number).sample(configs, len(configs)):
+            report("trial", {"round": number, **trial(config)})

@@ -2,7 +2,6 @@
 
 import math
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from ppa.jobs.forecast.kernels.device_profile import HostOverheads
 from ppa.jobs.forecast.kernels.kernel_model import KernelTiming
 from ppa.jobs.forecast.kernels.layer_chains import LayerChainGenerator
 from ppa.jobs.forecast.kernels.trace_timings import TraceTimings
+from ppa.jobs.ranks.trainers import median_seconds
 
 _SHORTEST_S, _LONGEST_S, _GROUP_S, _MAX_CHAINS = 15e-6, 0.06, 0.06, 16
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -33,20 +33,10 @@ class KernelBenchmark:
         self._gaps: list[tuple[int, float, float]] = []
         """For each trace: its operators, the bytes that they made, and the time outside them."""
 
-    def _median_seconds(self, step: Callable[[], object], times: int) -> float:
-        found = []
-        for _ in range(times):
-            started = time.perf_counter()
-            step()
-            if self._on_gpu:
-                torch.cuda.synchronize(self._device)
-            found.append(time.perf_counter() - started)
-        return statistics.median(found)
-
     def _profile(self, step: Callable[[], object], times: int) -> TraceTimings:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_gpu else [])]
         with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
-            outside_us = 1e6 * self._median_seconds(step, times) * times
+            outside_us = 1e6 * median_seconds(self._device, step, times) * times
         profiler.export_chrome_trace(str(self._trace))
         timings = (traced := TraceTimings.read(self._trace)).timings
         if self._on_gpu and not traced.is_gpu:
@@ -68,8 +58,8 @@ class KernelBenchmark:
         """A generator of chains, sized by a first look at the device's rates."""
         side = 4096 if self._on_gpu else 512
         a, b = (torch.ones(it, device=self._device) for it in ((side, side), 2**24))
-        flops_per_s = 2 * side**3 / self._median_seconds(lambda: a @ a, 5)
-        bytes_per_s = 2 * b.nbytes / self._median_seconds(lambda: b.mul_(1), 5)
+        flops_per_s = 2 * side**3 / median_seconds(self._device, lambda: a @ a, 5)
+        bytes_per_s = 2 * b.nbytes / median_seconds(self._device, lambda: b.mul_(1), 5)
         return LayerChainGenerator(self._device, flops_per_s, bytes_per_s)
 
     def time_chains(
@@ -91,8 +81,8 @@ class KernelBenchmark:
             optimizer.step()
 
         # The first step picks algorithms and makes the optimiser's state.
-        if self._median_seconds(step, 1) < 0.1:
-            self._median_seconds(step, 1)
+        if median_seconds(self._device, step, 1) < 0.1:
+            median_seconds(self._device, step, 1)
         return self._profile(step, 1).timings
 
     def overheads(self) -> HostOverheads:
@@ -106,7 +96,10 @@ class KernelBenchmark:
             network(x).mean().backward()
             optimizer.step()
 
-        step_us, traced = 1e6 * self._median_seconds(step, 60), self._profile(step, times := 10)
+        step_us, traced = (
+            1e6 * median_seconds(self._device, step, 60),
+            self._profile(step, times := 10),
+        )
         seen, work_us = traced.overheads(), sum(it.us for it in traced.timings)
         each_us = (step_us * times - (0 if self._on_gpu else work_us)) / len(traced.timings)
         factor = max(each_us, 0) / sum(seen.host_us.values())

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import Any
 
 from . import loaders
-from .cuda_clock import CudaClock
 from .import_hook import PostImportHook
 from .step_log import StepLog
 from .tracer import StepTracer, TracedStep
@@ -31,9 +30,7 @@ class TorchHooks:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self._undo = settings, contextlib.ExitStack()
-        self._log: StepLog | None = None
         self._enabled, self._finalizing_pid = True, 0
-        self._tracer = StepTracer(self._finish, self._event)
         actions = {
             "torch": self._hook_torch,
             "torch._dynamo": self._hide_from_dynamo,
@@ -54,15 +51,10 @@ class TorchHooks:
             return None
 
     def _event(self) -> Any:
-        return self._safely(self._log.clock.event) if self._log and self._has_cuda() else None
-
-    def _clock(self) -> CudaClock:
-        assert self._log  # which is there before any wrapper is
-        return self._log.clock
+        return self._safely(self._log.clock.event) if self._has_cuda() else None
 
     def _finish(self, step: TracedStep) -> None:
-        if self._log:
-            self._safely(self._log.add, step)
+        self._safely(self._log.add, step)
         if self._finalizing_pid != os.getpid():  # multiprocessing's forks end without `atexit`
             self._finalizing_pid, ending = os.getpid(), sys.modules.get("multiprocessing.util")
             if ending:
@@ -70,8 +62,7 @@ class TorchHooks:
 
     def _flush(self) -> None:
         self._tracer.close()
-        if self._log:
-            self._safely(self._log.close)
+        self._safely(self._log.close)
 
     def _replace(self, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
         original = getattr(owner, name, None)
@@ -84,10 +75,11 @@ class TorchHooks:
             self._tracer.restart()
             self._log = StepLog(torch, self._settings)
 
-        start_afresh()
-        self._has_cuda = torch.cuda.is_initialized
+        self._tracer = StepTracer(self._finish, self._event)
+        self._log, self._has_cuda = StepLog(torch, self._settings), torch.cuda.is_initialized
         os.register_at_fork(after_in_child=start_afresh)
-        self._wrappers = wrap = TorchWrappers(torch, self._tracer, self._clock, self._safely)
+        wrap = TorchWrappers(torch, self._tracer, lambda: self._log.clock, self._safely)
+        self._wrappers = wrap
         data, updates = torch.utils.data.dataloader, sys.modules["torch.optim.optimizer"]
         self._replace(data.DataLoader, "__iter__", wrap.begin_pass(loaders.torch_info))
         self._replace(data._BaseDataLoaderIter, "__next__", wrap.fetch)
@@ -104,6 +96,7 @@ class TorchHooks:
         self._undo.callback(gc.callbacks.remove, self._tracer.on_gc)
         atexit.register(self._flush)
         self._undo.callback(atexit.unregister, self._flush)
+        self._undo.callback(self._flush)
 
     def _hook_ppa(self, module: Any) -> None:
         self._replace(module.Loader, "__iter__", self._wrappers.begin_pass(loaders.ppa_info))
@@ -126,9 +119,8 @@ class TorchHooks:
                         skip(function.__code__)
 
     def remove(self) -> None:
-        self._flush()
-        self._enabled = False
         self._undo.close()
+        self._enabled = False
 
 
 def install(settings: str) -> TorchHooks:
