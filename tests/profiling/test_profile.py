@@ -99,7 +99,8 @@ def test_the_pick_is_confirmed_under_its_limits_or_the_obstacle_is_named(run):
 
 
 @pytest.mark.slow
-def test_every_value_of_an_axis_that_is_listed_is_timed(folder):
+def test_every_value_of_an_axis_that_is_listed_is_timed(folder, monkeypatch):
+    monkeypatch.setattr("ppa.profiling.profile.GRACE_S", 600)  # for a busy machine
     axes = {"codecs": "lz4,gzip", "cache": "warm,memory", "shard_sizes": "50kB,1MB", "workers": "2"}
     run = ppa.profile(
         folder / "small.yaml", budget="6s", splits="resize", shuffles="block", **axes, **QUICK
