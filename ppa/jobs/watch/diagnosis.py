@@ -39,7 +39,7 @@ _TABLES_SQL = {
 _TRACE_TABLES_SQL = {
     "traces": "SELECT * EXCLUDE (run_id) FROM traces WHERE run_id = ? ORDER BY rank",
     "kernels": """SELECT kernel, avg(calls) AS calls, avg(gpu_s) AS gpu_s
-    FROM kernels WHERE run_id = ? GROUP BY ALL ORDER BY gpu_s DESC LIMIT 10""",
+    FROM kernels WHERE run_id = ? GROUP BY ALL ORDER BY gpu_s DESC, kernel LIMIT 10""",
     "overheads": """SELECT kind, avg(calls) AS calls, avg(mean_us) AS mean_us, avg(host_s) AS host_s
     FROM overheads WHERE run_id = ? GROUP BY ALL ORDER BY host_s DESC""",
     "replays": """SELECT scenario, max(step_ms) AS step_ms FROM replays WHERE run_id = ?

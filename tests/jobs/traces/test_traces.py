@@ -203,3 +203,9 @@ def test_a_real_trace_replays_to_its_own_step_time(files):
     query = """SELECT replays.step_ms / traces.step_ms FROM replays JOIN traces USING (run_id, rank)
         WHERE scenario = 'unchanged'"""
     assert rows(query) == [(approx(1, abs=0.01),)] * len(list(real("traces").glob(files)))
+
+
+def test_kernels_that_take_equally_long_are_listed_by_name(tmp_path):
+    planted(tmp_path / "trace.json")
+    names = [it["kernel"] for it in ppa.trace(tmp_path / "trace.json", quiet=True).kernels]
+    assert names == ["ConvolutionBackward0_kernel", "aten::conv2d_kernel", "aten::relu_kernel"]
