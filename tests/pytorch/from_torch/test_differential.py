@@ -15,6 +15,8 @@ from torchvision.transforms import v2
 
 import ppa
 from conftest import assert_identical, pixels
+from ppa.engine.inspection import inspect_stages
+from ppa.engine.sample_index import SampleIndex
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -160,10 +162,12 @@ def test_ppa_gives_the_dataloaders_batches_with_and_without_a_store(seed):
     assert_identical(epochs(ppa.Loader(pipeline)), expected)
 
     pipeline = ppa.from_torch(generated_loader(seed), quiet=True)
-    source, *stages = ppa.check(pipeline, samples=1).stages
+    # Once for both `check` and `build`, which would each rerun every stage 400 times.
+    inspected = inspect_stages(pipeline, SampleIndex.from_source(pipeline), reruns=True)
+    source, *stages = ppa.check(inspected, samples=1).stages
     splits = ["packed"] * source.eligible + [it.stage for it in stages if it.eligible]
     if not splits:  # it runs whole, and draws or keeps a class in a list
         assert has_lists(pipeline.origin.dataset)
         return
-    store = ppa.build(pipeline, "store", split=random.Random(seed).choice(splits), quiet=True)
+    store = ppa.build(inspected, "store", split=random.Random(seed).choice(splits), quiet=True)
     assert_identical(epochs(ppa.Loader(pipeline, store)), expected)
