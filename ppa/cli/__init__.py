@@ -1,1 +1,1 @@
-"""The command line: one small file a command, which parses, calls once, and renders."""
+"""The command line: each command parses its arguments, calls one function, and renders."""

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import importlib
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ from typing import Annotated
 import typer
 
 import ppa
+from ppa.cli import getting_started, jobs, predictions, profiles, saved_runs, stores
 from ppa.cli.shared import format_examples
 from ppa.errors import Error, os_error_text
 from ppa.reporting.console import make_console, print_line
@@ -30,24 +30,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-_MODULES_BY_PANEL = {
-    "The main three": ("profile", "recommend", "sql"),
-    "Get started": ("demo", "init", "check"),
-    "Build and look after": ("build", "verify", "clean"),
-    "Saved runs": ("runs", "report", "compare", "export", "import_"),
-    "Watch and explain a training job": ("watch", "diagnose", "merge", "trace"),
-    "Predict a training job": ("scale", "calibrate", "forecast", "learn"),
-}
-for _panel, _names in _MODULES_BY_PANEL.items():
-    for _name in _names:
-        _module = importlib.import_module(f"ppa.cli.{_name}")
-        app.command(
-            _name.rstrip("_"),
-            epilog=format_examples(*_module.EXAMPLES),
-            rich_help_panel=_panel,
-            context_settings=getattr(_module, "CONTEXT", None),
-        )(_module.command)
+for _group in (profiles, getting_started, stores, saved_runs, jobs, predictions):
+    app.add_typer(_group.commands)
 
 
 def _print_version(wanted: bool) -> None:

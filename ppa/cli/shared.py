@@ -58,6 +58,23 @@ def format_examples(*commands: str) -> str:
     return "\n\n".join(f"Example: {command}" for command in commands)
 
 
+class CommandGroup(typer.Typer):
+    """The commands that `ppa --help` lists under one title."""
+
+    def __init__(self, title: str) -> None:
+        super().__init__()
+        self._title = title
+
+    def add(self, *examples: str, **parser_settings: Any) -> Callable[[Any], Any]:
+        """A decorator that makes a function the command of its name, with examples in its help."""
+        return lambda function: self.command(
+            function.__name__.rstrip("_"),
+            epilog=format_examples(*examples),
+            rich_help_panel=self._title,
+            context_settings=parser_settings,
+        )(function)
+
+
 SpecArgument = Annotated[
     Path,
     typer.Argument(
