@@ -1,4 +1,4 @@
-"""Finding the fastest mix of splits, with a linear programme.
+"""Finding the share of samples to store at each split for most speed, by linear programming.
 
 A mix stores a share of the samples at each split. The unknowns are the samples a second drawn from
 each. Their sum is maximised within every resource's capacity and the storage limit.

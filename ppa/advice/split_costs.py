@@ -1,4 +1,4 @@
-"""The CPU time and bytes of a sample at each split and codec, as DuckDB fits them to trials."""
+"""The CPU time and bytes of a sample at each split and codec, estimated in SQL from trials."""
 
 import itertools
 import math
@@ -13,8 +13,8 @@ MIN_CODEC_SAVING = 0.05
 
 
 @dataclass(frozen=True)
-class SpeedupCurve:
-    """Parallel scaling: a sample's core time by number of cores, relative to the most timed."""
+class CoreTimeCurve:
+    """A sample's core time at each core count, relative to that at the highest count measured."""
 
     points: tuple[tuple[int, float], ...]
 
@@ -61,7 +61,7 @@ class SplitCost:
     gil_us: float | None
     timed_cores: int | None
     margin: float
-    curve: SpeedupCurve
+    curve: CoreTimeCurve
 
     @property
     def variant(self) -> Variant:
@@ -86,10 +86,10 @@ class SplitCost:
 def split_costs(run: Run) -> list[SplitCost]:
     """The run's costs, without codecs that save too little."""
 
-    def curve(cost: Row) -> SpeedupCurve:
+    def curve(cost: Row) -> CoreTimeCurve:
         keys = ("offline_stages", "rewrites", "executor")
         rows = (row for row in run.speedups if all(row[key] == cost[key] for key in keys))
-        return SpeedupCurve(tuple((row["cores"], row["stretch"]) for row in rows))
+        return CoreTimeCurve(tuple((row["cores"], row["stretch"]) for row in rows))
 
     def is_wanted(row: Row) -> bool:
         saves = row["bytes_per_sample"] < (1 - MIN_CODEC_SAVING) * row["raw_bytes_per_sample"]

@@ -40,7 +40,7 @@ _SMALL_BYTES, _MANY_SAMPLES = 64 * 1024, 2048
 
 @dataclass
 class EncodedChunk:
-    """The rows for a shard that some source samples gave, and the samples that failed."""
+    """The offline stages' output for a chunk of source samples: an Arrow batch, and failures."""
 
     samples: int
     bytes_read: int

@@ -51,7 +51,7 @@ def _task_input(builder: ShardBuilder, plan: ShardPlan) -> _TaskInput:
 
 
 class _CancellableProgress(Progress):
-    """A task's progress, which raises once the driver has removed the token."""
+    """A Ray task's progress reporter, which raises once the driver deletes the token file."""
 
     def __init__(self, token: Location) -> None:
         self._token, self._look_at = token, 0.0

@@ -28,7 +28,7 @@ ShardMetadata = Mapping[str, str]
 
 
 class SampleStamps:
-    """A 64-bit hash for each source sample, which changes whenever its stored rows have to."""
+    """A 64-bit hash of each source sample's inputs, which shows whether it must be built again."""
 
     def __init__(self, pipeline: Pipeline, listing: SourceListing, offline_stages: int) -> None:
         self.values = listing.stamps
@@ -85,7 +85,7 @@ def resumable_shards(paths: Sequence[Location], allowed: Sequence[ShardMetadata]
 
 @dataclass
 class ReusableShards:
-    """The shards of earlier builds whose rows a new build may keep, and why it may keep no more."""
+    """The earlier builds' shards that a new build may reuse, and the samples it must redo."""
 
     shards: list[Location] = field(default_factory=list)
     inputs: list[pa.Table] = field(default_factory=list)

@@ -45,7 +45,7 @@ class TaskResult:
     """How many samples its rows gave."""
 
     def __post_init__(self) -> None:
-        self.rows = self.task.positions.copy()
+        self.rows = self.task.rows.copy()
         """The task's rows, with any substitutes for bad samples in their places."""
 
 

@@ -43,7 +43,7 @@ def compile_plan(
     pipeline, swaps = reorder_stages(pipeline, start, stop)
     lowering = _Lowering(pipeline, seeding or Seeding())
     steps = list(lowering.steps(pipeline.between(start, stop), pipeline.fields(max(start, 0))))
-    fused, runs = {}, _Runs.among(steps)
+    fused, runs = {}, _FusibleGroups.among(steps)
     for name, kind in pipeline.fields(stop).items() if output is not None else ():
         if isinstance(kind, Raster) and not kind.ragged_axes:
             last = runs.unfinished.get(name, [])
@@ -133,8 +133,8 @@ def _is_decoder(step: OpStep) -> bool:
 
 
 @dataclass
-class _Runs:
-    """The runs of steps that one kernel can do: a decoder, a resize, then crops, flips and more.
+class _FusibleGroups:
+    """The groups of steps that one kernel can do: a decoder, a resize, then crops and flips.
 
     Steps on other fields may stand between those of a run.
     """
@@ -144,7 +144,7 @@ class _Runs:
     """By field, the run that no later step touches."""
 
     @classmethod
-    def among(cls, steps: Sequence[Step]) -> "_Runs":
+    def among(cls, steps: Sequence[Step]) -> "_FusibleGroups":
         runs = cls()
         for step in steps:
             if isinstance(step, OpStep) and not fusion_obstacle(step):
@@ -167,7 +167,7 @@ class _Runs:
 def _fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
     """The steps, with one in place of each run of several ops whose output has a fixed size."""
     replaced: dict[int, list[Step]] = {}
-    for run in _Runs.among(steps).all:
+    for run in _FusibleGroups.among(steps).all:
         run = [step for step in run if not _is_decoder(step)]
         if len(run) > 1 and isinstance(kind := run[-1].output, Raster) and not kind.ragged_axes:
             ops = [step.stage for step in run if isinstance(step.stage, FusibleOp)]

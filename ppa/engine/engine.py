@@ -68,8 +68,8 @@ class Chunk(NamedTuple):
     """Where they are among the task's samples of that part."""
 
 
-class StartedPart(NamedTuple):
-    """The reads and the random draws for a task's samples of one part of the `SampleIndex`."""
+class StartedReads(NamedTuple):
+    """A task's reads in flight and its random numbers, for the samples stored at one split."""
 
     reads: ReadRequest
     draws: SampleDraws
@@ -113,7 +113,7 @@ class Engine:
     def load(self, task: BatchTask) -> TaskResult:
         return self.complete(result := TaskResult(task), self.request(result))
 
-    def complete(self, result: TaskResult, requests: Mapping[int, StartedPart]) -> TaskResult:
+    def complete(self, result: TaskResult, requests: Mapping[int, StartedReads]) -> TaskResult:
         """Do all that follows `request`, on this thread."""
         self.batcher.allocate(result)
         for chunk in self.chunks(result.task):
@@ -121,11 +121,11 @@ class Engine:
         self.batcher.finish(result)
         return result
 
-    def request(self, result: TaskResult) -> dict[int, StartedPart]:
+    def request(self, result: TaskResult) -> dict[int, StartedReads]:
         """Start a task's reads, and make its draws."""
         task, index, requests = result.task, self.sample_index, {}
-        for part, slots in index.by_part(task.positions):
-            rows, started = task.positions[slots], time.thread_time_ns()
+        for part, slots in index.by_part(task.rows):
+            rows, started = task.rows[slots], time.thread_time_ns()
             ahead = task.prefetch
             ahead = None if ahead is None else ahead[index.part_of[ahead] == part]
             request = index.parts[part].reader.request(rows, ahead)
@@ -135,10 +135,10 @@ class Engine:
             repeats = None if task.repeats is None else task.repeats[slots]
             ids = index.catalog.ids[rows]
             draws = self.plans[part].draw(self.options.seed, task.epoch, ids, repeats)
-            requests[part] = StartedPart(request, draws)
+            requests[part] = StartedReads(request, draws)
         return requests
 
-    def fill(self, result: TaskResult, chunk: Chunk, started: StartedPart) -> CpuTimes:
+    def fill(self, result: TaskResult, chunk: Chunk, started: StartedReads) -> CpuTimes:
         """Load one chunk into `result`. Returns the CPU time that it took."""
         spent = CpuTimes()
         try:
@@ -154,7 +154,7 @@ class Engine:
         return spent
 
     def _fill(
-        self, result: TaskResult, chunk: Chunk, started: StartedPart, spent: CpuTimes
+        self, result: TaskResult, chunk: Chunk, started: StartedReads, spent: CpuTimes
     ) -> None:
         """Read a chunk, and run the plan on it."""
         clock, draws = time.thread_time_ns(), started.draws.take(chunk.span)
@@ -222,7 +222,7 @@ class Engine:
 
     def chunks(self, task: BatchTask) -> list[Chunk]:
         chunks = []
-        for part, slots in self.sample_index.by_part(task.positions):
+        for part, slots in self.sample_index.by_part(task.rows):
             count = -(-len(slots) // self.chunk_sizes[part])
             for number in range(count):
                 span = slice(number * len(slots) // count, (number + 1) * len(slots) // count)

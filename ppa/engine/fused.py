@@ -7,25 +7,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numba import types
 from numpy.typing import NDArray
 
 from ppa.engine.draws import SampleDraws
-from ppa.engine.read_and_write import read_and_write
 from ppa.engine.steps import CpuTimes, OpStep
 from ppa.errors import BadValueError
+from ppa.native import kernel, subroutine
 from ppa.ops.color import Normalize
 from ppa.ops.decoders import jpeg
 from ppa.ops.image_decoding import DecodeImage
 from ppa.ops.image_kernel import FusibleOp, ImageFormat, ImageKernel
-from ppa.ops.kernels.windows import FloatTable
-from ppa.ops.kernels.write import write_batch
+from ppa.ops.kernels.rows import OutputBuffer
+from ppa.ops.kernels.vectors import address_of, fence
+from ppa.ops.kernels.windows import FloatTable, WindowTable
+from ppa.ops.kernels.write import RowWriter, needed_bytes, write_batch, write_image
 from ppa.pipeline.fields import Image, Raster
 from ppa.sources.catalog import Positions
-from ppa.store.packed import PackedValues
+from ppa.storage.local_ranges import Extents, read_range
+from ppa.store.packed import Int64Array, PackedValues
 from ppa.store.store import Allocator, UnreadValues
+from ppa.store.values import ByteArray
 
 Column = PackedValues | Sequence[Any]
 """One field's values for several samples."""
+_THREAD_CLOCK = time.CLOCK_THREAD_CPUTIME_ID
+_clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
 
 
 @dataclass(frozen=True)
@@ -131,7 +138,7 @@ class FusedImageOps:
             return False
         buffer, clock = to.scratch(int(column.extents[:, 2].max())), np.zeros(3, np.int64)
         arguments = buffer, out, self.kernel.row_writer(out, windows), windows, to.slots, clock
-        written = column.files.visit(read_and_write, column.extents, *arguments)
+        written = column.files.visit(_read_and_write, column.extents, *arguments)
         spent["storage"] += int(clock[2])
         return written
 
@@ -173,3 +180,38 @@ class FusedImageOps:
                 return False
             del image
         return True
+
+
+@subroutine
+def _thread_time_ns(clock: Int64Array) -> int:
+    _clock_gettime(_THREAD_CLOCK, address_of(clock))
+    return int(clock[0] * 1_000_000_000 + clock[1])
+
+
+@kernel
+def _read_and_write(
+    handles: Int64Array,
+    extents: Extents,
+    buffer: ByteArray,
+    out: OutputBuffer,
+    writer: RowWriter,
+    windows: WindowTable,
+    slots: Int64Array,
+    clock: Int64Array,
+) -> bool:
+    """Take images from a shard to the batch in native code. False if a read came short.
+
+    Only the rows that a window needs are read, and they are still in the core's own cache when
+    they are written. `clock` has three numbers, and the last gains the reads' time.
+    """
+    address = address_of(buffer)
+    for number in range(len(windows)):
+        start, end = needed_bytes(out, writer, windows[number])
+        file, offset, length = extents[number]
+        started = _thread_time_ns(clock)
+        if end > length or not read_range(handles, file, offset + start, end - start, address):
+            return False
+        clock[2] += _thread_time_ns(clock) - started
+        write_image(out, writer, windows[number], address - start, slots[number])
+    fence()
+    return True

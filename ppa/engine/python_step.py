@@ -25,7 +25,7 @@ OnDraw = Callable[[Python, str], None]
 
 @dataclass(frozen=True)
 class Seeding:
-    """What a step does about the random generators that a user's code can reach."""
+    """Options for a Python step: whether to seed the random generators anew for each sample."""
 
     owns_generators: bool = False
     """Whether to seed them for each sample, which is safe only where no other thread uses them."""
@@ -114,7 +114,7 @@ class PythonStep(Step):
 
 @dataclass(frozen=True)
 class UserOpStep(PythonStep):
-    """A step that runs an op of the user's, and holds what it gives to the types it declares."""
+    """A step that runs a user-defined op, and checks its output against the declared types."""
 
     op: OpStep
 

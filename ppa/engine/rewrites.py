@@ -1,4 +1,4 @@
-"""The inexact rewrites, each of which changes the stages around a split. See docs/rewrites.md."""
+"""The inexact rewrites: lossy changes, such as JPEG or float16, for a smaller or faster store."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -30,8 +30,8 @@ from ppa.units import format_size
 
 
 @dataclass(frozen=True)
-class SplitPart:
-    """The samples that are kept at one split. A store of a mix has several such parts."""
+class SplitReader:
+    """The reader for the samples stored at one split, and how many stages they have passed."""
 
     reader: Reader
     offline_stages: int
@@ -47,7 +47,7 @@ class SampleIndex:
 
     catalog: SampleCatalog
     root: str
-    parts: tuple[SplitPart, ...]
+    parts: tuple[SplitReader, ...]
     part_of: NDArray[np.int8]
     store: Store | None = None
     read_pool: ReadThreadPool = field(default_factory=ReadThreadPool)
@@ -56,7 +56,7 @@ class SampleIndex:
     @classmethod
     def from_source(cls, pipeline: Pipeline, listing: SourceListing | None = None) -> "SampleIndex":
         listing, read_pool = listing or list_source(pipeline), ReadThreadPool()
-        part = SplitPart(SourceReader(listing, read_pool), pipeline.start, len(listing.spans))
+        part = SplitReader(SourceReader(listing, read_pool), pipeline.start, len(listing.spans))
         part_of = np.zeros(len(listing), np.int8)
         return cls(listing.catalog, listing.root, (part,), part_of, None, read_pool)
 
@@ -75,11 +75,11 @@ class SampleIndex:
             if part.split == NONE:
                 listing, places = _in_source(pipeline, store, index.parts == number, listing)
                 reader: Reader = SourceReader(listing, read_pool, places)
-                parts.append(SplitPart(reader, pipeline.start, len(listing.spans)))
+                parts.append(SplitReader(reader, pipeline.start, len(listing.spans)))
             else:
                 shards = ShardReader(store, part)
                 reader = RemoteShardReader(shards, read_pool) if store.is_remote else shards
-                parts.append(SplitPart(reader, len(part.recipe) - 1, len(part.fields)))
+                parts.append(SplitReader(reader, len(part.recipe) - 1, len(part.fields)))
         catalog = SampleCatalog(store.keys, index.ids, index.labels, tuple(manifest.classes))
         root = str(root_of(pipeline.source.path, ask=False)) if pipeline.source.path else ""
         return cls(catalog, root, tuple(parts), index.parts, store, read_pool)
@@ -119,12 +119,12 @@ class SampleIndex:
         sample = os.path.join(self.root, self.catalog.key(row))
         return SampleError(sample, error.stage, error.reason, remedy, error.traceback)
 
-    def by_part(self, positions: Positions) -> Iterator[tuple[int, Positions]]:
-        """Each part that holds some of `positions`, and which of them it holds."""
+    def by_part(self, rows: Positions) -> Iterator[tuple[int, Positions]]:
+        """Each part that holds some of `rows`, and which of them it holds."""
         if len(self.parts) == 1:
-            yield 0, np.arange(len(positions))
+            yield 0, np.arange(len(rows))
             return
-        owners = self.part_of[positions]
+        owners = self.part_of[rows]
         for part in np.unique(owners).tolist():
             yield part, np.flatnonzero(owners == part)
 
@@ -169,15 +169,15 @@ class SampleIndex:
 
     def _in_memory(self, workers: int) -> "SampleIndex":
         held = list(self.by_part(np.arange(len(self))))
-        size = sum(int(self.parts[part].reader.sizes(positions).sum()) for part, positions in held)
+        size = sum(int(self.parts[part].reader.sizes(rows).sum()) for part, rows in held)
         if size > (ram := machine.usable_ram_bytes()):
             raise InputError(
                 f'cache="memory" needs {format_size(size)}, and {format_size(ram)} '
                 "is available. Leave it out, or store a smaller split."
             )
         parts = list(self.parts)
-        for part, positions in held:
-            reader = MemoryReader(parts[part].reader, positions, parts[part].fields, workers)
+        for part, rows in held:
+            reader = MemoryReader(parts[part].reader, rows, parts[part].fields, workers)
             parts[part] = replace(parts[part], reader=reader)
         return replace(self, parts=tuple(parts))
 

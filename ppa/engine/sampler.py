@@ -20,7 +20,7 @@ class BatchTask:
     """The rows of a `SampleIndex` that make one batch, with what seeds their draws."""
 
     epoch: int
-    positions: Positions
+    rows: Positions
     prefetch: PrefetchRows = None
     offset: int = 0
     """How many of this rank's rows come before them."""
@@ -100,7 +100,7 @@ class EpochSampler:
         total = self._total()
         return rows[:total] if total <= len(rows) else np.resize(rows, total)
 
-    def positions(self, epoch: int) -> Positions:
+    def rows(self, epoch: int) -> Positions:
         """This rank's rows."""
         return self._with_repeats(epoch)[0]
 
@@ -135,23 +135,23 @@ class EpochSampler:
         self, epoch: int, size: int, skip: int = 0, whole: bool = False
     ) -> Iterator[BatchTask]:
         """The epoch's rows after the first `skip`, `size` at a time. `whole` drops a short end."""
-        positions, repeats = self._with_repeats(epoch)
-        needed_at, asked = self._first_needs(positions, skip), 0
-        for first in range(skip, len(positions) - (size - 1 if whole else 0), size):
+        rows, repeats = self._with_repeats(epoch)
+        needed_at, asked = self._first_needs(rows, skip), 0
+        for first in range(skip, len(rows) - (size - 1 if whole else 0), size):
             prefetch = None
             if needed_at is not None:
                 due = int(np.searchsorted(needed_at, first + size)) + self.blocks_ahead
-                prefetch, asked = positions[needed_at[asked:due]], due
+                prefetch, asked = rows[needed_at[asked:due]], due
             some = slice(first, first + size)
             numbers = None if repeats is None else repeats[some].copy()
-            yield BatchTask(epoch, positions[some].copy(), prefetch, first, numbers)
+            yield BatchTask(epoch, rows[some].copy(), prefetch, first, numbers)
 
-    def _first_needs(self, positions: Positions, skip: int) -> Positions | None:
+    def _first_needs(self, rows: Positions, skip: int) -> Positions | None:
         """The places in the epoch at which a block is needed for the first time."""
         if self.blocks is None:
             return None
-        firsts = np.full(self.blocks.max() + 1, len(positions))
-        for first in range(skip, len(positions), _PIECE):  # in pieces, to need little memory
-            blocks = self.blocks[positions[first : first + _PIECE]]
+        firsts = np.full(self.blocks.max() + 1, len(rows))
+        for first in range(skip, len(rows), _PIECE):  # in pieces, to need little memory
+            blocks = self.blocks[rows[first : first + _PIECE]]
             np.minimum.at(firsts, blocks, np.arange(first, first + len(blocks)))
-        return np.sort(firsts[firsts < len(positions)])
+        return np.sort(firsts[firsts < len(rows)])

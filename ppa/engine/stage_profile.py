@@ -75,8 +75,8 @@ class StageProfile:
         return [StageCost(*step, cpu_us, size, output) for step, cpu_us, size, output in figures]
 
 
-class StageStepper:
-    """Takes a sample through a pipeline, stopping after every stage."""
+class StageTimer:
+    """Runs a sample through a pipeline one stage at a time, timing each and giving its output."""
 
     def __init__(self, pipeline: Pipeline, listing: SourceListing) -> None:
         self._sample_index = SampleIndex.from_source(pipeline, listing)
@@ -133,7 +133,7 @@ def profile_stages(
 def _profile_stages(
     pipeline: Pipeline, listing: SourceListing, workers: int, seconds: float
 ) -> StageProfile:
-    stepper, failures = StageStepper(pipeline, listing), dict[int, SampleError]()
+    timer, failures = StageTimer(pipeline, listing), dict[int, SampleError]()
     figures: dict[int, list[tuple[float, int, int]]] = {}
 
     def measure(position: int) -> None:
@@ -141,7 +141,7 @@ def _profile_stages(
             try:
                 figures[position] = [
                     (ns / 1000, sum(stored_size(v) for it in made for v in it.values()), len(made))
-                    for ns, made in stepper.steps(position)
+                    for ns, made in timer.steps(position)
                 ]
             except SampleError as error:
                 failures[position] = error.with_traceback(None)
@@ -157,7 +157,7 @@ def _profile_stages(
         if figures:
             raise InputError(f"{tried} gave no output. Try more --samples.")
         raise InputError(f"{tried} failed. The first: {failures[0]}")
-    examples = [_describe(made) for _, made in stepper.steps(first)]
+    examples = [_describe(made) for _, made in timer.steps(first)]
     deadline, read_before = time.monotonic() + seconds, machine.logical_bytes_read()
     shuffled = np.random.default_rng(0).permutation(len(listing)).tolist()
     if pipeline.runs_users_code():  # what it opens may serve only the thread that opened it
@@ -170,7 +170,7 @@ def _profile_stages(
     read = (machine.logical_bytes_read() - read_before) / (len(figures) + len(failures))
 
     table = np.array([figures[position] for position in sorted(figures)], np.float64)
-    table[:, 0, 0] += stepper.reading_us()
+    table[:, 0, 0] += timer.reading_us()
     outputs = table[:, -1, 2].mean()
     table /= outputs
     # A `python` source's items may be far larger than the files that it decodes them from.

@@ -153,7 +153,7 @@ def _run_maps(
 
 @dataclass(frozen=True)
 class CopyStep(Step):
-    """A step that puts a field under new names, which is how `views` begins."""
+    """A step that copies fields under new names, for the `views` op to augment separately."""
 
     copies: Mapping[str, str]
     """Each new field, with the one that it copies."""

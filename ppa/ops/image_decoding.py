@@ -76,6 +76,6 @@ class DecodeImage(Map):
 
 
 class DecodeAsImageFolder(DecodeImage, in_specs=False):
-    """`decode_image` with just the pixels of torchvision's `ImageFolder`, which clips deep grey."""
+    """`decode_image` that matches torchvision's `ImageFolder`: it clips 16-bit grey."""
 
     grey_range: GreyRange | None = EIGHT_BITS

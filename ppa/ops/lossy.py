@@ -1,4 +1,4 @@
-"""The ops that inexact rewrites put into a pipeline. No spec names them."""
+"""The ops that inexact rewrites add: scaled decoding, a size cap, JPEG and float16."""
 
 import contextlib
 from typing import Any

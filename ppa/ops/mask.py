@@ -21,7 +21,7 @@ from ppa.pipeline.kinds import Draws, Map
 class Mask(Annotation):
     """A class number for each pixel of an image: height × width. Its values are never blended."""
 
-    description, made_by, rank, convertible = "a mask", "decode_mask", 2, "biu"
+    description, made_by, ndim, convertible = "a mask", "decode_mask", 2, "biu"
 
     fill: int = 0
     """The class of the pixels that padding adds."""

@@ -64,7 +64,7 @@ Count = Annotated[int, number_between(1), Field(description="a whole number abov
 
 
 class Definition(BaseModel):
-    """A frozen set of options that checks itself and raises `SpecError`."""
+    """The pydantic base of ops and sources: frozen options, whose faults raise `SpecError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

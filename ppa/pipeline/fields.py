@@ -17,7 +17,7 @@ class FieldType:
     description: ClassVar[str] = "any value"
     made_by: ClassVar[str] = ""
     """The op that gives such values, for an error to suggest."""
-    rank: ClassVar[int] = 0
+    ndim: ClassVar[int] = 0
     """How many axes every value has, or 0 if that is not fixed."""
     is_sequence: ClassVar[bool] = False
     """Whether its values differ in length by nature, wherever they come from."""
@@ -53,7 +53,10 @@ class FieldType:
 
 
 class Unknown(FieldType):
-    """A value from a table or a user's function. An op checks each one as it takes it."""
+    """The type of a field that is not known until run time, as from a table or a user's function.
+
+    An op checks each one as it takes it.
+    """
 
 
 class Bytes(FieldType):
@@ -89,7 +92,7 @@ class Array(FieldType):
         array = as_array(value)
         if array is None or array.dtype.kind not in cls.convertible:
             return None
-        if cls.rank not in (0, array.ndim):
+        if cls.ndim not in (0, array.ndim):
             return None
         if cls.dtype and array.dtype != cls.dtype:
             require_exact(array, cls.dtype)
@@ -100,7 +103,7 @@ class Array(FieldType):
 class Raster(Array):
     """An image in either layout: the base of `Image` and `ImageTensor`."""
 
-    description, rank = "an image", 3
+    description, ndim = "an image", 3
     channel_axis: ClassVar[int]
 
     @property
@@ -153,7 +156,7 @@ class ImageTensor(Raster):
 class Audio(Array):
     """A waveform of one channel."""
 
-    description, made_by, dtype, rank = "a waveform", "decode_audio", "float32", 1
+    description, made_by, dtype, ndim = "a waveform", "decode_audio", "float32", 1
     convertible, is_sequence = "f", True
 
     rate: int | None = None
@@ -163,28 +166,28 @@ class Audio(Array):
 class Spectrogram(Array):
     """Frames × frequency bins."""
 
-    description, made_by, dtype, rank = "a spectrogram", "log_mel", "float32", 2
+    description, made_by, dtype, ndim = "a spectrogram", "log_mel", "float32", 2
     convertible, is_sequence = "f", True
 
 
 class Tokens(Array):
     """A text's token numbers."""
 
-    description, made_by, dtype, rank = "token numbers", "tokenize", "int32", 1
+    description, made_by, dtype, ndim = "token numbers", "tokenize", "int32", 1
     convertible, is_sequence = "iu", True
 
 
 class Embeddings(Array):
     """A vector for each token."""
 
-    description, made_by, dtype, rank = "embeddings", "embed", "float32", 2
+    description, made_by, dtype, ndim = "embeddings", "embed", "float32", 2
     convertible, is_sequence = "f", True
 
 
 class Signal(Array):
     """Measurements over time: channels × samples."""
 
-    description, made_by, dtype, rank = "channels of samples", "decode_hdf5", "float64", 2
+    description, made_by, dtype, ndim = "channels of samples", "decode_hdf5", "float64", 2
     convertible = "iuf"
 
 

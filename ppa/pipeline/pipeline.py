@@ -67,7 +67,7 @@ class TorchOrigin:
 
 @dataclass(frozen=True)
 class RewriteOrigin:
-    """The exact pipeline that inexact rewrites were applied to, and the split that they serve."""
+    """The pipeline as it was before its inexact rewrites, and the split that they serve."""
 
     exact: "Pipeline"
     split: str

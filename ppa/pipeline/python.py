@@ -54,7 +54,10 @@ def promised_type(promise: str | None) -> FieldType:
 
 
 class FunctionDefinition(Definition):
-    """A definition that names a function. Options that ppa does not know are its arguments."""
+    """The base of the stages and sources that call a user's function, which `call` names.
+
+    Options that ppa does not know are its arguments.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -173,7 +176,7 @@ class Python(FunctionDefinition, Stage):
 
 
 class UserOp(Python, in_specs=False):
-    """An op that a user has defined, wrapped so that it is treated as all of a user's code is.
+    """Wraps a user-defined op so that it is fingerprinted and inspected like a `python` stage.
 
     Its code counts in a store's fingerprint, it is inspected for hidden randomness, and it runs in
     worker processes.

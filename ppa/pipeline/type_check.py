@@ -161,17 +161,17 @@ def _after_python(stage: Python, given: Sequence[str], fields: Fields) -> Fields
     changed[given[0]] = stage.output(fields.get(given[0], ANY))
     for name in given:
         if isinstance(kind := fields.get(name), Annotation) and changed[name] is ANY:
-            changed[name] = replace(kind, shape=(None,) * kind.rank, guessed=True)
+            changed[name] = replace(kind, shape=(None,) * kind.ndim, guessed=True)
     return {**fields, **changed}
 
 
 def _output_type(stage: Stage, value: FieldType) -> FieldType:
     if isinstance(value, Unknown):  # the engine checks each value instead
         first, *others = stage.accepts
-        if (others and first.rank) or first is FieldType:
-            made = ANY if first.rank else stage.output(value)
+        if (others and first.ndim) or first is FieldType:
+            made = ANY if first.ndim else stage.output(value)
             return replace(made, guessed=True)
-        value = first((None,) * first.rank, guessed=bool(first.rank))
+        value = first((None,) * first.ndim, guessed=bool(first.ndim))
     if not isinstance(value, stage.accepts):
         raise SpecError(_misplaced(stage, value))
     return replace(stage.output(value), guessed=value.guessed)

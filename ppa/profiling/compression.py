@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.engine.stage_profile import StageStepper
+from ppa.engine.stage_profile import StageTimer
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split
 from ppa.pipeline.strategy import NONE
@@ -63,12 +63,12 @@ def measure_codecs(
     coders = {codec: Codec(codec) for codec in codecs if codec != "none"}
     if not (wanted and coders):
         return {}
-    stepper, gauge = StageStepper(pipeline, sample), Codec(_GAUGE)
+    timer, gauge = StageTimer(pipeline, sample), Codec(_GAUGE)
     order = iter(np.random.default_rng(0).permutation(len(sample)).tolist())
-    few = _stored_values(stepper, itertools.islice(order, _MOST), wanted, seconds / 2)
+    few = _stored_values(timer, itertools.islice(order, _MOST), wanted, seconds / 2)
     totals = _time_codecs(few, coders | {_GAUGE: gauge})
     gauged = {done: replace(totals[done, _GAUGE]) for done, _ in totals}
-    for done, flat in _stored_values(stepper, order, gauged, seconds / 2) if gauged else ():
+    for done, flat in _stored_values(timer, order, gauged, seconds / 2) if gauged else ():
         gauged[done].add(flat, gauge.compress(flat))
     return {
         (done, codec): total.per_byte(gauged[done].share / totals[done, _GAUGE].share)
@@ -78,12 +78,12 @@ def measure_codecs(
 
 
 def _stored_values(
-    stepper: StageStepper, positions: Iterator[int], wanted: Collection[int], seconds: float
+    timer: StageTimer, positions: Iterator[int], wanted: Collection[int], seconds: float
 ) -> Iterator[tuple[int, ByteArray]]:
     """What would be stored after each wanted number of stages, until the time is up."""
     deadline = time.perf_counter() + seconds
     for tried, position in enumerate(positions, start=1):
-        for done, (_, made) in zip(range(max(wanted) + 1), stepper.steps(position), strict=False):
+        for done, (_, made) in zip(range(max(wanted) + 1), timer.steps(position), strict=False):
             for one in made[:_FEWEST] if done in wanted else ():
                 yield from ((done, serialize_value(value)[0]) for value in one.values())
         if tried >= _FEWEST and time.perf_counter() > deadline:

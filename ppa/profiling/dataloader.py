@@ -103,13 +103,13 @@ class TorchExecutor:
         def indices() -> Iterator[list[int]]:
             for task in tasks:
                 begun.append(task)
-                yield task.positions.tolist()
+                yield task.rows.tolist()
 
         batches: Any = iter(DataLoader(batch_sampler=indices(), **self._options()))
         try:
             for _ in batches:
                 task = begun.popleft()
-                yield TaskResult(task, delivered=len(task.positions))
+                yield TaskResult(task, delivered=len(task.rows))
         except Exception as error:
             reason = (str(error).strip() or repr(error)).splitlines()[-1]
             raise InputError(

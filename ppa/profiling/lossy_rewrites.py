@@ -11,7 +11,7 @@ import numpy as np
 from ppa.engine.collate import as_numbers
 from ppa.engine.readers.base import stored_size
 from ppa.engine.rewrites import apply_rewrites, promising_rewrites, rewrites_fit
-from ppa.engine.stage_profile import StageStepper
+from ppa.engine.stage_profile import StageTimer
 from ppa.errors import InputError, SampleError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split, find_split
@@ -45,7 +45,7 @@ def untried_finding(variants: Variants) -> Finding:
 class _RewriteTotals:
     """A rewritten pipeline's sizes, times and errors, summed over the samples run so far."""
 
-    stepper: StageStepper
+    timer: StageTimer
     offline: int
     """How many of its stages come before the split."""
     stored_bytes: float = 0.0
@@ -57,7 +57,7 @@ class _RewriteTotals:
     failure: SampleError | None = None
 
     def run(self, position: int, field: str) -> list[Any]:
-        steps = list(self.stepper.steps(position))
+        steps = list(self.timer.steps(position))
         _, stored = steps[self.offline]
         self.stored_bytes += sum(stored_size(value) for it in stored for value in it.values())
         self.offline_ns += sum(ns for ns, _ in steps[: self.offline + 1])
@@ -81,11 +81,11 @@ def measure_variants(
     seconds: float,
 ) -> list[SplitRecord]:
     """Each split's record, as the rewrite changes it. Those that change nothing are left out."""
-    field, measured, plain = pipeline.source.field, [], StageStepper(pipeline, sample)
+    field, measured, plain = pipeline.source.field, [], StageTimer(pipeline, sample)
     for split, rewrites in variants:
         changed = apply_rewrites(pipeline, Strategy.at(split.name, rewrites=rewrites))
         offline = find_split(changed, split.name, allow_frozen=True).offline_stages
-        measured.append(_RewriteTotals(StageStepper(changed, sample), max(offline, 0)))
+        measured.append(_RewriteTotals(StageTimer(changed, sample), max(offline, 0)))
 
     low, high, outputs, deadline = math.inf, -math.inf, 0, math.inf
     for tried, position in enumerate(np.random.default_rng(0).permutation(len(sample))[:_MOST]):

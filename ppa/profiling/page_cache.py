@@ -46,23 +46,23 @@ class EvictingReader:
 
     reader: SourceReader
 
-    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
-        listed = self.reader.listed(positions)
+    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+        listed = self.reader.listed(rows)
         for spans in self.reader.listing.spans:
             if spans.ranges is None:
                 evict(spans.paths(listed), sync=False)
             else:  # other samples' bytes in that file may be on their way
                 files, extents = locate_samples(spans, listed, self.reader.read_pool)
                 files.forget(extents)
-        return self.reader.request(positions, prefetch)
+        return self.reader.request(rows, prefetch)
 
-    def sizes(self, positions: Positions) -> Positions:
-        return self.reader.sizes(positions)
+    def sizes(self, rows: Positions) -> Positions:
+        return self.reader.sizes(rows)
 
 
 @dataclass(frozen=True)
-class EvictingFiles:
-    """Files whose pages are evicted from the page cache as soon as they have been read.
+class EvictingRangeReader:
+    """A `RangeReader` wrapper that drops each range from the page cache once it has been read.
 
     A dataset that outgrows memory pays for that too. And some virtual machines charge far
     more for a page that they have not used lately, which a long cold epoch never meets.
@@ -70,8 +70,8 @@ class EvictingFiles:
 
     files: RangeReader
 
-    def announce(self, extents: Extents) -> None:
-        self.files.announce(extents)
+    def read_ahead(self, extents: Extents) -> None:
+        self.files.read_ahead(extents)
 
     def forget(self, extents: Extents) -> None:
         self.files.forget(extents)

@@ -13,7 +13,7 @@ import numpy as np
 import PIL
 from numpy.typing import NDArray
 
-from ppa.engine.stage_profile import StageStepper
+from ppa.engine.stage_profile import StageTimer
 from ppa.errors import Error
 from ppa.pipeline.pipeline import Pipeline
 from ppa.profiling.process import MeasuringProcess
@@ -37,7 +37,7 @@ def _simd_version() -> str | None:
 
 def _stages_using_pil(pipeline: Pipeline, sample: SourceListing) -> set[int]:
     """The ordinals of the stages that call into PIL, on the first few samples."""
-    stepper, found, calls = StageStepper(pipeline, sample), set(), list[bool]()
+    timer, found, calls = StageTimer(pipeline, sample), set(), list[bool]()
 
     def watch(frame: FrameType, event: str, _: object) -> None:
         if event == "call" and str(frame.f_globals.get("__name__")).startswith("PIL."):
@@ -46,7 +46,7 @@ def _stages_using_pil(pipeline: Pipeline, sample: SourceListing) -> set[int]:
     sys.setprofile(watch)
     try:
         for position in range(min(len(sample), 4)):
-            for ordinal, _ in enumerate(stepper.steps(position)):
+            for ordinal, _ in enumerate(timer.steps(position)):
                 if calls:
                     found.add(ordinal)
                 calls.clear()
@@ -56,9 +56,9 @@ def _stages_using_pil(pipeline: Pipeline, sample: SourceListing) -> set[int]:
 
 
 def _stage_times_ns(pipeline: Pipeline, sample: SourceListing) -> NDArray[np.int64]:
-    stepper = StageStepper(pipeline, sample)
-    list(stepper.steps(0))  # a new process has much to load
-    rows = [[ns for ns, _ in stepper.steps(position)] for position in range(len(sample))]
+    timer = StageTimer(pipeline, sample)
+    list(timer.steps(0))  # a new process has much to load
+    rows = [[ns for ns, _ in timer.steps(position)] for position in range(len(sample))]
     return np.array(np.sum(rows, axis=0) + 1)
 
 

@@ -40,8 +40,8 @@ class SlowDiskReader:
     disk: SlowDisk
     reader: Reader
 
-    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
-        request = self.reader.request(positions, prefetch)
+    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+        request = self.reader.request(rows, prefetch)
         served_at = self.disk.queue(request)
 
         def once_served(take: Callable[..., Any], *arguments: Any) -> Any:
@@ -52,5 +52,5 @@ class SlowDiskReader:
         read, locate = (functools.partial(once_served, it) for it in (request.read, request.locate))
         return replace(request, read=read, locate=locate)
 
-    def sizes(self, positions: Positions) -> Positions:
-        return self.reader.sizes(positions)
+    def sizes(self, rows: Positions) -> Positions:
+        return self.reader.sizes(rows)

@@ -12,7 +12,7 @@ import numpy as np
 from ppa import machine
 from ppa.engine.batcher import Batcher, TaskResult
 from ppa.engine.buffers import BufferPool
-from ppa.engine.engine import Chunk, Engine, EngineOptions, StartedPart
+from ppa.engine.engine import Chunk, Engine, EngineOptions, StartedReads
 from ppa.engine.executors.threads import ThreadExecutor
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sample_index import SampleIndex
@@ -88,7 +88,7 @@ class _ReadOnlyEngine(Engine):
             replace(pipeline, batch_stages=()), sample_index, {}, 0, True, BufferPool().lend
         )
 
-    def fill(self, result: TaskResult, chunk: Chunk, started: StartedPart) -> CpuTimes:
+    def fill(self, result: TaskResult, chunk: Chunk, started: StartedReads) -> CpuTimes:
         with self.scratch() as scratch:
             started.reads.read(chunk.span, scratch)
         return Counter()
@@ -153,7 +153,7 @@ def _tasks(trial: Trial, sample_index: SampleIndex, size: int) -> Iterator[Batch
     waiting = rows[:0]
     for epoch in itertools.count():
         # In one fixed order, a cold file is not asked for again while it is still being read.
-        waiting = np.concatenate([waiting, order.positions(0 if config.cache == "cold" else epoch)])
+        waiting = np.concatenate([waiting, order.rows(0 if config.cache == "cold" else epoch)])
         while len(waiting) >= size:
             yield BatchTask(epoch, waiting[:size])
             waiting = waiting[size:]
@@ -257,7 +257,7 @@ def run_trial(trial: Trial) -> TrialRecord:
         store = Store(trial.store)
         store.trust()  # only a job's first epoch checks each value
         if config.cache == "cold":
-            store.files = page_cache.EvictingFiles(store.files)
+            store.files = page_cache.EvictingRangeReader(store.files)
         sample_index = SampleIndex.from_store(trial.pipeline, store, sample)
         if config.cache == "memory":
             sample_index = sample_index.with_cache("memory", False, config.workers)

@@ -21,7 +21,10 @@ OTHER_SIZES = "has lists or dicts of other sizes than those that were tried"
 
 @dataclass(frozen=True)
 class Leaf:
-    """Marks a value among a transform's nested arguments. Stores' fingerprints hold its fields."""
+    """Stands for one value in the template of a transform's nested arguments.
+
+    Stores' fingerprints hold its fields.
+    """
 
     field: str
     is_tensor: bool

@@ -286,7 +286,7 @@ class Loader:
                 self._count(batch.skipped, allowed, most)
                 while finished:  # taken out, so that only the caller holds their buffers
                     seed = derive_seed(self.seed, epoch, f"/collate/{rank}/{position.batches}")
-                    position = position.after(finished[0].reached, ids[batch.task.positions])
+                    position = position.after(finished[0].reached, ids[batch.task.rows])
                     positions.append(position)
                     yield opened.on_host(finished.pop(0), seed, self._with_index)
 
@@ -335,7 +335,10 @@ class Loader:
 
 
 class EpochSetter:
-    """A loader's `sampler`. It sets the loader's epoch, and has the original's attributes."""
+    """A stand-in for `Loader.sampler`, which passes `set_epoch` on to the loader.
+
+    Its other attributes are those of the DataLoader's sampler, if there is one.
+    """
 
     def __init__(self, loader: Loader, sampler: Any) -> None:
         self.set_epoch, self._sampler = loader.set_epoch, sampler

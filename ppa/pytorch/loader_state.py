@@ -46,7 +46,7 @@ def skip_done_batches(
     """Skips a torch sampler's tasks up to `start`. Returns the rest, and the skipped ones' hash."""
     checksum = 0
     for _, task in zip(range(start.batches), tasks, strict=False):
-        checksum = _checksum(checksum, ids[task.positions])
+        checksum = _checksum(checksum, ids[task.rows])
     if start.checksum not in (None, checksum):
         raise InputError(
             "the DataLoader's sampler does not give the order that it gave when the state was "

@@ -1,4 +1,4 @@
-"""A loader's `indices` and `weights`. They go by position in the source, so fit any store."""
+"""Maps a loader's `indices` and `weights` from source positions to rows of the sample index."""
 
 from typing import Any
 

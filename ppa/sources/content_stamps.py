@@ -26,7 +26,7 @@ _ROW = np.dtype([(name, "u8") for name in ("path", "size", "version", "inode", "
 
 
 class FileUse(NamedTuple):
-    """A file, and the run of samples that are read from it."""
+    """A source file, and the range of samples (`start` to `stop`) that are read from it."""
 
     path: str
     start: int
@@ -52,7 +52,7 @@ def _is_repeated(hashes: Hashes) -> NDArray[np.bool_]:
 
 
 class ContentStamper:
-    """Hashes the files that a source's samples are read from, without holding their paths."""
+    """Hashes each sample's source files, wholly or in part, so that a change can be detected."""
 
     def __init__(self, uses: Callable[[], Iterator[FileUse]], samples: int) -> None:
         self._uses, self._samples = uses, samples

@@ -15,7 +15,7 @@ from ppa.sources.listing import RecordReader, SourceListing
 
 @dataclass(frozen=True)
 class ItemIndexReader(RecordReader):
-    """Gives each sample of a `python` source its index, by which a stage takes the item."""
+    """The reader of a `python` source: it gives indices, and a later stage fetches the items."""
 
     code: dict[str, str]
     """Digests of all that the sequence holds, since any change may move its items."""

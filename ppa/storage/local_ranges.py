@@ -26,7 +26,7 @@ DIRECT_IO_ALIGNMENT = 4096
 """Reads past the page cache start and end at multiples of this, in the file and in memory."""
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
-_ANNOUNCE_BYTES = 256 * 1024  # Linux reads ahead no more than its largest request for one call
+_READ_AHEAD_BYTES = 256 * 1024  # Linux reads ahead no more than its largest request for one call
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC
 _INT, _LONG = types.int32, types.int64
 _open = types.ExternalFunction("open", _INT(_LONG, _INT))
@@ -39,7 +39,7 @@ _fadvise = types.ExternalFunction("posix_fadvise", _INT(_INT, _LONG, _LONG, _INT
 class RangeReader(Protocol):
     """Reads many byte ranges at a time from a numbered list of files or objects."""
 
-    def announce(self, extents: Extents) -> None:
+    def read_ahead(self, extents: Extents) -> None:
         """Start fetching ranges that will soon be read, without waiting for them."""
 
     def forget(self, extents: Extents) -> None:
@@ -165,9 +165,9 @@ class LocalRangeReader:
                 sizes[file] = os.fstat(opened.fileno()).st_size
         return sizes
 
-    def announce(self, extents: Extents) -> None:
+    def read_ahead(self, extents: Extents) -> None:
         if hasattr(os, "posix_fadvise"):
-            _advise(self._handles, extents, os.POSIX_FADV_WILLNEED, _ANNOUNCE_BYTES)
+            _advise(self._handles, extents, os.POSIX_FADV_WILLNEED, _READ_AHEAD_BYTES)
 
     def forget(self, extents: Extents) -> None:
         if hasattr(os, "posix_fadvise"):

@@ -28,7 +28,7 @@ def fetch_range(
 class ObjectRangeReader:
     """The `RangeReader` of objects at URLs, which sends one request for each range.
 
-    It holds what was announced for as long as it lives, so each batch's read makes its own.
+    It holds what it has read ahead for as long as it lives, so each batch's read makes its own.
     """
 
     def __init__(self, urls: Sequence[str], readers: ReadThreadPool, whole: bool = False) -> None:
@@ -49,7 +49,7 @@ class ObjectRangeReader:
                 started[extent] = self._readers.submit(read, length), offset
         return started
 
-    def announce(self, extents: Extents) -> None:
+    def read_ahead(self, extents: Extents) -> None:
         self._pending |= self._start_missing(extents)
 
     def forget(self, extents: Extents) -> None:

@@ -43,7 +43,7 @@ class _ObservedSession(AIOHTTPSession):  # type: ignore[misc]
         return await super().send(request)
 
 
-class HttpStatusError(Exception):
+class RetryableStatusError(Exception):
     """A reply whose status says that the request may succeed later."""
 
     def __init__(self, status: int) -> None:
@@ -69,7 +69,7 @@ def sign_get(url: str, headers: dict[str, str], keys: Any, region: str, now: str
 
 @dataclass(frozen=True)
 class _GetTemplate:
-    """A GET that succeeded, less its key and its range."""
+    """The URL, headers and signer of a successful S3 GET, reused to send others more cheaply."""
 
     base_url: str
     headers: dict[str, str]
@@ -100,7 +100,7 @@ class _GetTemplate:
             headers = sign_get(url, headers, keys, self.region, now)
         reply = await self.session.send(AWSPreparedRequest("GET", url, headers, None, False))
         if reply.status_code in (408, 429) or reply.status_code >= 500:
-            raise HttpStatusError(reply.status_code)
+            raise RetryableStatusError(reply.status_code)
         return bytes(await reply.content) if reply.status_code in (200, 206) else None
 
 

@@ -39,7 +39,10 @@ class StoreFile(BaseModel, frozen=True):
 
 
 class StorePart(BaseModel, frozen=True):
-    """The samples kept at one split. Those at `none` stay in the source and have no shards."""
+    """The manifest's entry for one split: its codec, fields, shards and fingerprint.
+
+    Samples at `none` stay in the source, and have no shards.
+    """
 
     split: str
     codec: str

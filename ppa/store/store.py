@@ -210,8 +210,8 @@ class Store:
         """Count every value as checked, so that reads cost what they do after a first epoch."""
         self._checked.array[:] = True
 
-    def defer(self, field: str, rows: Int64Array, codec: str) -> UnreadValues | None:
-        """Defer reading these values. None if they must be read now, to decompress or check."""
+    def locate(self, field: str, rows: Int64Array, codec: str) -> UnreadValues | None:
+        """Where these values lie. None if they must be read whole, to decompress or check them."""
         index = self.index.fields[field]
         if codec != "none" or (self._verify and not self._checked_rows(field)[rows].all()):
             return None

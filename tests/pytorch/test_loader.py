@@ -163,7 +163,7 @@ def test_ranks_share_out_the_samples(samples, world_size, even, drop_last, in_bl
         )
         for rank in range(world_size)
     ]
-    shares = [order.positions(0).tolist() for order in orders]
+    shares = [order.rows(0).tolist() for order in orders]
     given_out = sorted(position for share in shares for position in share)
     if not even:
         assert given_out == list(range(samples))

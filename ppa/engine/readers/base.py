@@ -35,7 +35,7 @@ class ReadRequest:
     bytes: int = 0
     reads: int = 0
     """`bytes` and `reads` are what was asked of storage."""
-    locate: Callable[[slice], dict[str, UnreadValues] | None] = lambda rows: None
+    locate: Callable[[slice], dict[str, UnreadValues] | None] = lambda span: None
     """In place of `read`: where the values lie, for a kernel to read. None if it may not."""
     readers_ns: list[int] = dataclasses.field(default_factory=list)
     """CPU time that other threads have spent on it, and that nobody has counted yet."""
@@ -44,8 +44,8 @@ class ReadRequest:
 class Reader(Protocol):
     """Gets samples' stored values, by their rows in a `SampleIndex`."""
 
-    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
         """Start fetching, without waiting."""
 
-    def sizes(self, positions: Positions) -> Positions:
+    def sizes(self, rows: Positions) -> Positions:
         """The bytes that each sample takes in memory."""

@@ -74,35 +74,35 @@ class DirectIoReader:
         self._readers = ThreadPoolExecutor(IN_FLIGHT, "ppa-reader")
         self._pool, self._owner = BufferPool(_oversized_buffer), os.getpid()
 
-    def sizes(self, positions: Positions) -> Positions:
-        return self._reader.sizes(positions)
+    def sizes(self, rows: Positions) -> Positions:
+        return self._reader.sizes(rows)
 
-    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
         if self._owner != os.getpid():
             self._start()
         store, part, spent_ns = self._reader.store, self._reader.part, list[int]()
         # A sample's fields follow each other, so that a task covers whole samples.
-        by_field = [store.index.fields[name].extents_of(positions) for name in part.fields]
+        by_field = [store.index.fields[name].extents_of(rows) for name in part.fields]
         extents, fields = np.stack(by_field, axis=1).reshape(-1, 3), len(part.fields)
         starts, size = direct_io_starts(extents)
         buffer = self._pool.lend("", (size,), _BYTES)
-        fitting = _TASK_BYTES * len(positions) // max(size, 1)
-        each = max(-(-len(positions) // _TASKS), min(_TASK_SAMPLES, fitting))
+        fitting = _TASK_BYTES * len(rows) // max(size, 1)
+        each = max(-(-len(rows) // _TASKS), min(_TASK_SAMPLES, fitting))
         edges = range(0, len(extents) + each * fields, each * fields)
         tasks: list[Future[None]] = [
             self._readers.submit(self._fetch, extents[a:b], buffer, starts[a:b], spent_ns)
             for a, b in itertools.pairwise(edges)
         ]
 
-        def read(rows: slice, allocate: Allocator) -> Columns:
-            first, end, _ = rows.indices(len(positions))
+        def read(span: slice, allocate: Allocator) -> Columns:
+            first, end, _ = span.indices(len(rows))
             for task in tasks[first // each : -(-end // each)]:
                 task.result()
             columns: Columns = {}
             for number, name in enumerate(part.fields):
-                lengths = ValueLayout.of_bytes(by_field[number][rows, 2])
-                stored = PackedValues(buffer, starts[number::fields][rows], lengths)
-                columns[name] = store.unpack(name, positions[rows], part.codec, stored, allocate)
+                lengths = ValueLayout.of_bytes(by_field[number][span, 2])
+                stored = PackedValues(buffer, starts[number::fields][span], lengths)
+                columns[name] = store.unpack(name, rows[span], part.codec, stored, allocate)
             return columns
 
         return ReadRequest(read, int(extents[:, 2].sum()), len(extents), readers_ns=spent_ns)

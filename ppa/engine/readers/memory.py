@@ -18,10 +18,10 @@ class MemoryReader:
 
     _PIECE = 64
 
-    def __init__(self, reader: Reader, positions: Positions, fields: int, workers: int) -> None:
-        self._positions = positions
-        self._sizes = reader.sizes(positions)
-        firsts = range(0, len(positions), self._PIECE)
+    def __init__(self, reader: Reader, rows: Positions, fields: int, workers: int) -> None:
+        self._rows = rows
+        self._sizes = reader.sizes(rows)
+        firsts = range(0, len(rows), self._PIECE)
         room = np.add.reduceat(self._sizes + ALIGNMENT * fields, firsts) & -ALIGNMENT
         arena = np.empty(room.sum(), np.uint8)
 
@@ -31,7 +31,7 @@ class MemoryReader:
                 start += size
                 return arena[start - size : start]
 
-            request = reader.request(positions[first : first + self._PIECE])
+            request = reader.request(rows[first : first + self._PIECE])
             return request.read(slice(None), allocate)
 
         def joined(pieces: list[Any]) -> PackedValues | list[Any]:
@@ -45,17 +45,17 @@ class MemoryReader:
             pieces = list(pool.map(load, firsts, room.cumsum() - room))
         self._fields = {name: joined([piece[name] for piece in pieces]) for name in pieces[0]}
 
-    def sizes(self, positions: Positions) -> Positions:
-        return self._sizes[np.searchsorted(self._positions, positions)]
+    def sizes(self, rows: Positions) -> Positions:
+        return self._sizes[np.searchsorted(self._rows, rows)]
 
-    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
-        held = np.searchsorted(self._positions, positions)
+    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+        held = np.searchsorted(self._rows, rows)
 
-        def read(rows: slice, _: Allocator) -> Columns:
+        def read(span: slice, _: Allocator) -> Columns:
             return {
-                name: column.take(held[rows])
+                name: column.take(held[span])
                 if isinstance(column, PackedValues)
-                else copy.deepcopy([column[row] for row in held[rows]])
+                else copy.deepcopy([column[row] for row in held[span]])
                 for name, column in self._fields.items()
             }
 

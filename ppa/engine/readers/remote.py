@@ -52,8 +52,8 @@ class RemoteShardReader:
         sizes = np.cumsum(self.shards.store.blocks[1][:, 2] + CHECKSUM_BYTES)
         return int(np.searchsorted(sizes, CACHED_SHARE * self.cache.limit)) if self.cache else 0
 
-    def sizes(self, positions: Positions) -> Positions:
-        return self.shards.sizes(positions)
+    def sizes(self, rows: Positions) -> Positions:
+        return self.shards.sizes(rows)
 
     def _load(self, block: int, stop: Future[None]) -> FetchedBytes:
         store = self.shards.store
@@ -80,14 +80,14 @@ class RemoteShardReader:
                 held.blocks.popitem(last=False)
         return found, new
 
-    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
         store, part = self.shards.store, self.shards.part
-        extents = np.stack([store.index.fields[it].extents_of(positions) for it in part.fields], 1)
+        extents = np.stack([store.index.fields[it].extents_of(rows) for it in part.fields], 1)
         files = ObjectRangeReader(store.shard_paths, self.read_pool)
         alone, sizes = extents, list[int]()
         if prefetch is not None or self.cache:
             block_of, ranges = store.blocks
-            own = block_of[positions]
+            own = block_of[rows]
             by_block = own < (self._cached_blocks if prefetch is None else len(ranges))
             needed = list(dict.fromkeys(own[by_block].tolist()))
             ahead = [] if prefetch is None else block_of[prefetch].tolist()
@@ -96,10 +96,10 @@ class RemoteShardReader:
                 inside = extents[own == block].reshape(-1, 3)
                 files.expect(inside, blocks[block], int(ranges[block, 1]))
             alone, sizes = extents[~by_block], ranges[new, 2].tolist()
-        files.announce(alone := alone.reshape(-1, 3))
+        files.read_ahead(alone := alone.reshape(-1, 3))
 
-        def read(rows: slice, allocate: Allocator) -> Columns:
-            some = positions[rows]
+        def read(span: slice, allocate: Allocator) -> Columns:
+            some = rows[span]
             return {it: store.read(it, some, part.codec, allocate, files) for it in part.fields}
 
         return ReadRequest(read, sum(sizes) + int(alone[:, 2].sum()), len(sizes) + len(alone))

@@ -17,25 +17,25 @@ class ShardReader:
     store: Store
     part: StorePart
 
-    def sizes(self, positions: Positions) -> Positions:
+    def sizes(self, rows: Positions) -> Positions:
         fields = self.store.index.fields
-        lengths = [fields[name].layout.take(positions).lengths for name in self.part.fields]
+        lengths = [fields[name].layout.take(rows).lengths for name in self.part.fields]
         return np.asarray(np.sum(lengths, axis=0))
 
-    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
         store, (codec, names) = self.store, (self.part.codec, self.part.fields)
         if prefetch is None:
-            fetched = np.concatenate([store.index.fields[n].extents_of(positions) for n in names])
+            fetched = np.concatenate([store.index.fields[n].extents_of(rows) for n in names])
         else:
             block_of, ranges = store.blocks
             fetched = ranges[block_of[prefetch]]
-        store.files.announce(fetched)
+        store.files.read_ahead(fetched)
 
-        def read(rows: slice, allocate: Allocator) -> Columns:
-            return {name: store.read(name, positions[rows], codec, allocate) for name in names}
+        def read(span: slice, allocate: Allocator) -> Columns:
+            return {name: store.read(name, rows[span], codec, allocate) for name in names}
 
-        def locate(rows: slice) -> dict[str, UnreadValues] | None:
-            left = {name: it for name in names if (it := store.defer(name, positions[rows], codec))}
-            return left if len(left) == len(names) else None
+        def locate(span: slice) -> dict[str, UnreadValues] | None:
+            found = {name: it for name in names if (it := store.locate(name, rows[span], codec))}
+            return found if len(found) == len(names) else None
 
         return ReadRequest(read, int(fetched[:, 2].sum()), len(fetched), locate)

@@ -66,11 +66,11 @@ class SourceReader:
     places: Positions | None = None
     """For a store's rows, where they are in the listing."""
 
-    def listed(self, positions: Positions) -> Positions:
-        return positions if self.places is None else self.places[positions]
+    def listed(self, rows: Positions) -> Positions:
+        return rows if self.places is None else self.places[rows]
 
-    def sizes(self, positions: Positions) -> Positions:
-        listing, listed = self.listing, self.listed(positions)
+    def sizes(self, rows: Positions) -> Positions:
+        listing, listed = self.listing, self.listed(rows)
         sizes = np.zeros(len(listed), np.int64)
         for spans in listing.spans:
             sizes += locate_samples(spans, listed, self.read_pool)[1][:, 2]
@@ -78,19 +78,19 @@ class SourceReader:
             sizes += list(map(stored_size, column))
         return sizes
 
-    def request(self, positions: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
-        records, listed = self.listing.records, self.listed(positions)
+    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+        records, listed = self.listing.records, self.listed(rows)
         ranges = {it.field: locate_samples(it, listed, self.read_pool) for it in self.listing.spans}
         for files, extents in ranges.values():
-            files.announce(extents)
+            files.read_ahead(extents)
 
-        def read(rows: slice, allocate: Allocator) -> Columns:
-            columns: Columns = dict(records.read(listed[rows])) if records else {}
+        def read(span: slice, allocate: Allocator) -> Columns:
+            columns: Columns = dict(records.read(listed[span])) if records else {}
             for spans in self.listing.spans:
                 files, extents = ranges[spans.field]
-                layout = ValueLayout.of_bytes(extents[rows, 2])
-                columns[spans.field] = values = read_packed(files, extents[rows], layout, allocate)
-                _refuse_if_changed(spans, listed[rows], values)
+                layout = ValueLayout.of_bytes(extents[span, 2])
+                columns[spans.field] = values = read_packed(files, extents[span], layout, allocate)
+                _refuse_if_changed(spans, listed[span], values)
             return columns
 
         size = sum(int(extents[:, 2].sum()) for _, extents in ranges.values())

@@ -1,4 +1,4 @@
-"""A helper process that watches this one while users' stages run on its threads.
+"""A helper process that reports a stage stuck holding the GIL, and acts on Ctrl-C meanwhile.
 
 If a stage never releases the GIL, only another process can name it, or act on Ctrl-C.
 """

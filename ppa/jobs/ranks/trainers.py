@@ -116,7 +116,7 @@ class AllReduceTrainer(RankTrainer):
         self._forward = DistributedDataParallel(self.network, process_group=self._group, **unshared)
 
 
-class PeerToPeerTrainer(RankTrainer):
+class ParameterServerTrainer(RankTrainer):
     """Trains with rank 0 as a parameter server, which gets gradients and sends weights."""
 
     def _join(self) -> None:
@@ -155,4 +155,4 @@ class PeerToPeerTrainer(RankTrainer):
         self._share_weights()
 
 
-TRAINERS = {"allreduce": AllReduceTrainer, "p2p": PeerToPeerTrainer}
+TRAINERS = {"allreduce": AllReduceTrainer, "p2p": ParameterServerTrainer}

@@ -41,7 +41,7 @@ class HostEvent(NamedTuple):
 
 @dataclass
 class _HostThread:
-    """How far a host thread has been followed, and what it is in the middle of."""
+    """The state of one CPU thread while a trace is scanned: its time, operator and stream."""
 
     name: str
     at_us: float

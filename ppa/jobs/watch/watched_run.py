@@ -43,7 +43,7 @@ class WatchOptions:
 
 
 class WatchedRun:
-    """A watched job's run in the results file, which `ppa watch` or else its watcher finishes."""
+    """Saves the start and the end of a watched job as a run in the results file."""
 
     def __init__(self, options: WatchOptions, command: Sequence[str], rules: RuleSet) -> None:
         # The monotonic clock, which all of a machine's processes share.

@@ -26,7 +26,7 @@ _MP3_LOW_RATE_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 
 
 
 class AudioStream(NamedTuple):
-    """One recording in an audio file, as a file of its own whose header hides none of it."""
+    """One recording from an audio file, as bytes that decode to their full length on their own."""
 
     data: bytes
     container: str | None = None

@@ -37,7 +37,7 @@ class Nested:
 
 @dataclass(frozen=True)
 class Restoring:
-    """Wraps a transform that follows an op of ppa's, giving it back its PIL image or tensor."""
+    """Converts a ppa op's array to a PIL image or tensor, then calls the user's transform on it."""
 
     transform: Callable[[Any], Any]
     kind: type

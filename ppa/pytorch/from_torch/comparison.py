@@ -49,7 +49,7 @@ def _as_stored(sample: Sample) -> Sample:
 
 
 class DatasetComparison:
-    """Compares what the engine gives for one layout of a dataset with the dataset's own items."""
+    """Checks that a pipeline converted from a torch dataset gives the same items as the dataset."""
 
     def __init__(self, probe: DatasetProbe, layout: DatasetLayout) -> None:
         self._probe, self._layout = probe, layout

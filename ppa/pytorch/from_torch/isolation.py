@@ -1,4 +1,4 @@
-"""Runs the layout search in a worker, and finds which kind of worker can read the dataset.
+"""Probes a dataset in a worker process, so that its open files and threads stay out of ours.
 
 Reading an item can open files and start threads, which a worker that is forked later would share or
 wait for in vain. So the user's process reads none, unless a forked worker has failed to.

@@ -46,7 +46,7 @@ def _reason(error: Exception) -> str:
 
 
 class LayoutSearch:
-    """Tries a dataset's layouts from the fastest to the plainest, until one gives its items."""
+    """Tries ways to divide a dataset into source and stages, fastest first, until items match."""
 
     def __init__(self, dataset: Any, options: FromTorchOptions, timeout_s: int = 0) -> None:
         """The process is killed if the first read of an item takes over `timeout_s`."""

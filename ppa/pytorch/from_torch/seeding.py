@@ -1,4 +1,4 @@
-"""Detects code that seeds a random generator for later code, which a split would undo.
+"""Detects code that seeds a generator for a later transform, so the two can't be separated.
 
 ppa seeds each stage apart. So a dataset must run whole if it seeds a generator before its
 transform, as one does that crops an image and its mask alike.

@@ -1,4 +1,4 @@
-"""The JSON for the report's map of the best strategy by machine, with every answer worded."""
+"""The JSON behind the report's interactive map of the best strategy for each machine."""
 
 import shlex
 import string

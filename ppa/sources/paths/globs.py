@@ -56,7 +56,7 @@ class _NumberRange:
 
 
 class _GlobSegment:
-    """The part of a pattern between two slashes: globs, with a range between each two."""
+    """One path component of a glob, which may contain number ranges such as `{000..127}`."""
 
     def __init__(self, text: str) -> None:
         pieces = _RANGE.split(text)

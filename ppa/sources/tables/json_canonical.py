@@ -6,7 +6,7 @@ from typing import Any
 
 
 class JsonCanonicalizer:
-    """Rewrites a JSON column's values into the one form that their samples' stamps hash.
+    """Normalises a JSON column's key order and numbers, so that equal values hash alike.
 
     Keys come in the order of their first use, and integers among floats are floats. That is how
     Arrow gives them, and so what stores of format 1 have recorded.

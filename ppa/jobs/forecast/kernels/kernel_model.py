@@ -62,7 +62,7 @@ def _drift_us(works: Sequence[OperatorWork], us: Any, positions: Any) -> float:
 
 
 class KernelModel(FrozenModel):
-    """A model of one operator's time, or one kind's: a roofline, and maybe a learned factor."""
+    """Predicts the kernel time of one operator or operator family: a roofline, maybe corrected."""
 
     kind: str
     timings: int

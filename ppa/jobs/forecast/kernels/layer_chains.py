@@ -20,7 +20,7 @@ _ACTIVATIONS = [torch.relu_] * 6 + [torch.relu, torch.tanh, F.gelu, F.silu, F.re
 
 
 class LayerChainGenerator:
-    """Draws short chains of layers with random shapes, whose forward pass takes `seconds`.
+    """Generates short random layer chains, sized so that a forward pass takes about a given time.
 
     Each method draws one family of chain, or gives None if its draw can't fit in that time.
     """

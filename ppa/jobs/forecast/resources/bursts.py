@@ -1,4 +1,4 @@
-"""Sums up a rank's readings as twelve figures: each resource's burst, idle time and amount."""
+"""Sums up a rank's CPU, memory and network use: time high, time low, and level when high."""
 
 from typing import Any, NamedTuple
 

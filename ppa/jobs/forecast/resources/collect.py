@@ -51,7 +51,7 @@ class TrainingSetup(FrozenModel):
 
 
 class MeasuredModel(NamedTuple):
-    """A generated model's step graph and measured burst figures: one example to learn from."""
+    """An example for the predictor: a model's operator graph and measured resource use."""
 
     number: int
     family: str

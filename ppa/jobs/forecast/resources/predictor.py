@@ -95,7 +95,7 @@ def leave_family_out_errors(
 
 
 class ResourcePredictor(ModelFile):
-    """A fitted model from a step's graph to its twelve burst figures, in one training setup."""
+    """Predicts a training step's CPU, memory and network use from its operator graph."""
 
     NAME, VERSION, MADE_BY = "resource predictor", 1, "ppa learn"
 

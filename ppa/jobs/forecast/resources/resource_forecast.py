@@ -1,4 +1,4 @@
-"""The resources part of a forecast: bursts, the cores left for the loader, and warnings."""
+"""Forecasts a job's CPU, memory and network use, and the cores that it leaves for the loader."""
 
 from collections.abc import Iterator
 

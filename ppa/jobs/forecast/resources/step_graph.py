@@ -13,7 +13,7 @@ QUANTITIES = ("calls", "flops", "bytes", "kept_bytes", "gradient_bytes")
 
 
 class OperatorGroup(NamedTuple):
-    """The operator calls of one kind in one segment of one phase, with their `QUANTITIES`."""
+    """The summed calls, FLOPs and bytes of one kind of operator in a slice of a step's phase."""
 
     phase: str
     segment: int
@@ -22,7 +22,7 @@ class OperatorGroup(NamedTuple):
 
 
 class StepGraph(NamedTuple):
-    """A training step as groups of operator calls, and the tensors that pass between them."""
+    """A training step as groups of operator calls, and how many tensors pass between them."""
 
     groups: list[OperatorGroup]
     edges: list[tuple[int, int, int]]

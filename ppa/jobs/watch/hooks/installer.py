@@ -26,7 +26,7 @@ send _broadcast_coalesced"""
 
 
 class TorchHooks:
-    """All of one process's hooks on torch, which are installed when the job imports it."""
+    """Monkey-patches torch in one process to time its steps, once the job imports torch."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self._undo = settings, contextlib.ExitStack()

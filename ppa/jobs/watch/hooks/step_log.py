@@ -1,4 +1,4 @@
-"""Writing one process's steps, and its rank, to the spool."""
+"""Logging one process's training steps and rank as JSON Lines, for the results file."""
 
 from __future__ import annotations
 
