@@ -40,11 +40,17 @@ class UnsplittableItemError(InputError):
 
 
 class UncountedError(InputError, TypeError):
-    """The number of samples is not known. As a `TypeError`, it lets `list` and tqdm do without."""
+    """A length was needed, but online filters or expansions, or the sampler, leave it open.
+
+    As a `TypeError`, it lets `list` and tqdm do without.
+    """
 
 
 class ReadError(Error):
-    """Storage failed. Unlike a `SampleError`, this says nothing about the sample."""
+    """Reading from a disk or object store failed, or gave damaged data.
+
+    Unlike a `SampleError`, this says nothing about the sample.
+    """
 
 
 class BadValueError(Error):

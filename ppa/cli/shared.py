@@ -59,7 +59,7 @@ def format_examples(*commands: str) -> str:
 
 
 class CommandGroup(typer.Typer):
-    """The commands that `ppa --help` lists under one title."""
+    """A Typer app whose `add` registers commands under one title of `ppa --help`."""
 
     def __init__(self, title: str) -> None:
         super().__init__()

@@ -30,7 +30,7 @@ Outputs = list[tuple[int, Sample]]
 
 @dataclass
 class TaskResult:
-    """The work on one `BatchTask`: what its rows have given so far, and what that has cost."""
+    """A batch in the making: one task's arrays, per-row outputs, skips and costs so far."""
 
     task: BatchTask
     fields: Sample = field(default_factory=dict)

@@ -59,7 +59,10 @@ def array_over(
 
 
 class ScratchMemory:
-    """One task's memory for what it reads. After `reset`, the same memory is given out again."""
+    """Reusable memory for one chunk's reads and intermediate images.
+
+    After `reset`, the same memory is given out again.
+    """
 
     def __init__(self) -> None:
         self._memory: ByteArray = np.empty(0, np.uint8)

@@ -76,7 +76,7 @@ def _format_of(kind: Raster) -> ImageFormat:
 
 @dataclass(frozen=True)
 class _Lowering:
-    """The pass that turns stages into steps."""
+    """The compiler pass that turns a pipeline's stages into runnable `Step` objects."""
 
     pipeline: Pipeline
     seeding: Seeding

@@ -17,7 +17,7 @@ _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class SampleDraws:
-    """The random numbers of some samples, for each stage that draws."""
+    """The random numbers for a group of samples: a table per stage, a row per sample."""
 
     seed: int
     epoch: int

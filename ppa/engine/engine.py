@@ -251,7 +251,10 @@ def _read(plan: Plan, request: ReadRequest, span: slice, allocate: Allocator) ->
 
 @dataclass(frozen=True)
 class PlanRun:
-    """Runs a plan on the samples of one chunk. An error from here names its sample."""
+    """Runs a compiled `Plan` on one chunk of samples, writing fused images into the batch.
+
+    An error from here names its sample.
+    """
 
     plan: Plan
     sample_index: SampleIndex

@@ -22,7 +22,10 @@ _RESIZES = (Resize, RandomResizedCrop)
 
 @dataclass
 class _PipelineDraft:
-    """A pipeline being rewritten. Only the source's own field is touched."""
+    """A mutable pipeline and split position, into which inexact rewrites insert stages.
+
+    Only the source's own field is touched.
+    """
 
     pipeline: Pipeline
     offline: int

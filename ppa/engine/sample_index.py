@@ -30,8 +30,8 @@ from ppa.units import format_size
 
 
 @dataclass(frozen=True)
-class SplitReader:
-    """The reader for the samples stored at one split, and how many stages they have passed."""
+class IndexPart:
+    """The part of a `SampleIndex` that is stored at one split: its reader and offline stages."""
 
     reader: Reader
     offline_stages: int
@@ -47,7 +47,7 @@ class SampleIndex:
 
     catalog: SampleCatalog
     root: str
-    parts: tuple[SplitReader, ...]
+    parts: tuple[IndexPart, ...]
     part_of: NDArray[np.int8]
     store: Store | None = None
     read_pool: ReadThreadPool = field(default_factory=ReadThreadPool)
@@ -56,7 +56,7 @@ class SampleIndex:
     @classmethod
     def from_source(cls, pipeline: Pipeline, listing: SourceListing | None = None) -> "SampleIndex":
         listing, read_pool = listing or list_source(pipeline), ReadThreadPool()
-        part = SplitReader(SourceReader(listing, read_pool), pipeline.start, len(listing.spans))
+        part = IndexPart(SourceReader(listing, read_pool), pipeline.start, len(listing.spans))
         part_of = np.zeros(len(listing), np.int8)
         return cls(listing.catalog, listing.root, (part,), part_of, None, read_pool)
 
@@ -75,11 +75,11 @@ class SampleIndex:
             if part.split == NONE:
                 listing, places = _in_source(pipeline, store, index.parts == number, listing)
                 reader: Reader = SourceReader(listing, read_pool, places)
-                parts.append(SplitReader(reader, pipeline.start, len(listing.spans)))
+                parts.append(IndexPart(reader, pipeline.start, len(listing.spans)))
             else:
                 shards = ShardReader(store, part)
                 reader = RemoteShardReader(shards, read_pool) if store.is_remote else shards
-                parts.append(SplitReader(reader, len(part.recipe) - 1, len(part.fields)))
+                parts.append(IndexPart(reader, len(part.recipe) - 1, len(part.fields)))
         catalog = SampleCatalog(store.keys, index.ids, index.labels, tuple(manifest.classes))
         root = str(root_of(pipeline.source.path, ask=False)) if pipeline.source.path else ""
         return cls(catalog, root, tuple(parts), index.parts, store, read_pool)

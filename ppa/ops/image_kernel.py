@@ -60,7 +60,7 @@ def table_row(op: FusibleOp) -> FloatTable:
 
 
 class ImageKernel:
-    """The kernel, set up for some ops and an output format.
+    """Runs a chain of resize, crop, flip and normalise ops as one native pass per image.
 
     `from_pixels` is False for images that are tensors already.
     """

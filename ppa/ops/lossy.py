@@ -125,7 +125,7 @@ class ToFloat16(Map, in_specs=False):
 
 
 class FromFloat16(Map, in_specs=False):
-    """Widens what `ToFloat16` gave to its first `dtype`."""
+    """Converts stored float16 values back to the `dtype` that they had before `ToFloat16`."""
 
     key = "from_float16"
     accepts = FLOAT_TYPES

@@ -67,7 +67,7 @@ class TorchOrigin:
 
 @dataclass(frozen=True)
 class RewriteOrigin:
-    """The pipeline as it was before its inexact rewrites, and the split that they serve."""
+    """A rewritten pipeline's exact original, and the split that it was rewritten for."""
 
     exact: "Pipeline"
     split: str
@@ -77,7 +77,7 @@ class RewriteOrigin:
 
 @dataclass(frozen=True)
 class Inspection:
-    """The facts about a pipeline that were found by running its stages on a few samples."""
+    """Each user stage's traits and the output's ragged axes, as seen on a few samples."""
 
     traits: Mapping[str, StageTraits] = field(default_factory=dict)
     """By stage name."""

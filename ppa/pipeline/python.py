@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StageTraits:
-    """The properties of a user's stage that show only when it is run."""
+    """What running a user's stage showed: its randomness, thread safety and storability."""
 
     randomness: str | None = None
     """The evidence, as in "draws from NumPy's global generator"."""

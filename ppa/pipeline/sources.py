@@ -118,7 +118,7 @@ class Tfds(_ColumnSource):
 
 @dataclass(frozen=True)
 class Item:
-    """The callable that takes an item from a user's sequence, and gives it as named fields."""
+    """A callable that maps an index to that item of a user's sequence, as a dict of fields."""
 
     items: Sequence[Any]
     field: str
@@ -133,7 +133,7 @@ class Item:
 
 
 class _Fetch(Python):
-    """The stage that takes a `python` source's item, whose time counts as reading."""
+    """The first stage of a `python` source: fetches the item at an index, timed as storage."""
 
     work = "storage"
 

@@ -26,7 +26,7 @@ _SETUP_SHARE = 0.2
 
 @dataclass(frozen=True)
 class ProfileSetup:
-    """Everything that a profile measures before its first trial."""
+    """The stage costs, split sizes, disk probes and findings gathered before any trial."""
 
     sample: ProfiledSample
     same_disk: bool

@@ -21,7 +21,10 @@ BATCH_SIZE = 64
 
 
 class EpochOrder:
-    """Chooses the sampler for each epoch. The rank and the DataLoader are looked at each time."""
+    """Decides which samples a `Loader` gives this rank in each epoch, and in what order.
+
+    The rank and the DataLoader are looked at each time.
+    """
 
     def __init__(
         self, pipeline: Pipeline, sample_index: SampleIndex, given: OrderOptions, skips: bool

@@ -145,7 +145,7 @@ class FileState(NamedTuple):
 
 
 class FileChange(enum.Enum):
-    """How a path compares with its recorded state."""
+    """A path's state since it was recorded: the same, changed, new, missing or unsure."""
 
     SAME = enum.auto()
     CHANGED = enum.auto()

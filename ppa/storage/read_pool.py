@@ -32,7 +32,7 @@ def threaded_map(
 
 
 class _ProcessThreads:
-    """One process's threads and stop signal, which last until the pool is stopped."""
+    """One process's share of a `ReadThreadPool`: its two thread pools and stop signal."""
 
     def __init__(self) -> None:
         self.stop = Future[None]()

@@ -36,7 +36,7 @@ _observed = contextvars.ContextVar[dict[str, Any]]("observed")
 
 
 class _ObservedSession(AIOHTTPSession):  # type: ignore[misc]
-    """aiobotocore's HTTP session, which notes what it sends so that it can be repeated."""
+    """An aiobotocore HTTP session that records its last request, as a template for GETs."""
 
     async def send(self, request: Any) -> Any:
         _observed.get({}).update(session=self, request=request)

@@ -22,7 +22,7 @@ _FROZEN_S = 3.0
 
 
 class _GilGuard:
-    """The handle on the helper process, which runs for as long as anyone has acquired it."""
+    """Starts and stops the helper process that reports a stage stuck holding the GIL."""
 
     def __init__(self) -> None:
         self._users, self._lock = 0, threading.RLock()

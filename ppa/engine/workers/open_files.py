@@ -76,7 +76,9 @@ def _reopen_and_seek(file: _OpenFile, raw: io.FileIO, position: int, whence: int
 
 
 class InheritedFiles:
-    """The open files that a fork will inherit. Make it before the fork, and `unshare` in it.
+    """Notes open files before a fork, so that the child can get its own position in each.
+
+    Make it before the fork, and `unshare` in it.
 
     The positions are noted beforehand, since the parent may move them while the fork starts.
     """

@@ -57,7 +57,10 @@ class ResultWithFiles(NamedTuple):
 
 
 class ForkInheritance(NamedTuple):
-    """The objects that a forked worker inherits. Any other gets `make` as its first message."""
+    """What a forked worker starts with: its handler factory, open files and thread pools.
+
+    Any other gets `make` as its first message.
+    """
 
     make: MakeHandler
     open_files: InheritedFiles

@@ -19,7 +19,7 @@ _ROWS_AHEAD = 4
 
 
 class RowWriter(NamedTuple):
-    """The factors and scratch memory with which the kernel writes an image's rows."""
+    """The normalising factors, resize taps and scratch memory passed to `write_image`."""
 
     from_pixels: bool
     """Otherwise the images are float32 with their channels first, and so is the output."""

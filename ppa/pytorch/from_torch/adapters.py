@@ -21,7 +21,7 @@ def unchanged(*values: Any, **named: Any) -> Any:
 
 @dataclass(frozen=True)
 class Nested:
-    """Wraps a transform that takes containers, such as a dict, so that it takes their values."""
+    """Calls a transform on containers rebuilt from flat values, and flattens its result."""
 
     transform: Callable[..., Any]
     arguments: tuple[Any, ...]

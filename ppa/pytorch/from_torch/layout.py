@@ -24,7 +24,7 @@ from ppa.pytorch.item_structure import ItemPath
 
 @dataclass(frozen=True)
 class DatasetLayout:
-    """One way to divide a dataset into a source and stages, as data that a worker can send."""
+    """A candidate mapping of a torch dataset onto a ppa source, fields and transform site."""
 
     fields: Mapping[ItemPath, str]
     main: ItemPath

@@ -97,7 +97,7 @@ def copy_item(item: Any) -> Any:
 
 
 class DatasetProbe:
-    """A few items of a dataset, each read with its own seed, and experiments that repeat them."""
+    """Reads a few items of a torch dataset under fixed seeds, to test how it behaves."""
 
     def __init__(
         self, dataset: Any, indices: np.ndarray, count: int = PROBED_ITEMS, timeout_s: int = 0
