@@ -1,7 +1,6 @@
 """Worker processes: their ids, the files that they inherit, and how they end."""
 
 import contextlib
-import gc
 import os
 import sys
 import tempfile
@@ -12,7 +11,7 @@ import pytest
 import threadpoolctl
 
 import ppa
-from ppa.engine.workers import worker_main
+from ppa.engine.workers import open_files, worker_main
 from ppa.engine.workers.process_pool import (
     ProcessPool,
     WorkerDiedError,
@@ -71,10 +70,10 @@ def test_workers_and_their_parent_do_not_overwrite_each_other_in_a_log(tmp_path,
     assert (tmp_path / "log").read_text().split() == ["first", "0", "1", "2", "3", "last"]
 
 
-def test_forking_under_a_lock_does_not_search_all_objects_for_a_log(tmp_path, monkeypatch):
-    with LocalLock(tmp_path / "marker").held(wait=True), monkeypatch.context() as patched:
-        patched.delattr(gc, "get_objects")
-        assert in_turns(abs, [-1, -2]) == [1, 2]
+def test_a_held_lock_is_not_taken_for_a_log_which_would_slow_every_fork(tmp_path):
+    with LocalLock(tmp_path / "marker").held(wait=True):
+        marker, files = (tmp_path / "marker").stat(), open_files._readable_files().values()
+        assert [it.may_be_a_log for it in files if os.path.samestat(it.status, marker)] == [False]
 
 
 def test_a_forked_worker_limits_its_libraries_to_one_thread_and_its_parent_does_not():
