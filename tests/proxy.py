@@ -119,7 +119,7 @@ async def main(upstream):
         await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
         await web.SockSite(runner, listener := socket.create_server(("127.0.0.1", 0))).start()
         print(listener.getsockname()[1], flush=True)
-        await asyncio.to_thread(sys.stdin.read)  # so that it ends with whoever started it
+        await asyncio.to_thread(sys.stdin.readline)  # so that it ends with whoever started it
 
 
 if __name__ == "__main__":

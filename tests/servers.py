@@ -29,7 +29,7 @@ from moto.server import ThreadedMotoServer
 logging.disable()
 (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
 print(server.get_host_and_port()[1], flush=True)
-sys.stdin.read()
+sys.stdin.readline()
 os._exit(0)
 """
 FILES = """
@@ -40,7 +40,7 @@ async def main():
     await (runner := web.AppRunner(app)).setup()
     await web.SockSite(runner, listener := socket.create_server(("127.0.0.1", 0))).start()
     print(listener.getsockname()[1], flush=True)
-    await asyncio.to_thread(sys.stdin.read)
+    await asyncio.to_thread(sys.stdin.readline)
 asyncio.run(main())
 """
 RAY = """
@@ -52,7 +52,7 @@ with private_node_options() as options:
     for _ in range(2):
         cluster.add_node(num_cpus=1, **options)
     print(cluster.address.rpartition(":")[2], flush=True)
-    sys.stdin.read()
+    sys.stdin.readline()
     cluster.shutdown()
 """
 
@@ -66,7 +66,7 @@ def isolate():
 
 @contextlib.contextmanager
 def serving(*arguments, cwd=None, **environment):
-    """A Python program that prints its port, and ends when its input does. Gives its URL."""
+    """A Python program that prints its port, and ends at a line of input. Gives its URL."""
     with subprocess.Popen(
         [sys.executable, *arguments],
         cwd=cwd,
@@ -74,7 +74,11 @@ def serving(*arguments, cwd=None, **environment):
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     ) as server:
-        yield f"http://127.0.0.1:{int(server.stdout.readline())}"
+        try:
+            yield f"http://127.0.0.1:{int(server.stdout.readline())}"
+        finally:  # closing the pipe is not enough, since a forked worker may have it open too
+            with contextlib.suppress(BrokenPipeError):
+                os.write(server.stdin.fileno(), b"\n")
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def test_a_web_server_without_ranges_is_refused(pipeline, store):
         "import http.server as h, os, sys, threading as t; os.chdir(sys.argv[1]); "
         "s = h.ThreadingHTTPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler); "
         "print(s.server_port, flush=True); "
-        "t.Thread(target=s.serve_forever, daemon=True).start(); sys.stdin.read()"
+        "t.Thread(target=s.serve_forever, daemon=True).start(); sys.stdin.readline()"
     )
     with (
         servers.serving("-c", code, os.fspath(store)) as server,
