@@ -11,8 +11,12 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile
 
+# These slow tests have no time budget, so they can share the cores.
+PARALLEL := tests/pytorch/from_torch/test_differential.py tests/pytorch/test_ranks_and_epochs.py tests/sources
+
 test-slow: install
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m slow --numprocesses auto --maxprocesses 4 $(PARALLEL)
+	$(BIN)/python -m pytest -m slow $(PARALLEL:%=--ignore %)
 
 # A stranger's install: from a wheel and from a git URL, with no extras and no compiler.
 test-install:
