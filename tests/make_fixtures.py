@@ -16,7 +16,7 @@ import torch
 import typer.main
 
 import ppa
-from conftest import write_photos
+from conftest import ROOT, write_photos
 from devices import linear_rows, write_table
 from ppa.cli.main import app
 from ppa.jobs import models
@@ -100,8 +100,11 @@ def run_everything(folder):
     ppa.calibrate(table, out=folder / "device.json")
     ppa.forecast("lenet", device_profile=folder / "device.json")
     ppa.learn(adapt="bundled", models=4, duration="20ms", out=folder / "resources.json")
-    ppa.sql("UPDATE _runs SET host = 'fixture', platform = 'Linux'", write=True)
-    with duckdb.connect("ppa.duckdb") as connection:  # small blocks make it a tenth of the size
+    with duckdb.connect("ppa.duckdb") as connection:
+        # A fixture names neither the machine nor the checkout that it was made in.
+        connection.execute("UPDATE _runs SET host = 'fixture', platform = 'Linux'")
+        connection.execute("UPDATE _runs SET options = replace(options, ?, '')", [f"{ROOT}/"])
+        # Small blocks make it a tenth of the size.
         connection.execute(f"ATTACH '{folder}/results.duckdb' AS small (BLOCK_SIZE 16384)")
         connection.execute("COPY FROM DATABASE ppa TO small")
     shutil.copy("spec.yaml", folder)
