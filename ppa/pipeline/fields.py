@@ -1,5 +1,6 @@
 """The types of a sample's fields, which are known before any stage runs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -204,15 +205,15 @@ class ImageWindow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Annotation(Array):
+class Annotation(Array, ABC):
     """A field that describes an image, such as a mask. Crops, resizes and flips move it too."""
 
     image: str | None = None
     """The field that it describes. By default, the source's."""
 
+    @abstractmethod
     def move(self, value: Any, window: ImageWindow) -> Any:
         """The value that describes the image once `window` has been applied to that."""
-        raise NotImplementedError
 
     def for_image_size(self, height: int | None, width: int | None) -> Self:
         """Its type once the image has this size."""

@@ -182,3 +182,11 @@ def test_an_annotation_of_the_users_own_type_follows_its_image():
     batch = only_batch(ppa.Pipeline(source=ppa.PythonSource(call=dots), stages=stages))
     assert (batch["image"][torch.arange(12), *batch["dot"].T] == 255).all()
     assert len(batch["dot"].unique(dim=0)) > 6
+
+
+def test_an_annotation_type_without_move_is_refused_when_it_is_made():
+    class Unmovable(ppa.Annotation):
+        pass
+
+    with pytest.raises(TypeError, match=r"Unmovable.*move"):
+        Unmovable()
