@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import ppa
-from ppa.jobs.watch.hooks import installer, step_log
+from ppa.jobs.watch.hooks import installer, step_log, tracer
 from ppa.jobs.watch.hooks.cuda_clock import CudaClock
 from ppa.jobs.watch.hooks.loaders import count_samples
 from ppa.jobs.watch.hooks.tracer import TracedStep
@@ -69,7 +69,11 @@ def test_each_phase_gets_its_own_time(steps):
         assert step.started_s + step.wall_s == pytest.approx(following.started_s, abs=1e-5)
 
 
-def test_evaluation_is_told_from_training_and_what_lies_between_passes_is_in_no_step(steps):
+def test_evaluation_is_told_from_training_and_what_lies_between_passes_is_in_no_step(
+    steps, monkeypatch
+):
+    # On a fast CPU, the fetch that ends a pass is otherwise too brief to be listed.
+    monkeypatch.setattr(tracer, "_BRIEF_US", 0)
     model, transform = Pause(0), torch.nn.Identity()
     loader = DataLoader(Numbers(2, lambda: transform(0)), 6)
     with steps() as seen:
