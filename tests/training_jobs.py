@@ -1,5 +1,6 @@
 """Training jobs with planted faults: real ones, and records of those that need a GPU."""
 
+import gc
 import itertools
 import json
 import os
@@ -157,10 +158,12 @@ def until(condition):
 
 
 def with_a_straggler():
+    import torch.distributed.nn  # first, for the reason in ppa/jobs/ranks/process_group.py
+
     torch.distributed.init_process_group("gloo")
     late = torch.distributed.get_rank() == 1
-    model = torch.nn.parallel.DistributedDataParallel(Pause(0.08 if late else 0.02))
-    train(40, model=model)
+    train(40, model=torch.nn.parallel.DistributedDataParallel(Pause(0.08 if late else 0.02)))
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import os
 import resource
 import sys
@@ -10,6 +11,10 @@ from collections.abc import Iterator
 import psutil
 import torch
 import torch.distributed as dist
+
+# Imported later, as DDP would, it keeps the group as a default argument. gloo's threads then
+# outlive `destroy_process_group`, and one that wakes while Python exits aborts the process.
+import torch.distributed.nn
 
 from ppa import machine
 from ppa.errors import InputError
@@ -49,4 +54,5 @@ def run_as_rank(task: RankTask, report: ReportFn, init_method: str = "env://") -
     )
     with _resource_limits(here, task.on_gpu), contextlib.redirect_stdout(sys.stderr):
         task.work(device, report if rank == 0 else lambda *_: None)
+    gc.collect()  # the models hold the group too
     dist.destroy_process_group()

@@ -8,7 +8,7 @@ import torch
 from training_jobs import run_torchrun
 
 WEIGHTS = """
-import torch, torch.distributed as dist
+import gc, torch, torch.distributed as dist, torch.distributed.nn
 from ppa.jobs.ranks.trainers import TRAINERS, RankTrainer
 
 def weights(kind, seed, rows):
@@ -28,6 +28,7 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 found = {name: weights(kind, rank, slice(rank, None, 3)) for name, kind in TRAINERS.items()}
 torch.save(found | {"alone": weights(RankTrainer, 0, slice(None))}, f"rank{rank}.pt")
+gc.collect()
 dist.destroy_process_group()
 """
 
