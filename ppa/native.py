@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,16 +27,25 @@ def _digest(module: str) -> int:
     return zlib.crc32(Path(names["__file__"]).read_bytes() + str(list(map(_digest, used))).encode())
 
 
+@functools.cache
+def _announce_compiling() -> None:
+    logging.getLogger("ppa").warning(
+        "ppa is compiling its native code. That takes some seconds, and is done only once."
+    )
+
+
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
     """numba's cache on disk, whose failures (a full disk, a torn file) only cost a compilation."""
 
     def load_overload(self, *arguments: Any) -> Any:
         try:
-            return super().load_overload(*arguments)
+            if compiled := super().load_overload(*arguments):
+                return compiled
         except Exception:  # unpickling may raise anything
             with contextlib.suppress(OSError):
                 self.flush()
-            return None
+        _announce_compiling()
+        return None
 
     def save_overload(self, *arguments: Any) -> None:
         with contextlib.suppress(Exception):
@@ -65,16 +76,40 @@ def _cache_for(function: Callable[..., Any]) -> _OptionalCache | None:
         numba.config.CACHE_DIR = chosen
 
 
-def _compiled(function: F, cache: bool = False, **options: bool) -> F:
+# Without its runtime a loop can't allocate. numba frees an array after the last mention of
+# its name, which is too soon for code that goes on by address.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def _with_digest(function: F) -> F:
     # numba names the cache after this, and by itself notices changes only to the loop's own file.
     function.__qualname__ += f"_{_digest(function.__module__):08x}"
-    # Without its runtime a loop can't allocate. numba frees an array after the last mention of
-    # its name, which is too soon for code that goes on by address.
-    options |= {"_nrt": False, "no_cfunc_wrapper": True}
-    compiled = numba.njit(error_model="numpy", **options)(function)
+    return function
+
+
+def _compiled(function: F, cache: bool = False, **options: bool) -> F:
+    compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS, **options)(_with_digest(function))
     if cache and (kept := _cache_for(function)):
         compiled._cache = kept
     return cast(F, compiled)
+
+
+class FunctionPointer:
+    """A native function that kernels call by its address. It is compiled when that is first read.
+
+    So a pipeline compiles only the functions that it uses, and each of them only once.
+    """
+
+    def __init__(self, function: Callable[..., None], argument_types: tuple[Any, ...]) -> None:
+        self._function, self._signature = _with_digest(function), (argument_types, numba.void)
+
+    @functools.cached_property
+    def address(self) -> int:
+        compiled = CFunc(self._function, self._signature, {}, dict(_OPTIONS))
+        compiled._cache = _cache_for(self._function) or compiled._cache
+        compiled.compile()
+        self._compiled = compiled  # which owns the code
+        return int(compiled.address)
 
 
 def kernel(function: F) -> F:

@@ -12,14 +12,23 @@ from ppa.engine.fused import FusedImageOps
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import PythonStep, Seeding, UserOpStep
 from ppa.engine.reorder import reorder_stages
-from ppa.engine.steps import ChoiceStep, CopyStep, FusedStep, OpStep, Step
-from ppa.ops.color import Normalize
+from ppa.engine.steps import ChoiceStep, CopyStep, FusedStep, FusibleStep, OpStep, Step
 from ppa.ops.geometry import CenterCrop
 from ppa.ops.image_decoding import DecodeImage
-from ppa.ops.image_kernel import PIXELS, TENSORS, FusibleOp, ImageFormat, ImageKernel
+from ppa.ops.image_kernel import (
+    PIXELS,
+    TENSORS,
+    FusibleOp,
+    ImageFormat,
+    ImageKernel,
+    InPlaceOp,
+    PixelOp,
+    window_ops,
+)
+from ppa.ops.normalize import Normalize
 from ppa.pipeline import type_check
 from ppa.pipeline.definitions import Stage, WorkKind
-from ppa.pipeline.fields import ANY, Fields, Image, Raster, Unknown
+from ppa.pipeline.fields import ANY, Fields, Image, ImageTensor, Raster, Unknown
 from ppa.pipeline.kinds import Choice, Fork, GeometricMap
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python, UserOp
@@ -47,7 +56,6 @@ def compile_plan(
     for name, kind in pipeline.fields(stop).items() if output is not None else ():
         if isinstance(kind, Raster) and not kind.ragged_axes:
             last = runs.unfinished.get(name, [])
-            last = last[1:] if kind.channels != 3 and last and _is_decoder(last[0]) else last
             image_format = (output or {}).get(name, _format_of(kind))
             fused[name] = FusedImageOps(tuple(last), kind, image_format)
     taken = {id(step) for ops in fused.values() for step in ops.steps}
@@ -57,15 +65,15 @@ def compile_plan(
 def fields_in_format(pipeline: Pipeline, start: int, wanted: ImageFormat) -> BatchFormat:
     """The fields that can be written in `wanted`: those that a fused kernel normalises.
 
-    As uint8 they are not normalised, which rules out a later crop that may pad: no 8-bit level
-    stands for its zeros.
+    As uint8 they are not normalised, which rules out erasing, and a later crop that may pad: no
+    8-bit level stands for their values.
     """
     found = {}
     for name, ops in compile_plan(pipeline, start, output={}).fused.items():
         stages = [step.stage for step in ops.steps]
         first = next((n for n, stage in enumerate(stages) if isinstance(stage, Normalize)), None)
-        may_pad = any(isinstance(stage, CenterCrop) for stage in stages[first:])
-        if first is not None and not (wanted.dtype == "uint8" and may_pad):
+        needs_floats = any(isinstance(stage, CenterCrop | InPlaceOp) for stage in stages[first:])
+        if first is not None and not (wanted.dtype == "uint8" and needs_floats):
             found[name] = wanted
     return found
 
@@ -98,13 +106,17 @@ class _Lowering:
         elif isinstance(stage, Python):
             yield PythonStep(stage, work, given, after, self.seeding)
         elif isinstance(stage, Choice):
-            branches = (_fuse(list(self.steps(it, before))) for it in stage.branches(given[0]))
-            yield ChoiceStep(stage, work, tuple(branches))
+            branches = tuple(_fuse(list(self.steps(it, before))) for it in stage.branches(given[0]))
+            inner = [step for branch in branches for step in branch]
+            touched = {n: it for n, it in before.items() if any(step.touches(n) for step in inner)}
+            yield ChoiceStep(
+                stage, work, branches, touched, after.get(next(iter(touched), ""), ANY)
+            )
         elif isinstance(stage, Fork):
             copies = type_check.forked_fields(stage, before, default)
             yield CopyStep(stage, work, copies, stage.keep)
-            inner = [it for stages in stage.copies().values() for it in stages]
-            yield from self.steps(inner, type_check.types_after_copying(stage, before, default))
+            theirs = [it for stages in stage.copies().values() for it in stages]
+            yield from self.steps(theirs, type_check.types_after_copying(stage, before, default))
         else:
             yield self._op_step(stage, before, after)
 
@@ -115,68 +127,78 @@ class _Lowering:
         return OpStep(op, self.pipeline.work_of(op), inputs, following, after[names[0]])
 
 
-def fusion_obstacle(step: OpStep) -> str | None:
+def fusion_obstacle(step: FusibleStep) -> str | None:
     """Why the step can't be part of a fused kernel. None if it can."""
-    if not (isinstance(step.stage, FusibleOp) or _is_decoder(step)):
+    if isinstance(step, OpStep) and not (isinstance(step.stage, FusibleOp) or _is_decoder(step)):
         return "it has a kernel of its own"
-    if step.annotations:
+    if isinstance(step, OpStep) and step.annotations:
         return f"it also moves {' and '.join(step.annotations)}"
-    if step.stage.fields:
-        return "it works on several fields"
-    if any(isinstance(kind, Unknown) for kind in step.inputs.values()):
+    if not step.inputs or any(isinstance(kind, Unknown) for kind in step.inputs.values()):
         return "the type of its input is not known in advance"
-    return step.stage.fusion_obstacle if isinstance(step.stage, FusibleOp) else None
+    if len(step.inputs) > 1 or any(stage.fields for stage in step.stages()):
+        return "it works on several fields"
+    (given,) = step.inputs.values()
+    if isinstance(step, ChoiceStep):
+        on_pixels = isinstance(given, Image) and isinstance(step.output, Image)
+        on_pixels &= all(isinstance(stage, PixelOp | Choice) for stage in step.stages())
+        return None if on_pixels else "it chooses among stages that are not ops on pixels"
+    if isinstance(given, ImageTensor) and isinstance(step.stage, PixelOp):
+        return None if step.stage.window_row() else "it pads floats"
+    return None
 
 
-def _is_decoder(step: OpStep) -> bool:
+def _is_decoder(step: Step) -> bool:
     return isinstance(step.stage, DecodeImage) and step.stage.is_plain
+
+
+def _kernel_stages(run: Sequence[FusibleStep]) -> list[Stage]:
+    return [step.stage for step in run if not _is_decoder(step)]
 
 
 @dataclass
 class _FusibleGroups:
-    """The groups of steps that one kernel can do: a decoder, a resize, then crops and flips.
+    """The groups of steps that one kernel can do: a decoder, and then built-in image ops.
 
     Steps on other fields may stand between those of a run.
     """
 
-    all: list[list[OpStep]] = field(default_factory=list)
-    unfinished: dict[str, list[OpStep]] = field(default_factory=dict)
+    all: list[list[FusibleStep]] = field(default_factory=list)
+    unfinished: dict[str, list[FusibleStep]] = field(default_factory=dict)
     """By field, the run that no later step touches."""
 
     @classmethod
     def among(cls, steps: Sequence[Step]) -> "_FusibleGroups":
         runs = cls()
         for step in steps:
-            if isinstance(step, OpStep) and not fusion_obstacle(step):
+            if isinstance(step, FusibleStep) and not fusion_obstacle(step):
                 runs._add(step)
             else:
                 for name in list(filter(step.touches, runs.unfinished)):
                     del runs.unfinished[name]
         return runs
 
-    def _add(self, step: OpStep) -> None:
-        (name,) = step.inputs
+    def _add(self, step: FusibleStep) -> None:
+        ((name, given),) = step.inputs.items()
         run = self.unfinished.get(name)
-        resizes = isinstance(step.stage, FusibleOp) and step.stage.resizes
-        if run is None or (resizes and not _is_decoder(run[-1])):
+        # Floats can be cropped and flipped only by the kernel's window, which comes first.
+        if run and isinstance(given, ImageTensor) and isinstance(step.stage, PixelOp):
+            ops = _kernel_stages([*run, step])
+            run = run if window_ops(ops)[-1:] == [step.stage] else None
+        if run is None:
             self.all.append(run := [])
         run.append(step)
         self.unfinished[name] = run
 
 
 def _fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """The steps, with one in place of each run of several ops whose output has a fixed size."""
+    """The steps, with one in place of each run of several image ops."""
     replaced: dict[int, list[Step]] = {}
     for run in _FusibleGroups.among(steps).all:
         run = [step for step in run if not _is_decoder(step)]
-        if len(run) > 1 and isinstance(kind := run[-1].output, Raster) and not kind.ragged_axes:
-            ops = [step.stage for step in run if isinstance(step.stage, FusibleOp)]
-            ((name, given),) = run[0].inputs.items()
-            from_pixels = isinstance(given, Image)
-            kernel = ImageKernel(ops, kind.channels or 0, _format_of(kind), from_pixels)
-            height, width = (length or 0 for length in kind.size)
-            work: WorkKind = "augment" if any(op.draws for op in ops) else "transform"
-            fused = FusedStep(ops[0], work, name, tuple(run), kernel, (height, width))
+        if len(run) > 1 and isinstance(kind := run[-1].output, Raster) and kind.channels:
+            ops, ((name, given),) = _kernel_stages(run), run[0].inputs.items()
+            kernel = ImageKernel(ops, _format_of(kind), isinstance(given, Image))
+            work: WorkKind = "augment" if any(op.declared_random for op in ops) else "transform"
             replaced |= {id(step): [] for step in run}
-            replaced[id(run[-1])] = [fused]
+            replaced[id(run[-1])] = [FusedStep(ops[0], work, name, tuple(run), kernel)]
     return tuple(new for step in steps for new in replaced.get(id(step), [step]))

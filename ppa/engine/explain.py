@@ -6,7 +6,7 @@ from typing import Literal
 from ppa.engine.compile import fusion_obstacle
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import PythonStep
-from ppa.engine.steps import ChoiceStep, CopyStep, FusedStep, OpStep, Step
+from ppa.engine.steps import CopyStep, FusedStep, FusibleStep, Step
 from ppa.pipeline.fields import Raster
 from ppa.pipeline.pipeline import Pipeline
 
@@ -34,13 +34,11 @@ def _explain_step(step: Step) -> PlanLine:
     if isinstance(step, PythonStep):
         return PlanLine([name], "Python", "it is your own code")
     if isinstance(step, FusedStep):
-        names = [stage.name for stage in step.stages()]
+        names = [inner.stage.name for inner in step.steps]
         return PlanLine(names, "fused", f"one kernel makes each {step.field}")
-    if isinstance(step, ChoiceStep):
-        return PlanLine([name], "alone", "it chooses its stages for each sample")
     if isinstance(step, CopyStep):
         return PlanLine([name], "alone", f"it makes the fields {', '.join(step.copies)}")
-    assert isinstance(step, OpStep)
+    assert isinstance(step, FusibleStep)
     has_fixed_size = isinstance(step.output, Raster) and not step.output.ragged_axes
     otherwise = "no stage beside it can be fused" if has_fixed_size else "its output's size varies"
     return PlanLine([name], "alone", fusion_obstacle(step) or otherwise)

@@ -11,17 +11,17 @@ from numba import types
 from numpy.typing import NDArray
 
 from ppa.engine.draws import SampleDraws
-from ppa.engine.steps import CpuTimes, OpStep
+from ppa.engine.steps import CpuTimes, FusibleStep
 from ppa.errors import BadValueError
 from ppa.native import kernel, subroutine
-from ppa.ops.color import Normalize
 from ppa.ops.decoders import jpeg
 from ppa.ops.image_decoding import DecodeImage
-from ppa.ops.image_kernel import FusibleOp, ImageFormat, ImageKernel
-from ppa.ops.kernels.rows import OutputBuffer
+from ppa.ops.image_kernel import DrawTables, ImageFormat, ImageKernel
 from ppa.ops.kernels.vectors import address_of, fence
-from ppa.ops.kernels.windows import FloatTable, WindowTable
-from ppa.ops.kernels.write import RowWriter, needed_bytes, write_batch, write_image
+from ppa.ops.kernels.windows import WindowTable
+from ppa.ops.kernels.write import BatchWriter, needed_bytes, write_batch, write_image
+from ppa.ops.normalize import Normalize
+from ppa.pipeline.definitions import WorkKind
 from ppa.pipeline.fields import Image, Raster
 from ppa.sources.catalog import Positions
 from ppa.storage.local_ranges import Extents, read_range
@@ -52,11 +52,11 @@ class BatchSlots:
 class FusedImageOps:
     """The last ops on an image field, run as one kernel that writes straight into the batch.
 
-    Resizing, cropping, flipping and normalising each pixel in one visit saves four copies of the
-    image. With no ops at all, the kernel only copies.
+    Each image goes through all of them in one native call, while it is in the core's cache.
+    With no ops at all, the kernel only copies.
     """
 
-    steps: tuple[OpStep, ...]
+    steps: tuple[FusibleStep, ...]
     """The first may be a decoder, which then decodes only the rows that are needed."""
     output: Raster
     format: ImageFormat
@@ -65,7 +65,7 @@ class FusedImageOps:
     def shape(self) -> tuple[int, int, int]:
         """Of one image in the batch."""
         height, width = self.output.size
-        return self.format.shape(self.kernel.channels, height or 0, width or 0)
+        return self.format.shape(self.output.channels or 0, height or 0, width or 0)
 
     @functools.cached_property
     def decoder(self) -> DecodeImage | None:
@@ -73,20 +73,25 @@ class FusedImageOps:
         return first if isinstance(first, DecodeImage) else None
 
     @functools.cached_property
-    def _ops(self) -> list[FusibleOp]:
-        return [step.stage for step in self.steps if isinstance(step.stage, FusibleOp)]
-
-    @property
     def normalize(self) -> Normalize | None:
-        return next((op for op in self._ops if isinstance(op, Normalize)), None)
+        return next((it.stage for it in self.steps if isinstance(it.stage, Normalize)), None)
 
     @functools.cached_property
     def kernel(self) -> ImageKernel:
         from_pixels = isinstance(self.output, Image) or self.normalize is not None
-        return ImageKernel(self._ops, self.output.channels or 0, self.format, from_pixels)
+        ops = [step.stage for step in self.steps if step.stage is not self.decoder]
+        return ImageKernel(ops, self.format, from_pixels)
+
+    @functools.cached_property
+    def _stage_names(self) -> list[str]:
+        return [stage.name for step in self.steps for stage in step.stages()]
+
+    @functools.cached_property
+    def _work(self) -> WorkKind:
+        return "augment" if any(it.stage.declared_random for it in self.steps) else "transform"
 
     @property
-    def separate_steps(self) -> tuple[OpStep, ...]:
+    def separate_steps(self) -> tuple[FusibleStep, ...]:
         """The steps that make the same of one image, once `in_layout` has followed."""
         skipped = self.normalize if self.format.dtype == "uint8" else None
         return tuple(step for step in self.steps if step.stage is not skipped)
@@ -105,78 +110,80 @@ class FusedImageOps:
         False if some image needs padding or is at fault, which `separate_steps` deal with.
         """
         started, apart = time.thread_time_ns(), CpuTimes()
-        own = [draws.tables[op.name] for op in self._ops]
-        table = np.concatenate(own, axis=1) if own else np.empty((len(to.slots), 0))
-        if isinstance(column, UnreadValues):
-            written = self._write_from_shards(column, table, to, apart)
-        elif self.decoder:
-            written = self._write_from_files(column, table, to, apart)
-        else:
-            written = self._write_from_memory(column, table, to)
-        kernel_ns = time.thread_time_ns() - started - apart.total()
-        spent.update(apart, **{"augment" if table.size else "transform": kernel_ns})
+        try:
+            if isinstance(column, UnreadValues):
+                written = self._write_from_shards(column, draws.tables, to, apart)
+            elif self.decoder:
+                written = self._write_from_files(column, draws.tables, to, apart)
+            else:
+                written = self._write_from_memory(column, draws.tables, to)
+        except BadValueError:
+            written = False
+        if written:
+            self.kernel.finish(to.array, to.slots, draws.tables)
+        spent.update(apart, **{self._work: time.thread_time_ns() - started - apart.total()})
         return written
 
-    def _write_from_memory(self, column: Column, draws: FloatTable, to: BatchSlots) -> bool:
+    def _write_from_memory(self, column: Column, draws: DrawTables, to: BatchSlots) -> bool:
         if isinstance(column, PackedValues):
             addresses, shapes = column.addresses, column.layout.shapes
         else:
             addresses = np.array([value.ctypes.data for value in column], np.int64)
             shapes = np.array([value.shape for value in column], np.int64)
-        out = self.kernel.output_buffer(to.array)
-        if (windows := self.kernel.find_windows(out, shapes, draws)) is None:
+        if (prepared := self.kernel.prepare(shapes, draws)) is None:
             return False
-        write_batch(out, self.kernel.row_writer(out, windows), windows, addresses, to.slots)
+        writer = self.kernel.writer(prepared, to.array, to.scratch)
+        write_batch(writer, prepared.windows, addresses, to.slots)
         return True
 
     def _write_from_shards(
-        self, column: UnreadValues, draws: FloatTable, to: BatchSlots, spent: CpuTimes
+        self, column: UnreadValues, draws: DrawTables, to: BatchSlots, spent: CpuTimes
     ) -> bool:
         """The kernel itself reads each image's rows, just before it needs them."""
-        out = self.kernel.output_buffer(to.array)
-        if (windows := self.kernel.find_windows(out, column.layout.shapes, draws)) is None:
+        if (prepared := self.kernel.prepare(column.layout.shapes, draws)) is None:
             return False
         buffer, clock = to.scratch(int(column.extents[:, 2].max())), np.zeros(3, np.int64)
-        arguments = buffer, out, self.kernel.row_writer(out, windows), windows, to.slots, clock
+        writer = self.kernel.writer(prepared, to.array, to.scratch)
+        arguments = buffer, writer, prepared.windows, to.slots, clock
         written = column.files.visit(_read_and_write, column.extents, *arguments)
         spent["storage"] += int(clock[2])
         return written
 
+    def _draws_of(self, draws: DrawTables, rows: list[int]) -> DrawTables:
+        return {name: draws[name][rows] for name in self._stage_names}
+
     def _write_from_files(
-        self, column: Column, draws: FloatTable, to: BatchSlots, spent: CpuTimes
+        self, column: Column, draws: DrawTables, to: BatchSlots, spent: CpuTimes
     ) -> bool:
         """Each image is written before the next is decoded, so that only one is in memory."""
         assert self.decoder is not None
-        started, out = time.thread_time_ns(), self.kernel.output_buffer(to.array)
         files = [column[row] for row in range(len(to.slots))]
         jpegs = {
             row: it for row, data in enumerate(files) if (it := self.decoder.jpeg_header(data))
         }
-        sizes = np.array([header[:2] for header in jpegs.values()], np.int64).reshape(-1, 2)
-        if (windows := self.kernel.find_windows(out, sizes, draws[list(jpegs)])) is None:
-            return False
         others = [row for row in range(len(files)) if row not in jpegs]
         if jpegs:
-            writer = self.kernel.row_writer(out, windows)
+            shapes = np.array([(*header[:2], 3) for header in jpegs.values()], np.int64)
+            if (
+                prepared := self.kernel.prepare(shapes, self._draws_of(draws, list(jpegs)))
+            ) is None:
+                return False
+            windows, writer = prepared.windows, self.kernel.writer(prepared, to.array, to.scratch)
             buffer = to.scratch(max(3 * it.height * it.width for it in jpegs.values()))
         for number, (row, header) in enumerate(jpegs.items()):
-            rows_needed = int(windows[number]["end_row"])
+            started, rows_needed = time.thread_time_ns(), int(windows[number]["end_row"])
             decoded = jpeg.decode_top_rows(files[row], header, rows_needed, buffer)
             spent["decode"] += time.thread_time_ns() - started
             if decoded:
                 window, slot = windows[number : number + 1], to.slots[row : row + 1]
-                write_batch(out, writer, window, np.array([buffer.ctypes.data]), slot)
+                write_batch(writer, window, np.array([buffer.ctypes.data]), slot)
             else:
                 others.append(row)
-            started = time.thread_time_ns()
         for row in others:  # decoded whole
             started = time.thread_time_ns()
-            try:
-                image = self.decoder.apply(files[row], draws[row, :0])
-            except BadValueError:
-                return False
+            image = self.decoder.apply(files[row], np.empty(0))
             spent["decode"] += time.thread_time_ns() - started
-            if not self._write_from_memory([image], draws[row : row + 1], to.only(row)):
+            if not self._write_from_memory([image], self._draws_of(draws, [row]), to.only(row)):
                 return False
             del image
         return True
@@ -193,8 +200,7 @@ def _read_and_write(
     handles: Int64Array,
     extents: Extents,
     buffer: ByteArray,
-    out: OutputBuffer,
-    writer: RowWriter,
+    writer: BatchWriter,
     windows: WindowTable,
     slots: Int64Array,
     clock: Int64Array,
@@ -206,12 +212,12 @@ def _read_and_write(
     """
     address = address_of(buffer)
     for number in range(len(windows)):
-        start, end = needed_bytes(out, writer, windows[number])
+        start, end = needed_bytes(writer, windows[number])
         file, offset, length = extents[number]
         started = _thread_time_ns(clock)
         if end > length or not read_range(handles, file, offset + start, end - start, address):
             return False
         clock[2] += _thread_time_ns(clock) - started
-        write_image(out, writer, windows[number], address - start, slots[number])
+        write_image(writer, windows[number], address - start, slots[number])
     fence()
     return True

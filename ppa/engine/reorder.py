@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from ppa.ops.color import ColorJitter, Grayscale, Normalize
-from ppa.ops.geometry import CenterCrop, RandomCrop, RandomFlip, Resize
+from ppa.ops.color import ColorJitter, Grayscale
+from ppa.ops.geometry import CenterCrop, RandomCrop, RandomFlip
+from ppa.ops.normalize import Normalize
+from ppa.ops.resizing import Resize
 from ppa.pipeline.definitions import Stage
 from ppa.pipeline.fields import Image
 from ppa.pipeline.pipeline import Pipeline
@@ -20,9 +22,12 @@ class StageSwap:
 def _pads(crop: Stage, image: Image, before: Stage | None) -> bool:
     """Whether it may add zeros, which are other values before normalising than after."""
     if isinstance(crop, CenterCrop):
-        shorter = before.size if isinstance(before, Resize) and isinstance(before.size, int) else 0
+        sets_shorter = isinstance(before, Resize) and not before.max_size
+        shorter = (
+            size if sets_shorter and isinstance(size := getattr(before, "size", 0), int) else 0
+        )
         return any((has or shorter) < n for has, n in zip(image.size, crop.size, strict=True))
-    return isinstance(crop, RandomCrop) and crop.padding > 0
+    return isinstance(crop, RandomCrop) and crop.pads
 
 
 def _gains(pipeline: Pipeline, place: int) -> bool:
@@ -40,7 +45,8 @@ def _gains(pipeline: Pipeline, place: int) -> bool:
         return moves and not _pads(second, image, before)
     # Contrast depends on the whole image's mean. The others leave black, and so padding, as it is.
     jitter = isinstance(first, ColorJitter) and not first.contrast
-    return (jitter or isinstance(first, Grayscale)) and isinstance(second, CenterCrop | RandomCrop)
+    crops = isinstance(second, CenterCrop) or (isinstance(second, RandomCrop) and not second.fill)
+    return (jitter or isinstance(first, Grayscale)) and crops
 
 
 def reorder_stages(

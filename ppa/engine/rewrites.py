@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from ppa.errors import InputError
 from ppa.ops import lossy
 from ppa.ops.color import Grayscale
-from ppa.ops.geometry import RandomResizedCrop, Resize
 from ppa.ops.image_decoding import DecodeImage
+from ppa.ops.resizing import RandomResizedCrop, Resize
 from ppa.pipeline.definitions import Stage
 from ppa.pipeline.fields import ANY, FieldType, Image
 from ppa.pipeline.kinds import GeometricMap
@@ -140,7 +140,7 @@ def promising_rewrites(pipeline: Pipeline, splits: Sequence[Split]) -> list[tupl
     """The rewrites that a profile tries unasked, each at the split where it has most to gain."""
     stages = _PipelineDraft(pipeline, 0).on_field()
     resize = next((stage for stage in stages if isinstance(stage, _RESIZES)), None)
-    size = resize.size if resize else 1
+    size = (resize.size or getattr(resize, "max_size", 1)) if resize else 1
     side = size if isinstance(size, int) else max(size)
     if isinstance(resize, RandomResizedCrop):
         side = round(side * 8 / 7)  # as 256 is to 224

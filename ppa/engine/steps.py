@@ -1,5 +1,6 @@
 """Steps: the compiled form of stages. A step takes one sample, and gives none, one or many."""
 
+import contextlib
 import copy
 import functools
 import sys
@@ -15,7 +16,15 @@ from ppa.engine.draws import SampleDraws
 from ppa.errors import BadValueError, SampleError
 from ppa.ops.image_kernel import ImageKernel
 from ppa.pipeline.definitions import Stage, WorkKind
-from ppa.pipeline.fields import Annotation, Fields, FieldType, Unknown, coerce, image_size
+from ppa.pipeline.fields import (
+    Annotation,
+    Fields,
+    FieldType,
+    ImageWarp,
+    Unknown,
+    coerce,
+    image_size,
+)
 from ppa.pipeline.kinds import Choice, Draws, Filter, FlatMap, GeometricMap
 
 Sample = dict[str, Any]
@@ -84,13 +93,19 @@ class OpStep(Step):
                 return [sample] if stage.keep(value, draws) else []
             assert isinstance(stage, FlatMap)
             return [copy_without(sample, values) | {name: it} for it in stage.expand(value, draws)]
-        if len(values) > 1 and isinstance(stage, GeometricMap) and stage.chooses == "window":
+        if (
+            len(values) > 1
+            and isinstance(stage, GeometricMap)
+            and stage.chooses in ("window", "warp")
+        ):
             _require_one_size(values)
         made = {name: op.apply(values[name], draws) for name, op in self._ops.items()}
         for name, annotation in self.annotations.items():
             assert isinstance(stage, GeometricMap)
             window = stage.window(image_size(values[str(annotation.image)]), draws)
-            made[name] = annotation.move(coerce(value_of(sample, name), [type(annotation)]), window)
+            value = coerce(value_of(sample, name), [type(annotation)])
+            is_warp = isinstance(window, ImageWarp)
+            made[name] = (annotation.warp if is_warp else annotation.move)(value, window)  # type: ignore[arg-type]
         return [sample | made]
 
 
@@ -106,21 +121,25 @@ class FusedStep(Step):
     """A step that runs several image ops as one kernel, where other steps have yet to follow."""
 
     field: str
-    steps: tuple[OpStep, ...]
+    steps: tuple["OpStep | ChoiceStep", ...]
     """The separate ops, which deal with an image that needs padding or is at fault."""
     kernel: ImageKernel
-    size: tuple[int, int]
 
     def touches(self, field: str) -> bool:
         return field == self.field
 
     def stages(self) -> Iterator[Stage]:
-        return (step.stage for step in self.steps)
+        return (stage for step in self.steps for stage in step.stages())
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return [stage.name for stage in self.stages()]
 
     def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
-        own = np.concatenate([draws.tables[step.stage.name][row] for step in self.steps])
-        if (made := self.kernel.apply(sample[self.field], self.size, own)) is not None:
-            return [sample | {self.field: made}]
+        own = {name: draws.tables[name][row : row + 1] for name in self._names}
+        with contextlib.suppress(BadValueError):
+            if (made := self.kernel.apply(sample[self.field], own)) is not None:
+                return [sample | {self.field: made}]
         return _run_maps(self.steps, sample, draws, row)
 
 
@@ -130,6 +149,10 @@ class ChoiceStep(Step):
 
     stage: Choice
     branches: tuple[tuple[Step, ...], ...]
+    inputs: Fields
+    """The fields that any branch touches."""
+    output: FieldType
+    """Of the first of those."""
 
     def touches(self, field: str) -> bool:
         return any(step.touches(field) for branch in self.branches for step in branch)
@@ -141,6 +164,9 @@ class ChoiceStep(Step):
     def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
         chosen = self.stage.choose(draws.tables[self.stage.name][row])
         return _run_maps(self.branches[chosen], sample, draws, row)
+
+
+FusibleStep = OpStep | ChoiceStep
 
 
 def _run_maps(

@@ -1,120 +1,226 @@
-"""The ops that change the values of an image's pixels. Their options are torchvision's."""
+"""The ops that change the colours of an image's pixels, as torchvision does with PIL images."""
 
-from typing import Annotated, Any, Literal, Self
+import math
+from typing import Annotated, Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
-from ppa.errors import BadValueError, SpecError
-from ppa.ops.decoders.image_files import Pixels
-from ppa.ops.image_kernel import TENSORS, FusibleOp, kernel_for
-from ppa.ops.kernels import color
-from ppa.pipeline.definitions import Positive, number_between
-from ppa.pipeline.fields import FieldType, Image, ImageTensor, image_size
-from ppa.pipeline.kinds import Draws, Map
+from ppa.ops.image_kernel import PixelOp
+from ppa.ops.image_options import uniform_in
+from ppa.ops.image_program import ImageProgram
+from ppa.ops.kernels import color, histogram, hue
+from ppa.pipeline.definitions import ascending, number_between
+from ppa.pipeline.fields import FieldType, Image
 
-Strength = Annotated[float, number_between(0), Field(description="a number of 0 or more")]
-
-
-def _listed(value: object) -> object:
-    return (value,) if isinstance(value, int | float) else value
-
-
-def _grey(image: Pixels) -> Pixels:
-    if image.shape[2] == 1:
-        return image
-    grey = np.empty((*image_size(image), 1), np.uint8)
-    color.to_luma(image.reshape(-1), grey.reshape(-1))
-    return grey
+_Factor = Annotated[float, number_between(0)]
+_Turn = Annotated[float, number_between(-0.5, 0.5)]
+FactorRange = Annotated[tuple[_Factor, _Factor], AfterValidator(ascending)]
+TurnRange = Annotated[tuple[_Turn, _Turn], AfterValidator(ascending)]
+Strength = Annotated[
+    _Factor | FactorRange, Field(description="a number of 0 or more, or [lowest, highest]")
+]
+HsvPrecision = Literal["float", "8-bit"]
+"""How a hue is turned: as torchvision does on tensors, or on PIL images."""
 
 
-class Grayscale(Map):
+def add_brightness(program: ImageProgram, factor: float) -> None:
+    program.call(color.scale_levels, factor, False)
+
+
+def add_contrast(program: ImageProgram, factor: float) -> None:
+    program.call(color.scale_levels, factor, True)
+
+
+def add_saturation(program: ImageProgram, factor: float) -> None:
+    if program.channels == 3:
+        program.call(color.scale_saturation, factor)
+
+
+def add_hue(program: ImageProgram, turns: float, hsv: HsvPrecision) -> None:
+    if program.channels == 3 and hsv == "float":
+        program.call(hue.turn_hue, turns)
+    elif program.channels == 3:
+        program.call(hue.turn_hue_in_bytes, int(turns * 255))
+
+
+def add_solarize(program: ImageProgram, threshold: float) -> None:
+    if threshold <= 255:
+        program.call(color.invert_from, max(math.ceil(threshold), 0))
+
+
+def add_posterize(program: ImageProgram, bits: int) -> None:
+    program.call(color.keep_bits, 256 - 2 ** (8 - min(max(bits, 0), 8)) & 255)
+
+
+def add_equalize(program: ImageProgram) -> None:
+    program.call(histogram.spread_levels, True)
+
+
+def add_autocontrast(program: ImageProgram) -> None:
+    program.call(histogram.spread_levels, False)
+
+
+class ColorOp(PixelOp):
+    """The base of the ops that change the values of 8-bit pixels, and move none."""
+
+    accepts = (Image,)
+
+
+class Adjustment(ColorOp):
+    """The base of the ops with a `factor`, which is fixed, or drawn uniformly from a range."""
+
+    factor: Strength
+
+    @property
+    def draws(self) -> int:  # type: ignore[override]
+        return int(isinstance(self.factor, tuple))
+
+    def pick(self, draws: Any) -> float:
+        return uniform_in(self.factor, draws[0]) if isinstance(self.factor, tuple) else self.factor
+
+
+class Brightness(Adjustment):
+    """Multiplies every level by `factor`."""
+
+    key = "brightness"
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_brightness(program, self.pick(draws))
+
+
+class Contrast(Adjustment):
+    """Multiplies each level's distance from the image's mean grey by `factor`."""
+
+    key = "contrast"
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_contrast(program, self.pick(draws))
+
+
+class Saturation(Adjustment):
+    """Multiplies each level's distance from its pixel's grey by `factor`."""
+
+    key = "saturation"
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_saturation(program, self.pick(draws))
+
+
+class Hue(Adjustment):
+    """Turns the hue by `factor` of the circle."""
+
+    key = "hue"
+
+    factor: _Turn | TurnRange = Field(description="a number from -0.5 to 0.5, or [lowest, highest]")
+    hsv: HsvPrecision = "float"
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_hue(program, self.pick(draws), self.hsv)
+
+
+class ColorJitter(ColorOp):
+    """Changes brightness, contrast, saturation and hue at random, in a random order.
+
+    Each factor is uniform in 1 ± its option, and the hue turns by up to ± `hue` of the circle.
+    An option may also be the range itself.
+    """
+
+    key = "color_jitter"
+    work = "augment"
+    draws = 8
+
+    brightness: Strength = 0.0
+    contrast: Strength = 0.0
+    saturation: Strength = 0.0
+    hue: Annotated[float, number_between(0, 0.5)] | TurnRange = Field(
+        0.0, description="a number from 0 to 0.5, or [lowest, highest]"
+    )
+    hsv: HsvPrecision = "float"
+
+    def pick(self, draws: Any) -> list[tuple[int, float]]:
+        """The changes in their order: each one's place among the four options, and its factor."""
+        changes, options = [], (self.brightness, self.contrast, self.saturation, self.hue)
+        for change in sorted(range(4), key=draws[4:].__getitem__):
+            if isinstance(option := options[change], tuple):
+                changes.append((change, uniform_in(option, draws[change])))
+            elif option:
+                factor = uniform_in((max(1 - option, 0), 1 + option), draws[change])
+                changes.append((change, factor - 1 if change == 3 else factor))
+        return changes
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        for change, factor in self.pick(draws):
+            if change == 3:
+                add_hue(program, factor, self.hsv)
+            else:
+                (add_brightness, add_contrast, add_saturation)[change](program, factor)
+
+
+class Grayscale(ColorOp):
     """Turns an image grey: luma by ITU-R 601, in one channel or repeated in three."""
 
     key = "grayscale"
-    accepts = (Image,)
 
     channels: Literal[1, 3] = 1
 
     def output(self, value: Image) -> FieldType:
         return Image((*value.size, self.channels))
 
-    def apply(self, image: Pixels, draws: Draws) -> Pixels:
-        grey = _grey(image)
-        return grey if self.channels == 1 else np.repeat(grey, 3, axis=2)
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        had = program.channels
+        program.reshape(*program.size, self.channels)
+        if had == 3:
+            program.call(color.to_grey, self.channels)
+        elif self.channels == 3:
+            program.call(color.repeat_channel)
 
 
-class ColorJitter(Map):
-    """Changes brightness, contrast, saturation and hue at random, in a random order.
+class Solarize(ColorOp):
+    """Inverts the levels from `threshold` up."""
 
-    Each factor is uniform in 1 ± its option, and the hue turns by up to ± `hue` of the circle.
-    """
+    key = "solarize"
 
-    key = "color_jitter"
-    work = "augment"
-    accepts = (Image,)
-    draws = 8
-
-    brightness: Strength = 0.0
-    contrast: Strength = 0.0
-    saturation: Strength = 0.0
-    hue: Annotated[float, number_between(0, 0.5)] = Field(0.0, description="a number from 0 to 0.5")
-
-    def apply(self, image: Pixels, draws: Draws) -> Pixels:
-        image = image.copy()
-        flat, coloured = image.reshape(-1), image.shape[2] == 3
-        for change in np.argsort(draws[4:]).tolist():
-            strength = (self.brightness, self.contrast, self.saturation, self.hue)[change]
-            if not strength:
-                continue
-            least = max(1 - strength, 0)
-            factor = least + (1 + strength - least) * draws[change]
-            if change == 0:
-                color.blend_with_constant(flat, 0.0, factor)
-            elif change == 1:
-                color.blend_with_constant(flat, float(int(_grey(image).mean() + 0.5)), factor)
-            elif change == 2 and coloured:
-                color.adjust_saturation(flat, factor)
-            elif coloured:
-                color.rotate_hue(flat, factor - 1)
-        return image
-
-
-class Normalize(FusibleOp):
-    """Converts pixels to floats: (pixel ÷ 255 − mean) ÷ std, as float32 with the channels first."""
-
-    key = "normalize"
-    accepts = (Image,)
-
-    mean: Annotated[
-        tuple[Annotated[float, number_between(-1e6)], ...], BeforeValidator(_listed)
-    ] = Field((0.0,), description="a number, or a list with one for each channel")
-    std: Annotated[tuple[Positive, ...], BeforeValidator(_listed)] = Field(
-        (1.0,), description="a number above zero, or a list with one for each channel"
+    threshold: Annotated[float, number_between(0, 256)] = Field(
+        128, description="a level from 0 to 256"
     )
 
-    @model_validator(mode="after")
-    def _not_empty(self) -> Self:
-        if not self.mean or not self.std:
-            raise ValueError("mean and std can't be empty lists")
-        return self
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_solarize(program, self.threshold)
 
-    def output(self, value: Image) -> FieldType:
-        for option, numbers in (("mean", self.mean), ("std", self.std)):
-            if value.channels and len(numbers) not in (1, value.channels):
-                raise SpecError(
-                    f'{self.name}: "{option}" has {len(numbers)} numbers, but the image has '
-                    f"{value.channels} channel(s) here. Give one for each channel."
-                )
-        return ImageTensor((value.channels, *value.size))
 
-    def apply(self, image: Pixels, draws: Draws) -> Any:
-        channels = image.shape[2]
-        if {len(self.mean), len(self.std)} - {1, channels}:
-            raise BadValueError(f"mean and std don't fit the image's {channels} channel(s)")
-        return kernel_for(self, channels, TENSORS).apply(image, image_size(image))
+class Posterize(ColorOp):
+    """Keeps the highest `bits` of each level."""
 
-    def scale_and_bias(self, channels: int) -> NDArray[np.float32]:
-        mean, std = np.broadcast_to(self.mean, channels), np.broadcast_to(self.std, channels)
-        return np.array([1 / (255 * std), -mean / std], np.float32)
+    key = "posterize"
+
+    bits: Annotated[int, number_between(0, 8)] = Field(description="a whole number from 0 to 8")
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_posterize(program, self.bits)
+
+
+class Invert(ColorOp):
+    """Makes an image's negative."""
+
+    key = "invert"
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_solarize(program, 0)
+
+
+class Equalize(ColorOp):
+    """Flattens each channel's histogram."""
+
+    key = "equalize"
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_equalize(program)
+
+
+class Autocontrast(ColorOp):
+    """Stretches each channel, so that its darkest level is 0 and its lightest 255."""
+
+    key = "autocontrast"
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_autocontrast(program)

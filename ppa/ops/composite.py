@@ -1,9 +1,10 @@
 """The ops that hold other stages: `maybe`, `one_of` and `views`."""
 
+import itertools
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
 from ppa.pipeline.definitions import NonEmptyStr, Probability, Stage, number_between
@@ -45,8 +46,8 @@ class OneOf(Choice):
         return [(stage,) for stage in self.inner(field)]
 
     def choose(self, draws: Draws) -> int:
-        ends = np.cumsum(self.weights or [1] * len(self.stages))
-        return int(np.searchsorted(ends / ends[-1], draws[0], side="right"))
+        ends = list(itertools.accumulate(self.weights or [1] * len(self.stages)))
+        return bisect(ends, draws[0], key=lambda end: end / ends[-1])
 
 
 class Views(Fork):

@@ -1,143 +1,96 @@
-"""The ops that resize, crop and flip images. Their options and distributions are torchvision's."""
+"""The ops that crop, pad and flip images. Their options and distributions are torchvision's."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import PIL.Image
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 
 from ppa.errors import BadValueError, SpecError
-from ppa.ops.image_kernel import FusibleOp, kernel_for, table_row
-from ppa.ops.kernels import windows
-from ppa.pipeline.definitions import Positive, Probability, ascending, number_between
+from ppa.ops.image_kernel import PixelOp
+from ppa.ops.image_options import MAX_SIDE, Fill, Flag, Size, fill_levels
+from ppa.ops.image_program import ImageProgram
+from ppa.ops.kernels import borders, rows, windows
+from ppa.pipeline.definitions import Probability, number_between
 from ppa.pipeline.fields import FieldType, Image, ImageTensor, ImageWindow, Raster, image_size
 from ppa.pipeline.kinds import Draws, GeometricMap
 
-MAX_SIDE = 16_384
-MAX_PIXELS = 150_000_000
-"""In an image that a crop or a resize makes."""
-
-
-def _twice(value: object) -> object:
-    return (value, value) if isinstance(value, int) else value
-
-
-def _within_area(size: tuple[int, int]) -> tuple[int, int]:
-    if size[0] * size[1] > MAX_PIXELS:
-        raise ValueError("too many pixels")
-    return size
-
-
-Side = Annotated[int, number_between(1, MAX_SIDE)]
-_SIZE = (
-    f"a whole number or [height, width], with sides from 1 to {MAX_SIDE} "
-    f"and an area of at most {MAX_PIXELS:,} pixels"
-)
-Sides = Annotated[tuple[Side, Side], AfterValidator(_within_area)]
-Size = Annotated[Sides, BeforeValidator(_twice), Field(description=_SIZE)]
-Range = Annotated[
-    tuple[Positive, Positive],
-    AfterValidator(ascending),
-    Field(description="[lowest, highest], both above zero"),
+_Margin = Annotated[int, number_between(0, MAX_SIDE)]
+Padding = Annotated[
+    _Margin | tuple[_Margin, _Margin] | tuple[_Margin, _Margin, _Margin, _Margin],
+    Field(
+        description="a number of pixels, [sideways, up and down], or [left, top, right, bottom]"
+    ),
 ]
-Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
-def cut_window(array: NDArray[Any], window: ImageWindow, fill: float = 0) -> NDArray[Any]:
-    """A copy of the window of an array's first two axes, with `fill` where it lies outside."""
-    inside, outside = [], []
-    for first, length, has in zip(window.corner, window.size, array.shape, strict=False):
+def cut_window(array: NDArray[Any], window: ImageWindow, fill: Any = 0) -> NDArray[Any]:
+    """A copy of the window of an array's first two axes, padded where it lies outside."""
+    inside, outside, margins = [], [], [(0, 0)] * array.ndim
+    for axis, (first, length) in enumerate(zip(window.corner, window.size, strict=True)):
         start = max(first, 0)
-        stop = max(min(first + length, has), start)
+        stop = max(min(first + length, array.shape[axis]), start)
         inside.append(slice(start, stop))
         outside.append(slice(start - first, stop - first))
+        margins[axis] = start - first, max(first + length - array.shape[axis], 0)
+    if window.padding_mode != "constant":
+        padded = np.pad(array, margins, window.padding_mode)  # type: ignore[call-overload]
+        (top, left), (height, width) = (it.start for it in inside), window.size
+        return np.array(padded[top : top + height, left : left + width], order="C")
     out = np.empty_like(array, shape=(*window.size, *array.shape[2:]))
     if array[*inside].shape != out.shape:
-        out.fill(fill)
+        out[...] = fill
     out[*outside] = array[*inside]
     return out
 
 
-class _Resizing(GeometricMap, FusibleOp):
-    """The base of the ops that resize a window of an image."""
-
-    accepts = (Image,)
-    resizes = True
-
-    size: Side | Sides
-    interpolation: Interpolation = "bilinear"
-
-    @property
-    def fusion_obstacle(self) -> str | None:
-        return None if self.interpolation == "bilinear" else f"Pillow resizes {self.interpolation}"
-
-    def apply(self, image: NDArray[np.uint8], draws: Draws) -> NDArray[Any]:
-        height, width, channels = image.shape
-        window = self.window((height, width), draws)
-        size, (top, left) = window.output_size, window.corner
-        if size[0] * size[1] > MAX_PIXELS:
-            raise BadValueError(f"its {width}×{height} pixels would grow to {size[1]}×{size[0]}")
-        kernel = None if self.fusion_obstacle else kernel_for(self, channels)
-        if kernel and (made := kernel.apply(image, size, draws)) is not None:
-            return made
-        # Pillow has the other filters, and the precision to shrink by more than 32 times.
-        part = image[top : top + window.size[0], left : left + window.size[1]]
-        picture = PIL.Image.fromarray(part if channels == 3 else part[:, :, 0])
-        resized = picture.resize(size[::-1], PIL.Image.Resampling[self.interpolation.upper()])
-        return np.array(resized).reshape(*size, channels)
+def add_window(program: ImageProgram, window: ImageWindow, fill: Fill = 0) -> None:
+    """Add the call that cuts the window out of the program's image, unless that is all of it."""
+    if window.corner != (0, 0) or window.size != window.image_size:
+        mode = borders.PADDING_MODES.index(window.padding_mode)
+        program.reshape(*window.size)
+        levels = fill_levels(fill, program.channels)
+        program.call(borders.cut_window, *window.corner, *window.size, mode, *levels)
 
 
-class _Crop(GeometricMap, FusibleOp):
-    """The base of the ops that cut a window of a fixed size."""
+def _margins(padding: Padding) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Top and bottom, then left and right."""
+    left, top, right, bottom = ((padding,) * 4 if isinstance(padding, int) else padding * 2)[:4]
+    return (top, bottom), (left, right)
+
+
+class _Cutting(GeometricMap, PixelOp):
+    """The base of the ops that cut a window out of pixels or floats, and may pad it."""
 
     accepts = (Image, ImageTensor)
+
+    @abstractmethod
+    def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow: ...
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        add_window(program, self.window(program.size, draws), getattr(self, "fill", 0))
+
+    def apply(self, image: NDArray[Any], draws: Draws) -> NDArray[Any]:
+        window, is_pixels = self.window(image_size(image), draws), image.dtype == np.uint8
+        if window.size[0] * window.size[1] > windows.MAX_PIXELS:
+            raise BadValueError(f"it would have over {windows.MAX_PIXELS:,} pixels")
+        image = image if is_pixels else image.transpose(1, 2, 0)
+        levels = fill_levels(getattr(self, "fill", 0), image.shape[2])
+        made = cut_window(image, window, levels if len(set(levels)) > 1 else levels[0])
+        return made if is_pixels else np.ascontiguousarray(made.transpose(2, 0, 1))
+
+
+class CenterCrop(_Cutting):
+    """Cuts out the middle of an image, padded with zeros if the image is smaller."""
+
+    key = "center_crop"
 
     size: Size
 
     def output(self, value: Raster) -> FieldType:
         return value.with_size(*self.size)
-
-    def apply(self, image: NDArray[Any], draws: Draws) -> NDArray[Any]:
-        window = self.window(image_size(image), draws)
-        if image.dtype == np.uint8:
-            return cut_window(image, window)
-        return np.ascontiguousarray(cut_window(image.transpose(1, 2, 0), window).transpose(2, 0, 1))
-
-
-class Resize(_Resizing):
-    """Resizes an image, with antialiasing."""
-
-    key = "resize"
-
-    size: Side | Sides = Field(description=_SIZE)
-    """One number sets the shorter side and keeps the proportions."""
-
-    def size_for(self, height: int, width: int) -> tuple[int, int]:
-        if isinstance(self.size, tuple):
-            return self.size
-        longer = int(self.size * max(height, width) / min(height, width))
-        return (self.size, longer) if height <= width else (longer, self.size)
-
-    def output(self, value: Raster) -> FieldType:
-        height, width = value.size
-        if isinstance(self.size, tuple):
-            return value.with_size(*self.size)
-        return value.with_size(*self.size_for(height, width)) if height and width else value
-
-    def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow:
-        return ImageWindow(size, (0, 0), size, self.size_for(*size))
-
-    def kernel_row(self) -> tuple[float, ...]:
-        if isinstance(self.size, int):
-            return windows.RESIZE_SHORTER, self.size
-        return windows.RESIZE, *self.size
-
-
-class CenterCrop(_Crop):
-    """Cuts out the middle of an image, padded with zeros if the image is smaller."""
-
-    key = "center_crop"
 
     def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow:
         top, left = (
@@ -146,11 +99,30 @@ class CenterCrop(_Crop):
         )
         return ImageWindow(size, (top, left), self.size, self.size)
 
-    def kernel_row(self) -> tuple[float, ...]:
+    def window_row(self) -> tuple[float, ...]:
         return windows.CENTER_CROP, *self.size
 
 
-class RandomCrop(_Crop):
+class Pad(_Cutting):
+    """Adds pixels around an image."""
+
+    key = "pad"
+
+    padding: Padding
+    padding_mode: PaddingMode = "constant"
+    fill: Fill = 0
+
+    def output(self, value: Raster) -> FieldType:
+        sides = zip(value.size, _margins(self.padding), strict=True)
+        return value.with_size(*(side and side + sum(margins) for side, margins in sides))
+
+    def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow:
+        (top, bottom), (left, right) = _margins(self.padding)
+        padded = size[0] + top + bottom, size[1] + left + right
+        return ImageWindow(size, (-top, -left), padded, padded, None, self.padding_mode)
+
+
+class RandomCrop(_Cutting):
     """Cuts out a window at a uniformly random place."""
 
     key = "random_crop"
@@ -158,12 +130,21 @@ class RandomCrop(_Crop):
     chooses = "window"
     draws = 2
 
-    padding: Annotated[int, number_between(0, MAX_SIDE)] = 0
-    """Zeros added on every side first."""
+    size: Size
+    padding: Padding = 0
+    """Added first."""
+    pad_if_needed: Flag = False
+    """Pads both ends of a side that is still too short, each by all that it lacks."""
+    padding_mode: PaddingMode = "constant"
+    fill: Fill = 0
+
+    @property
+    def pads(self) -> bool:
+        return self.pad_if_needed or any(map(any, _margins(self.padding)))
 
     def output(self, value: Raster) -> FieldType:
-        for has, needs in zip(value.size, self.size, strict=True):
-            if has and has + 2 * self.padding < needs:
+        for has, margins, needs in zip(value.size, _margins(self.padding), self.size, strict=True):
+            if has and has + sum(margins) < needs and not self.pad_if_needed:
                 raise SpecError(
                     f"{self.name} takes {needs} pixels of a side that has only {has}. "
                     "Crop less, or make the image larger before it."
@@ -171,52 +152,23 @@ class RandomCrop(_Crop):
         return value.with_size(*self.size)
 
     def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow:
-        height, width = (side + 2 * self.padding for side in size)
-        if height < self.size[0] or width < self.size[1]:
+        (top, bottom), (left, right) = _margins(self.padding)
+        height, width = size[0] + top + bottom, size[1] + left + right
+        spare_rows, spare_columns = height - self.size[0], width - self.size[1]
+        if min(spare_rows, spare_columns) < 0 and not self.pad_if_needed:
             raise BadValueError(
                 f"the image is {width}×{height}, smaller than the crop of "
                 f"{self.size[1]}×{self.size[0]}; a resize before this stage would make it fit"
             )
-        top, left = (
-            windows.crop_offset(windows.RANDOM_CROP, spare, draws[axis]) - self.padding
-            for axis, spare in enumerate((height - self.size[0], width - self.size[1]))
-        )
-        return ImageWindow(size, (top, left), self.size, self.size)
+        top = int(draws[0] * (abs(spare_rows) + 1)) + min(spare_rows, 0) - top
+        left = int(draws[1] * (abs(spare_columns) + 1)) + min(spare_columns, 0) - left
+        return ImageWindow(size, (top, left), self.size, self.size, None, self.padding_mode)
 
-    @property
-    def fusion_obstacle(self) -> str | None:
-        return "it pads" if self.padding else None
-
-    def kernel_row(self) -> tuple[float, ...]:
-        return windows.RANDOM_CROP, *self.size
+    def window_row(self) -> tuple[float, ...]:
+        return () if self.pads else (windows.RANDOM_CROP, *self.size)
 
 
-class RandomResizedCrop(_Resizing):
-    """Cuts out a window of random area and proportions, and resizes it to `size`."""
-
-    key = "random_resized_crop"
-    work = "augment"
-    chooses = "window"
-    draws = 2 + 2 * windows.CROP_ATTEMPTS
-
-    size: Size
-    scale: Range = (0.08, 1.0)
-    """The window's share of the image's area."""
-    ratio: Range = (3 / 4, 4 / 3)
-    """The window's width ÷ height."""
-
-    def output(self, value: Raster) -> FieldType:
-        return value.with_size(*self.size)
-
-    def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow:
-        top, left, height, width = windows.random_window(table_row(self), *size, draws)
-        return ImageWindow(size, (top, left), (height, width), self.size)
-
-    def kernel_row(self) -> tuple[float, ...]:
-        return windows.RANDOM_WINDOW, *self.size, *self.scale, *self.ratio
-
-
-class RandomFlip(GeometricMap, FusibleOp):
+class RandomFlip(GeometricMap, PixelOp):
     """Mirrors an image with probability `p`."""
 
     key = "random_flip"
@@ -232,13 +184,17 @@ class RandomFlip(GeometricMap, FusibleOp):
         axis = int(self.direction == "horizontal") if draws[0] < self.p else None
         return ImageWindow(size, (0, 0), size, size, axis)
 
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        if (axis := self.window(program.size, draws).flipped_axis) is not None:
+            program.call(rows.copy_pixels, axis == 1, axis == 0)
+
     def apply(self, image: NDArray[Any], draws: Draws) -> Any:
-        axis = self.window(size := image_size(image), draws).flipped_axis
+        axis = self.window(image_size(image), draws).flipped_axis
         if axis is None:
             return image
         if axis == 1 and image.dtype == np.uint8:  # NumPy is slow at this
-            return kernel_for(self, image.shape[2]).apply(image, size, draws)
+            return super().apply(image, draws)
         return np.flip(image, axis + (image.dtype != np.uint8)).copy()
 
-    def kernel_row(self) -> tuple[float, ...]:
+    def window_row(self) -> tuple[float, ...]:
         return windows.FLIP_ROWS if self.direction == "vertical" else windows.FLIP_COLUMNS, self.p

@@ -1,22 +1,36 @@
-"""The one native kernel behind resizing, cropping, flipping and normalising.
+"""The native pass that runs built-in image ops: one op alone, or several fused.
 
-It runs a resize and then any of the others in a single pass, which makes only the pixels wanted.
-Crops and flips only choose which pixels are made, and normalising treats each pixel alone. So the
-bits are those of the separate ops, which use this kernel too.
+A pass has up to four parts. Any split of a list of ops into passes gives the same bits.
+
+1. The *window*: a resize, then any crops and flips. Only the pixels that are wanted are made.
+2. The *program*: every later op on 8-bit pixels, as calls of pixel kernels.
+3. The write, which normalises the pixels and converts them to the batch's format.
+4. Ops that change a part of the result in place, as erasing does.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.ops.kernels import resize, windows, write
-from ppa.ops.kernels.rows import FACTOR_LANES, OutputBuffer
+from ppa.errors import BadValueError
+from ppa.native import FunctionPointer
+from ppa.ops.image_program import ImageProgram
+from ppa.ops.kernels import rows, windows
+from ppa.ops.kernels.calls import SLACK
 from ppa.ops.kernels.windows import FloatTable, Integers, WindowTable
-from ppa.ops.kernels.write import RowWriter
-from ppa.pipeline.kinds import Map
+from ppa.ops.kernels.write import BatchWriter, write_batch
+from ppa.pipeline.definitions import Stage
+from ppa.pipeline.kinds import Choice, Draws, Map
+
+DrawTables = Mapping[str, FloatTable]
+"""By stage name, a row of draws for each image."""
+_NO_PROGRAM = np.zeros(1)
 
 
 class ImageFormat(NamedTuple):
@@ -32,94 +46,255 @@ class ImageFormat(NamedTuple):
 TENSORS, PIXELS = ImageFormat(), ImageFormat("uint8", channels_last=True)
 
 
+class Resampler(NamedTuple):
+    """A kernel that resizes, with its filter's radius and its own last parameters."""
+
+    kernel: FunctionPointer
+    radius: int
+    options: tuple[float, ...]
+
+
 class FusibleOp(Map):
     """An op that `ImageKernel` can run in one pass with its neighbours."""
 
-    resizes: ClassVar[bool] = False
-    """A resize can only be the first op of a pass."""
-
     @property
-    def fusion_obstacle(self) -> str | None:
-        """Why these options keep it out of the kernel, if they do."""
+    def resampler(self) -> Resampler | None:
+        """How it resizes, if it does. Only a window's first op may."""
         return None
 
-    def kernel_row(self) -> tuple[float, ...]:
-        """Its row in the table of `kernels/windows.py`. Empty if it moves no pixel."""
+    def window_row(self) -> tuple[float, ...]:
+        """Its row in the table of `kernels/windows.py`. Empty if it can't be part of a window."""
         return ()
 
-    def scale_and_bias(self, channels: int) -> NDArray[np.float32] | None:
-        """What each channel is multiplied by, and what is then added. None leaves the values."""
-        return None
+
+class PixelOp(FusibleOp):
+    """An op on 8-bit pixels, which pixel kernels carry out."""
+
+    @abstractmethod
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        """Add the calls that apply it to the program's current image. `draws` may be a list."""
+
+    def apply(self, image: NDArray[Any], draws: Draws) -> Any:
+        tables = {self.name: np.array([draws], np.float64)}
+        made = _kernel_for(self, True).apply(image, tables) if self.window_row() else None
+        return _kernel_for(self, False).apply(image, tables) if made is None else made
+
+
+class ScalingOp(FusibleOp):
+    """An op that makes floats of pixels, as the image is written."""
+
+    @abstractmethod
+    def scale_and_bias(self, channels: int) -> NDArray[np.float32]:
+        """What each channel is multiplied by, and what is then added."""
+
+
+class InPlaceOp(FusibleOp):
+    """An op on floats that can change an image where it lies in the batch."""
+
+    @abstractmethod
+    def apply_in_place(self, image: NDArray[Any], draws: Draws) -> None:
+        """Change `image`, whose first axis is its channels."""
+
+    def apply(self, image: NDArray[Any], draws: Draws) -> Any:
+        self.apply_in_place(image := image.copy(), draws)
+        return image
 
 
 @functools.lru_cache(256)
 def table_row(op: FusibleOp) -> FloatTable:
-    """The op's `kernel_row`, at its full length."""
-    row = np.array(op.kernel_row(), np.float64)
+    """The op's `window_row`, at its full length."""
+    row = np.array(op.window_row(), np.float64)
     return np.pad(row, (0, windows.OP_ROW_LENGTH - len(row)))
 
 
-class ImageKernel:
-    """Runs a chain of resize, crop, flip and normalise ops as one native pass per image.
+def window_ops(ops: Sequence[Stage]) -> list[FusibleOp]:
+    """The first ops that a window can do. Normalising may stand among them."""
+    found: list[FusibleOp] = []
+    for op in itertools.filterfalse(lambda op: isinstance(op, ScalingOp), ops):
+        if not isinstance(op, FusibleOp) or not op.window_row() or (found and op.resampler):
+            break
+        found.append(op)
+    return found
 
-    `from_pixels` is False for images that are tensors already.
+
+class _ProgramPart(NamedTuple):
+    """An op of a program, or a choice with the parts of each of its branches."""
+
+    stage: Any
+    branches: list[list["_ProgramPart"]]
+
+    @classmethod
+    def of(cls, stage: Stage) -> "_ProgramPart":
+        branches = stage.branches("") if isinstance(stage, Choice) else ()
+        return cls(stage, [[cls.of(inner) for inner in branch] for branch in branches])
+
+    def stages(self) -> list[Stage]:
+        return [
+            self.stage,
+            *(it for branch in self.branches for part in branch for it in part.stages()),
+        ]
+
+
+def _add_calls(
+    parts: list[_ProgramPart], program: ImageProgram, draws: Mapping[str, Any], row: int
+) -> None:
+    for stage, branches in parts:
+        if branches:
+            _add_calls(branches[stage.choose(draws[stage.name][row])], program, draws, row)
+        else:
+            stage.add_calls(program, draws[stage.name][row])
+
+
+class PreparedImages(NamedTuple):
+    """The windows and programs of some images, and the memory that running them needs."""
+
+    windows: WindowTable
+    programs: FloatTable
+    image_bytes: int
+    work_bytes: int
+    shape: tuple[int, int, int]
+    """The channels, height and width of the last one's result."""
+
+
+class ImageKernel:
+    """Runs a list of image ops as one native pass per image.
+
+    `from_pixels` is False for images that are tensors already. Without `uses_window`, every op is
+    part of the program, which copies more but takes any image.
     """
 
     def __init__(
-        self, ops: Sequence[FusibleOp], channels: int, output: ImageFormat, from_pixels: bool = True
+        self,
+        ops: Sequence[Stage],
+        output: ImageFormat,
+        from_pixels: bool = True,
+        uses_window: bool = True,
     ) -> None:
-        rows = [table_row(op) for op in ops if op.kernel_row()]
-        self._table = np.array(rows, np.float64).reshape(-1, windows.OP_ROW_LENGTH)
-        self.channels, self.output, self.from_pixels = channels, output, from_pixels
-        self.resizes = any(op.resizes for op in ops)
-        factors = np.array([[1], [0]], np.float32)
-        for op in ops if output.dtype != "uint8" else ():
-            factors = factors if (own := op.scale_and_bias(channels)) is None else own
-        self._factors = np.tile(factors, FACTOR_LANES // factors.shape[1])
+        self.output, self.from_pixels = output, from_pixels
+        self._window = window_ops(ops) if uses_window else []
+        table = [table_row(op) for op in self._window]
+        self._table = np.array(table, np.float64).reshape(-1, windows.OP_ROW_LENGTH)
+        self._resampler = self._window[0].resampler if self._window else None
+        on_pixels = [op for op in ops if not isinstance(op, ScalingOp | InPlaceOp)]
+        self._parts = [_ProgramPart.of(op) for op in on_pixels[len(self._window) :]]
+        self._program_stages = [stage for part in self._parts for stage in part.stages()]
+        self._in_place = [op for op in ops if isinstance(op, InPlaceOp)]
+        scalings = [op for op in ops if isinstance(op, ScalingOp) and output.dtype != "uint8"]
+        self._parameters = self._fixed_parameters(scalings[0] if scalings else None)
+        self._has_loaded = False
+        self.resizes = bool(self._resampler or self._parts)
+        """Whether it does more than copy pixels."""
 
-    def output_buffer(self, out: NDArray[Any]) -> OutputBuffer:
-        """`out`, a C-contiguous batch in this kernel's format, as native code takes it."""
-        planar, address = not self.output.channels_last, out.ctypes.data
-        height, width = out.shape[2:] if planar else out.shape[1:3]
-        # A batch outgrows the caches, and a single image does not.
-        streaming = len(out) > 1 and address % 64 == 0 and width % 16 == 0
-        return OutputBuffer(address, height, width, self.channels, out.itemsize, planar, streaming)
+    def _fixed_parameters(self, scaling: ScalingOp | None) -> FloatTable:
+        """Those of `BatchWriter` that are the same for every image."""
+        table, options = np.zeros((2, 11)), self._resampler.options if self._resampler else ()
+        table[0, 6 : 6 + len(options)] = options
+        table[1, 2:8] = (
+            np.dtype(self.output.dtype).itemsize,
+            0,
+            not self.output.channels_last,
+            1,
+            1,
+            1,
+        )
+        if scaling:
+            table[1, 5:] = scaling.scale_and_bias(3).reshape(-1)
+        return table
 
-    def find_windows(
-        self, out: OutputBuffer, shapes: Integers, draws: FloatTable
-    ) -> WindowTable | None:
-        """The part of each image that is wanted. `draws` has the ops' draws side by side.
+    def prepare(self, shapes: Integers, draws: DrawTables) -> PreparedImages | None:
+        """Work out what is done to images of these shapes.
 
-        None if some image needs padding or is at fault, which the separate ops deal with.
+        None if a window would pad one or resize it too far, which the separate ops deal with.
         """
+        own = [draws[op.name] for op in self._window]
+        table = np.concatenate(own, axis=1) if own else np.empty((len(shapes), 0))
         # A copy is contiguous, so one compiled variant serves all.
-        sizes = (shapes[:, :2] if self.from_pixels else shapes[:, 1:3]).copy()
-        found = np.empty(len(sizes), windows.WINDOW)
-        fits = windows.find_windows(self._table, sizes, draws, out.height, out.width, found)
-        return found if fits else None
-
-    def row_writer(self, out: OutputBuffer, found: WindowTable) -> RowWriter:
-        """The factors and the scratch memory for writing these windows."""
-        rows = out.width + resize.BAND if self.resizes else 0
-        room = write.scratch_bytes(out, found) if self.resizes else out.width * self.channels
-        taps = np.empty((rows, 1 + resize.MAX_TAPS), np.int32)
-        return RowWriter(self.from_pixels, self._factors, taps, np.empty(room, np.uint8))
-
-    def apply(
-        self, image: NDArray[Any], size: tuple[int, int], draws: Sequence[float] | FloatTable = ()
-    ) -> NDArray[Any] | None:
-        """The ops on one image, whose output has `size`. None where `find_windows` gives that."""
-        result = np.empty(self.output.shape(self.channels, *size), self.output.dtype)
-        out = self.output_buffer(result[None])
-        found = self.find_windows(out, np.array([image.shape]), np.array([draws], np.float64))
-        if found is None:
+        shapes = shapes[:, :3].copy() if self.from_pixels else shapes.take([1, 2, 0], axis=1)
+        found, radius = (
+            np.empty(len(shapes), windows.WINDOW),
+            self._resampler.radius if self._resampler else 0,
+        )
+        fits, image_bytes, work_bytes = windows.find_windows(
+            self._table, radius, shapes, table, found
+        )
+        if not fits:
             return None
-        images, slots = np.array([image.ctypes.data]), np.zeros(1, np.int64)
-        write.write_batch(out, self.row_writer(out, found), found, images, slots)
+        if not self._parts:
+            shape = found[["channels", "out_height", "out_width"]][-1].item()
+            return PreparedImages(found, _NO_PROGRAM, image_bytes * self.resizes, work_bytes, shape)
+        starts = found[["out_height", "out_width", "channels"]].tolist()
+        self._load_kernels(starts[0])
+        program, places = ImageProgram(), []
+        lists = {stage.name: draws[stage.name].tolist() for stage in self._program_stages}
+        for row, start in enumerate(starts):
+            places.append(program.begin(*start))
+            _add_calls(self._parts, program, lists, row)
+            program.end()
+        found["program"] = places
+        image_bytes, work_bytes = (
+            max(image_bytes, program.image_bytes),
+            max(work_bytes, program.work_bytes),
+        )
+        numbers = np.array(program.numbers, np.float64)
+        return PreparedImages(
+            found, numbers, image_bytes, work_bytes, (program.channels, *program.size)
+        )
+
+    def _load_kernels(self, shape: tuple[int, int, int]) -> None:
+        """At the first use, write programs for many draws, so that no later image compiles any."""
+        if self._has_loaded:
+            return
+        rng, program, tries = np.random.default_rng(0), ImageProgram(), 200
+        draws = {it.name: rng.random((tries, it.draws)).tolist() for it in self._program_stages}
+        for row in range(tries):
+            program.begin(*shape)
+            with contextlib.suppress(BadValueError):
+                _add_calls(self._parts, program, draws, row)
+        self._has_loaded = True
+
+    def writer(
+        self, prepared: PreparedImages, out: NDArray[Any], allocate: Callable[[int], Any]
+    ) -> BatchWriter:
+        """What native code needs to write into `out`, a C-contiguous batch in this format."""
+        address, (channels, _, width) = out.ctypes.data, prepared.shape
+        parameters = self._parameters.copy()
+        # A batch outgrows the caches, and a single image does not.
+        parameters[1, 3] = len(out) > 1 and address % 64 == 0 and width % 16 == 0
+        write = rows.copy_pixels if self.output == PIXELS else rows.convert_pixels
+        image_bytes = (prepared.image_bytes + SLACK + 63) & -64
+        work_bytes = max(prepared.work_bytes, 4096 + width * channels)
+        return BatchWriter(
+            address,
+            out.strides[0],
+            self.from_pixels,
+            self._resampler.kernel.address if self._resampler else 0,
+            rows.copy_pixels.address if self._parts else 0,
+            (write if self.from_pixels else rows.copy_floats).address,
+            parameters,
+            prepared.programs,
+            image_bytes,
+            allocate(64 + 2 * image_bytes + work_bytes + SLACK),
+        )
+
+    def finish(self, out: NDArray[Any], slots: Integers, draws: DrawTables) -> None:
+        """Run the ops that work in place, on images that have been written."""
+        for op in self._in_place:
+            planes = out.transpose(0, 3, 1, 2) if self.output.channels_last else out
+            for slot, own in zip(slots.tolist(), draws[op.name], strict=True):
+                op.apply_in_place(planes[slot], own)
+
+    def apply(self, image: NDArray[Any], draws: DrawTables) -> NDArray[Any] | None:
+        """The ops on one image, given one row of draws. None where `prepare` gives that."""
+        if (prepared := self.prepare(np.array([image.shape]), draws)) is None:
+            return None
+        result = np.empty(self.output.shape(*prepared.shape), self.output.dtype)
+        out, slots = result.reshape(1, *result.shape), np.zeros(1, np.int64)
+        writer = self.writer(prepared, out, lambda size: np.empty(size, np.uint8))
+        write_batch(writer, prepared.windows, np.array([image.ctypes.data]), slots)
+        self.finish(out, slots, draws)
         return result
 
 
 @functools.lru_cache(256)
-def kernel_for(op: FusibleOp, channels: int, output: ImageFormat = PIXELS) -> ImageKernel:
-    """The kernel for one op alone."""
-    return ImageKernel([op], channels, output)
+def _kernel_for(op: PixelOp, uses_window: bool) -> ImageKernel:
+    return ImageKernel([op], PIXELS, uses_window=uses_window)

@@ -12,9 +12,9 @@ from ppa.native import kernel
 from ppa.ops.decoders import image_files
 from ppa.ops.decoders.image_files import Pixels
 from ppa.ops.decoders.jpeg import EncodedBytes
-from ppa.ops.geometry import Resize
 from ppa.ops.image_decoding import DecodeImage
 from ppa.ops.kernels.vectors import F16, F32, address_of, convert, load, store
+from ppa.ops.resizing import Resize
 from ppa.pipeline.fields import (
     Audio,
     Bytes,

@@ -13,7 +13,7 @@ from ppa.ops.decoders import image_files
 from ppa.ops.decoders.jpeg import EncodedBytes
 from ppa.ops.geometry import cut_window
 from ppa.pipeline.definitions import NonEmptyStr, number_between
-from ppa.pipeline.fields import Annotation, Bytes, FieldType, ImageWindow, as_array
+from ppa.pipeline.fields import Annotation, Bytes, FieldType, ImageWarp, ImageWindow, as_array
 from ppa.pipeline.kinds import Draws, Map
 
 
@@ -30,14 +30,30 @@ class Mask(Annotation):
         return replace(self, shape=(height, width))
 
     def move(self, value: NDArray[Any], window: ImageWindow) -> NDArray[Any]:
-        if value.shape != window.image_size:
-            sizes = ("×".join(map(str, size[::-1])) for size in (value.shape, window.image_size))
-            raise BadValueError("the mask is {}, but its image is {}".format(*sizes))
+        _require_size(value, window.image_size)
         mask = cut_window(value, window, self.fill)
         for axis, (has, wanted) in enumerate(zip(window.size, window.output_size, strict=True)):
             if has != wanted:  # each pixel takes the class that lies under its centre
                 mask = mask.take((2 * np.arange(wanted) + 1) * has // (2 * wanted), axis)
         return mask if window.flipped_axis is None else np.flip(mask, window.flipped_axis).copy()
+
+    def warp(self, value: NDArray[Any], warp: ImageWarp) -> NDArray[Any]:
+        _require_size(value, warp.image_size)
+        (a, b, c, d, e, f, g, h), (height, width) = warp.matrix, warp.image_size
+        y, x = (axis + 0.5 for axis in np.indices(warp.output_size, sparse=True))
+        with np.errstate(all="ignore"):  # a point on the horizon is outside
+            depth = g * x + h * y + 1
+            columns, rows = (a * x + b * y + c) / depth, (d * x + e * y + f) / depth
+        inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
+        mask = np.full(warp.output_size, self.fill, value.dtype)
+        mask[inside] = value[rows[inside].astype(int), columns[inside].astype(int)]
+        return mask
+
+
+def _require_size(mask: NDArray[Any], image_size: tuple[int, int]) -> None:
+    if mask.shape != image_size:
+        sizes = ("×".join(map(str, size[::-1])) for size in (mask.shape, image_size))
+        raise BadValueError("the mask is {}, but its image is {}".format(*sizes))
 
 
 class DecodeMask(Map):

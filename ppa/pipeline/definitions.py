@@ -126,7 +126,7 @@ class Stage(Definition):
 
     def __init__(self, /, **options: Any) -> None:
         if not hasattr(self, "key"):
-            raise SpecError(f'{type(self).__name__} needs a name for specs, as in key = "invert".')
+            raise SpecError(f'{type(self).__name__} needs a name for specs, as in key = "my_op".')
         super().__init__(**{"name": self.key, **options})
 
     def __init_subclass__(cls, *, in_specs: bool = True, **kwargs: Any) -> None:

@@ -202,6 +202,20 @@ class ImageWindow(NamedTuple):
     size: tuple[int, int]
     output_size: tuple[int, int]
     flipped_axis: int | None = None
+    padding_mode: str = "constant"
+    """As `numpy.pad` names it."""
+
+
+class ImageWarp(NamedTuple):
+    """What a rotation, an affine or a perspective op does to one image."""
+
+    image_size: tuple[int, int]
+    output_size: tuple[int, int]
+    matrix: tuple[float, ...]
+    """a to h: the output's point x, y shows the image's (ax + by + c, dx + ey + f) ÷ (gx + hy + 1).
+
+    The first pixel's centre is at 0.5, 0.5.
+    """
 
 
 @dataclass(frozen=True)
@@ -214,6 +228,10 @@ class Annotation(Array, ABC):
     @abstractmethod
     def move(self, value: Any, window: ImageWindow) -> Any:
         """The value that describes the image once `window` has been applied to that."""
+
+    def warp(self, value: Any, warp: ImageWarp) -> Any:
+        """The same for a rotation, an affine or a perspective op."""
+        raise BadValueError(f"{type(self).__name__} has no method warp, so it can't follow that")
 
     def for_image_size(self, height: int | None, width: int | None) -> Self:
         """Its type once the image has this size."""

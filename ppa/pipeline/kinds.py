@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 
 from ppa.errors import SpecError
 from ppa.pipeline.definitions import Stage, StageKind
-from ppa.pipeline.fields import ImageWindow
+from ppa.pipeline.fields import ImageWarp, ImageWindow
 from ppa.pipeline.parsing import errors_under, parse_stage
 
 Draws = NDArray[np.float64]
@@ -20,19 +20,22 @@ Draws = NDArray[np.float64]
 class Map(Stage):
     """An op that gives one new value for each value. With `draws` above 0, it is a random map."""
 
+    misaligns: ClassVar[bool] = False
+    """Whether it moves pixels in ways that masks and other annotations can't follow."""
+
     @abstractmethod
     def apply(self, value: Any, draws: Draws) -> Any:
         """The new value. It must leave `value` as it is, and use no randomness but `draws`."""
 
 
 class GeometricMap(Map):
-    """A map that crops, resizes or flips an image. The image's annotations move with it."""
+    """A map that crops, resizes, flips or warps an image. The image's annotations move with it."""
 
     chooses: ClassVar[str] = ""
-    """What its draws decide: a "window" or a "flip". Two ops that choose alike can misalign."""
+    """What its draws decide: "window", "flip" or "warp". Two ops that choose alike can misalign."""
 
     @abstractmethod
-    def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow:
+    def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow | ImageWarp:
         """What `apply` does to an image of this height and width."""
 
 

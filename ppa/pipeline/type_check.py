@@ -1,7 +1,8 @@
 """The type checker: what each stage makes of the fields' types, and which stages can't fit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from ppa.errors import SpecError, unknown_name_text
 from ppa.pipeline.definitions import Source, Stage
@@ -16,7 +17,7 @@ from ppa.pipeline.fields import (
     Raster,
     Unknown,
 )
-from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap
+from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap, Map
 from ppa.pipeline.python import Python
 
 _STORE_SUFFIXES = (".dtype", ".shape", ".checksum", ".offset", ".length")
@@ -51,10 +52,28 @@ def _geometric(stages: Iterable[Stage], default: str) -> list[GeometricMap]:
     return found
 
 
+def _misaligning(stages: Iterable[Stage], default: str) -> Iterator[Stage]:
+    """The ops, among the stages and inside them, that no annotation can follow."""
+    for stage in stages:
+        if isinstance(stage, Fork):
+            yield from _misaligning(chain.from_iterable(stage.copies().values()), default)
+        elif isinstance(stage, Composite):
+            yield from _misaligning(stage.inner(stage.inputs(default)[0]), default)
+        elif isinstance(stage.op, Map) and stage.op.misaligns:
+            yield stage
+
+
 def check_alignment(
     stage: Stage, earlier: Sequence[Stage], before: Fields, after: Fields, default: str
 ) -> None:
     """Refuse a stage after which an image and its mask would no longer line up."""
+    annotated = any(isinstance(kind, Annotation) for kind in after.values())
+    for other in _misaligning([*earlier, stage] if annotated else [], default):
+        for name in annotations_of(other.inputs(default), after):
+            raise SpecError(
+                f"{other.name} rotates and shears its image, and {name} can't follow. Use one_of "
+                "with random_affine and the colour ops in its place."
+            )
     moved = _geometric(earlier, default)
     for name, kind in after.items():
         is_new = not isinstance(before.get(name), Annotation) and not isinstance(stage, Fork)

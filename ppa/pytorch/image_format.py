@@ -60,7 +60,7 @@ class ImageConverter:
         self._formatted = list(formatted)
         for name, ops in formatted.items():
             if ops.normalize and self.engine_format.dtype == "uint8" != self._name:
-                factors = torch.from_numpy(ops.normalize.scale_and_bias(ops.kernel.channels))
+                factors = torch.from_numpy(ops.normalize.scale_and_bias(ops.output.channels or 0))
                 self._factors[name] = factors[:, :, None, None].to(self._device)
 
     def finished(self, fields: Sample) -> Sample:
@@ -166,7 +166,7 @@ def _listed(found: list[TensorAtPath]) -> str:
 def _no_bytes() -> InputError:
     return InputError(
         "uint8 images need a pipeline that ends in normalize, flips and crops that don't "
-        "pad, at a fixed size, with normalize online, and no batch stage or collate "
+        "pad, at a fixed size, with normalize online, and no erasing, batch stage or collate "
         "function of yours. "
         "Split before normalize, or leave dtype and normalize_on out."
     )

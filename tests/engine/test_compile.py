@@ -91,8 +91,9 @@ def test_check_prints_what_is_fused_and_why_the_rest_is_not(photos, tmp_path):
     (tmp_path / "spec.yaml").write_text(
         f"source: {{path: {photos}}}\n"
         "stages: [decode_image, resize: {size: 40, interpolation: bicubic},\n"
-        "  random_crop: {size: 32}, normalize]\n"
+        "  normalize, random_crop: {size: 32, padding: 2}, random_flip]\n"
     )
     printed = " ".join(ok("check", "spec.yaml").split())
-    assert "resize alone Pillow resizes bicubic" in printed
-    assert "random_crop, normalize fused one kernel writes image into the batch" in printed
+    assert "resize, normalize fused one kernel makes each image" in printed
+    assert "random_crop alone it pads floats" in printed
+    assert "random_flip fused one kernel writes image into the batch" in printed

@@ -59,7 +59,7 @@ def test_other_formats_hold_the_mixed_values(photos):
     batch = only_batch(mixing(photos), dtype="float16", channels_last=True)
     assert same(batch, {"image": expected["image"].half(), "label": expected["label"]})
     assert batch["image"].is_contiguous(memory_format=torch.channels_last)
-    with pytest.raises(ppa.InputError, match="no batch stage"):
+    with pytest.raises(ppa.InputError, match="batch stage"):
         only_batch(mixing(photos), dtype="uint8")
 
 

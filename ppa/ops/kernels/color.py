@@ -1,69 +1,119 @@
-"""Colour kernels on flat arrays of 8-bit pixels. They work in place unless `out` is given."""
+"""Pixel kernels that treat each pixel alone. Their arithmetic and rounding are Pillow's."""
 
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
-from ppa.native import kernel, subroutine
-
-FlatPixels = NDArray[np.uint8]
-_ZERO, _ONE, _TWO, _FOUR, _SIX = map(np.float32, (0, 1, 2, 4, 6))  # plain numbers would be float64
+from ppa.native import subroutine
+from ppa.ops.kernels.calls import KernelCall, Parameters, pixel_kernel
+from ppa.ops.kernels.vectors import (
+    F32,
+    F64,
+    I32,
+    U8,
+    convert,
+    load,
+    load_rgb,
+    minimum,
+    pointer_to,
+    splat,
+    store,
+    store_rgb,
+    to_bytes,
+    where,
+)
 
 
 @subroutine
-def _luma(pixels: FlatPixels, pixel: int) -> int:
-    """A pixel's grey level by ITU-R 601, in Pillow's 16-bit fixed point."""
-    red, green, blue = pixels[3 * pixel], pixels[3 * pixel + 1], pixels[3 * pixel + 2]
-    weighted = 19595 * np.int32(red) + 38470 * np.int32(green) + 7471 * np.int32(blue)
-    return int(weighted + 32768) >> 16
+def _luma(red: Any, green: Any, blue: Any) -> Any:
+    """Grey levels by ITU-R 601, in 16-bit fixed point."""
+    return (red * 19595 + green * 38470 + blue * 7471 + 32768) >> 16
 
 
 @subroutine
-def _blend(value: int, base: float, factor: float) -> np.uint8:
-    blended = np.float32(base) + np.float32(factor) * (np.float32(value) - np.float32(base))
-    return np.uint8(np.int32(min(max(blended, _ZERO), np.float32(255))))
+def blend(levels: Any, base: Any, factor: float) -> Any:
+    """Bytes whose distance from `base` is `factor` times that of `levels`. Both are I32."""
+    return to_bytes(convert(base, F32) + convert(levels - base, F32) * factor)
 
 
-@kernel
-def to_luma(pixels: FlatPixels, out: FlatPixels) -> None:
-    for pixel in range(len(out)):
-        out[pixel] = _luma(pixels, pixel)
-
-
-@kernel
-def blend_with_constant(values: FlatPixels, base: float, factor: float) -> None:
-    """Multiply each value's distance from `base` by `factor`."""
-    for index in range(len(values)):
-        values[index] = _blend(values[index], base, factor)
-
-
-@kernel
-def adjust_saturation(pixels: FlatPixels, factor: float) -> None:
-    for pixel in range(len(pixels) // 3):
-        grey = _luma(pixels, pixel)
-        for channel in range(3):
-            pixels[3 * pixel + channel] = _blend(pixels[3 * pixel + channel], grey, factor)
-
-
-@kernel
-def rotate_hue(pixels: FlatPixels, turns: float) -> None:
-    """Rotate the hue, which leaves each pixel's largest and smallest channel as they are."""
-
-    shift = np.float32(6 * turns)
-    for pixel in range(len(pixels) // 3):
-        at = 3 * pixel
-        red, green = np.float32(pixels[at]), np.float32(pixels[at + 1])
-        blue = np.float32(pixels[at + 2])
-        top = max(red, green, blue)
-        chroma = top - min(red, green, blue)
-        if top == red:
-            sector, lean = _ZERO, green - blue
-        elif top == green:
-            sector, lean = _TWO, blue - red
+@pixel_kernel
+def to_grey(call: KernelCall, parameters: Parameters) -> None:
+    """RGB to luma. Parameter: the output's channels."""
+    for pixel in range(0, call.height * call.width, 16):
+        red, green, blue = load_rgb(call.source + 3 * pixel)
+        grey = convert(_luma(red, green, blue), U8)
+        if parameters[0] == 1:
+            store(call.target + pixel, grey)
         else:
-            sector, lean = _FOUR, red - green
-        hue = sector + lean / max(chroma, _ONE) + shift
-        for channel in range(3):
-            place = hue + np.float32(5 - 2 * channel)
-            place -= _SIX * np.floor(place / _SIX)
-            drop = chroma * max(min(place, _FOUR - place, _ONE), _ZERO)
-            pixels[at + channel] = np.int32(top - drop + np.float32(0.5))
+            store_rgb(call.target + 3 * pixel, grey, grey, grey)
+
+
+@pixel_kernel
+def repeat_channel(call: KernelCall, parameters: Parameters) -> None:
+    """Grey to RGB."""
+    for pixel in range(0, call.height * call.width, 16):
+        grey = load(call.source + pixel, U8, 16)
+        store_rgb(call.target + 3 * pixel, grey, grey, grey)
+
+
+@subroutine
+def _mean_luma(call: KernelCall) -> int:
+    count, totals, total = call.height * call.width, splat(0, F64, 16), 0.0
+    store(call.source + count * call.channels, splat(0, U8, 64))  # the last vector reads these
+    for pixel in range(0, count, 16):
+        if call.channels == 3:
+            red, green, blue = load_rgb(call.source + 3 * pixel)
+            totals += convert(_luma(red, green, blue), F64)
+        else:
+            totals += convert(load(call.source + pixel, U8, 16), F64)
+    store(call.work, totals)
+    for lane in range(16):
+        total += pointer_to(call.work, F64)[lane]
+    return int(total / count + 0.5)
+
+
+@pixel_kernel
+def scale_levels(call: KernelCall, parameters: Parameters) -> None:
+    """Brightness or contrast. Parameters: the factor, and whether it is about the mean luma."""
+    base, factor = splat(_mean_luma(call) if parameters[1] else 0, I32, 16), parameters[0]
+    for at in range(0, call.height * call.width * call.channels, 16):
+        store(call.target + at, blend(convert(load(call.source + at, U8, 16), I32), base, factor))
+
+
+@pixel_kernel
+def scale_saturation(call: KernelCall, parameters: Parameters) -> None:
+    """For RGB. Parameter: the factor."""
+    factor = parameters[0]
+    for at in range(0, 3 * call.height * call.width, 48):
+        red, green, blue = load_rgb(call.source + at)
+        grey = _luma(red, green, blue)
+        store_rgb(
+            call.target + at,
+            blend(red, grey, factor),
+            blend(green, grey, factor),
+            blend(blue, grey, factor),
+        )
+
+
+@pixel_kernel
+def keep_bits(call: KernelCall, parameters: Parameters) -> None:
+    """Posterising. Parameter: a mask of the bits to keep."""
+    mask = int(parameters[0])
+    for at in range(0, call.height * call.width * call.channels, 64):
+        store(call.target + at, load(call.source + at, U8, 64) & mask)
+
+
+@pixel_kernel
+def invert_from(call: KernelCall, parameters: Parameters) -> None:
+    """Solarising. Parameter: the lowest level that is inverted, up to 255."""
+    threshold = int(parameters[0])
+    for at in range(0, call.height * call.width * call.channels, 64):
+        levels = load(call.source + at, U8, 64)
+        store(call.target + at, where(levels < threshold, levels, 255 - levels))
+
+
+@pixel_kernel
+def lighten_shadows(call: KernelCall, parameters: Parameters) -> None:
+    """Parameter: what is added to the levels below 128."""
+    added = int(parameters[0])
+    for at in range(0, call.height * call.width * call.channels, 64):
+        levels = load(call.source + at, U8, 64)
+        store(call.target + at, where(levels < 128, levels + minimum(255 - levels, added), levels))

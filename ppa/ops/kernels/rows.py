@@ -1,48 +1,43 @@
-"""One row of an image, mirrored, normalised and converted on its way into a batch."""
+"""The last pixel kernels of a pass, which flip, normalise and convert an image into a batch."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ppa.native import subroutine
+from ppa.ops.kernels.calls import KernelCall, Parameters, pixel_kernel
 from ppa.ops.kernels.vectors import (
     F16,
     F32,
     U8,
-    address_of,
     convert,
     copy_bytes,
     load,
     load_channel,
+    pointer_to,
+    prefetch,
     reverse,
     splat,
     store,
     store_nontemporal,
 )
 
-Factors = NDArray[np.float32]
-"""A row of scales and a row of biases, each with the channels repeated to `FACTOR_LANES`."""
-FACTOR_LANES = 12
+_FACTOR_LANES = 12
+"""The channels' scales, and then their biases, are repeated to this many."""
+_ROWS_AHEAD = 4
 
 
-class OutputBuffer(NamedTuple):
-    """The address and the format of the batch of images that the kernel writes into."""
+class OutputFormat(NamedTuple):
+    """How the values of an image are written."""
 
-    address: int
-    height: int
-    width: int
-    channels: int
     item_bytes: int
     """1 for uint8, 2 for float16 and 4 for float32."""
-    planar: bool
-    """Whether the channels come first."""
     streaming: bool
     """Whether to write past the caches, which saves first reading what is replaced."""
 
 
 @subroutine
-def _put(out: OutputBuffer, address: int, values: Any) -> None:
+def _put(out: OutputFormat, address: int, values: Any) -> None:
     if out.item_bytes == 4 and out.streaming:
         store_nontemporal(address, values)
     elif out.item_bytes == 4:
@@ -54,7 +49,7 @@ def _put(out: OutputBuffer, address: int, values: Any) -> None:
 
 
 @subroutine
-def mirror_pixels(target: int, source: int, width: int, channels: int) -> None:
+def _mirror_pixels(target: int, source: int, width: int, channels: int) -> None:
     end = source + width * channels
     while channels == 3 and end - source >= 16:
         store(target, reverse(load(end - 16, U8, 16), 3))
@@ -67,44 +62,85 @@ def mirror_pixels(target: int, source: int, width: int, channels: int) -> None:
         target, end = target + channels, end - channels
 
 
-@subroutine
-def put_pixels(out: OutputBuffer, slot: int, y: int, source: int, factors: Factors) -> None:
-    """Write `pixel * scale + bias` for the row at `source`. A last vector overlaps the others."""
-    _, height, width, channels, size, planar, _ = out
-    planar, length, plane = planar and channels > 1, width * channels, size * height * width
-    to = out.address + slot * channels * plane + size * y * (width if planar else length)
-    if size == 1 and not planar:
-        copy_bytes(to, source, length)
-    elif width < 8:
-        for item in range(length):
-            x, channel = divmod(item, channels)
-            value = convert(load(source + item, U8, 1), F32) * splat(factors[0, channel], F32, 1)
-            place = channel * plane + size * x if planar else size * item
-            _put(out, to + place, value + splat(factors[1, channel], F32, 1))
-    elif planar:
-        for channel in range(3):  # one at a time, since memory takes a single stream fastest
-            scale, bias = splat(factors[0, channel], F32, 8), splat(factors[1, channel], F32, 8)
-            row, into = source + channel, to + channel * plane
-            for x in range(0, width - 8, 8):
-                _put(out, into + size * x, load_channel(row + 3 * x) * scale + bias)
-            x = width - 8
-            _put(out, into + size * x, load_channel(row + 3 * x) * scale + bias)
-    else:
-        for step in range(0, length, 8):
-            item = min(step, length - 8)
-            scales = address_of(factors) + 4 * (np.uint32(item) % np.uint32(3))
-            values = convert(load(source + item, U8, 8), F32) * load(scales, F32, 8)
-            _put(out, to + size * item, values + load(scales + 4 * FACTOR_LANES, F32, 8))
-
-
-@subroutine
-def put_floats(out: OutputBuffer, to: int, source: int, mirrored: bool) -> None:
-    """One row of one channel, unchanged."""
-    width = out.width
-    for x in range(0, width - 7, 8):
-        if mirrored:
-            _put(out, to + 4 * x, reverse(load(source + 4 * (width - 8 - x), F32, 8), 1))
+@pixel_kernel
+def copy_pixels(call: KernelCall, parameters: Parameters) -> None:
+    """Parameters: whether to mirror the columns, and whether the rows."""
+    length = call.width * call.channels
+    for y in range(call.height):
+        row = call.source + y * call.stride
+        to = call.target + length * (call.height - 1 - y if parameters[1] else y)
+        if parameters[0]:
+            _mirror_pixels(to, row, call.width, call.channels)
         else:
-            _put(out, to + 4 * x, load(source + 4 * x, F32, 8))
-    for x in range(width - width % 8, width):
-        copy_bytes(to + 4 * x, source + 4 * (width - 1 - x if mirrored else x), 4)
+            copy_bytes(to, row, length)
+
+
+@pixel_kernel
+def convert_pixels(call: KernelCall, parameters: Parameters) -> None:
+    """Write `pixel * scale + bias`. A row's last vector overlaps the others.
+
+    Parameters: the two of `copy_pixels`, the `OutputFormat`, whether the channels come first,
+    three scales and three biases. `work` needs room for a row, and 96 bytes.
+    """
+    height, width, channels = call.height, call.width, call.channels
+    out, planar = OutputFormat(int(parameters[2]), parameters[3] != 0), parameters[4] != 0
+    size, length, planar = out.item_bytes, width * channels, planar and channels > 1
+    factors, spare = pointer_to(call.work, F32), call.work + 8 * _FACTOR_LANES
+    for lane in range(2 * _FACTOR_LANES):
+        factors[lane] = parameters[5 + 3 * (lane // _FACTOR_LANES) + lane % 3]
+    plane = size * height * width
+
+    for y in range(height):
+        source = call.source + y * call.stride
+        for ahead in range(0, length + 64, 64):
+            prefetch(source + _ROWS_AHEAD * call.stride + ahead)
+        if parameters[0]:
+            _mirror_pixels(spare, source, width, channels)
+            source = spare
+        place = height - 1 - y if parameters[1] else y
+        to = call.target + size * place * (width if planar else length)
+        if width < 8:
+            for item in range(length):
+                x, channel = divmod(item, channels)
+                value = convert(load(source + item, U8, 1), F32) * factors[channel]
+                at = channel * plane + size * x if planar else size * item
+                _put(out, to + at, value + factors[_FACTOR_LANES + channel])
+        elif planar:
+            for channel in range(3):  # one at a time, since memory takes a single stream fastest
+                scale = splat(factors[channel], F32, 8)
+                bias = splat(factors[_FACTOR_LANES + channel], F32, 8)
+                row, into = source + channel, to + channel * plane
+                for x in range(0, width - 8, 8):
+                    _put(out, into + size * x, load_channel(row + 3 * x) * scale + bias)
+                x = width - 8
+                _put(out, into + size * x, load_channel(row + 3 * x) * scale + bias)
+        else:
+            for step in range(0, length, 8):
+                item = min(step, length - 8)
+                scales = call.work + 4 * (np.uint32(item) % np.uint32(3))
+                values = convert(load(source + item, U8, 8), F32) * load(scales, F32, 8)
+                _put(out, to + size * item, values + load(scales + 4 * _FACTOR_LANES, F32, 8))
+
+
+@pixel_kernel
+def copy_floats(call: KernelCall, parameters: Parameters) -> None:
+    """Copy float32 with the channels first.
+
+    Parameters: the first four of `convert_pixels`, and the bytes from one channel to the next.
+    """
+    height, width, to = call.height, call.width, call.target
+    out, mirrored = OutputFormat(4, parameters[3] != 0), parameters[0] != 0
+    for channel in range(call.channels):
+        for y in range(height):
+            source = call.source + channel * int(parameters[4])
+            source += call.stride * (height - 1 - y if parameters[1] else y)
+            for ahead in range(0, 4 * width + 64, 64):
+                prefetch(source + _ROWS_AHEAD * call.stride + ahead)
+            for x in range(0, width - 7, 8):
+                if mirrored:
+                    _put(out, to + 4 * x, reverse(load(source + 4 * (width - 8 - x), F32, 8), 1))
+                else:
+                    _put(out, to + 4 * x, load(source + 4 * x, F32, 8))
+            for x in range(width - width % 8, width):
+                copy_bytes(to + 4 * x, source + 4 * (width - 1 - x if mirrored else x), 4)
+            to += 4 * width

@@ -1,6 +1,7 @@
 """SIMD vectors and raw memory access for numba kernels. LLVM fits them to the CPU's registers.
 
-Addresses are integers. The kind of a vector's lanes, and their number, must be constants.
+Addresses are integers. The kind of a vector's lanes, and their number, must be constants. In
+arithmetic with a vector, a plain number stands for a vector of it.
 """
 
 import operator
@@ -11,10 +12,14 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-U8, U16, U32, F16, F32 = "u8", "u16", "u32", "f16", "f32"
+U8, U16, U32, I32, F16, F32, F64 = "u8", "u16", "u32", "i32", "f16", "f32", "f64"
+_TRUTH = "b1"
 
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
-_LANES = {U8: _BYTE, U16: ir.IntType(16), U32: _INT, F16: ir.HalfType(), F32: ir.FloatType()}
+_LANES = {_TRUTH: ir.IntType(1), U8: _BYTE, U16: ir.IntType(16), U32: _INT, I32: _INT}
+_LANES |= {F16: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}
+_SCALARS = {U8: types.uint8, U16: types.uint16, U32: types.uint32, I32: types.int32}
+_SCALARS |= {F32: types.float32, F64: types.float64}
 _ADDRESS = types.int64
 
 
@@ -71,16 +76,32 @@ def address_of(_: Any, array: Any) -> Any:
 
 
 @_intrinsic
+def pointer_to(_: Any, address: Any, kind: Any) -> Any:
+    """A pointer to single numbers, which is indexed like an array, with no check of its bounds."""
+    pointer = types.CPointer(_SCALARS[kind.literal_value])
+    to = _LANES[kind.literal_value].as_pointer()
+    emit = _emitting(lambda builder, address, _: builder.inttoptr(address, to))
+    return pointer(_ADDRESS, kind), emit
+
+
+def _as_vector(context: Any, builder: Any, value: Any, given: Any, vector: _Vector) -> Any:
+    """`value`, of the type `given`, which is `vector` or else a number to put in each lane."""
+    if given == vector:
+        return value
+    value = context.cast(builder, value, given, _SCALARS[vector.kind])
+    one = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT(0))
+    return _shuffle(builder, one, one, [0] * vector.lanes)
+
+
+@_intrinsic
 def splat(_: Any, value: Any, kind: Any, lanes: Any) -> Any:
     """A vector with `value` in every lane."""
     vector = _Vector(kind.literal_value, lanes.literal_value)
-    scalar = {U16: types.uint16, F32: types.float32}[vector.kind]
 
-    def emit(builder: Any, value: Any, *_: Any) -> Any:
-        one = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT(0))
-        return _shuffle(builder, one, one, [0] * vector.lanes)
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return _as_vector(context, builder, args[0], value, vector)
 
-    return vector(scalar, kind, lanes), _emitting(emit)
+    return vector(value, kind, lanes), emit
 
 
 @_intrinsic
@@ -141,14 +162,18 @@ def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
 
 @_intrinsic
 def convert(_: Any, vector: Any, kind: Any) -> Any:
-    """The same numbers as another kind. Floats round to nearest, or down if made whole."""
+    """The same numbers as another kind. Floats round to nearest, or towards 0 if made whole."""
     made = _Vector(kind.literal_value, vector.lanes)
     wider = int(made.kind[1:]) > int(vector.kind[1:])
     instruction = {
         "uu": "zext" if wider else "trunc",
+        "ui": "zext",
+        "iu": "trunc",
         "ff": "fpext" if wider else "fptrunc",
         "uf": "uitofp",
+        "if": "sitofp",
         "fu": "fptoui",
+        "fi": "fptosi",
     }[vector.kind[0] + made.kind[0]]
     emit = _emitting(lambda builder, value, _: getattr(builder, instruction)(value, made.llvm))
     return made(vector, kind), emit
@@ -193,53 +218,183 @@ def load_channel(_: Any, address: Any) -> Any:
 
 
 @_intrinsic
-def transpose(_: Any, target: Any, source: Any) -> Any:
-    """Two blocks of 8 × 8 16-bit words at once.
+def lanes_from(_: Any, vector: Any, first: Any, count: Any) -> Any:
+    """A shorter vector, of `count` lanes from the `first` on."""
+    picks = range(first.literal_value, first.literal_value + count.literal_value)
+    emit = _emitting(lambda builder, value, *_: _shuffle(builder, value, value, picks))
+    return _Vector(vector.kind, len(picks))(vector, first, count), emit
+
+
+@_intrinsic
+def load_rgb(_: Any, address: Any) -> Any:
+    """The red, green and blue of 16 pixels, as three vectors of I32. It reads 64 bytes."""
+    channels = types.UniTuple(_Vector(I32, 16), 3)
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        pixels = _load(builder, args[0], _Vector(U8, 64).llvm)
+        picked = (_shuffle(builder, pixels, pixels, range(first, 48, 3)) for first in range(3))
+        widened = [builder.zext(channel, channels.dtype.llvm) for channel in picked]
+        return context.make_tuple(builder, channels, widened)
+
+    return channels(_ADDRESS), emit
+
+
+@_intrinsic
+def store_rgb(_: Any, address: Any, red: Any, green: Any, blue: Any) -> Any:
+    """Store three vectors of 16 bytes as pixels."""
+    picks = [16 * channel + pixel for pixel in range(16) for channel in range(3)]
+
+    def emit(builder: Any, address: Any, red: Any, green: Any, blue: Any) -> None:
+        both, last = (_shuffle(builder, *pair, range(32)) for pair in ((red, green), (blue, blue)))
+        _store(builder, address, _shuffle(builder, both, last, picks))
+
+    return types.void(_ADDRESS, red, green, blue), _emitting(emit)
+
+
+@_intrinsic
+def transpose(_: Any, target: Any, source: Any, kind: Any) -> Any:
+    """Two square blocks at once, whose rows have 16 bytes: of 16 U8 or of 8 U16.
 
     Each side is an address, the bytes from row to row, and those from one block to the other.
     """
-    side, half = types.UniTuple(types.int64, 3), _Vector(U16, 8).llvm
-    low = [block + lane + other for block in (0, 8) for lane in range(4) for other in (0, 16)]
+    size = 128 // int(kind.literal_value[1:])
+    side, row_type, half = (
+        types.UniTuple(types.int64, 3),
+        _Vector(kind.literal_value, size),
+        size // 2,
+    )
+    lanes = (block + lane for block in (0, size) for lane in range(half))
+    low = [lane + other for lane in lanes for other in (0, 2 * size)]
 
     def places(builder: Any, given: Any) -> list[tuple[Any, Any]]:
         address, row_step, block_step = cgutils.unpack_tuple(builder, given, 3)
-        rows = [builder.add(address, builder.mul(row_step, address.type(n))) for n in range(8)]
+        rows = [builder.add(address, builder.mul(row_step, address.type(n))) for n in range(size)]
         return [(row, builder.add(row, block_step)) for row in rows]
 
-    def emit(builder: Any, target: Any, source: Any) -> None:
+    def emit(builder: Any, target: Any, source: Any, _: Any) -> None:
         rows = [
-            _shuffle(builder, _load(builder, one, half), _load(builder, other, half), range(16))
-            for one, other in places(builder, source)
+            _shuffle(builder, *(_load(builder, at, row_type.llvm) for at in pair), range(2 * size))
+            for pair in places(builder, source)
         ]
-        for _ in range(3):  # interleaving the two halves three times transposes eight rows
+        for _ in range(half.bit_length()):  # interleaving the halves log₂(size) times transposes
             rows = [
-                _shuffle(builder, rows[row], rows[row + 4], [pick + shift for pick in low])
-                for row in range(4)
-                for shift in (0, 4)
+                _shuffle(builder, rows[row], rows[row + half], [pick + shift for pick in low])
+                for row in range(half)
+                for shift in (0, half)
             ]
         for row, pair in zip(rows, places(builder, target), strict=True):
-            for address, first in zip(pair, (0, 8), strict=True):
-                _store(builder, address, _shuffle(builder, row, row, range(first, first + 8)))
+            for address, first in zip(pair, (0, size), strict=True):
+                _store(builder, address, _shuffle(builder, row, row, range(first, first + size)))
 
-    return types.void(side, side), _emitting(emit)
+    return types.void(side, side, kind), _emitting(emit)
+
+
+def _compare(builder: Any, kind: str, symbol: str, left: Any, right: Any) -> Any:
+    compare = {"f": builder.fcmp_ordered, "i": builder.icmp_signed, "u": builder.icmp_unsigned}
+    return compare[kind[0]](symbol, left, right)
+
+
+def _smaller(builder: Any, kind: str, left: Any, right: Any) -> Any:
+    return builder.select(_compare(builder, kind, "<", left, right), left, right)
+
+
+def _larger(builder: Any, kind: str, left: Any, right: Any) -> Any:
+    return builder.select(_compare(builder, kind, ">", left, right), left, right)
+
+
+def _lane_by_lane(operation: Callable[..., Any], *operands: Any) -> Any:
+    """The signature and emitter of `operation(builder, kind, *vectors)`. The first is a vector."""
+    vector = operands[0]
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        vectors = (
+            _as_vector(context, builder, *it, vector) for it in zip(args, operands, strict=True)
+        )
+        return operation(builder, vector.kind, *vectors)
+
+    return vector(*operands), emit
+
+
+@_intrinsic
+def minimum(_: Any, vector: Any, other: Any) -> Any:
+    return _lane_by_lane(_smaller, vector, other)
+
+
+@_intrinsic
+def maximum(_: Any, vector: Any, other: Any) -> Any:
+    return _lane_by_lane(_larger, vector, other)
+
+
+@_intrinsic
+def to_bytes(_: Any, vector: Any) -> Any:
+    """Floats or I32, clipped to 0–255 and rounded down, as U8."""
+    whole, made = _Vector(I32, vector.lanes).llvm, _Vector(U8, vector.lanes)
+
+    def emit(builder: Any, value: Any) -> Any:
+        value = _larger(builder, vector.kind, value, value.type([0] * vector.lanes))
+        value = _smaller(builder, vector.kind, value, value.type([255] * vector.lanes))
+        return builder.trunc(
+            value if vector.kind == I32 else builder.fptosi(value, whole), made.llvm
+        )
+
+    return made(vector), _emitting(emit)
+
+
+@_intrinsic
+def floor(_: Any, vector: Any) -> Any:
+    def emit(builder: Any, value: Any) -> Any:
+        name = f"llvm.floor.v{vector.lanes}{vector.kind}"
+        kind = ir.FunctionType(value.type, [value.type])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [value])
+
+    return vector(vector), _emitting(emit)
+
+
+@_intrinsic
+def where(_: Any, condition: Any, vector: Any, otherwise: Any) -> Any:
+    """As NumPy's, for a condition that comes of comparing vectors."""
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        other = _as_vector(context, builder, args[2], otherwise, vector)
+        return builder.select(args[0], args[1], other)
+
+    return vector(condition, vector, otherwise), emit
 
 
 def _define(operation: Callable[[Any, Any], Any], instruction: str) -> None:
-    @_intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        name = ("f" if left.kind[0] == "f" else "") + instruction
-        return left(left, right), _emitting(lambda builder, *args: getattr(builder, name)(*args))
+    """Make an operator work on vectors, by llvmlite's instruction or symbol of comparison."""
+    compares = not instruction[0].isalpha()
 
-    def choose(left, right):  # type: ignore[no-untyped-def]  # numba compares the annotations
-        if isinstance(left, _Vector) and left == right:
-            return lambda left, right: apply(left, right)
-        return None
+    def vector_among(left: Any, right: Any) -> Any:
+        vectors = {it for it in (left, right) if not isinstance(it, types.Number)}
+        return vectors.pop() if len(vectors) == 1 else None
 
-    extending.overload(operation)(choose)
+    def result_type(left: Any, right: Any) -> Any:
+        if not isinstance(vector := vector_among(left, right), _Vector):
+            return None
+        return _Vector(_TRUTH, vector.lanes) if compares else vector
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = vector_among(*signature.args)
+        given = zip(args, signature.args, strict=True)
+        operands = [_as_vector(context, builder, *it, vector) for it in given]
+        if compares:
+            return _compare(builder, vector.kind, instruction, *operands)
+        prefix = {"u": "l", "i": "a"} if instruction == "shr" else {"f": "f"}
+        return getattr(builder, prefix.get(vector.kind[0], "") + instruction)(*operands)
+
+    extending.type_callable(operation)(lambda _: result_type)
+    for pair in ((_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)):
+        extending.lower_builtin(operation, *pair)(emit)
 
 
 _define(operator.add, "add")
 _define(operator.iadd, "add")
+_define(operator.sub, "sub")
 _define(operator.mul, "mul")
+_define(operator.truediv, "div")
 _define(operator.and_, "and_")
-_define(operator.rshift, "lshr")
+_define(operator.rshift, "shr")
+_define(operator.eq, "==")
+_define(operator.lt, "<")
+_define(operator.ge, ">=")

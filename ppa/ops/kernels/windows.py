@@ -1,17 +1,22 @@
 """Which pixels a chain of one resize and any crops and flips takes from each image.
 
 A chain is a table with a row for each op: its code, then its height and width or its probability,
-and for a random window the ends of its scale and ratio.
+and for a random window the ends of its scale and ratio. A resize by the sides' lengths has the
+shorter one and the limit of the longer one, either of which may be 0 for none.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ppa.native import kernel_holding_gil, subroutine
-from ppa.ops.kernels.resize import MAX_TAPS, first_tap, tap_count
+from ppa.ops.kernels.bilinear import MAX_SHRINK
+from ppa.ops.kernels.resample import BILINEAR, resize_work_bytes
 
+MAX_PIXELS = 150_000_000
+"""In an image that an op makes."""
 CROP_ATTEMPTS = 10
 """How many random windows are tried before the middle is taken, as in torchvision."""
 CENTER_CROP, RANDOM_CROP, FLIP_ROWS, FLIP_COLUMNS, RESIZE, RESIZE_SHORTER, RANDOM_WINDOW = range(7)
@@ -22,11 +27,12 @@ Integers = NDArray[np.int64]
 FloatTable = NDArray[np.float64]
 
 _FIELDS = (
-    *("full_height", "full_width"),  # of the image
+    *("full_height", "full_width", "channels"),  # of the image
     *("top", "left", "height", "width"),  # the part of it that is resized
     *("rows", "columns"),  # the size that this part takes
-    *("y", "x", "upside_down", "mirrored"),  # where the output lies in that
-    *("first_row", "end_row"),  # the rows of the image that the output depends on
+    *("y", "x", "out_height", "out_width", "upside_down", "mirrored"),  # the output, within that
+    *("first_row", "end_row", "first_column", "end_column"),  # what the output depends on
+    "program",  # where the calls start that then run on it
 )
 WINDOW = np.dtype([(name, np.int64) for name in _FIELDS])
 WindowTable = NDArray[Any]
@@ -56,16 +62,24 @@ def random_window(
     return int(height - rows) // 2, int(width - columns) // 2, int(rows), int(columns)
 
 
+@kernel_holding_gil
+def size_by_sides(height: int, width: int, shorter: int, longest: int) -> tuple[int, int]:
+    """The size with that shorter side, unless the longer would pass `longest`. 0 means none."""
+    short, long = min(height, width), max(height, width)
+    if shorter:
+        short, long = shorter, int(shorter * long / short)
+    if longest and (long > longest or not shorter):
+        short, long = max(int(longest * short / long), 1), longest
+    return (short, long) if height <= width else (long, short)
+
+
 @subroutine
 def _resize(op_row: FloatTable, draws: FloatTable, window: Any) -> int:
     """Returns how many draws it took."""
     height, width = window.height, window.width
     window.rows, window.columns = op_row[1], op_row[2]
     if op_row[0] == RESIZE_SHORTER:
-        longer = int(op_row[1] * max(height, width) / min(height, width))
-        window.rows, window.columns = (
-            (op_row[1], longer) if height <= width else (longer, op_row[1])
-        )
+        window.rows, window.columns = size_by_sides(height, width, window.rows, window.columns)
     if op_row[0] != RANDOM_WINDOW:
         return 0
     window.top, window.left, window.height, window.width = random_window(
@@ -75,15 +89,17 @@ def _resize(op_row: FloatTable, draws: FloatTable, window: Any) -> int:
 
 
 @subroutine
-def _follow(chain: FloatTable, axis: int, length: int, draws: FloatTable) -> tuple[int, int, bool]:
+def _follow(
+    chain: FloatTable, axis: int, length: int, draws: FloatTable, used: int
+) -> tuple[int, int, bool]:
     """Along one axis: the first pixel that is left, how many are, and whether reversed."""
-    first, reversed_, used = 0, False, 0
+    first, reversed_ = 0, False
     for op in range(len(chain)):
         code = int(chain[op, 0])
-        if code in (FLIP_ROWS, FLIP_COLUMNS):
+        if FLIP_ROWS <= code <= FLIP_COLUMNS:
             reversed_ ^= code == FLIP_ROWS + axis and draws[used] < chain[op, 1]
             used += 1
-        elif code in (CENTER_CROP, RANDOM_CROP):
+        elif code <= RANDOM_CROP:
             room = length - int(chain[op, 1 + axis])
             if room < 0:
                 return 0, -1, False
@@ -94,33 +110,49 @@ def _follow(chain: FloatTable, axis: int, length: int, draws: FloatTable) -> tup
     return first, length, reversed_
 
 
+@subroutine
+def _inputs(before: int, after: int, first: int, count: int, radius: int) -> tuple[int, int]:
+    """The range of pixels that a resize reads for some outputs, also with a weight of 0."""
+    scale = before / after
+    taps = math.ceil(2 * radius * max(scale, 1.0)) + 1
+    start, stop = int(first * scale) - taps, math.ceil((first + count) * scale) + taps
+    return max(start, 0), min(stop, before)
+
+
 @kernel_holding_gil
 def find_windows(
-    chain: FloatTable,
-    sizes: Integers,
-    draws: FloatTable,
-    height: int,
-    width: int,
-    windows: WindowTable,
-) -> bool:
-    """False if some output would not be `height` × `width`, or would shrink its image too far."""
+    chain: FloatTable, radius: int, shapes: Integers, draws: FloatTable, windows: WindowTable
+) -> tuple[bool, int, int]:
+    """Fill `windows` for images of these heights, widths and channels.
+
+    `radius` is that of the resize's filter. Returns False if some image needs padding, or would
+    shrink or grow too far; and then the largest output's bytes, and the scratch memory needed.
+    """
+    image_bytes = work_bytes = 0
     for image in range(len(windows)):
-        it, used = windows[image], 0
-        it.top = it.left = 0
-        it.full_height = it.height = it.rows = sizes[image, 0]
-        it.full_width = it.width = it.columns = sizes[image, 1]
+        it, own, used = windows[image], draws[image], 0
+        it.top = it.left = it.program = 0
+        it.full_height = it.height = it.rows = shapes[image, 0]
+        it.full_width = it.width = it.columns = shapes[image, 1]
+        it.channels = shapes[image, 2]
         if len(chain) and chain[0, 0] >= RESIZE:
-            used = _resize(chain[0], draws[image], it)
-        it.y, rows, it.upside_down = _follow(chain, 0, it.rows, draws[image, used:])
-        it.x, columns, it.mirrored = _follow(chain, 1, it.columns, draws[image, used:])
-        taps = tap_count(it.height, it.rows)
-        if (rows, columns) != (height, width) or max(
-            taps, tap_count(it.width, it.columns)
-        ) > MAX_TAPS:
-            return False
-        if (it.rows, it.columns) == (it.height, it.width):
-            it.first_row, it.end_row = it.top + it.y, it.top + it.y + rows
-        else:
-            it.first_row = it.top + first_tap(it.height, it.rows, it.y)
-            it.end_row = it.top + first_tap(it.height, it.rows, it.y + rows - 1) + taps
-    return True
+            used = _resize(chain[0], own, it)
+        it.y, height, it.upside_down = _follow(chain, 0, it.rows, own, used)
+        it.x, width, it.mirrored = _follow(chain, 1, it.columns, own, used)
+        shrinks = max(it.height / it.rows, it.width / it.columns)
+        if min(height, width) < 0 or (radius == BILINEAR and shrinks > MAX_SHRINK):
+            return False, 0, 0
+        rows, columns = (it.y, it.y + height), (it.x, it.x + width)
+        if it.rows != it.height or it.columns != it.width:
+            if it.rows * it.columns > MAX_PIXELS:
+                return False, 0, 0
+            rows = _inputs(it.height, it.rows, it.y, height, max(radius, 1))
+            columns = _inputs(it.width, it.columns, it.x, width, max(radius, 1))
+            work_bytes = max(
+                work_bytes, resize_work_bytes(it.height, it.width, it.rows, it.columns)
+            )
+        it.out_height, it.out_width = height, width
+        it.first_row, it.end_row = it.top + rows[0], it.top + rows[1]
+        it.first_column, it.end_column = it.left + columns[0], it.left + columns[1]
+        image_bytes = max(image_bytes, height * width * it.channels)
+    return True, image_bytes, work_bytes

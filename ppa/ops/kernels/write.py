@@ -1,6 +1,6 @@
-"""One pass over an image: resize, crop, flip, normalise and convert, straight into a batch.
+"""One pass over an image: its window is resized, its program is run, and the result is written.
 
-An image is given by the address of its first byte. Only its window's rows are read, so the
+An image is given by the address of its first byte. Only its window's pixels are read, so the
 others need not exist. The caller keeps all memory alive.
 """
 
@@ -9,98 +9,94 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ppa.native import kernel, kernel_holding_gil, subroutine
-from ppa.ops.kernels.resize import BAND, Taps, fill_taps, resize_band, tap_count, work_bytes
-from ppa.ops.kernels.rows import Factors, OutputBuffer, mirror_pixels, put_floats, put_pixels
-from ppa.ops.kernels.vectors import address_of, fence, prefetch
-from ppa.ops.kernels.windows import Integers, WindowTable
+from ppa.native import kernel, subroutine
+from ppa.ops.kernels.calls import KernelCall, run_kernel
+from ppa.ops.kernels.vectors import F64, address_of, fence, pointer_to
+from ppa.ops.kernels.windows import FloatTable, Integers, WindowTable
 
-_ROWS_AHEAD = 4
+CALL_HEADER = 5
+"""A program's call starts with so many numbers: its kernel's address, its own length, and its
+output's height, width and channels. The parameters follow. A 0 ends an image's calls."""
 
 
-class RowWriter(NamedTuple):
-    """The normalising factors, resize taps and scratch memory passed to `write_image`."""
+class BatchWriter(NamedTuple):
+    """The kernels, the programs and the memory with which images are written into one batch."""
 
+    address: int
+    slot_bytes: int
     from_pixels: bool
     """Otherwise the images are float32 with their channels first, and so is the output."""
-    factors: Factors
-    taps: Taps
-    """With a row for each of the output's columns, and one for each row of a band."""
-    work: NDArray[np.uint8]
-
-
-@kernel_holding_gil
-def scratch_bytes(out: OutputBuffer, windows: WindowTable) -> int:
-    widest, row = 0, out.width * out.channels
-    for window in windows:
-        widest = max(widest, window.width)
-    return 64 + row + work_bytes(widest * out.channels, row)
+    resize: int
+    """The address of a pixel kernel, as are the next two."""
+    copy: int
+    write: int
+    parameters: FloatTable
+    """A row for `resize`, and one for `write`. Each image's own are filled in here."""
+    programs: FloatTable
+    image_bytes: int
+    memory: NDArray[np.uint8]
+    """Two scratch images of that size, which the kernels write to in turn, and their `work`."""
 
 
 @subroutine
-def needed_bytes(out: OutputBuffer, writer: RowWriter, window: Any) -> tuple[int, int]:
+def needed_bytes(writer: BatchWriter, window: Any) -> tuple[int, int]:
     """Where those that `write_image` reads begin in the image, and where they end."""
     if writer.from_pixels:
-        stride = window.full_width * out.channels
+        stride = window.full_width * window.channels
         return window.first_row * stride, window.end_row * stride
-    stride, before_last = 4 * window.full_width, (out.channels - 1) * window.full_height
+    stride, before_last = 4 * window.full_width, (window.channels - 1) * window.full_height
     return window.first_row * stride, (before_last + window.end_row) * stride
 
 
 @subroutine
-def _write_floats(out: OutputBuffer, window: Any, image: int, slot: int) -> None:
-    height, to = out.height, out.address
-    to += 4 * slot * out.channels * height * out.width
-    for channel in range(out.channels):
-        for y in range(height):
-            row = channel * window.full_height + window.y
-            row += height - 1 - y if window.upside_down else y
-            source = image + 4 * (row * window.full_width + window.x)
-            for ahead in range(0, 4 * out.width + 64, 64):
-                prefetch(source + 4 * _ROWS_AHEAD * window.full_width + ahead)
-            put_floats(out, to, source, window.mirrored != 0)
-            to += 4 * out.width
-
-
-@subroutine
-def write_image(out: OutputBuffer, writer: RowWriter, window: Any, image: int, slot: int) -> None:
+def write_image(writer: BatchWriter, window: Any, image: int, slot: int) -> None:
     """Call `fence` after the last."""
+    height, width, channels = window.out_height, window.out_width, window.channels
+    pixel = channels if writer.from_pixels else 4
+    stride = window.full_width * pixel
+    source = image + window.top * stride + window.left * pixel
+    target = (address_of(writer.memory) + 63) & -64
+    spare, work = target + writer.image_bytes, target + 2 * writer.image_bytes
+    resizing = pointer_to(address_of(writer.parameters), F64)
+    writing = pointer_to(address_of(writer.parameters) + writer.parameters.strides[0], F64)
+    writing[0], writing[1] = window.mirrored, window.upside_down
     if not writer.from_pixels:
-        _write_floats(out, window, image, slot)
-        return
-    height, width, channels = out.height, out.width, out.channels
-    stride = window.full_width * channels
-    part = image + window.top * stride + window.left * channels
-    spare = address_of(writer.work)
-    work = (spare + width * channels + 63) & -64
-    across, down = writer.taps[:width], writer.taps[width:]
-    counts = tap_count(window.height, window.rows), tap_count(window.width, window.columns)
-    resized = (window.rows, window.columns) != (window.height, window.width)
-    for x in range(width if resized else 0):
-        fill_taps(window.width, window.columns, window.x + x, across[x])
+        writing[4] = window.full_height * stride
 
-    for first in range(0, height, BAND):
-        count = min(BAND, height - first)
-        band, step = part + (window.y + first) * stride + window.x * channels, stride
-        if resized:
-            for y in range(count):
-                fill_taps(window.height, window.rows, window.y + first + y, down[y])
-            band, step = resize_band(part, stride, channels, down[:count], across, counts, work)
-        for y in range(first, first + count):
-            row = band + (y - first) * step
-            for ahead in range(0, 0 if resized else width * channels + 64, 64):
-                prefetch(row + _ROWS_AHEAD * step + ahead)
-            if window.mirrored:
-                mirror_pixels(spare, row, width, channels)
-                row = spare
-            place = height - 1 - y if window.upside_down else y
-            put_pixels(out, slot, place, row, writer.factors)
+    resized = window.rows != window.height or window.columns != window.width
+    if resized:
+        resizing[0], resizing[1], resizing[2] = window.rows, window.columns, window.y
+        resizing[3], resizing[4], resizing[5] = window.x, height, width
+        call = KernelCall(source, stride, window.height, window.width, channels, target, work)
+        run_kernel(writer.resize, call, resizing)
+        source, stride, target, spare = target, width * channels, spare, target
+    else:
+        source += window.y * stride + window.x * pixel
+
+    at = address_of(writer.programs) + 8 * window.program
+    if pointer_to(at, F64)[0] and (window.mirrored or window.upside_down or not resized):
+        call = KernelCall(source, stride, height, width, channels, target, work)
+        run_kernel(writer.copy, call, writing)
+        source, stride, target, spare = target, width * channels, spare, target
+        writing[0] = writing[1] = 0
+    while pointer_to(at, F64)[0]:
+        header = pointer_to(at, F64)
+        call = KernelCall(source, stride, height, width, channels, target, work)
+        run_kernel(int(header[0]), call, pointer_to(at + 8 * CALL_HEADER, F64))
+        height, width, channels = int(header[2]), int(header[3]), int(header[4])
+        source, stride, target, spare = target, width * channels, spare, target
+        at += 8 * np.int64(header[1])
+
+    target = writer.address + slot * writer.slot_bytes
+    run_kernel(
+        writer.write, KernelCall(source, stride, height, width, channels, target, work), writing
+    )
 
 
 @kernel
 def write_batch(
-    out: OutputBuffer, writer: RowWriter, windows: WindowTable, images: Integers, slots: Integers
+    writer: BatchWriter, windows: WindowTable, images: Integers, slots: Integers
 ) -> None:
     for number in range(len(windows)):
-        write_image(out, writer, windows[number], images[number], slots[number])
+        write_image(writer, windows[number], images[number], slots[number])
     fence()

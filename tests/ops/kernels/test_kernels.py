@@ -75,33 +75,48 @@ FORMATS = [
     image_kernel.ImageFormat(*pair)
     for pair in itertools.product(["float32", "float16", "uint8"], [False, True])
 ]
+FILTERS = ["bilinear", "bicubic", "lanczos", "nearest"]
+PROGRAM_OPS = [
+    *(ppa.Resize(name=it, size=(3, 200), interpolation=it) for it in FILTERS),
+    *(ppa.RandomRotation(name=f"turn_{it}", degrees=180, expand=True, interpolation=it) for it in FILTERS[:2]),
+    ppa.RandomPerspective(p=1, distortion_scale=1, interpolation="nearest"),
+    ppa.Pad(padding=(0, 7, 200, 1), padding_mode="reflect"),
+    ppa.GaussianBlur(kernel_size=(41, 301), sigma=(0.1, 40)),
+    ppa.ColorJitter(brightness=1, contrast=1, saturation=1, hue=0.5, hsv="8-bit"),
+    ppa.Grayscale(),
+    ppa.Grayscale(name="grey_rgb", channels=3),
+    ppa.Sharpness(factor=2),
+    ppa.Equalize(),
+    ppa.TimmAugment(config="rand-n3-p1"),
+]
 
 
-@settings(max_examples=400)
+@settings(max_examples=1500)
 @given(sides, sides, sides, sides, st.sampled_from([1, 3]), st.sampled_from(FORMATS), st.randoms())
 def test_writing_stays_within_the_rows_that_it_asks_for_and_the_memory_it_is_given(
     height, width, rows, columns, channels, format_, random
 ):
     size = (random.randint(1, rows), random.randint(1, columns))
-    resizes = [ppa.Resize(size=(rows, columns)), ppa.RandomResizedCrop(size=(rows, columns)), None]
-    resize, at_end = random.choice(resizes), random.random() < 0.5
-    stages = [resize, ppa.RandomCrop(size=size), ppa.RandomFlip(), ppa.Normalize(mean=0.5)]
-    stages = [stage for stage in stages if stage]
+    how = {"size": (rows, columns), "interpolation": random.choice(FILTERS)}
+    resize = random.choice([ppa.Resize(**how), ppa.RandomResizedCrop(**how), None])
+    stages = [resize, ppa.RandomCrop(size=size), ppa.RandomFlip()]
+    stages += [*random.sample(PROGRAM_OPS, random.randint(0, 2)), ppa.Normalize(mean=0.5)]
+    stages, at_end = [stage for stage in stages if stage], random.random() < 0.5
     image = pixels(0, *((height, width) if resize else (rows, columns)), channels)
-    draws = np.random.default_rng(height).random((1, sum(stage.draws for stage in stages)))
-    kernel = image_kernel.ImageKernel(stages, channels, format_)
-    if (expected := kernel.apply(image, size, draws[0])) is None:
+    draws = {it.name: np.random.default_rng(height).random((1, it.draws)) for it in stages}
+    kernel = image_kernel.ImageKernel(stages, format_)
+    if (expected := kernel.apply(image, draws)) is None:
         assert max(height / rows, width / columns) > 32
         return
 
     out = fenced(np.zeros_like(expected)[None], at_end)
-    output = kernel.output_buffer(out)
-    (window,) = placed = kernel.find_windows(output, np.array([image.shape]), draws)
+    prepared = kernel.prepare(np.array([image.shape]), draws)
+    (window,) = prepared.windows
     needed = fenced(image[window["first_row"] : window["end_row"]], at_end)
+    needed[:, : window["first_column"]] = needed[:, window["end_column"] :] = 77
     address = needed.ctypes.data - window["first_row"] * image[0].nbytes
-    writer = kernel.row_writer(output, placed)
-    writer = writer._replace(work=fenced(writer.work, at_end))
-    write.write_batch(output, writer, placed, np.array([address]), np.array([0]))
+    writer = kernel.writer(prepared, out, lambda size: fenced(pixels(1, size, 1, 1).ravel(), at_end))
+    write.write_batch(writer, prepared.windows, np.array([address]), np.array([0]))
     assert np.array_equal(out[0], expected)
 
 

@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 import ppa
 from conftest import assert_identical, only_batch, pixels, write_photos
 from ppa.engine import python_step
-from ppa.ops.geometry import Resize
+from ppa.ops.resizing import Resize
 from ppa.pytorch.from_torch import isolation
 from ppa.pytorch.from_torch.libraries import torchvision
 

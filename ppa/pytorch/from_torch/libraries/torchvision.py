@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.datasets import folder, vision
 
 from ppa.errors import SpecError
-from ppa.ops import color, geometry
+from ppa.ops import color, geometry, normalize, resizing
 from ppa.pipeline.definitions import Stage
 from ppa.pipeline.sources import FileList
 from ppa.pytorch.from_torch.libraries.torch import DatasetPart
@@ -98,11 +98,11 @@ def _op(transform: Any, given: Any) -> Stage | None:
     if name in ("RandomHorizontalFlip", "RandomVerticalFlip"):
         return geometry.RandomFlip(p=float(transform.p), direction=name[6:-4].lower())
     if name == "Resize" and pixels and transform.max_size is None:
-        return geometry.Resize(size=_size(transform.size), interpolation=_filter(transform, given))
+        return resizing.Resize(size=_size(transform.size), interpolation=_filter(transform, given))
     if name == "RandomResizedCrop" and pixels:
         ranges = {key: tuple(map(float, getattr(transform, key))) for key in ("scale", "ratio")}
         size, interpolation = _size(transform.size), _filter(transform, given)
-        return geometry.RandomResizedCrop(size=size, interpolation=interpolation, **ranges)
+        return resizing.RandomResizedCrop(size=size, interpolation=interpolation, **ranges)
     if name == "Grayscale" and isinstance(given, Image.Image):
         return color.Grayscale(channels=transform.num_output_channels)
     return None
@@ -126,10 +126,10 @@ def swap_for(transforms: Sequence[Any], given: Any) -> tuple[Stage | None, int]:
     try:
         if pixels and _scales_to_floats(first):
             if len(transforms) == 1 or class_name(transforms[1]) != "Normalize":
-                return color.Normalize(), 1
+                return normalize.Normalize(), 1
             mean = torch.as_tensor(transforms[1].mean, dtype=torch.float64)
             std = torch.as_tensor(transforms[1].std, dtype=torch.float64)
-            return color.Normalize(mean=mean.flatten().tolist(), std=std.flatten().tolist()), 2
+            return normalize.Normalize(mean=mean.flatten().tolist(), std=std.flatten().tolist()), 2
         op = _op(first, given)
     except SpecError:  # an option that ours does not have
         return None, 0
