@@ -50,6 +50,7 @@ from .ops.auto_augment import RandAugment as RandAugment
 from .ops.auto_augment import TrivialAugment as TrivialAugment
 from .ops.color import Autocontrast as Autocontrast
 from .ops.color import Brightness as Brightness
+from .ops.color import BrightnessContrast as BrightnessContrast
 from .ops.color import ColorJitter as ColorJitter
 from .ops.color import Contrast as Contrast
 from .ops.color import Equalize as Equalize

@@ -105,7 +105,7 @@ class FunctionPointer:
 
     @functools.cached_property
     def address(self) -> int:
-        compiled = CFunc(self._function, self._signature, {}, dict(_OPTIONS))
+        compiled: Any = CFunc(self._function, self._signature, {}, dict(_OPTIONS))
         compiled._cache = _cache_for(self._function) or compiled._cache
         compiled.compile()
         self._compiled = compiled  # which owns the code

@@ -60,8 +60,8 @@ def from_torch(
     A few items are run through it and compared with the dataset's own. Where they differ, the
     dataset runs whole. A DataLoader's batch size, order, samplers, collate function and
     `worker_init_fn` become the defaults of `Loader`, and `profile` times its workers.
-    With `swap`, a torchvision transform becomes an op of ppa's where the two match. With
-    `whole`, the dataset is one source, with its transforms inside it.
+    With `swap`, a transform of torchvision, timm or albumentations becomes an op of ppa's where
+    the two match. With `whole`, the dataset is one source, with its transforms inside it.
     """
     from ppa.pytorch.from_torch.convert import from_torch
 

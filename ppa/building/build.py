@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from ppa.advice.advice import advise, candidate_search
 from ppa.advice.candidate import Candidate
 from ppa.advice.query import AdviceQuery
-from ppa.building.staleness import refresh_code_fingerprints
+from ppa.building.staleness import refresh_code_fingerprints, with_store_swaps
+from ppa.building.store_folder import read_manifest
 from ppa.building.update import BuildOptions, StoreUpdate
 from ppa.errors import Error, InputError, StoreError
 from ppa.flags import Quantity, StrPath, database_path, parse_optional
@@ -105,6 +106,9 @@ def build(
     """Build the store that `request` asks for in `folder`, keeping what is there of it."""
     started, run = time.monotonic(), None
     storage_path(folder).refuse_if_read_only("--out")
+    with contextlib.suppress(Error):  # the update reports a damaged store
+        if pipeline.origin and not options.overwrite and (old := read_manifest(folder)):
+            pipeline = with_store_swaps(pipeline, old)
     needs_advice = request.strategy is None and request.split is None and not request.rewrites
     try:
         db, wait_s = database_path(request.db), LOCK_TIMEOUT_S if needs_advice else 0.2

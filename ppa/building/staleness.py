@@ -1,5 +1,6 @@
 """Comparing a pipeline's offline stages, code and libraries with those that a store records."""
 
+import contextlib
 import json
 import platform
 from collections.abc import Iterator
@@ -99,8 +100,29 @@ def refresh_code_fingerprints(pipeline: Pipeline) -> None:
             part.forget("dependencies", "items", "fetch")
 
 
+def _has_same_ops(pipeline: Pipeline, manifest: Manifest) -> bool:
+    """Whether the offline stages are the store's, whatever has become of the user's code."""
+    try:
+        pipeline = apply_rewrites(pipeline, manifest.chosen_strategy())
+    except InputError:
+        return False
+    pairs = ((part.recipe, pipeline.recipe(len(part.recipe) - 1)) for part in manifest.parts)
+    return all([*map(_without_code, was)] == [*map(_without_code, now)] for was, now in pairs)
+
+
+def with_store_swaps(pipeline: Pipeline, manifest: Manifest) -> Pipeline:
+    """A torch dataset's pipeline with fewer swaps, if the store holds what the originals gave."""
+    convert = pipeline.origin and pipeline.origin.swap and pipeline.origin.with_basic_swaps
+    if convert and not _has_same_ops(pipeline, manifest):
+        with contextlib.suppress(InputError):
+            if _has_same_ops(other := convert(pipeline), manifest):
+                return other
+    return pipeline
+
+
 def with_store_rewrites(pipeline: Pipeline, manifest: Manifest, folder: object) -> Pipeline:
-    """The pipeline with the inexact rewrites that the store was built with."""
+    """The pipeline with the swaps and the inexact rewrites that the store was built with."""
+    pipeline = with_store_swaps(pipeline, manifest)
     try:
         return apply_rewrites(pipeline, manifest.chosen_strategy())
     except InputError as error:

@@ -14,7 +14,10 @@ from ppa.cli.shared import DbOption, JsonOption, option, show
 from ppa.errors import InputError
 from ppa.reporting.console import make_console, print_line
 
-_NAMES = "images, imagenet, large-jpeg, large-png, text, speech-mp3, speech-flac or signals."
+_NAMES = (
+    "images, imagenet, mae, jitter, resnet-v2, deit, simclr, dino, large-jpeg, large-png, text, "
+    "speech-mp3, speech-flac or signals."
+)
 commands = shared.CommandGroup("Get started")
 
 

@@ -3,10 +3,10 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ppa.ops.image_kernel import PixelOp
-from ppa.ops.image_options import uniform_in
+from ppa.ops.image_options import either_way, uniform_in
 from ppa.ops.image_program import ImageProgram
 from ppa.ops.kernels import color, histogram, hue
 from ppa.pipeline.definitions import ascending, number_between
@@ -18,6 +18,13 @@ FactorRange = Annotated[tuple[_Factor, _Factor], AfterValidator(ascending)]
 TurnRange = Annotated[tuple[_Turn, _Turn], AfterValidator(ascending)]
 Strength = Annotated[
     _Factor | FactorRange, Field(description="a number of 0 or more, or [lowest, highest]")
+]
+_Limit = Annotated[float, number_between(-1, 1)]
+Limits = Annotated[
+    tuple[_Limit, _Limit],
+    BeforeValidator(either_way),
+    AfterValidator(ascending),
+    Field(description="[lowest, highest] from -1 to 1, or a number for that much either way"),
 ]
 HsvPrecision = Literal["float", "8-bit"]
 """How a hue is turned: as torchvision does on tensors, or on PIL images."""
@@ -154,6 +161,21 @@ class ColorJitter(ColorOp):
                 add_hue(program, factor, self.hsv)
             else:
                 (add_brightness, add_contrast, add_saturation)[change](program, factor)
+
+
+class BrightnessContrast(ColorOp):
+    """albumentations' `RandomBrightnessContrast`: level × (1 + contrast) + 255 × brightness."""
+
+    key = "brightness_contrast"
+    work = "augment"
+    draws = 2
+
+    brightness: Limits = (-0.2, 0.2)
+    contrast: Limits = (-0.2, 0.2)
+
+    def add_calls(self, program: ImageProgram, draws: Any) -> None:
+        added = 255 * uniform_in(self.brightness, draws[0])
+        program.call(color.multiply_add, 1 + uniform_in(self.contrast, draws[1]), added)
 
 
 class Grayscale(ColorOp):

@@ -19,9 +19,7 @@ from ppa.pipeline.kinds import Draws, GeometricMap
 _Margin = Annotated[int, number_between(0, MAX_SIDE)]
 Padding = Annotated[
     _Margin | tuple[_Margin, _Margin] | tuple[_Margin, _Margin, _Margin, _Margin],
-    Field(
-        description="a number of pixels, [sideways, up and down], or [left, top, right, bottom]"
-    ),
+    Field(description="a number of pixels, [sideways, up and down], or [left, top, right, bottom]"),
 ]
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 

@@ -177,7 +177,7 @@ class ImageKernel:
         self._resampler = self._window[0].resampler if self._window else None
         on_pixels = [op for op in ops if not isinstance(op, ScalingOp | InPlaceOp)]
         self._parts = [_ProgramPart.of(op) for op in on_pixels[len(self._window) :]]
-        self._program_stages = [stage for part in self._parts for stage in part.stages()]
+        self.program_stages = [stage for part in self._parts for stage in part.stages()]
         self._in_place = [op for op in ops if isinstance(op, InPlaceOp)]
         scalings = [op for op in ops if isinstance(op, ScalingOp) and output.dtype != "uint8"]
         self._parameters = self._fixed_parameters(scalings[0] if scalings else None)
@@ -222,10 +222,10 @@ class ImageKernel:
         if not self._parts:
             shape = found[["channels", "out_height", "out_width"]][-1].item()
             return PreparedImages(found, _NO_PROGRAM, image_bytes * self.resizes, work_bytes, shape)
-        starts = found[["out_height", "out_width", "channels"]].tolist()
+        starts: Any = found[["out_height", "out_width", "channels"]].tolist()
         self._load_kernels(starts[0])
         program, places = ImageProgram(), []
-        lists = {stage.name: draws[stage.name].tolist() for stage in self._program_stages}
+        lists = {stage.name: draws[stage.name].tolist() for stage in self.program_stages}
         for row, start in enumerate(starts):
             places.append(program.begin(*start))
             _add_calls(self._parts, program, lists, row)
@@ -245,7 +245,7 @@ class ImageKernel:
         if self._has_loaded:
             return
         rng, program, tries = np.random.default_rng(0), ImageProgram(), 200
-        draws = {it.name: rng.random((tries, it.draws)).tolist() for it in self._program_stages}
+        draws = {it.name: rng.random((tries, it.draws)).tolist() for it in self.program_stages}
         for row in range(tries):
             program.begin(*shape)
             with contextlib.suppress(BadValueError):

@@ -15,6 +15,11 @@ def twice(value: object) -> object:
     return (value, value) if isinstance(value, int | float) else value
 
 
+def either_way(value: object) -> object:
+    """A validator that makes the range from −x to x of a single number x."""
+    return (-value, value) if type(value) is int or type(value) is float else value
+
+
 def listed(value: object) -> object:
     """A validator that makes a list of a single number."""
     return (value,) if isinstance(value, int | float) else value

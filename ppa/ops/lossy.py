@@ -75,7 +75,8 @@ class Cap(Map, in_specs=False):
     def apply(self, pixels: Pixels, draws: Draws) -> Pixels:
         if min(pixels.shape[:2]) <= self.side:
             return pixels
-        return Resize(size=self.side).apply(pixels, draws)
+        smaller: Pixels = Resize(size=self.side).apply(pixels, draws)
+        return smaller
 
 
 class ToJpeg(Map, in_specs=False):

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from ppa.errors import BadValueError
 from ppa.ops.geometry import add_window
 from ppa.ops.image_kernel import PixelOp
-from ppa.ops.image_options import Fill, Flag, Range, fill_levels, uniform_in
+from ppa.ops.image_options import Fill, Flag, Range, either_way, fill_levels, uniform_in
 from ppa.ops.image_program import ImageProgram
 from ppa.ops.kernels import color, warp
 from ppa.pipeline.definitions import Probability, ascending, number_between
@@ -28,12 +28,8 @@ _KERNELS = {
 }
 
 
-def _either_way(value: object) -> object:
-    return (-value, value) if type(value) is int or type(value) is float else value
-
-
 def _both_axes(value: object) -> object:
-    value = _either_way(value)
+    value = either_way(value)
     return (*value, 0, 0) if isinstance(value, list | tuple) and len(value) == 2 else value
 
 
@@ -44,7 +40,7 @@ def _each_ascending(ends: tuple[float, ...]) -> tuple[float, ...]:
 _Number = Annotated[float, number_between(-1e6, 1e6)]
 Degrees = Annotated[
     tuple[_Number, _Number],
-    BeforeValidator(_either_way),
+    BeforeValidator(either_way),
     AfterValidator(ascending),
     Field(description="[lowest, highest], or a number for that many degrees either way"),
 ]

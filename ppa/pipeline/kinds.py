@@ -79,7 +79,7 @@ class BatchMap(Stage):
 
 
 def _parse_inner(entries: object) -> tuple[Stage, ...]:
-    if not isinstance(entries, list | tuple) or not entries:
+    if not isinstance(entries, list | tuple):
         raise ValueError("must be a list of ops")
     stages = []
     for position, entry in enumerate(entries):
@@ -93,14 +93,18 @@ def _parse_inner(entries: object) -> tuple[Stage, ...]:
     return tuple(stages)
 
 
+InnerStages = Annotated[
+    tuple[Stage, ...],
+    BeforeValidator(_parse_inner),
+    PlainSerializer(lambda stages: [stage.to_spec() for stage in stages]),
+    Field(description="a list of ops"),
+]
+
+
 class Composite(Stage):
     """An op that holds other stages. They work on its field, and are named below it."""
 
-    stages: Annotated[
-        tuple[Stage, ...],
-        BeforeValidator(_parse_inner),
-        PlainSerializer(lambda stages: [stage.to_spec() for stage in stages]),
-    ] = Field(description="a list of ops")
+    stages: InnerStages = Field(min_length=1)
 
     @property
     def declared_random(self) -> bool:
@@ -139,6 +143,7 @@ class Choice(Composite):
 class Fork(Composite):
     """A composite that copies its field, and runs stages on each copy."""
 
+    stages: InnerStages = ()
     keep: Annotated[bool, Field(strict=True)] = Field(False, description="true or false")
     """Whether the field itself stays in the sample."""
 

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -34,10 +34,14 @@ class TorchOrigin:
     summary: str
     swap: bool = True
     split: bool = True
+    with_basic_swaps: "Callable[[Pipeline], Pipeline] | None" = None
+    """Converts the dataset again, with only the swaps that stores of format 1 were built with."""
     loader: Any = None
     """The user's DataLoader, if that was given."""
     collate: Any = None
     """What makes batches of items, unless the engine does."""
+    batch_container: type | None = None
+    """If a batch stage stands in for the collate function: the type of that one's batches."""
     stack: Any = None
     """torch's own way to batch one field's values, which decides the dtype where theirs differ."""
     pads: bool = False
@@ -57,6 +61,11 @@ class TorchOrigin:
     def workers(self) -> int | None:
         """The DataLoader's `num_workers`."""
         return None if self.loader is None else int(self.loader.num_workers)
+
+    @property
+    def own_collate(self) -> Any:
+        """What the user's DataLoader makes batches with, even if a batch stage replaces it here."""
+        return self.loader.collate_fn if self.batch_container else self.collate
 
     def __getstate__(self) -> dict[str, Any]:
         """Its state for pickling, without the DataLoader's persistent workers."""

@@ -75,7 +75,7 @@ class TorchExecutor:
     ) -> None:
         """It loads any `original` samples as the user does, else `index` as `ppa.Dataset` does."""
         origin = pipeline.origin
-        self._collate, self._workers, self._spawns = origin and origin.collate, workers, False
+        self._collate, self._workers, self._spawns = origin and origin.own_collate, workers, False
         if origin and original:
             assert original.taken is not None
             self._dataset: Any = _OriginalSubset(origin, original.taken.tolist())

@@ -5,6 +5,7 @@ import functools
 import os
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -110,7 +111,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         """In shared memory, since a DataLoader's workers have copies of all else."""
         self._ranks: RankInfo | None = None
         """Those of the process that sent it to a worker, which has joined no process group."""
-        if (pipeline := current_pipeline(pipeline)).batch_stages:
+        # One that stands in for a collate function is left to that of the user's DataLoader.
+        if (pipeline := current_pipeline(pipeline)).batch_stages and not pipeline.origin:
             raise InputError(
                 f"{pipeline.batch_stages[0].name} works on batches, and ppa.Dataset gives single "
                 "samples. Use ppa.Loader, or move that work into your collate function."
@@ -120,6 +122,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _open(self, given: Pipeline) -> None:
         method = INLINE if torch.utils.data.get_worker_info() else None
         pipeline, sample_index = opening.open_samples(given, self._store, self._verify, method)
+        pipeline = replace(pipeline, batch_stages=())
         opening.require_known_count(pipeline, sample_index, "ppa.Dataset")
         sample_index = opening.with_local_cache(sample_index, *self._cache)
         self.classes = list(sample_index.catalog.classes)

@@ -186,7 +186,7 @@ def to_torch_batch(fields: Sample, origin: TorchOrigin | None) -> Any:
             f'"{padded[0].removesuffix("_length")}" differs in size between the samples of a '
             "batch. Give it one size, or give from_torch a DataLoader with your collate function."
         )
-    return batch
+    return origin.batch_container(batch) if origin.batch_container else batch
 
 
 def with_index(batch: Any, index: torch.Tensor) -> Any:

@@ -1,9 +1,11 @@
+from collections import Counter
 from unittest import mock
 
 import numpy as np
 import pytest
 import scipy.stats
 import torch
+from timm.data import mixup
 from torchvision.transforms import v2
 
 import ppa
@@ -81,3 +83,42 @@ def test_a_batch_of_one_is_left_as_it_is():
     made = ppa.MixUp(classes=2, field="image").apply(batch, np.random.default_rng(0))
     assert np.allclose(made["label"], [[0, 1]])
     assert np.allclose(batch["image"], 0.5)
+
+
+def mixed_by(op, seed, height=20, width=30):
+    """Each image is flat, and has its label's value."""
+    labels = np.array([0, 1, 2, 3])
+    images = np.tile(labels.astype("f4")[:, None, None, None], (1, 3, height, width))
+    op = op.model_copy(update={"field": "image"})
+    return op.apply({"image": images, "label": labels}, np.random.default_rng(seed))
+
+
+def box_of(image):
+    """The share of a mixed first image that was pasted in, and where its top and left are."""
+    rows, columns = np.nonzero(image[0])
+    return len(rows) / image[0].size, rows.min(initial=99), columns.min(initial=99)
+
+
+def test_cutmix_boxes_have_torchvisions_distribution():
+    torch.manual_seed(0)
+    original, plain = v2.CutMix(alpha=0.7, num_classes=4), mixed_by(ppa.CutMix(classes=4, p=0), 0)
+    images = torch.from_numpy(plain["image"])
+    theirs = [box_of(original(images, torch.arange(4))[0][0].numpy()) for _ in range(1500)]
+    ours = [box_of(mixed_by(ppa.CutMix(classes=4, alpha=0.7), n)["image"][0]) for n in range(1500)]
+    assert scipy.stats.ks_2samp(ours, theirs).pvalue.min() > 1e-3
+
+
+def test_soft_labels_are_the_shares_of_the_pixels_with_timms_smoothing():
+    kinds = []
+    for seed in range(600):
+        op = ppa.MixUp(classes=4, cutmix_alpha=1, switch_p=0.25, p=0.8, smoothing=0.1)
+        batch = mixed_by(op, seed, 71, 33)
+        own = 1 - float(batch["image"][0].mean()) / 3
+        one_hot = [mixup.one_hot(torch.arange(4).roll(n), 4, 0.925, 0.025) for n in (0, 1)]
+        assert batch["label"] == pytest.approx(
+            (own * one_hot[0] + (1 - own) * one_hot[1]).numpy(), abs=1e-5
+        )
+        kinds.append(
+            "neither" if own == 1 else "cutmix" if batch["image"][0].std() > 1e-4 else "mixup"
+        )
+    assert Counter(kinds) == pytest.approx({"neither": 120, "cutmix": 120, "mixup": 360}, abs=35)

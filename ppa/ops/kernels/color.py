@@ -79,6 +79,17 @@ def scale_levels(call: KernelCall, parameters: Parameters) -> None:
 
 
 @pixel_kernel
+def multiply_add(call: KernelCall, parameters: Parameters) -> None:
+    """Parameters: what each level is multiplied by, and what is then added."""
+    factor, added = parameters[0], parameters[1]
+    for at in range(0, call.height * call.width * call.channels, 16):
+        store(
+            call.target + at,
+            to_bytes(convert(load(call.source + at, U8, 16), F32) * factor + added),
+        )
+
+
+@pixel_kernel
 def scale_saturation(call: KernelCall, parameters: Parameters) -> None:
     """For RGB. Parameter: the factor."""
     factor = parameters[0]

@@ -258,11 +258,8 @@ def transpose(_: Any, target: Any, source: Any, kind: Any) -> Any:
     Each side is an address, the bytes from row to row, and those from one block to the other.
     """
     size = 128 // int(kind.literal_value[1:])
-    side, row_type, half = (
-        types.UniTuple(types.int64, 3),
-        _Vector(kind.literal_value, size),
-        size // 2,
-    )
+    side, half = types.UniTuple(types.int64, 3), size // 2
+    line = _Vector(kind.literal_value, size).llvm
     lanes = (block + lane for block in (0, size) for lane in range(half))
     low = [lane + other for lane in lanes for other in (0, 2 * size)]
 
@@ -273,8 +270,10 @@ def transpose(_: Any, target: Any, source: Any, kind: Any) -> Any:
 
     def emit(builder: Any, target: Any, source: Any, _: Any) -> None:
         rows = [
-            _shuffle(builder, *(_load(builder, at, row_type.llvm) for at in pair), range(2 * size))
-            for pair in places(builder, source)
+            _shuffle(
+                builder, _load(builder, one, line), _load(builder, other, line), range(2 * size)
+            )
+            for one, other in places(builder, source)
         ]
         for _ in range(half.bit_length()):  # interleaving the halves log₂(size) times transposes
             rows = [

@@ -3,6 +3,8 @@
 Stores' fingerprints hold their names and their fields' names, so those must not change.
 """
 
+import functools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ppa.ops.image_kernel import PIXELS, ImageKernel
+from ppa.pipeline import fields
+from ppa.pipeline.parsing import parse_stage
 from ppa.pytorch.item_structure import ItemPath, map_leaves, value_at
 
 
@@ -37,7 +42,7 @@ class Nested:
 
 @dataclass(frozen=True)
 class Restoring:
-    """Converts a ppa op's array to a PIL image or tensor, then calls the user's transform on it."""
+    """Converts a ppa op's array to the dataset's own type, then calls a transform on it."""
 
     transform: Callable[[Any], Any]
     kind: type
@@ -45,6 +50,53 @@ class Restoring:
     def __call__(self, array: np.ndarray) -> Any:
         if self.kind is Image.Image:
             return self.transform(Image.fromarray(array if array.shape[2] == 3 else array[:, :, 0]))
+        if self.kind is np.ndarray:
+            return self.transform(array)
         tensor = torch.from_numpy(array)
         tensor = tensor.permute(2, 0, 1) if array.dtype == np.uint8 else tensor
         return self.transform(tensor.as_subclass(self.kind))
+
+
+def channels_last(image: torch.Tensor) -> np.ndarray:
+    """A tensor of pixels as ppa's ops take them."""
+    return image.permute(1, 2, 0).numpy()
+
+
+@dataclass(frozen=True)
+class SwappedIfPixels:
+    """Runs ppa's ops on an RGB or grey image, and on any other the transforms that they replace.
+
+    It stands where a user's code decides each image's mode, and a later one may even them out.
+    """
+
+    ops: tuple[dict[str, Any], ...]
+    """As a spec spells them."""
+    transforms: tuple[Callable[[Any], Any], ...]
+    kind: type
+    """Of the transforms' input, and of their result."""
+
+    def __call__(self, image: Any, rng: Any = None) -> Any:
+        is_tensor = isinstance(image, torch.Tensor) and image.ndim == 3
+        pixels = channels_last(image) if is_tensor else image
+        pixels = fields.Image.convert(pixels) if isinstance(image, self.kind) else None
+        if pixels is None or (self.kind is np.ndarray and pixels.shape[2] != 3):
+            return functools.reduce(lambda value, call: call(value), self.transforms, image)
+        kernels, counts = _kernels_for(json.dumps(self.ops))
+        draws = {
+            name: (rng or np.random.default_rng(0)).random((1, n)) for name, n in counts.items()
+        }
+        made = next(it for kernel in kernels if (it := kernel.apply(pixels, draws)) is not None)
+        return Restoring(unchanged, type(image) if is_tensor else self.kind)(made)
+
+
+def is_adapter(call: Any) -> bool:
+    """Whether a `python` stage's function stands in for no transform that runs as it is."""
+    return isinstance(call, SwappedIfPixels) or call is channels_last or call is unchanged
+
+
+@functools.cache  # here, since an attribute would enter the fingerprint
+def _kernels_for(specs: str) -> tuple[list[ImageKernel], dict[str, int]]:
+    """The quick kernel and the one that takes any image, and each stage's number of draws."""
+    ops = [parse_stage(spec) for spec in json.loads(specs)]
+    kernels = [ImageKernel(ops, PIXELS, uses_window=it) for it in (True, False)]
+    return kernels, {stage.name: stage.draws for stage in kernels[1].program_stages}

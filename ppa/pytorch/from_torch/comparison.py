@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import operator
 import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -24,10 +25,10 @@ from ppa.errors import BadValueError, InputError
 from ppa.ops.image_decoding import DecodeAsImageFolder
 from ppa.pipeline.definitions import Stage
 from ppa.pipeline.fields import coerce
-from ppa.pipeline.kinds import Map
+from ppa.pipeline.kinds import Choice, Map
 from ppa.pipeline.strategy import SOURCE
 from ppa.pytorch.from_torch.difference import first_difference
-from ppa.pytorch.from_torch.layout import DatasetLayout, make_pipeline, stages_for, transforms_of
+from ppa.pytorch.from_torch.layout import DatasetLayout, make_pipeline, stages_for
 from ppa.pytorch.from_torch.probe import DatasetProbe, temporary_seed
 from ppa.pytorch.from_torch.seeding import seeds_later_stage
 from ppa.pytorch.from_torch.stages import intermediate_values, transform_name
@@ -54,7 +55,9 @@ class DatasetComparison:
     def __init__(self, probe: DatasetProbe, layout: DatasetLayout) -> None:
         self._probe, self._layout = probe, layout
         indices = [index for _, index in probe.tries]
-        self._pipeline = make_pipeline(data.Subset(probe.dataset, indices), layout)
+        self._pipeline = make_pipeline(
+            data.Subset(probe.dataset, indices), replace(layout, mixing=None)
+        )
         self._sample_index = SampleIndex.from_source(self._pipeline)
         self._engine = Engine(self._pipeline, self._sample_index, EngineOptions(collates=False))
         self._exact = layout.examples is None  # ppa's ops draw in their own way
@@ -178,26 +181,41 @@ def _as_array(value: Any) -> np.ndarray:
     """An image as ppa's ops hold it: pixels with channels last, and floats with them first."""
     if isinstance(value, Image.Image):
         return np.atleast_3d(np.asarray(value))
+    if isinstance(value, np.ndarray):
+        return value
     return np.asarray(value.permute(1, 2, 0) if value.dtype == torch.uint8 else value)
+
+
+def _check_swap(op: Stage, given: Any, result: Any) -> bool:
+    """Whether the op gives the result's dtype, and what of its shape and values is not random."""
+    if isinstance(op, Choice) or getattr(op, "expand", False):
+        return True
+    ours, theirs = _run_op(op, _as_array(given)), _as_array(result)
+    tolerance = 1 if theirs.dtype == np.uint8 else 1e-4 * max(1, np.abs(theirs).max())
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    return op.declared_random or bool(np.abs(ours - theirs.astype(np.float32)).max() <= tolerance)
 
 
 def check_swaps(probe: DatasetProbe, layout: DatasetLayout, images: Sequence[Any]) -> None:
     """Each op that stands in for a transform must give its shape, and if fixed, its values."""
-    transforms = transforms_of(probe.dataset, layout)
     swaps = stages_for(probe.dataset, layout).swaps
     for (_, index), image in zip(probe.tries, images, strict=True):
         if layout.own_decoder:
             with open(probe.dataset.samples[index][0], "rb") as file:
                 if not np.array_equal(_run_op(DecodeAsImageFolder(), file.read()), image):
                     raise DatasetMismatchError(f"{file.name} was decoded to other values")
-        values = intermediate_values(transforms, image) if swaps else []
-        for stage, first, end in swaps:
-            ours, theirs = _run_op(stage, _as_array(values[first])), _as_array(values[end])
-            tolerance = 1 if theirs.dtype == np.uint8 else 1e-4 * max(1, np.abs(theirs).max())
-            if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not (
-                stage.declared_random or np.abs(ours - theirs.astype(np.float32)).max() <= tolerance
-            ):
-                raise DatasetMismatchError(f"{transform_name(transforms[first])} gave other values")
+        traced: list[Any] = []
+        values = [image]
+        for op, before, replaced in swaps:
+            # Within one view, each swap follows the last, so only the new transforms are run.
+            chain = [*before, *replaced]
+            if len(traced) > len(before) or any(map(operator.is_not, traced, chain)):
+                traced, values = [], [image]
+            values += intermediate_values(chain[len(traced) :], values[-1])[1:]
+            traced = chain
+            if not _check_swap(op, values[len(before)], values[-1]):
+                raise DatasetMismatchError(f"{transform_name(replaced[0])} gave other values")
 
 
 def check_getitems(probe: DatasetProbe) -> None:

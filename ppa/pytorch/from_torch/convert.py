@@ -19,7 +19,14 @@ def _own_collate(loader: Any) -> Any:
     return None if usual else loader.collate_fn
 
 
-def from_torch(given: Any, swap: bool, split: bool, name: str | None) -> Pipeline:
+def _state(dataset: Any, mixing_collate: Any) -> dict[str, str]:
+    """Digests of all that the pipeline was made from. A collate function that runs is not."""
+    return DependencyScan(dataset if mixing_collate is None else (dataset, mixing_collate)).digests
+
+
+def from_torch(
+    given: Any, swap: bool, split: bool, name: str | None, basic_swaps: bool = False
+) -> Pipeline:
     """The pipeline for a dataset or DataLoader. Without `split`, the dataset runs whole."""
     loader = given if isinstance(given, data.DataLoader) else None
     dataset, collate, worker_init = given, _own_collate(loader), None
@@ -30,16 +37,20 @@ def from_torch(given: Any, swap: bool, split: bool, name: str | None) -> Pipelin
     check_dataset(dataset)
     one_process = loader is None or loader.num_workers == 0
     options = FromTorchOptions(swap, split, loader is not None, collate, worker_init, one_process)
+    is_batched = loader is not None and loader.batch_sampler is not None
+    options = replace(options, basic_swaps=basic_swaps, swaps_collate=swap and is_batched)
     pipeline = make_pipeline(dataset, find_layout(dataset, options), name or type(dataset).__name__)
     assert pipeline.origin is not None
+    mixes = pipeline.origin.batch_container is not None
     origin = replace(
         pipeline.origin,
         swap=swap,
         split=split,
         loader=loader,
-        collate=pipeline.origin.collate if collate is None else collate,
+        collate=pipeline.origin.collate if collate is None or mixes else collate,
+        with_basic_swaps=_with_basic_swaps,
         worker_init=worker_init,
-        state=DependencyScan(dataset).digests,
+        state=_state(dataset, collate if mixes else None),
     )
     return replace(pipeline, origin=origin)
 
@@ -50,15 +61,21 @@ def reconvert_if_changed(pipeline: Pipeline) -> Pipeline:
         return pipeline
     dataset = current_dataset(origin)
     collate = None if origin.collate is data.default_collate else origin.collate
-    if _own_collate(origin.loader) is collate and DependencyScan(dataset).digests == origin.state:
+    now, mixes = _own_collate(origin.loader), origin.batch_container is not None
+    if (mixes or now is collate) and _state(dataset, now if mixes else None) == origin.state:
         return pipeline
     return reconvert(pipeline, origin.split)
 
 
-def reconvert(pipeline: Pipeline, split: bool) -> Pipeline:
+def _with_basic_swaps(pipeline: Pipeline) -> Pipeline:
+    assert pipeline.origin is not None
+    return reconvert(pipeline, pipeline.origin.split, basic_swaps=True)
+
+
+def reconvert(pipeline: Pipeline, split: bool, basic_swaps: bool = False) -> Pipeline:
     """A new pipeline of the same dataset or DataLoader."""
     origin = pipeline.origin
     assert origin is not None
     given = origin.dataset if origin.loader is None else origin.loader
-    converted = from_torch(given, origin.swap, split, pipeline.name)
+    converted = from_torch(given, origin.swap, split, pipeline.name, basic_swaps)
     return replace(converted, spec_path=pipeline.spec_path)

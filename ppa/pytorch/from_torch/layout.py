@@ -1,6 +1,6 @@
 """A dataset's layout, which is how it divides into a source and stages, and its pipeline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,15 @@ from ppa.pipeline.definitions import Source
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pipeline.python import Python
 from ppa.pipeline.sources import PythonSource
+from ppa.pytorch.from_torch.adapters import is_adapter
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.torch import DatasetPart, dataset_parts, merge_parts
 from ppa.pytorch.from_torch.libraries.torchvision import list_files, open_rgb
+from ppa.pytorch.from_torch.mixing import BatchMixing
 from ppa.pytorch.from_torch.probe import TransformSite, with_transform
-from ppa.pytorch.from_torch.stages import StageListBuilder
+from ppa.pytorch.from_torch.stages import Chain, StageListBuilder
 from ppa.pytorch.from_torch.untransformed import Placeholder, Untransformed
+from ppa.pytorch.from_torch.views import ViewLayout
 from ppa.pytorch.item_structure import ItemPath
 
 
@@ -34,8 +37,13 @@ class DatasetLayout:
     """ppa reads the files of an `ImageFolder` itself."""
     own_decoder: bool = False
     site: TransformSite | None = None
+    views: ViewLayout | None = None
     examples: Sequence[Any] | None = None
     """A `tiny_example` of each transform's input, and of the result. None if none is swapped."""
+    view_examples: Sequence[Sequence[Any]] = ()
+    """The same for each view's own transforms."""
+    basic_swaps: bool = False
+    mixing: BatchMixing | None = None
     default_collate: bool = False
     """Only torch's own function makes the batches that a DataLoader would."""
     pads: bool = False
@@ -66,6 +74,12 @@ def field_names(paths: Sequence[ItemPath], main: ItemPath, example: Any) -> dict
     return names
 
 
+def view_names(views: ViewLayout, taken: Iterable[str]) -> dict[ItemPath, str]:
+    """A field's name for each view, unlike those that are `taken`."""
+    stem = "view" + "_" * max((len(name) for name in taken if name.startswith("view")), default=1)
+    return {path: f"{stem}{number}" for number, path in enumerate(views.paths, start=1)}
+
+
 def transforms_of(dataset: Any, layout: DatasetLayout) -> list[Any]:
     """The dataset's single transforms that become stages, without any `target_transform`."""
     if layout.files:
@@ -73,17 +87,30 @@ def transforms_of(dataset: Any, layout: DatasetLayout) -> list[Any]:
     return layout.site.transforms(dataset) if layout.site else []
 
 
+def divided_transforms(dataset: Any, layout: DatasetLayout) -> tuple[list[Any], list[list[Any]]]:
+    """The transforms that run once for an item, and then those of each view, if it has any."""
+    transforms = transforms_of(dataset, layout)
+    return layout.views.divide(transforms) if layout.views else (transforms, [])
+
+
 def stages_for(dataset: Any, layout: DatasetLayout) -> StageListBuilder:
     """Builds the stages of a dataset that is not a `Subset` or a `ConcatDataset`."""
-    builder, transforms = StageListBuilder(), transforms_of(dataset, layout)
+    builder = StageListBuilder(layout.own_decoder, layout.basic_swaps)
+    transforms, of_views = divided_transforms(dataset, layout)
     if layout.files:
         ours = layout.own_decoder
         builder.add(DecodeAsImageFolder() if ours else Python(open_rgb, name="decode_image"))
     if layout.examples is not None:
-        builder.add_swapping(transforms, layout.examples, layout.own_decoder)
+        builder.add_swapping(Chain(transforms, layout.examples))
     else:
         paths = layout.site.field_paths if layout.site else [layout.main]
         builder.add_originals(transforms, [layout.fields[path] for path in paths])
+    if layout.views:
+        examples = layout.view_examples or [()] * len(of_views)
+        names = view_names(layout.views, layout.fields.values())
+        builder.add_views(list(names.values()), list(map(Chain, of_views, examples)))
+    elif layout.examples is not None:
+        builder.restore_type(layout.examples[-1])
     if layout.files:
         builder.add_originals(flatten_transforms(dataset.target_transform or []), ["label"])
     return builder
@@ -100,7 +127,8 @@ def _source(parts: list[DatasetPart], layout: DatasetLayout, returns: str | None
         parts = [(copies[id(dataset)], indices) for dataset, indices in parts]
     starts = np.cumsum([0, *(len(indices) for _, indices in parts)]).tolist()
     result_paths = site.result_paths if site else ()
-    items = Untransformed(parts, starts, layout.fields, classes, placeholder, result_paths)
+    calls = len(result_paths) if layout.views and layout.views.calls is None else 1
+    items = Untransformed(parts, starts, layout.fields, classes, placeholder, result_paths, calls)
     return PythonSource(call=items.itself, field=layout.fields[layout.main], returns=returns)
 
 
@@ -111,9 +139,10 @@ def _summary(layout: DatasetLayout, builder: StageListBuilder) -> str:
         sentences.append(f"The dataset runs whole, as the source{why}.")
         sentences.append("Its items can be stored if they are not random.")
     if builder.swapped:
-        swapped = ", ".join(builder.swapped)
+        swapped = ", ".join(dict.fromkeys(builder.swapped))
         sentences.append(f"Swapped for ppa's ops: {swapped} (swap=False or --no-swap keeps them).")
-    if kept := [stage.name for stage in builder.stages if isinstance(stage, Python)]:
+    calls = [(it.name, it.call) for it in builder.stages if isinstance(it, Python)]
+    if kept := [name for name, call in calls if not is_adapter(call)]:
         sentences.append(f"Run as they are: {', '.join(kept)}.")
     if layout.stateful:
         sentences.append(
@@ -130,13 +159,17 @@ def _summary(layout: DatasetLayout, builder: StageListBuilder) -> str:
 def make_pipeline(dataset: Any, layout: DatasetLayout, name: str = "pipeline") -> Pipeline:
     """The pipeline that a layout describes. No item is read, and no transform called."""
     parts = dataset_parts(dataset)
-    builder = stages_for(parts[0][0], layout)
+    builder, mixing = stages_for(parts[0][0], layout), layout.mixing
+    if mixing:
+        builder.add(mixing.op)
+        builder.swapped.append(mixing.name)
     origin = TorchOrigin(
         dataset,
         layout.structure,
         swapped=tuple(builder.swapped),
         summary=_summary(layout, builder),
         collate=data.default_collate if layout.default_collate else None,
+        batch_container=mixing.container if mixing else None,
         stack=data.default_collate,
         pads=layout.pads,
         unstorable=layout.unstorable,

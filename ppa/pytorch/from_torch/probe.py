@@ -145,7 +145,11 @@ class DatasetProbe:
 
     def untransformed(self, attribute: str, then: Callable[[Any], Any] = unchanged) -> list[Any]:
         """The same items without the transform that is in `attribute`, each passed to `then`."""
-        return self._take(with_transform(self.dataset, attribute, unchanged), then)
+        return self.items_with(attribute, unchanged, then)
+
+    def items_with(self, attribute: str, transform: Any, then: Callable[[Any], R]) -> list[R]:
+        """The same items with another transform in `attribute`, each passed to `then`."""
+        return self._take(with_transform(self.dataset, attribute, transform), then)
 
     def _trace_results(self, attribute: str) -> tuple[tuple[ItemPath, ...], tuple[str, ...]]:
         """Where the transform's results go in an item, and the keywords that it is called with.
@@ -164,7 +168,7 @@ class DatasetProbe:
             found = [[path for path in paths if value_at(item, path) is each] for each in marks]
             return tuple(path for (path,) in found), keywords
 
-        (agreed,) = set(self._take(with_transform(self.dataset, attribute, mark), locate))
+        (agreed,) = set(self.items_with(attribute, mark, locate))
         return agreed
 
     def _gives_same_items(self, site: TransformSite) -> bool:

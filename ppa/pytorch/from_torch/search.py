@@ -11,11 +11,20 @@ from ppa.errors import Error, InputError
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pytorch.from_torch import comparison
 from ppa.pytorch.from_torch.comparison import DatasetComparison, DatasetMismatchError
-from ppa.pytorch.from_torch.layout import DatasetLayout, field_names, transforms_of
+from ppa.pytorch.from_torch.layout import (
+    DatasetLayout,
+    divided_transforms,
+    field_names,
+    stages_for,
+    view_names,
+)
+from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
 from ppa.pytorch.from_torch.libraries.torchvision import is_image_folder
-from ppa.pytorch.from_torch.probe import DatasetProbe
+from ppa.pytorch.from_torch.mixing import find_mixing
+from ppa.pytorch.from_torch.probe import DatasetProbe, TransformSite
 from ppa.pytorch.from_torch.stages import intermediate_values, reads_exif, tiny_example
+from ppa.pytorch.from_torch.views import ViewLayout, views_of_dataset, views_of_transform
 from ppa.pytorch.item_structure import ItemPath, common_paths, structure_of, value_at
 
 FOLDERS_PROBED = 4
@@ -33,6 +42,8 @@ class FromTorchOptions:
     worker_init: Callable[[], None] | None
     one_process: bool
     """The dataset is not known to be read by several workers today."""
+    basic_swaps: bool = False
+    swaps_collate: bool = False
 
 
 def _all_equal(values: Sequence[Any]) -> bool:
@@ -63,25 +74,63 @@ class LayoutSearch:
         self.slowest_s = max(probe.slowest_s for probe in self._probes)
 
     def _layout(
-        self, paths: list[ItemPath], main: ItemPath, example: Any, **rest: Any
+        self,
+        paths: list[ItemPath],
+        main: ItemPath,
+        example: Any,
+        views: ViewLayout | None = None,
+        **rest: Any,
     ) -> DatasetLayout:
-        fields = field_names(paths, main, example)
-        return DatasetLayout(fields, main, structure_of(self._items[0], fields), **rest)
+        fields = in_item = field_names(paths, main, example)
+        if views:
+            fields = {path: fields[main if path in views.paths else path] for path in paths}
+            in_item = {path: name for path, name in fields.items() if path != main}
+            in_item |= view_names(views, fields.values())
+        return DatasetLayout(
+            fields, main, structure_of(self._items[0], in_item), views=views, **rest
+        )
+
+    def _common_site(self, with_views: bool) -> tuple[TransformSite, ViewLayout | None] | None:
+        """Where all the datasets keep equal transforms, and the views of any that call it twice."""
+
+        def find(probe: DatasetProbe) -> tuple[TransformSite, ViewLayout | None] | None:
+            if site := probe.find_transform():
+                return site, None
+            return views_of_dataset(probe) if with_views else None
+
+        if not (first := find(self._probes[0])):
+            return None
+        pairs = zip([first, *map(find, self._probes[1:])], self._probes, strict=True)
+        alike = _all_equal([(it, it and it[0].transforms(probe.dataset)) for it, probe in pairs])
+        return first if alike else None
 
     def _candidates(self) -> Iterator[DatasetLayout]:
         """Split into source and stages; then whole, with items in fields; then in one field."""
         first, item = self._probes[0], self._items[0]
         paths = common_paths(self._items, whole_lists=self._options.collate is not None)
+        splits_views = self._options.split and not self._options.basic_swaps
+        if self._has_files and splits_views and first.dataset.transform:
+            transforms = flatten_transforms(first.dataset.transform)
+            if (views := views_of_transform(first, transforms, (0,))) and common_paths(
+                [item[1]]
+            ) == [()]:
+                yield self._layout([(0,), (1,)], (0,), Image.Image(), views, files=True)
         if self._has_files and common_paths([item]) == [(0,), (1,)]:
             yield self._layout([(0,), (1,)], (0,), Image.Image(), files=True)
-        elif self._options.split and (site := first.find_transform()):
-            sites = [site, *(probe.find_transform() for probe in self._probes[1:])]
-            pairs = zip(sites, self._probes, strict=True)
-            alike = _all_equal([(it, it and it.transforms(probe.dataset)) for it, probe in pairs])
-            # A transform that makes one value into several can't be a stage on one field.
-            if alike and set(site.field_paths) <= set(paths):
-                example = value_at(first.untransformed(site.attribute)[0], site.field_paths[0])
-                yield self._layout(paths, site.field_paths[0], example, site=site)
+        elif self._options.split and (found := self._common_site(splits_views)):
+            site, views = found
+            main = site.field_paths[0]
+            example = value_at(first.untransformed(site.attribute)[0], main)
+            if splits_views and not views and len(site.field_paths) == 1:
+                views = views_of_transform(first, site.transforms(first.dataset), main)
+            if views:
+                others = [
+                    it for it in paths if all(it[: len(at)] != at for at in site.result_paths)
+                ]
+                yield self._layout([*site.result_paths, *others], main, example, views, site=site)
+            # Any other transform that makes one value into several can't be a stage on one field.
+            elif set(site.field_paths) <= set(paths):
+                yield self._layout(paths, main, example, site=site)
         yield self._layout(paths, paths[0], value_at(item, paths[0]))
         yield self._layout([()], (), item, default_collate=True)
 
@@ -91,8 +140,13 @@ class LayoutSearch:
         for each in comparisons:
             each.check_items()
             each.check_seeding()
-        if self._options.collate:
-            comparisons[0].check_collate(self._options.collate)
+        if collate := self._options.collate:
+            comparisons[0].check_collate(collate)
+            if self._options.swaps_collate and layout.fields == {
+                (0,): layout.fields[layout.main],
+                (1,): "label",
+            }:
+                layout = replace(layout, mixing=find_mixing(collate, self._items))
         elif not layout.default_collate:
             layout = comparisons[0].with_batching(self._options.is_loader)
         if not all(each.picklable for each in comparisons):
@@ -106,20 +160,30 @@ class LayoutSearch:
         return replace(layout, unstorable=comparisons[0].unstorable())
 
     def _swapped(self, layout: DatasetLayout) -> DatasetLayout | None:
-        """The layout with ppa's ops, if its transforms get PIL images. Raises if one differs."""
+        """The layout with ppa's ops, if any can be used. Raises if one differs."""
         probe, site = self._probes[0], layout.site
         if layout.runs_whole or (site and len(site.field_paths) > 1):
             return None
-        dataset, transforms = probe.dataset, transforms_of(probe.dataset, layout)
+        dataset, (transforms, of_views) = probe.dataset, divided_transforms(probe.dataset, layout)
         if site:
             images = [value_at(item, layout.main) for item in probe.untransformed(site.attribute)]
         else:
             images = [dataset.loader(dataset.samples[index][0]) for _, index in probe.tries]
-        if not isinstance(images[0], Image.Image):
+        basic = self._options.basic_swaps
+        if tiny_example(images[0]) is None or (basic and not isinstance(images[0], Image.Image)):
             return None
-        examples = [tiny_example(value) for value in intermediate_values(transforms, images[0])]
-        own_decoder = layout.files and not reads_exif(transforms, images[0])
-        layout = replace(layout, examples=examples, own_decoder=own_decoder)
+        values = intermediate_values(transforms, images[0])
+        in_views = [intermediate_values(own, values[-1]) for own in of_views]
+        chains = [transforms + own for own in of_views or [[]]]
+        layout = replace(
+            layout,
+            examples=list(map(tiny_example, values)),
+            view_examples=[list(map(tiny_example, own)) for own in in_views],
+            own_decoder=layout.files and not any(reads_exif(it, images[0]) for it in chains),
+            basic_swaps=basic,
+        )
+        if not layout.files and not stages_for(dataset, layout).swapped:
+            return None
         comparison.check_swaps(probe, layout, images)
         swapped = DatasetComparison(probe, layout)
         swapped.check_items()

@@ -63,8 +63,10 @@ class Placeholder:
         self.calls = 0
 
     def __call__(self, *values: Any, **named: Any) -> Any:
+        results = [
+            PendingResult(it, n) for n, it in enumerate((*values, *named.values()), self.calls)
+        ]
         self.calls += 1
-        results = [PendingResult(it, n) for n, it in enumerate((*values, *named.values()))]
         return dict(zip(named, results, strict=True)) if named else unchanged(*results)
 
 
@@ -85,6 +87,8 @@ class Untransformed:
     """None for a dataset that runs whole."""
     places: tuple[ItemPath, ...] = field(metadata=DERIVED)
     """Where each of the transform's results goes in an item."""
+    calls: int = field(default=1, metadata=DERIVED)
+    """How often the dataset calls its transform. More than once, it makes views of one image."""
 
     def _has_usual_shape(self, item: Any) -> bool:
         """Whether it has the containers that the fields were taken out of, and no more in them."""
@@ -97,6 +101,8 @@ class Untransformed:
             value = value_at(item, place)
             if not isinstance(value, PendingResult) or value._number != number:
                 return False
+        if self.calls > 1 and len({id(_argument_at(item, place)) for place in self.places}) > 1:
+            return False
         others = (it for it in self.fields if all(it[: len(at)] != at for at in self.places))
         return not any(isinstance(value_at(item, path), PendingResult) for path in others)
 
@@ -124,8 +130,9 @@ class Untransformed:
             raise
         finally:
             calls, placeholder.calls = placeholder.calls, 0
-        if calls != 1:
-            how = f"calls the dataset's transform {calls} times, and those that were tried once"
+        if calls != self.calls:
+            usual = "once" if self.calls == 1 else f"{self.calls} times"
+            how = f"calls the dataset's transform {calls} times, and those that were tried {usual}"
             raise _unsplittable(index, how)
         if not self._has_usual_shape(item):
             raise _unsplittable(index, OTHER_SIZES)

@@ -31,7 +31,7 @@ _MP3 = functools.partial(waves.speech, kind="MP3", rate=48_000, seconds=4)
 _FLAC = functools.partial(waves.speech, kind="FLAC", rate=16_000, seconds=12)
 DEMOS = {
     "images": _PHOTOS,
-    "imagenet": _PHOTOS,
+    **dict.fromkeys(("imagenet", "mae", "jitter", "resnet-v2", "deit", "simclr", "dino"), _PHOTOS),
     "large-jpeg": DemoDataset(images.large_jpeg, 32, "jpg", "JPEGs of 4.5 megapixels"),
     "large-png": DemoDataset(images.large_png, 12, "png", "16-bit PNGs of 4.5 megapixels"),
     "text": DemoDataset(pages.page, 300, "html", "web pages in a made-up language"),

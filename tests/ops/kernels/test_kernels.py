@@ -78,7 +78,10 @@ FORMATS = [
 FILTERS = ["bilinear", "bicubic", "lanczos", "nearest"]
 PROGRAM_OPS = [
     *(ppa.Resize(name=it, size=(3, 200), interpolation=it) for it in FILTERS),
-    *(ppa.RandomRotation(name=f"turn_{it}", degrees=180, expand=True, interpolation=it) for it in FILTERS[:2]),
+    *(
+        ppa.RandomRotation(name=f"turn_{it}", degrees=180, expand=True, interpolation=it)
+        for it in FILTERS[:2]
+    ),
     ppa.RandomPerspective(p=1, distortion_scale=1, interpolation="nearest"),
     ppa.Pad(padding=(0, 7, 200, 1), padding_mode="reflect"),
     ppa.GaussianBlur(kernel_size=(41, 301), sigma=(0.1, 40)),
@@ -115,7 +118,9 @@ def test_writing_stays_within_the_rows_that_it_asks_for_and_the_memory_it_is_giv
     needed = fenced(image[window["first_row"] : window["end_row"]], at_end)
     needed[:, : window["first_column"]] = needed[:, window["end_column"] :] = 77
     address = needed.ctypes.data - window["first_row"] * image[0].nbytes
-    writer = kernel.writer(prepared, out, lambda size: fenced(pixels(1, size, 1, 1).ravel(), at_end))
+    writer = kernel.writer(
+        prepared, out, lambda size: fenced(pixels(1, size, 1, 1).ravel(), at_end)
+    )
     write.write_batch(writer, prepared.windows, np.array([address]), np.array([0]))
     assert np.array_equal(out[0], expected)
 

@@ -23,7 +23,7 @@ from conftest import assert_identical, only_batch, pixels, write_photos
 from ppa.engine import python_step
 from ppa.ops.resizing import Resize
 from ppa.pytorch.from_torch import isolation
-from ppa.pytorch.from_torch.libraries import torchvision
+from ppa.pytorch.from_torch.libraries import torchvision_transforms
 
 
 class Made(Dataset):
@@ -71,7 +71,9 @@ def test_an_engine_that_loses_a_masks_type_is_found_out(monkeypatch):
 
 
 def test_an_op_that_differs_from_its_transform_is_not_swapped(photos, monkeypatch):
-    monkeypatch.setattr(torchvision, "_op", lambda *_: Resize(size=(9, 9), interpolation="nearest"))
+    monkeypatch.setattr(
+        torchvision_transforms, "_op", lambda *_: Resize(size=(9, 9), interpolation="nearest")
+    )
     dataset = ImageFolder(photos, v1.Compose([v1.Resize((9, 9)), v1.ToTensor()]))
     pipeline = ppa.from_torch(dataset)
     assert "Resize gave other values" in pipeline.origin.summary

@@ -57,7 +57,7 @@ def assert_agrees(dataset, pipeline, tolerance=LEVEL):
         ),
         (
             [v1.Resize(30, max_size=35), v1.Pad(2), v1.CenterCrop(24), *FINISH],
-            "resize pad CENTER_CROP NORMALIZE",
+            "RESIZE PAD CENTER_CROP NORMALIZE",
         ),
         (
             [v1.CenterCrop(9), lambda image: image.rotate(90), *FINISH],
@@ -103,14 +103,14 @@ def test_what_differs_from_ours_is_not_swapped_and_the_user_is_told(photos, caps
 
     steps = [
         v1.RandomHorizontalFlip(),
-        v1.RandomCrop(9, 2, padding_mode="reflect"),
-        v1.RandomCrop(9, 1, fill=7),
+        v1.Resize(20, v1.InterpolationMode.HAMMING),
+        v1.RandomOrder([v1.RandomInvert(), v1.RandomEqualize()]),
         Mine(5),
     ]
     assert ppa.from_torch(ImageFolder(photos, v1.Compose(steps))).origin.swapped == (
         "RandomHorizontalFlip",
     )
-    assert "Run as they are: random_crop, random_crop_2, mine." in capsys.readouterr().err
+    assert "Run as they are: resize, random_order, mine." in capsys.readouterr().err
 
 
 def test_swapped_augmentation_has_the_originals_distribution(tmp_path):

@@ -1,8 +1,25 @@
-"""What `from_torch` knows about other libraries' datasets and transforms: a file for each."""
+"""What `from_torch` knows about other libraries' datasets and transforms."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
-from ppa.pytorch.from_torch.libraries import albumentations, torch, torchvision
+from PIL import Image
+
+from ppa.errors import SpecError
+from ppa.ops.color import Grayscale
+from ppa.ops.image_kernel import PixelOp
+from ppa.pipeline.definitions import Stage
+from ppa.pipeline.kinds import Choice
+from ppa.pytorch.from_torch.libraries import (
+    albumentations,
+    albumentations_transforms,
+    timm,
+    torch,
+    torchvision,
+    torchvision_transforms,
+)
+from ppa.pytorch.from_torch.libraries.swaps import NoMatchError, Swap, require
 
 
 def flatten_transforms(transform: Any) -> list[Any]:
@@ -13,3 +30,40 @@ def flatten_transforms(transform: Any) -> list[Any]:
         if (members := library.sequence_members(transform)) is not None:
             return flatten_transforms(members)
     return [transform]
+
+
+def swap_for(transforms: Sequence[Any], given: Any) -> Swap | None:
+    """What can replace the first of `transforms`, whose input is `given`, if anything can."""
+    for library in (torchvision_transforms, timm, albumentations_transforms):
+        # ppa's op may lack an option, and another version of the library an attribute.
+        with contextlib.suppress(NoMatchError, SpecError, AttributeError):
+            swap: Swap = library.swap_for(transforms, given, _ops_for)
+            return swap
+    return None
+
+
+def _ops_for(transforms: Any, given: Any) -> list[Stage]:
+    """The ops for transforms that may or may not run, so each must keep the image's type."""
+    ops: list[Stage] = []
+    for transform in flatten_transforms(list(transforms)):
+        swap = swap_for([transform], given)
+        if not swap or not isinstance(swap.op, PixelOp | Choice):
+            raise NoMatchError
+        channels = len(given.getbands()) if isinstance(given, Image.Image) else len(given)
+        require(not isinstance(swap.op, Grayscale) or swap.op.channels == channels)
+        ops.append(swap.op)
+    return ops
+
+
+def mixing_op(transform: Any) -> Stage | None:
+    """The batch stage that can replace a library's MixUp or CutMix, if it is one."""
+    for library in (torchvision_transforms, timm):
+        with contextlib.suppress(NoMatchError, SpecError, AttributeError):
+            op: Stage = library.mixing_op(transform)
+            return op
+    return None
+
+
+def has_fixed_output_mode(transform: Any) -> bool:
+    """Whether images of one PIL mode are sure to come out of it in one mode."""
+    return torchvision.has_fixed_output_mode(transform) or bool(timm.class_name(transform))
