@@ -53,6 +53,14 @@ def link_many(files: list[Path], folder: Path, count: int) -> Path:
     return folder
 
 
+def read_into_page_cache(*folders: Path) -> None:
+    buffer = bytearray(2**20)
+    for path in (it for folder in folders for it in folder.rglob("*") if it.is_file()):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def plain_loop(loader: Iterable[Any], seconds: float, _round: int = 0) -> float:
     """Samples a second over whole epochs, each with its start."""
     samples, started = 0, time.perf_counter()
