@@ -1,0 +1,1 @@
+"""The training recipes, and each library's way to run them."""
