@@ -1,6 +1,8 @@
 """The op that decodes image files."""
 
 import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
@@ -9,9 +11,11 @@ from ppa.ops.decoders import bit_depth, image_files, jpeg
 from ppa.ops.decoders.bit_depth import EIGHT_BITS
 from ppa.ops.decoders.image_files import Pixels
 from ppa.ops.decoders.jpeg import EncodedBytes
-from ppa.pipeline.definitions import ascending
+from ppa.pipeline.definitions import Stage, ascending
 from ppa.pipeline.fields import Bytes, FieldType, Image
 from ppa.pipeline.kinds import Draws, Map
+from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.python import Python
 
 
 def _distinct(pair: tuple[float, float]) -> tuple[float, float]:
@@ -68,11 +72,32 @@ class DecodeImage(Map):
         tag = image_files.exif_orientation(data, self.max_pixels)
         return image_files.apply_orientation(pixels, tag)
 
-    def jpeg_header(self, data: EncodedBytes) -> jpeg.JpegHeader | None:
-        """The header of a JPEG that may be decoded in part; None for any other file."""
-        header = jpeg.read_jpeg_header(data)
-        fits = header and image_files.within_pixel_limit(*header[:2], self.max_pixels)
-        return header if fits else None
+    def jpeg_regions(
+        self,
+        files: Sequence[EncodedBytes],
+        seek_tables: Sequence[EncodedBytes] | None,
+        allocate: Callable[[int], Pixels],
+    ) -> jpeg.JpegRegions:
+        """A decoder of regions, for those of the files that are JPEGs which allow it."""
+        allows = functools.partial(image_files.within_pixel_limit, max_pixels=self.max_pixels)
+        return jpeg.JpegRegions(files, seek_tables, allocate, allows)
+
+
+def seekable_fields(pipeline: Pipeline, start: int) -> list[str]:
+    """The fields whose files may be decoded only in part, by the stages from `start` on.
+
+    Those are the fields that go first to a plain `decode_image`, and then to another of ppa's ops.
+    """
+    uses = defaultdict[str, list[Stage]](list)
+    for stage in pipeline.between(start):
+        for field in pipeline.fields_of(stage):
+            uses[field].append(stage)
+    return [
+        field
+        for field, (first, *later) in sorted(uses.items())
+        if isinstance(first, DecodeImage) and first.is_plain
+        if later and not isinstance(later[0], Python)
+    ]
 
 
 class DecodeAsImageFolder(DecodeImage, in_specs=False):

@@ -12,14 +12,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
 import ppa
-from conftest import encoded, pixels
+from conftest import pixels
 from ppa import native
-from ppa.errors import BadValueError
 from ppa.ops import image_kernel
-from ppa.ops.decoders import image_files, jpeg
 from ppa.ops.kernels import write
 
 sides = st.integers(1, 150)
@@ -130,46 +127,3 @@ def test_a_flat_image_keeps_every_level_however_far_it_shrinks(before):
     for level in (0, 1, 127, 254, 255):
         flat = np.full((before, before, 1), level, np.uint8)
         assert (ppa.Resize(size=5).apply(flat, ()) == level).all()
-
-
-def top_rows(data, rows):
-    frame = jpeg.read_jpeg_header(data)
-    out = np.zeros(frame.height * frame.width * 3, np.uint8) if frame else None
-    if not frame or not jpeg.decode_top_rows(data, frame, rows, out):
-        return None
-    return out.reshape(frame.height, frame.width, 3)[:rows]
-
-
-@settings(max_examples=200)
-@given(sides, sides, sides, st.sampled_from([0, 1, 2, "grey"]))
-def test_a_jpegs_top_rows_are_those_of_the_whole(height, width, rows, subsampling):
-    picture = Image.fromarray(pixels(rows, height, width))
-    options = {} if subsampling == "grey" else {"subsampling": subsampling}
-    data = encoded(picture if options else picture.convert("L"), **options)
-    assert np.array_equal(top_rows(data, rows), image_files.decode_image(data, 10**6)[:rows])
-
-
-def test_a_damaged_jpeg_gives_the_same_rows_as_when_it_is_decoded_whole_or_none():
-    random, compared = np.random.default_rng(0), 0
-    for number in range(1500):
-        data = bytearray(encoded(pixels(0, 70, 40)))
-        if number % 10:
-            data[random.integers(2, len(data))] = random.choice([0xFF, random.integers(256)])
-        else:
-            del data[random.integers(600, len(data)) : random.choice([-2, len(data)])]
-        frame = jpeg.read_jpeg_header(data)
-        if not frame or frame.height * frame.width > 10**6 or (top := top_rows(data, 20)) is None:
-            continue
-        try:
-            assert np.array_equal(top, image_files.decode_image(bytes(data), 10**6)[:20]), number
-        except BadValueError as error:
-            pytest.fail(f"{number}: {error}")
-        compared += 1
-    assert compared > 500
-
-
-def test_a_progressive_restarting_or_cut_off_jpeg_is_left_to_the_whole_decoder():
-    assert jpeg.read_jpeg_header(encoded(pixels(0, 40, 30)))[:2] == (40, 30)
-    assert jpeg.read_jpeg_header(encoded(pixels(0, 40, 30), progressive=True)) is None
-    assert jpeg.read_jpeg_header(encoded(pixels(0, 40, 30), restart_marker_blocks=2)) is None
-    assert jpeg.read_jpeg_header(encoded(pixels(0, 40, 30))[:-1]) is None
