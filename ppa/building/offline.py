@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ from ppa.engine.workers.inline_pool import INLINE
 from ppa.engine.workers.process_pool import start_workers
 from ppa.engine.workers.thread_pool import ThreadPool
 from ppa.errors import BadValueError, InputError, SampleError
+from ppa.ops.decoders.jpeg import make_seek_table
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python
 from ppa.pipeline.splits import Split
@@ -112,8 +113,16 @@ class ChunkEncoder:
                 done.positions += [position] * len(made)
         if rows:
             ids, samples = zip(*rows, strict=True)
-            done.batch = encode_record_batch(ids, samples, self._offline.codec)
+            tables = {
+                name: [_seek_table(sample.get(name)) for sample in samples]
+                for name in self._offline.seekable
+            }
+            done.batch = encode_record_batch(ids, samples, self._offline.codec, tables)
         return done
+
+
+def _seek_table(value: FlatValue | None) -> bytes:
+    return make_seek_table(value[0].data) if value and value[1] == "bytes" else b""
 
 
 @dataclass(frozen=True)
@@ -129,6 +138,8 @@ class OfflineRun:
     """Whether to record the files that users' code opens."""
     refuses_draws: bool = True
     """Whether a stage that draws random numbers unannounced is an error."""
+    seekable: Sequence[str] = ()
+    """The fields whose JPEG files are given seek tables."""
 
     @property
     def runs_users_code(self) -> bool:

@@ -19,6 +19,7 @@ from ppa.sources.listing import SourceListing
 from ppa.storage.locations import storage_path
 from ppa.store.codecs import Codec
 from ppa.store.manifest import Manifest, StorePart
+from ppa.store.seek_tables import is_seek_column
 from ppa.store.store import Store
 from ppa.store.values import deserialize_value, item_size
 
@@ -90,7 +91,8 @@ def _rows_of(chunk: EncodedChunk, position: int, with_values: bool = False) -> l
 def _value_summaries(rows: list[Row]) -> list[Row]:
     """The checksum, dtype and shape of each row's values."""
     ends = (".checksum", ".dtype", ".shape")
-    return [{k: it for k, it in row.items() if k.endswith(ends) and it is not None} for row in rows]
+    names = [it for row in rows[:1] for it in row if it.endswith(ends) and not is_seek_column(it)]
+    return [{name: row[name] for name in names if row[name] is not None} for row in rows]
 
 
 class SampleRecomputer:

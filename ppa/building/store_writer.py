@@ -18,6 +18,7 @@ from ppa.engine.draws import hash_ids
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sampler import block_shuffle
 from ppa.errors import Error, InputError
+from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split, splits_of
 from ppa.pipeline.strategy import NONE, Strategy
@@ -26,7 +27,13 @@ from ppa.sources.listing import SourceListing
 from ppa.storage.locations import Location, storage_path
 from ppa.store.index import IN_SOURCE, index_schema, write_index
 from ppa.store.manifest import Manifest, RejectedSample, StoreFile, StorePart
-from ppa.store.shard_rows import fields_of, map_files, read_shard_metadata, read_value_ranges
+from ppa.store.shard_rows import (
+    fields_of,
+    fields_with_seek_tables,
+    map_files,
+    read_shard_metadata,
+    read_value_ranges,
+)
 from ppa.store.writer import ID_COLUMN, KEY_COLUMN, MAX_SHARD_ROWS, STAMP_COLUMN, check_fields
 from ppa.units import format_size
 
@@ -97,7 +104,7 @@ class StoreWriter:
 
         self._tally.progress.begin("Writing the index")
         catalog, parts = self._listing.catalog, [part for part, _ in made]
-        fields = sorted({name for part in parts for name in part.fields})
+        fields = sorted({name for part in parts for name in part.columns})
         schema = index_schema(catalog.keys.type, catalog.labels is not None, fields)
         inputs = reusable.inputs + self._tally.inputs if reusable else []
         manifest = Manifest(
@@ -124,9 +131,11 @@ class StoreWriter:
     def _part(self, split: Split, positions: Positions) -> StorePart:
         paths = [] if split.name == NONE else self._shards(split, positions)
         rows, fields, by_first_sample = 0, list[str](), {}
+        seek_tables = set[str]()  # a shard that is kept from an earlier build may lack them
         for path, table in zip(paths, map_files(read_shard_metadata, paths), strict=True):
             check_fields(fields or fields_of(table.schema), fields_of(table.schema))
             rows, fields = rows + len(table), fields_of(table.schema)
+            seek_tables |= fields_with_seek_tables(table)
             by_first_sample[self._stamps.positions(table[:1])[0]] = path
         # In write order. A shard's name would not do: it hashes the source files' times too.
         paths = [by_first_sample[it] for it in positions[np.isin(positions, [*by_first_sample])]]
@@ -137,6 +146,7 @@ class StoreWriter:
             fingerprint=self._pipeline.fingerprint(split.offline_stages),
             recipe=self._pipeline.recipe(split.offline_stages),
             fields=fields,
+            seek_tables=sorted(seek_tables),
             libraries=offline_library_versions(self._pipeline, split.offline_stages),
             shards=list(map_files(_manifest_entry, paths)),
         )
@@ -153,8 +163,15 @@ class StoreWriter:
             return kept
         self._tally.progress.begin(f"Building {split.name}", len(positions))
         shard_bytes, codec = self._strategy.shard_bytes, self._strategy.codec
-        records = self._reusable is not None
-        offline = OfflineRun(self._pipeline, self._listing, split, codec, self._workers, records)
+        offline = OfflineRun(
+            self._pipeline,
+            self._listing,
+            split,
+            codec,
+            self._workers,
+            records_inputs=self._reusable is not None,
+            seekable=seekable_fields(self._pipeline, split.offline_stages),
+        )
         folder = self._folder.absolute()
         builder = ShardBuilder(offline, self._stamps.values, folder, metadata, shard_bytes)
         pilot = list(offline.map(positions[:PILOT_SAMPLES, None], offline.runs_users_code))

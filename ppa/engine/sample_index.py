@@ -17,6 +17,7 @@ from ppa.engine.readers.shards import ShardReader
 from ppa.engine.readers.source import SourceReader
 from ppa.engine.steps import Sample
 from ppa.errors import InputError, SampleError, StoreError
+from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import CACHED_SHARE, NONE
 from ppa.sources.catalog import Positions, SampleCatalog
@@ -77,7 +78,10 @@ class SampleIndex:
                 reader: Reader = SourceReader(listing, read_pool, places)
                 parts.append(IndexPart(reader, pipeline.start, len(listing.spans)))
             else:
-                shards = ShardReader(store, part)
+                wanted = seekable_fields(pipeline, len(part.recipe) - 1)
+                shards = ShardReader(
+                    store, part, tuple(it for it in part.seek_tables if it in wanted)
+                )
                 reader = RemoteShardReader(shards, read_pool) if store.is_remote else shards
                 parts.append(IndexPart(reader, len(part.recipe) - 1, len(part.fields)))
         catalog = SampleCatalog(store.keys, index.ids, index.labels, tuple(manifest.classes))

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppa import machine
+from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.splits import Split, splits_of
 from ppa.pipeline.strategy import NONE
 from ppa.profiling import estimates, local_probes, lossy_rewrites, pillow_simd, remote_probes
 from ppa.profiling.compression import measure_codecs
 from ppa.profiling.options import ProfileOptions
 from ppa.profiling.sample import choose_sample
+from ppa.profiling.seek_tables import with_seek_tables
 from ppa.profiling.trial_runner import ProfiledSample, ProfileWorkspace
 from ppa.progress import Progress
 from ppa.results.records import Finding, ProbeRecord, SplitRecord, StageRecord
@@ -64,6 +66,8 @@ def set_up_profile(
         measure_codecs, pipeline, local, timed, options.codecs, options.budget_s / 25
     )
     splits, findings = estimates.split_records(pipeline, options, costs, codecs), []
+    if any(seekable_fields(pipeline, split.offline_stages) for split in timed):
+        splits = process.run_stages(with_seek_tables, pipeline, local, splits)
     if variants and options.allow_lossy:
         progress.describe("Trying inexact rewrites")
         splits += process.run_stages(

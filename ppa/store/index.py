@@ -13,17 +13,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from numpy.typing import NDArray
 
 from ppa.storage.locations import Location
 from ppa.store.manifest import Manifest
 from ppa.store.packed import Int64Array, ValueLayout
-from ppa.store.shard_rows import fields_of
+from ppa.store.shard_rows import fields_of, value_columns
 from ppa.store.values import item_size
 from ppa.store.writer import ID_COLUMN, KEY_COLUMN, STAMP_COLUMN, write_arrow_file
 
 IN_SOURCE = -1
 """The shard number of a sample that is kept at `none`."""
+_EMPTY_SUM = pa.scalar(xxhash.xxh3_64_intdigest(b""), pa.uint64())
+"""A value that a shard lacks, such as a seek table, is read as empty bytes."""
 
 _FIELD_COLUMNS = {
     "dtype": pa.string(),
@@ -119,12 +122,12 @@ class StoreIndex:
         for piece in read_index_batches(path):
             for name in {ID_COLUMN, "position", "part", "label"} & set(piece.schema.names):
                 tables[name].add(piece[name])
-            for field in fields_of(piece.schema):
+            for field in value_columns(piece.schema):
                 names = ("shard", f"{field}.offset", f"{field}.length")
                 tables[field, "extents"].add(np.stack([_integers(piece[n]) for n in names], axis=1))
                 tables[field, "layout"].add(_layout_table(piece, field, dtypes[field]))
                 if checksums:
-                    tables[field, "sums"].add(piece[f"{field}.checksum"].fill_null(0))
+                    tables[field, "sums"].add(piece[f"{field}.checksum"].fill_null(_EMPTY_SUM))
         pa.default_memory_pool().release_unused()
 
         def column(name: Any) -> Any:
@@ -151,6 +154,7 @@ def _layout_table(piece: pa.RecordBatch, field: str, codes: dict[str, int]) -> I
     table[:, 2] = ranks
     table[:, 3:][np.arange(ranks.max()) < ranks[:, None]] = _integers(shapes.flatten())
     table[:, 0] = table[:, 3:].prod(axis=1) * np.array([item_size(name) for name in names])[which]
+    table[np.asarray(shapes.is_null()), 0] = 0
     return table
 
 

@@ -10,9 +10,10 @@ from ppa.errors import StoreError
 from ppa.pipeline.strategy import Strategy
 from ppa.storage import durable
 from ppa.storage.locations import Location, storage_path
+from ppa.store.seek_tables import seek_column
 
 FORMAT = "ppa-store"
-VERSION = 2
+VERSION = 3
 MANIFEST_NAME = "manifest.json"
 
 
@@ -54,6 +55,13 @@ class StorePart(BaseModel, frozen=True):
     shards: list[StoreFile]
     libraries: dict[str, str] = {}
     """The version of each installed package that the user's offline code uses."""
+    seek_tables: list[str] = []
+    """The fields whose JPEG files have seek tables. Formats 1 and 2 have none."""
+
+    @property
+    def columns(self) -> list[str]:
+        """All that its shards hold values of: the fields, and their seek tables."""
+        return [*self.fields, *map(seek_column, self.seek_tables)]
 
 
 class RejectedSample(BaseModel, frozen=True):

@@ -1,6 +1,6 @@
 """Many values in one buffer, with a table of their dtypes and shapes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,8 @@ class PackedValues:
     buffer: ByteArray
     starts: Int64Array
     layout: ValueLayout
+    seek_tables: "PackedValues | None" = None
+    """For JPEG files from a store, each one's seek table. It is empty if the file has none."""
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -67,4 +69,5 @@ class PackedValues:
         return self.starts + self.buffer.ctypes.data
 
     def take(self, rows: Int64Array | slice) -> "PackedValues":
-        return replace(self, starts=self.starts[rows], layout=self.layout.take(rows))
+        tables = None if self.seek_tables is None else self.seek_tables.take(rows)
+        return PackedValues(self.buffer, self.starts[rows], self.layout.take(rows), tables)

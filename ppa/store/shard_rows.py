@@ -11,16 +11,33 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ppa.storage.block_cache import CHECKSUM_BYTES, has_valid_checksum, trailing_checksum
 from ppa.storage.interface import R
 from ppa.storage.locations import Location, is_url, storage_path
+from ppa.store.seek_tables import is_seek_column, seek_column
 
 ROWS_FILE_NAME = re.compile(r"shard-[0-9a-f]{16}\.rows")
 
 
-def fields_of(schema: pa.Schema) -> list[str]:
+def value_columns(schema: pa.Schema) -> list[str]:
+    """The names of a shard's or an index's fields, and of their seek tables."""
     return [name.removesuffix(".checksum") for name in schema.names if name.endswith(".checksum")]
+
+
+def fields_of(schema: pa.Schema) -> list[str]:
+    return [name for name in value_columns(schema) if not is_seek_column(name)]
+
+
+def fields_with_seek_tables(rows: pa.Table) -> set[str]:
+    """The fields of which some value in a shard has a seek table."""
+    shapes = {field: f"{seek_column(field)}.shape" for field in fields_of(rows.schema)}
+    return {
+        field
+        for field, name in shapes.items()
+        if name in rows.column_names and pc.max(pc.list_flatten(rows[name])).as_py()
+    }
 
 
 def map_arrow_file(path: Location) -> tuple[pa.Table, int]:
@@ -31,7 +48,7 @@ def map_arrow_file(path: Location) -> tuple[pa.Table, int]:
 
 def _scan_value_ranges(path: Location) -> pa.Table:
     table, address = map_arrow_file(path)
-    for field in fields_of(table.schema):
+    for field in value_columns(table.schema):
         offsets, lengths = [], []
         for chunk in table[field].chunks:
             _, bounds, data = chunk.buffers()

@@ -25,6 +25,7 @@ from ppa.store.codecs import Codec
 from ppa.store.index import StoreIndex, agrees_with_index
 from ppa.store.manifest import Manifest, StoreFile, damaged_manifest_error
 from ppa.store.packed import Int64Array, PackedValues, ValueLayout, aligned_starts
+from ppa.store.seek_tables import SeekTableRuns, is_seek_column
 from ppa.store.shard_rows import map_arrow_file
 from ppa.store.shared_flags import SharedFlags
 from ppa.store.values import ByteArray
@@ -91,7 +92,7 @@ class Store:
         # A manifest of format 1 has no checksum, so it is compared with the index.
         if self.manifest.version == 1 and not agrees_with_index(self.manifest, self.rows):
             raise damaged_manifest_error(self.path)
-        fields = {field for part in self.manifest.parts for field in part.fields if verify}
+        fields = {field for part in self.manifest.parts for field in part.columns if verify}
         self._field_numbers = {field: number for number, field in enumerate(sorted(fields))}
         self._checked = SharedFlags(len(fields) * len(self))
 
@@ -190,10 +191,12 @@ class Store:
         """Each row's block, and each block's range. A sample at `none` is a block alone."""
         shards = np.full(len(self), -1, np.int32)
         starts, ends = np.full(len(self), 2**62), np.zeros(len(self), np.int64)
-        for field in self.index.fields.values():
+        for name, field in self.index.fields.items():
             shard, offset, length = field.extents.T
             shards[:] = shard
-            np.minimum(starts, offset, out=starts, where=length > 0)
+            # An empty seek table counts too, or its sample would seem to lie apart from the others.
+            placed = offset > 0 if is_seek_column(name) else length > 0
+            np.minimum(starts, offset, out=starts, where=placed)
             np.maximum(ends, offset.astype(np.int64) + length, out=ends)
         leads = np.diff(starts // BLOCK_BYTES, prepend=-1).astype(bool) | (shards < 0)
         leads[1:] |= shards[1:] != shards[:-1]
@@ -201,6 +204,12 @@ class Store:
         high = np.maximum.reduceat(ends, firsts)
         low = np.minimum(np.minimum.reduceat(starts, firsts), high)
         return leads.cumsum(dtype=np.int32) - 1, np.stack([shards[firsts], low, high - low], axis=1)
+
+    @functools.cached_property
+    def seek_table_runs(self) -> dict[str, SeekTableRuns]:
+        """By the name of their column."""
+        columns = filter(is_seek_column, self.index.fields)
+        return {name: SeekTableRuns.among(self.index.fields[name].extents) for name in columns}
 
     def _checked_rows(self, field: str) -> NDArray[np.bool_]:
         first = self._field_numbers[field] * len(self)

@@ -12,8 +12,9 @@ from ppa.pipeline.type_check import name_clash
 from ppa.storage import durable
 from ppa.storage.locations import Location
 from ppa.store.codecs import Codec
+from ppa.store.seek_tables import is_seek_column, seek_column
 from ppa.store.shard_rows import write_rows_file
-from ppa.store.values import FlatValue
+from ppa.store.values import FlatValue, serialize_value
 
 KEY_COLUMN, ID_COLUMN, STAMP_COLUMN = "ppa.key", "ppa.id", "ppa.stamp"
 MAX_SHARD_ROWS = 65_536
@@ -21,16 +22,27 @@ MAX_SHARD_ROWS = 65_536
 
 
 def encode_record_batch(
-    ids: Sequence[int], samples: Sequence[Mapping[str, FlatValue]], codec: str
+    ids: Sequence[int],
+    samples: Sequence[Mapping[str, FlatValue]],
+    codec: str,
+    seek_tables: Mapping[str, Sequence[bytes]] | None = None,
 ) -> pa.RecordBatch:
-    """Copy serialized samples and their ids into a record batch of a shard."""
+    """Copy serialized samples, their ids and some fields' seek tables into a record batch."""
     columns, compress = {ID_COLUMN: pa.array(ids, pa.uint64())}, Codec(codec).compress
     for sample in samples:
         check_fields(samples[0], sample)
     if clash := name_clash(samples[0]):
         raise InputError(f"{clash}. Rename that field.")
-    for field in sorted(samples[0]):
-        flats, dtypes, shapes = zip(*(sample[field] for sample in samples), strict=True)
+    if taken := next(filter(is_seek_column, samples[0]), None):
+        raise InputError(f'a store keeps the name "{taken}" for itself. Rename that field.')
+    # Seek tables come first, so that blocks are cut between record batches and do not overlap.
+    values = {
+        seek_column(field): list(map(serialize_value, tables))
+        for field, tables in (seek_tables or {}).items()
+    }
+    values |= {field: [sample[field] for sample in samples] for field in sorted(samples[0])}
+    for field, own in values.items():
+        flats, dtypes, shapes = zip(*own, strict=True)
         stored = [compress(flat) for flat in flats]
         offsets = np.cumsum([0, *map(len, stored)], dtype=np.int64)
         # Arrow's allocator keeps such large blocks for reuse, where malloc's would fault them in.

@@ -3,6 +3,9 @@
 The page cache would evict each page before its next use, and filling it costs more CPU time than
 most online stages. So only the shards that fit go through it, and stay there. The others are read
 past it, by threads that keep the disk busy, straight into the memory that the stages then use.
+
+Seek tables have the first claim on the page cache. If they do not fit, they are not used, since
+each would cost the disk a second read for its sample.
 """
 
 import contextlib
@@ -11,13 +14,16 @@ import mmap
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ppa import machine
 from ppa.engine.buffers import BufferPool
 from ppa.engine.readers.base import Columns, PrefetchRows, ReadRequest
 from ppa.engine.readers.shards import ShardReader
+from ppa.pipeline.strategy import CACHED_SHARE
 from ppa.sources.catalog import Positions
 from ppa.storage.local_ranges import (
     DIRECT_IO_ALIGNMENT,
@@ -58,8 +64,15 @@ class DirectIoReader:
     @classmethod
     def around(cls, reader: Any, cached_bytes: float) -> Any:
         """The reader wrapped in one, if it reads shards on a file system that has `O_DIRECT`."""
-        suits = isinstance(reader, ShardReader) and supports_direct_io(reader.store.shard_paths[0])
-        return cls(reader, cached_bytes) if suits else reader
+        if not (
+            isinstance(reader, ShardReader) and supports_direct_io(reader.store.shard_paths[0])
+        ):
+            return reader
+        fields = reader.store.index.fields
+        table_bytes = sum(int(fields[it].extents[:, 2].sum()) for it in reader.seek_columns)
+        if table_bytes > CACHED_SHARE * machine.usable_ram_bytes():
+            return cls(replace(reader, seekable=()), cached_bytes)
+        return cls(reader, cached_bytes - table_bytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DirectIoReader, (self._reader, self._cached_bytes)
@@ -98,14 +111,15 @@ class DirectIoReader:
             first, end, _ = span.indices(len(rows))
             for task in tasks[first // each : -(-end // each)]:
                 task.result()
-            columns: Columns = {}
+            columns = {}
             for number, name in enumerate(part.fields):
                 lengths = ValueLayout.of_bytes(by_field[number][span, 2])
                 stored = PackedValues(buffer, starts[number::fields][span], lengths)
                 columns[name] = store.unpack(name, rows[span], part.codec, stored, allocate)
-            return columns
+            return self._reader.with_seek_tables(columns, rows[span], allocate)
 
-        return ReadRequest(read, int(extents[:, 2].sum()), len(extents), readers_ns=spent_ns)
+        asked = int(extents[:, 2].sum()) + self._reader.read_seek_tables_ahead(rows)
+        return ReadRequest(read, asked, len(extents), readers_ns=spent_ns)
 
     def _fetch(
         self, extents: Extents, buffer: ByteArray, starts: Int64Array, spent: list[int]

@@ -22,7 +22,8 @@ class MemoryReader:
         self._rows = rows
         self._sizes = reader.sizes(rows)
         firsts = range(0, len(rows), self._PIECE)
-        room = np.add.reduceat(self._sizes + ALIGNMENT * fields, firsts) & -ALIGNMENT
+        padding = 2 * ALIGNMENT * fields  # each field may have seek tables too
+        room = np.add.reduceat(self._sizes + padding, firsts) & -ALIGNMENT
         arena = np.empty(room.sum(), np.uint8)
 
         def load(first: int, start: int) -> Columns:
@@ -35,11 +36,17 @@ class MemoryReader:
             return request.read(slice(None), allocate)
 
         def joined(pieces: list[Any]) -> PackedValues | list[Any]:
-            if not isinstance(pieces[0], PackedValues):
-                return [value for piece in pieces for value in piece]
+            if isinstance(pieces[0], PackedValues):
+                return packed(pieces)
+            return [value for piece in pieces for value in piece]
+
+        def packed(pieces: list[PackedValues]) -> PackedValues:
             starts = np.concatenate([piece.addresses for piece in pieces]) - arena.ctypes.data
             table = np.concatenate([piece.layout.table for piece in pieces])
-            return PackedValues(arena, starts, ValueLayout(pieces[0].layout.dtypes, table))
+            found = [piece.seek_tables for piece in pieces if piece.seek_tables is not None]
+            seek_tables = packed(found) if len(found) == len(pieces) else None
+            layout = ValueLayout(pieces[0].layout.dtypes, table)
+            return PackedValues(arena, starts, layout, seek_tables)
 
         with ThreadPoolExecutor(workers) as pool:
             pieces = list(pool.map(load, firsts, room.cumsum() - room))

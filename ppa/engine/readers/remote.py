@@ -2,7 +2,8 @@
 
 A request costs latency, CPU time and money, however small it is. So block shuffling fetches whole
 blocks, well ahead, and holds them while they are open. Any other order fetches each value by
-itself, unless a local cache has room for its block.
+itself, unless a local cache has room for its block. Seek tables are used only where they come with
+a block, since one is not worth a request.
 """
 
 import functools
@@ -84,7 +85,7 @@ class RemoteShardReader:
         store, part = self.shards.store, self.shards.part
         extents = np.stack([store.index.fields[it].extents_of(rows) for it in part.fields], 1)
         files = ObjectRangeReader(store.shard_paths, self.read_pool)
-        alone, sizes = extents, list[int]()
+        alone, sizes, by_block = extents, list[int](), np.zeros(len(rows), np.bool_)
         if prefetch is not None or self.cache:
             block_of, ranges = store.blocks
             own = block_of[rows]
@@ -92,15 +93,20 @@ class RemoteShardReader:
             needed = list(dict.fromkeys(own[by_block].tolist()))
             ahead = [] if prefetch is None else block_of[prefetch].tolist()
             blocks, new = self._blocks(list(dict.fromkeys(needed + ahead)))
+            tables = [store.index.fields[it].extents_of(rows) for it in self.shards.seek_columns]
+            with_tables = np.concatenate([extents, *(it[:, None] for it in tables)], axis=1)
             for block in needed:
-                inside = extents[own == block].reshape(-1, 3)
+                inside = with_tables[own == block].reshape(-1, 3)
                 files.expect(inside, blocks[block], int(ranges[block, 1]))
             alone, sizes = extents[~by_block], ranges[new, 2].tolist()
         files.read_ahead(alone := alone.reshape(-1, 3))
 
         def read(span: slice, allocate: Allocator) -> Columns:
             some = rows[span]
-            return {it: store.read(it, some, part.codec, allocate, files) for it in part.fields}
+            columns = {it: store.read(it, some, part.codec, allocate, files) for it in part.fields}
+            if by_block[span].all():
+                return self.shards.with_seek_tables(columns, some, allocate, files)
+            return dict(columns)
 
         return ReadRequest(read, sum(sizes) + int(alone[:, 2].sum()), len(sizes) + len(alone))
 
