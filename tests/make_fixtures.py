@@ -85,7 +85,8 @@ def forecast_from(folder):
 def run_everything(folder):
     Path("spec.yaml").write_text(SPEC)
     write_photos(Path("photos"), 6)
-    ppa.build("spec.yaml", folder / "store", split="resize=0.5,center_crop=0.5", codec="zstd")
+    splits = "packed=0.4,resize=0.3,center_crop=0.3"
+    ppa.build("spec.yaml", folder / "store", split=splits, codec="zstd")
     ppa.profile("spec.yaml", budget="6s", batch_size=4)
     record(Path("ppa.duckdb"))
     trainer = RankTrainer(models.make_workload("lenet", 2), torch.device("cpu"))
