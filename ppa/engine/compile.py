@@ -12,7 +12,15 @@ from ppa.engine.fused import FusedImageOps
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import PythonStep, Seeding, UserOpStep
 from ppa.engine.reorder import reorder_stages
-from ppa.engine.steps import ChoiceStep, CopyStep, FusedStep, FusibleStep, OpStep, Step
+from ppa.engine.steps import (
+    ChoiceStep,
+    CopyStep,
+    DecodeRegionStep,
+    FusedStep,
+    FusibleStep,
+    OpStep,
+    Step,
+)
 from ppa.ops.geometry import CenterCrop
 from ppa.ops.image_decoding import DecodeImage
 from ppa.ops.image_kernel import (
@@ -193,12 +201,17 @@ class _FusibleGroups:
 def _fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
     """The steps, with one in place of each run of several image ops."""
     replaced: dict[int, list[Step]] = {}
-    for run in _FusibleGroups.among(steps).all:
-        run = [step for step in run if not _is_decoder(step)]
-        if len(run) > 1 and isinstance(kind := run[-1].output, Raster) and kind.channels:
+    for whole in _FusibleGroups.among(steps).all:
+        run = [step for step in whole if not _is_decoder(step)]
+        if len(whole) > 1 and isinstance(kind := run[-1].output, Raster) and kind.channels:
             ops, ((name, given),) = _kernel_stages(run), run[0].inputs.items()
             kernel = ImageKernel(ops, _format_of(kind), isinstance(given, Image))
             work: WorkKind = "augment" if any(op.declared_random for op in ops) else "transform"
-            replaced |= {id(step): [] for step in run}
-            replaced[id(run[-1])] = [FusedStep(ops[0], work, name, tuple(run), kernel)]
+            fused = FusedStep(ops[0], work, name, tuple(run), kernel)
+            replaced |= {id(step): [] for step in whole}
+            replaced[id(run[-1])] = [fused]
+            if isinstance(decoder := whole[0].stage, DecodeImage):
+                replaced[id(run[-1])].insert(
+                    0, DecodeRegionStep(decoder, "decode", whole[0], fused)
+                )
     return tuple(new for step in steps for new in replaced.get(id(step), [step]))

@@ -6,7 +6,7 @@ from typing import Literal
 from ppa.engine.compile import fusion_obstacle
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import PythonStep
-from ppa.engine.steps import CopyStep, FusedStep, FusibleStep, Step
+from ppa.engine.steps import CopyStep, DecodeRegionStep, FusedStep, FusibleStep, Step
 from ppa.pipeline.fields import Raster
 from ppa.pipeline.pipeline import Pipeline
 
@@ -36,6 +36,8 @@ def _explain_step(step: Step) -> PlanLine:
     if isinstance(step, FusedStep):
         names = [inner.stage.name for inner in step.steps]
         return PlanLine(names, "fused", f"one kernel makes each {step.field}")
+    if isinstance(step, DecodeRegionStep):
+        return PlanLine([name], "alone", "it decodes what the next kernel needs")
     if isinstance(step, CopyStep):
         return PlanLine([name], "alone", f"it makes the fields {', '.join(step.copies)}")
     assert isinstance(step, FusibleStep)

@@ -14,8 +14,7 @@ from ppa.engine.draws import SampleDraws
 from ppa.engine.steps import CpuTimes, FusibleStep
 from ppa.errors import BadValueError
 from ppa.native import kernel, subroutine
-from ppa.ops.decoders import jpeg
-from ppa.ops.image_decoding import DecodeImage
+from ppa.ops.image_decoding import DecodeImage, decode_window
 from ppa.ops.image_kernel import DrawTables, ImageFormat, ImageKernel
 from ppa.ops.kernels.vectors import address_of, fence
 from ppa.ops.kernels.windows import WindowTable
@@ -57,7 +56,7 @@ class FusedImageOps:
     """
 
     steps: tuple[FusibleStep, ...]
-    """The first may be a decoder, which then decodes only the rows that are needed."""
+    """The first may be a decoder, which then decodes only the region that is needed."""
     output: Raster
     format: ImageFormat
 
@@ -158,27 +157,23 @@ class FusedImageOps:
         """Each image is written before the next is decoded, so that only one is in memory."""
         assert self.decoder is not None
         files = [column[row] for row in range(len(to.slots))]
-        jpegs = {
-            row: it for row, data in enumerate(files) if (it := self.decoder.jpeg_header(data))
-        }
-        others = [row for row in range(len(files)) if row not in jpegs]
-        if jpegs:
-            shapes = np.array([(*header[:2], 3) for header in jpegs.values()], np.int64)
-            if (
-                prepared := self.kernel.prepare(shapes, self._draws_of(draws, list(jpegs)))
-            ) is None:
+        regions = self.decoder.jpeg_regions(files, getattr(column, "seek_tables", None), to.scratch)
+        others = [row for row in range(len(files)) if row not in regions.sizes]
+        if jpegs := list(regions.sizes):
+            shapes = np.array([(*size, 3) for size in regions.sizes.values()], np.int64)
+            own = self._draws_of(draws, jpegs) if others else draws
+            if (prepared := self.kernel.prepare(shapes, own)) is None:
                 return False
             windows, writer = prepared.windows, self.kernel.writer(prepared, to.array, to.scratch)
-            buffer = to.scratch(max(3 * it.height * it.width for it in jpegs.values()))
-        for number, (row, header) in enumerate(jpegs.items()):
-            started, rows_needed = time.thread_time_ns(), int(windows[number]["end_row"])
-            decoded = jpeg.decode_top_rows(files[row], header, rows_needed, buffer)
+        for number, row in enumerate(jpegs):
+            started = time.thread_time_ns()
+            address = decode_window(regions, row, windows[number])
             spent["decode"] += time.thread_time_ns() - started
-            if decoded:
-                window, slot = windows[number : number + 1], to.slots[row : row + 1]
-                write_batch(writer, window, np.array([buffer.ctypes.data]), slot)
-            else:
+            if address is None:
                 others.append(row)
+            else:
+                window, slot = windows[number : number + 1], to.slots[row : row + 1]
+                write_batch(writer, window, np.array([address]), slot)
         for row in others:  # decoded whole
             started = time.thread_time_ns()
             image = self.decoder.apply(files[row], np.empty(0))

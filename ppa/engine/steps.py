@@ -8,13 +8,14 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppa.engine.draws import SampleDraws
 from ppa.errors import BadValueError, SampleError
-from ppa.ops.image_kernel import ImageKernel
+from ppa.ops.image_decoding import DecodeImage, decode_window
+from ppa.ops.image_kernel import DrawTables, ImageKernel, PreparedImages
 from ppa.pipeline.definitions import Stage, WorkKind
 from ppa.pipeline.fields import (
     Annotation,
@@ -135,12 +136,52 @@ class FusedStep(Step):
     def _names(self) -> list[str]:
         return [stage.name for stage in self.stages()]
 
+    def own_draws(self, draws: SampleDraws, row: int) -> DrawTables:
+        return {name: draws.tables[name][row : row + 1] for name in self._names}
+
     def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
-        own = {name: draws.tables[name][row : row + 1] for name in self._names}
+        own = self.own_draws(draws, row)
+        if isinstance(region := sample[self.field], _DecodedRegion):
+            return [
+                sample | {self.field: self.kernel.apply_at(region.address, region.prepared, own)}
+            ]
         with contextlib.suppress(BadValueError):
             if (made := self.kernel.apply(sample[self.field], own)) is not None:
                 return [sample | {self.field: made}]
         return _run_maps(self.steps, sample, draws, row)
+
+
+class _DecodedRegion(NamedTuple):
+    """What a `DecodeRegionStep` leaves in a field for the step that follows it."""
+
+    address: int
+    prepared: PreparedImages
+    owner: object
+    """Keeps the pixels alive."""
+
+
+@dataclass(frozen=True)
+class DecodeRegionStep(Step):
+    """A step that decodes only what the `FusedStep` straight after it needs of a JPEG."""
+
+    stage: DecodeImage
+    whole: Step
+    """For any other file."""
+    following: FusedStep
+
+    def touches(self, field: str) -> bool:
+        return self.following.touches(field)
+
+    def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
+        fused = self.following
+        file = value_of(sample, fused.field)
+        regions = self.stage.jpeg_regions([file], None, lambda size: np.empty(size, np.uint8))
+        with contextlib.suppress(BadValueError):  # which the separate ops raise again
+            for size in regions.sizes.values():
+                prepared = fused.kernel.prepare(np.array([(*size, 3)]), fused.own_draws(draws, row))
+                if prepared and (address := decode_window(regions, 0, prepared.windows[0])):
+                    return [sample | {fused.field: _DecodedRegion(address, prepared, regions)}]
+        return self.whole.run(sample, draws, row)
 
 
 @dataclass(frozen=True)

@@ -104,3 +104,16 @@ class DecodeAsImageFolder(DecodeImage, in_specs=False):
     """`decode_image` that matches torchvision's `ImageFolder`: it clips 16-bit grey."""
 
     grey_range: GreyRange | None = EIGHT_BITS
+
+
+def decode_window(regions: jpeg.JpegRegions, row: int, window: Any) -> int | None:
+    """Decode what a kernel's window needs of a JPEG. None if the file must be decoded whole.
+
+    Returns the address at which the image would begin, and gives the window the region's width.
+    """
+    top, left = int(window["first_row"]), int(window["first_column"])
+    box = top, left, int(window["end_row"]), int(window["end_column"])
+    if not (region := regions.decode(row, box)):
+        return None
+    window["full_width"] = width = region.pixels.shape[1]
+    return int(region.pixels.ctypes.data - 3 * (region.top * width + region.left))

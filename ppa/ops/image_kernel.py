@@ -287,10 +287,14 @@ class ImageKernel:
         """The ops on one image, given one row of draws. None where `prepare` gives that."""
         if (prepared := self.prepare(np.array([image.shape]), draws)) is None:
             return None
+        return self.apply_at(image.ctypes.data, prepared, draws)
+
+    def apply_at(self, address: int, prepared: PreparedImages, draws: DrawTables) -> NDArray[Any]:
+        """As `apply`, for an image that has been prepared, and that the caller keeps alive."""
         result = np.empty(self.output.shape(*prepared.shape), self.output.dtype)
         out, slots = result.reshape(1, *result.shape), np.zeros(1, np.int64)
         writer = self.writer(prepared, out, lambda size: np.empty(size, np.uint8))
-        write_batch(writer, prepared.windows, np.array([image.ctypes.data]), slots)
+        write_batch(writer, prepared.windows, np.array([address]), slots)
         self.finish(out, slots, draws)
         return result
 

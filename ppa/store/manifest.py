@@ -13,7 +13,7 @@ from ppa.storage.locations import Location, storage_path
 from ppa.store.seek_tables import seek_column
 
 FORMAT = "ppa-store"
-VERSION = 3
+VERSION = 2
 MANIFEST_NAME = "manifest.json"
 
 
@@ -56,7 +56,7 @@ class StorePart(BaseModel, frozen=True):
     libraries: dict[str, str] = {}
     """The version of each installed package that the user's offline code uses."""
     seek_tables: list[str] = []
-    """The fields whose JPEG files have seek tables. Formats 1 and 2 have none."""
+    """The fields whose JPEG files have seek tables. Format 1 has none."""
 
     @property
     def columns(self) -> list[str]:
