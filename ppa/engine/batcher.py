@@ -1,6 +1,7 @@
 """The batcher: it provides a batch's memory, and makes a batch of the samples that were loaded."""
 
 import functools
+import math
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Mapping
@@ -90,6 +91,12 @@ class Batcher:
         types = self.pipeline.fields().items()
         known = {name: kind.ragged_axes for name, kind in types if kind.ragged_axes_are_known}
         return {**seen, **known}
+
+    @property
+    def image_bytes(self) -> int:
+        """What the fused kernels write for one sample."""
+        sizes = ((it.shape, np.dtype(it.format.dtype).itemsize) for it in self.fused.values())
+        return sum(math.prod(shape) * itemsize for shape, itemsize in sizes)
 
     def task_size(self, batch_size: int, sample_bytes: float) -> int:
         """How many rows a task should have."""

@@ -211,7 +211,6 @@ def _fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
             replaced |= {id(step): [] for step in whole}
             replaced[id(run[-1])] = [fused]
             if isinstance(decoder := whole[0].stage, DecodeImage):
-                replaced[id(run[-1])].insert(
-                    0, DecodeRegionStep(decoder, "decode", whole[0], fused)
-                )
+                decodes = DecodeRegionStep(decoder, "decode", whole[0], fused)
+                replaced[id(run[-1])] = [decodes, fused]
     return tuple(new for step in steps for new in replaced.get(id(step), [step]))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -249,6 +249,13 @@ def _read(plan: Plan, request: ReadRequest, span: slice, allocate: Allocator) ->
     return dict(request.read(span, allocate))
 
 
+def _memory_of(images: Iterable[Any]) -> int:
+    """Their bytes. Views of one image count once."""
+    arrays = (it for it in images if isinstance(it, np.ndarray))
+    owners = {(id(it if it.base is None else it.base), it.nbytes) for it in arrays}
+    return sum(size for _, size in owners)
+
+
 @dataclass(frozen=True)
 class PlanRun:
     """Runs a compiled `Plan` on one chunk of samples, writing fused images into the batch.
@@ -275,29 +282,36 @@ class PlanRun:
         """Run the whole plan. Fused fields are written into `batch`, and the rest is returned."""
         for name in self.plan.direct_fields:
             to = BatchSlots(batch[name], slots, scratch)
-            self._write(name, columns.pop(name), slice(0, len(slots)), to)
+            self._write(name, columns.pop(name), self.draws, 0, to)
         after_steps = [name for name in self.plan.fused if name not in self.plan.direct_fields]
         outputs, written, held_bytes = list[Outputs](), 0, 0
         for place in range(len(slots) if columns or self.plan.steps else 0):
             outputs.append(made := self.samples(columns, place))
-            held_bytes += sum(getattr(made[0][1][name], "nbytes", 0) for name in after_steps)
+            held_bytes += _memory_of(made[0][1][name] for name in after_steps)
             if held_bytes > HELD_BYTES or place + 1 == len(slots):
                 span, written, held_bytes = slice(written, place + 1), place + 1, 0
+                draws = self.draws.take(span) if after_steps else self.draws
                 for name in after_steps:
                     to = BatchSlots(batch[name], slots[span], scratch)
-                    self._write(
-                        name, [sample.pop(name) for ((_, sample),) in outputs[span]], span, to
-                    )
+                    column = [sample.pop(name) for ((_, sample),) in outputs[span]]
+                    self._write(name, column, draws, span.start, to)
         return outputs
 
-    def _write(self, name: str, column: Column | UnreadValues, span: slice, to: BatchSlots) -> None:
-        """Run a field's fused ops on the rows in `span`, into the batch."""
+    def _write(
+        self,
+        name: str,
+        column: Column | UnreadValues,
+        draws: SampleDraws,
+        first: int,
+        to: BatchSlots,
+    ) -> None:
+        """Run a field's fused ops on some rows from the `first` on, into the batch."""
         ops = self.plan.fused[name]
-        if ops.write(column, self.draws.take(span), to, self.spent):
+        if ops.write(column, draws, to, self.spent):
             return
         values = column.read(to.scratch) if isinstance(column, UnreadValues) else column
         for number, slot in enumerate(to.slots):
-            given, place = {name: values[number]}, span.start + number
+            given, place = {name: values[number]}, first + number
             ((_, made),) = self._run_steps(ops.separate_steps, given, place)
             to.array[slot] = ops.in_layout(made[name])
 

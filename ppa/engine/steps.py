@@ -142,9 +142,8 @@ class FusedStep(Step):
     def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
         own = self.own_draws(draws, row)
         if isinstance(region := sample[self.field], _DecodedRegion):
-            return [
-                sample | {self.field: self.kernel.apply_at(region.address, region.prepared, own)}
-            ]
+            image = self.kernel.apply_at(region.address, region.prepared, own)
+            return [sample | {self.field: image}]
         with contextlib.suppress(BadValueError):
             if (made := self.kernel.apply(sample[self.field], own)) is not None:
                 return [sample | {self.field: made}]

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from ppa.errors import BadValueError, SpecError
 from ppa.ops.image_kernel import InPlaceOp
 from ppa.ops.image_options import Range, listed, twice, uniform_in
+from ppa.ops.kernels.noise import normal_noise
 from ppa.pipeline.definitions import Probability, ascending, number_between
 from ppa.pipeline.fields import FieldType, ImageTensor
 from ppa.pipeline.kinds import Draws
@@ -86,6 +87,7 @@ class RandomErasing(InPlaceOp):
             part = image[:, rows, columns]
             if isinstance(self.value, tuple):
                 part[...] = np.array(self.value, np.float32)[:, None, None]
+            elif self.value == "noise":
+                part[...] = normal_noise(rng, part.size).reshape(part.shape)
             else:
-                shape = part.shape if self.value == "noise" else (len(image), 1, 1)
-                part[...] = rng.standard_normal(shape, np.float32)
+                part[...] = rng.standard_normal((len(image), 1, 1), np.float32)

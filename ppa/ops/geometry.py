@@ -184,7 +184,7 @@ class RandomFlip(GeometricMap, PixelOp):
 
     def add_calls(self, program: ImageProgram, draws: Any) -> None:
         if (axis := self.window(program.size, draws).flipped_axis) is not None:
-            program.call(rows.copy_pixels, axis == 1, axis == 0)
+            program.call(rows.copy_pixels, axis == 1, axis == 0, 0, program.height)
 
     def apply(self, image: NDArray[Any], draws: Draws) -> Any:
         axis = self.window(image_size(image), draws).flipped_axis

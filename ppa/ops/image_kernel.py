@@ -52,6 +52,7 @@ class Resampler(NamedTuple):
     kernel: FunctionPointer
     radius: int
     options: tuple[float, ...]
+    takes_writer: bool = False
 
 
 class FusibleOp(Map):
@@ -187,9 +188,9 @@ class ImageKernel:
 
     def _fixed_parameters(self, scaling: ScalingOp | None) -> FloatTable:
         """Those of `BatchWriter` that are the same for every image."""
-        table, options = np.zeros((2, 11)), self._resampler.options if self._resampler else ()
+        table, options = np.zeros((2, 13)), self._resampler.options if self._resampler else ()
         table[0, 6 : 6 + len(options)] = options
-        table[1, 2:8] = (
+        table[1, 4:10] = (
             np.dtype(self.output.dtype).itemsize,
             0,
             not self.output.channels_last,
@@ -198,7 +199,7 @@ class ImageKernel:
             1,
         )
         if scaling:
-            table[1, 5:] = scaling.scale_and_bias(3).reshape(-1)
+            table[1, 7:] = scaling.scale_and_bias(3).reshape(-1)
         return table
 
     def prepare(self, shapes: Integers, draws: DrawTables) -> PreparedImages | None:
@@ -259,7 +260,7 @@ class ImageKernel:
         address, (channels, _, width) = out.ctypes.data, prepared.shape
         parameters = self._parameters.copy()
         # A batch outgrows the caches, and a single image does not.
-        parameters[1, 3] = len(out) > 1 and address % 64 == 0 and width % 16 == 0
+        parameters[1, 5] = len(out) > 1 and address % 64 == 0 and width % 16 == 0
         write = rows.copy_pixels if self.output == PIXELS else rows.convert_pixels
         image_bytes = (prepared.image_bytes + SLACK + 63) & -64
         work_bytes = max(prepared.work_bytes, 4096 + width * channels)
@@ -267,6 +268,7 @@ class ImageKernel:
             address,
             out.strides[0],
             self.from_pixels,
+            bool(self._resampler and self._resampler.takes_writer),
             self._resampler.kernel.address if self._resampler else 0,
             rows.copy_pixels.address if self._parts else 0,
             (write if self.from_pixels else rows.copy_floats).address,

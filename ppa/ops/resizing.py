@@ -23,11 +23,11 @@ def _filtered(radius: int) -> Resampler:
 
 _RESAMPLERS = {
     "nearest": Resampler(resample.resize_nearest, 0, ()),
-    "bilinear": Resampler(bilinear.resize_bilinear, resample.BILINEAR, (True,)),
+    "bilinear": Resampler(bilinear.resize_bilinear, resample.BILINEAR, (True, 0), True),
     "bicubic": _filtered(resample.BICUBIC),
     "lanczos": _filtered(resample.LANCZOS),
 }
-_NOT_ANTIALIASED = Resampler(bilinear.resize_bilinear, resample.BILINEAR, (False,))
+_NOT_ANTIALIASED = Resampler(bilinear.resize_bilinear, resample.BILINEAR, (False, 0), True)
 
 
 class _Resizing(GeometricMap, PixelOp):

@@ -17,6 +17,7 @@ from ppa.engine.sampler import BatchTask
 from ppa.engine.workers.thread_pool import ThreadPool
 
 _READ_AHEAD_SAMPLES, _READ_AHEAD_BYTES = 128, 256 * 2**20
+_LARGE_BATCH_BYTES = 32 * 2**20
 
 
 class Executor(Protocol):
@@ -76,6 +77,9 @@ class ThreadExecutor:
         self._engine, self._workers = engine, workers
         chunks = math.ceil(task_size / max(engine.chunk_sizes))
         self.depth = 1 + math.ceil(4 * workers / chunks)  # keeps four chunks queued for each worker
+        if task_size * engine.batcher.image_bytes > _LARGE_BATCH_BYTES:
+            # Two more are alive, and a DataLoader holds only two batches for each worker.
+            self.depth = min(self.depth, max(workers - 1, 1))
         ahead = min(_READ_AHEAD_SAMPLES, _READ_AHEAD_BYTES / max(engine.sample_bytes))
         # Rows that expand take long, so two tasks of them hide any disk.
         self.read_ahead = math.ceil(ahead / task_size) if engine.is_one_to_one else 2

@@ -62,13 +62,23 @@ def _mirror_pixels(target: int, source: int, width: int, channels: int) -> None:
         target, end = target + channels, end - channels
 
 
+@subroutine
+def _target_row(parameters: Parameters, y: int) -> int:
+    y += int(parameters[2])
+    return int(parameters[3]) - 1 - y if parameters[1] else y
+
+
 @pixel_kernel
 def copy_pixels(call: KernelCall, parameters: Parameters) -> None:
-    """Parameters: whether to mirror the columns, and whether the rows."""
+    """Copy an image, or a band of its rows.
+
+    Parameters: whether to mirror the columns, and whether the rows; the band's first row, and the
+    whole image's height.
+    """
     length = call.width * call.channels
     for y in range(call.height):
         row = call.source + y * call.stride
-        to = call.target + length * (call.height - 1 - y if parameters[1] else y)
+        to = call.target + length * _target_row(parameters, y)
         if parameters[0]:
             _mirror_pixels(to, row, call.width, call.channels)
         else:
@@ -79,26 +89,26 @@ def copy_pixels(call: KernelCall, parameters: Parameters) -> None:
 def convert_pixels(call: KernelCall, parameters: Parameters) -> None:
     """Write `pixel * scale + bias`. A row's last vector overlaps the others.
 
-    Parameters: the two of `copy_pixels`, the `OutputFormat`, whether the channels come first,
+    Parameters: the four of `copy_pixels`, the `OutputFormat`, whether the channels come first,
     three scales and three biases. `work` needs room for a row, and 96 bytes.
     """
     height, width, channels = call.height, call.width, call.channels
-    out, planar = OutputFormat(int(parameters[2]), parameters[3] != 0), parameters[4] != 0
+    out, planar = OutputFormat(int(parameters[4]), parameters[5] != 0), parameters[6] != 0
     size, length, planar = out.item_bytes, width * channels, planar and channels > 1
     factors, spare = pointer_to(call.work, F32), call.work + 8 * _FACTOR_LANES
     for lane in range(2 * _FACTOR_LANES):
-        factors[lane] = parameters[5 + 3 * (lane // _FACTOR_LANES) + lane % 3]
-    plane = size * height * width
+        factors[lane] = parameters[7 + 3 * (lane // _FACTOR_LANES) + lane % 3]
+    plane = size * int(parameters[3]) * width
+    is_band = height < parameters[3]  # which has just been made, and is in the cache
 
     for y in range(height):
         source = call.source + y * call.stride
-        for ahead in range(0, length + 64, 64):
+        for ahead in range(0, 0 if is_band else length + 64, 64):
             prefetch(source + _ROWS_AHEAD * call.stride + ahead)
         if parameters[0]:
             _mirror_pixels(spare, source, width, channels)
             source = spare
-        place = height - 1 - y if parameters[1] else y
-        to = call.target + size * place * (width if planar else length)
+        to = call.target + size * _target_row(parameters, y) * (width if planar else length)
         if width < 8:
             for item in range(length):
                 x, channel = divmod(item, channels)
@@ -126,13 +136,13 @@ def convert_pixels(call: KernelCall, parameters: Parameters) -> None:
 def copy_floats(call: KernelCall, parameters: Parameters) -> None:
     """Copy float32 with the channels first.
 
-    Parameters: the first four of `convert_pixels`, and the bytes from one channel to the next.
+    Parameters: the first six of `convert_pixels`, and the bytes from one channel to the next.
     """
     height, width, to = call.height, call.width, call.target
-    out, mirrored = OutputFormat(4, parameters[3] != 0), parameters[0] != 0
+    out, mirrored = OutputFormat(4, parameters[5] != 0), parameters[0] != 0
     for channel in range(call.channels):
         for y in range(height):
-            source = call.source + channel * int(parameters[4])
+            source = call.source + channel * int(parameters[6])
             source += call.stride * (height - 1 - y if parameters[1] else y)
             for ahead in range(0, 4 * width + 64, 64):
                 prefetch(source + _ROWS_AHEAD * call.stride + ahead)

@@ -26,6 +26,7 @@ class BatchWriter(NamedTuple):
     slot_bytes: int
     from_pixels: bool
     """Otherwise the images are float32 with their channels first, and so is the output."""
+    resize_takes_writer: bool
     resize: int
     """The address of a pixel kernel, as are the next two."""
     copy: int
@@ -57,28 +58,43 @@ def write_image(writer: BatchWriter, window: Any, image: int, slot: int) -> None
     source = image + window.top * stride + window.left * pixel
     target = (address_of(writer.memory) + 63) & -64
     spare, work = target + writer.image_bytes, target + 2 * writer.image_bytes
-    resizing = pointer_to(address_of(writer.parameters), F64)
-    writing = pointer_to(address_of(writer.parameters) + writer.parameters.strides[0], F64)
-    writing[0], writing[1] = window.mirrored, window.upside_down
+    resizing_at, at = (
+        address_of(writer.parameters),
+        address_of(writer.programs) + 8 * window.program,
+    )
+    writing_at, output = (
+        resizing_at + writer.parameters.strides[0],
+        writer.address + slot * writer.slot_bytes,
+    )
+    resizing, writing, has_program = (
+        pointer_to(resizing_at, F64),
+        pointer_to(writing_at, F64),
+        pointer_to(at, F64)[0] != 0,
+    )
+    writing[0], writing[1], writing[2], writing[3] = window.mirrored, window.upside_down, 0, height
     if not writer.from_pixels:
-        writing[4] = window.full_height * stride
+        writing[6] = window.full_height * stride
 
-    resized = window.rows != window.height or window.columns != window.width
-    if resized:
+    is_written = False  # flipped, and to the batch or else to a scratch image for the program
+    if window.rows != window.height or window.columns != window.width:
         resizing[0], resizing[1], resizing[2] = window.rows, window.columns, window.y
         resizing[3], resizing[4], resizing[5] = window.x, height, width
+        if writer.resize_takes_writer:
+            is_written, target = True, target if has_program else output
+            resizing[7], resizing[8] = writer.copy if has_program else writer.write, writing_at
         call = KernelCall(source, stride, window.height, window.width, channels, target, work)
         run_kernel(writer.resize, call, resizing)
         source, stride, target, spare = target, width * channels, spare, target
     else:
         source += window.y * stride + window.x * pixel
-
-    at = address_of(writer.programs) + 8 * window.program
-    if pointer_to(at, F64)[0] and (window.mirrored or window.upside_down or not resized):
-        call = KernelCall(source, stride, height, width, channels, target, work)
-        run_kernel(writer.copy, call, writing)
+    if is_written and not has_program:
+        return
+    if has_program and not is_written:
+        run_kernel(
+            writer.copy, KernelCall(source, stride, height, width, channels, target, work), writing
+        )
         source, stride, target, spare = target, width * channels, spare, target
-        writing[0] = writing[1] = 0
+
     while pointer_to(at, F64)[0]:
         header = pointer_to(at, F64)
         call = KernelCall(source, stride, height, width, channels, target, work)
@@ -87,9 +103,10 @@ def write_image(writer: BatchWriter, window: Any, image: int, slot: int) -> None
         source, stride, target, spare = target, width * channels, spare, target
         at += 8 * np.int64(header[1])
 
-    target = writer.address + slot * writer.slot_bytes
+    if has_program:
+        writing[0], writing[1], writing[2], writing[3] = 0, 0, 0, height
     run_kernel(
-        writer.write, KernelCall(source, stride, height, width, channels, target, work), writing
+        writer.write, KernelCall(source, stride, height, width, channels, output, work), writing
     )
 
 
