@@ -1,5 +1,6 @@
 """A plan in words, as `ppa check` prints it: what is fused, what calls Python, and why."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,9 +23,14 @@ class PlanLine:
 
 def explain_plan(plan: Plan, pipeline: Pipeline) -> list[PlanLine]:
     lines = [_explain_step(step) for step in plan.steps]
+    # Views with the same stages share a line, on which those have their short names.
+    fields_of = defaultdict[tuple[str, ...], list[str]](list)
     for field, ops in plan.fused.items():
-        if names := [step.stage.name for step in ops.steps]:
-            lines.append(PlanLine(names, "fused", f"one kernel writes {field} into the batch"))
+        if names := tuple(step.stage.name.replace(f".{field}.", ".") for step in ops.steps):
+            fields_of[names].append(field)
+    for names, fields in fields_of.items():
+        written = fields[0] if len(fields) == 1 else f"each of {', '.join(fields)}"
+        lines.append(PlanLine(list(names), "fused", f"one kernel writes {written} into the batch"))
     batched = [stage.name for stage in pipeline.batch_stages]
     return lines + [PlanLine([name], "on the batch", "it takes a whole batch") for name in batched]
 

@@ -28,6 +28,11 @@ class FieldType:
     guessed: bool = False
     """It descends from a value of unknown type, so None may also be a length that is fixed."""
 
+    def __str__(self) -> str:
+        """As `describe` gives a value, with ? for a length that varies."""
+        shape = "×".join(str(length or "?") for length in self.shape)
+        return f"{getattr(self, 'dtype', None) or self.description} {shape}".rstrip()
+
     @classmethod
     def convert(cls, value: Any) -> Any:
         """The value as ops of this type take it, or None if it is of another type."""

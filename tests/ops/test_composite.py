@@ -49,7 +49,7 @@ def test_views_draw_apart_are_each_fused_and_are_the_same_at_every_split(photos)
     assert 0 < (batch["c"] == batch["c"][..., :1]).flatten(1).all(1).sum() < 24
     assert same(only_batch(pipeline, ppa.build(pipeline, "store", split="decode_image")), batch)
     fused = [len(line.stages) for line in ppa.check(pipeline).plan if line.runs == "fused"]
-    assert fused == [3, 3, 2]
+    assert fused == [3, 2]
     assert ppa.Pipeline(**pipeline.to_dict()) == pipeline
     with pytest.raises(ppa.InputError, match="freeze views"):
         ppa.build(pipeline, "frozen", split="views")

@@ -51,6 +51,8 @@ def test_each_kind_of_work_is_counted_apart(run):
     kinds = ["storage", "decode", "transform", "transform", "augment", "augment"]
     assert [stage.kind for stage in run.stages] == kinds
     assert run.stages[-1].bytes_out == 3 * 32 * 32 * 4
+    outputs = [run.stages[number].output for number in (0, 1, -1)]
+    assert outputs == ["encoded bytes", "uint8 ?×?×3", "float32 3×32×32"]
     for trial in run.trials:
         assert (trial.decode_us > 0) == (trial.split in ("none", "packed"))
         assert min(trial.storage_us, trial.augment_us, trial.first_batch_s) > 0

@@ -127,3 +127,15 @@ def test_a_flat_image_keeps_every_level_however_far_it_shrinks(before):
     for level in (0, 1, 127, 254, 255):
         flat = np.full((before, before, 1), level, np.uint8)
         assert (ppa.Resize(size=5).apply(flat, ()) == level).all()
+
+
+def test_compiling_is_announced_once_and_loading_from_the_cache_is_not(tmp_path):
+    code = "import numpy, ppa; ppa.Invert().apply(numpy.zeros((2, 2, 3), 'u1'), ())"
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    said = [
+        subprocess.run(
+            [sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True
+        ).stderr
+        for _ in range(2)
+    ]
+    assert [text.count("is compiling") for text in said] == [1, 0]
