@@ -24,8 +24,9 @@ ENHANCEMENTS = {
     "Contrast": color.add_contrast,
     "Sharpness": add_sharpness,
 }
+MISALIGNS = "rotates and shears its image. Use one_of with random_affine and the colour ops instead"
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
-_NAMES = ("Identity", *_WARPS, *ENHANCEMENTS, "Posterize", "Solarize", "AutoContrast", "Equalize")
+CHANGES = ("Identity", *_WARPS, *ENHANCEMENTS, "Posterize", "Solarize", "AutoContrast", "Equalize")
 _Bins = Annotated[int, number_between(2, 1000), Field(description="a whole number from 2 to 1000")]
 
 
@@ -55,7 +56,7 @@ class _Augmenting(PixelOp):
 
     work = "augment"
     accepts = (Image,)
-    misaligns = True
+    misaligns = MISALIGNS
     strongest: ClassVar[_Strongest] = _Strongest()
 
     interpolation: WarpInterpolation = "nearest"
@@ -136,7 +137,7 @@ class RandAugment(_Augmenting):
     def _levels(self, draws: Any) -> Iterator[tuple[str, float, float]]:
         level = self.magnitude / (self.num_magnitude_bins - 1)
         for at in range(0, len(draws), 2):
-            yield _NAMES[int(draws[at] * len(_NAMES))], level, draws[at + 1]
+            yield CHANGES[int(draws[at] * len(CHANGES))], level, draws[at + 1]
 
 
 class TrivialAugment(_Augmenting):
@@ -150,7 +151,7 @@ class TrivialAugment(_Augmenting):
 
     def _levels(self, draws: Any) -> Iterator[tuple[str, float, float]]:
         level = int(draws[1] * self.num_magnitude_bins) / (self.num_magnitude_bins - 1)
-        yield _NAMES[int(draws[0] * len(_NAMES))], level, draws[2]
+        yield CHANGES[int(draws[0] * len(CHANGES))], level, draws[2]
 
 
 class AutoAugment(_Augmenting):

@@ -49,6 +49,7 @@ class _Mixing(BatchMap):
 
     work = "augment"
     accepts = (ImageTensor,)
+    misaligns = "mixes images and their labels only. Mix both in a batch stage of your own"
 
     classes: Count
     alpha: Positive = Field(1.0, description="a number above zero")

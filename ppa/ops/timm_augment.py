@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from ppa.ops import color
-from ppa.ops.auto_augment import ENHANCEMENTS, add_plain_change
+from ppa.ops.auto_augment import ENHANCEMENTS, MISALIGNS, add_plain_change
 from ppa.ops.filters import add_pillow_blur
 from ppa.ops.image_kernel import PixelOp
 from ppa.ops.image_options import Fill
@@ -86,7 +86,7 @@ class TimmAugment(PixelOp):
     key = "timm_augment"
     work = "augment"
     accepts = (Image,)
-    misaligns = True
+    misaligns = MISALIGNS
 
     config: NonEmptyStr
     """Such as `rand-m9-mstd0.5-inc1` or `original-mstd0.5`."""

@@ -112,6 +112,8 @@ class Stage(Definition):
     """For a decoder, the endings of the files that it reads."""
     holds_gil: ClassVar[bool] = False
     """Whether processes may run it faster than threads."""
+    misaligns: ClassVar[str] = ""
+    """If it moves pixels in ways that a mask can't follow: how, and what to do instead."""
 
     name: NonEmptyStr = Field("", description="text")
     field: NonEmptyStr | None = Field(None, description="a field's name")

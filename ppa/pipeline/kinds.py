@@ -20,9 +20,6 @@ Draws = NDArray[np.float64]
 class Map(Stage):
     """An op that gives one new value for each value. With `draws` above 0, it is a random map."""
 
-    misaligns: ClassVar[bool] = False
-    """Whether it moves pixels in ways that masks and other annotations can't follow."""
-
     @abstractmethod
     def apply(self, value: Any, draws: Draws) -> Any:
         """The new value. It must leave `value` as it is, and use no randomness but `draws`."""

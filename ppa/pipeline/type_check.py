@@ -17,7 +17,7 @@ from ppa.pipeline.fields import (
     Raster,
     Unknown,
 )
-from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap, Map
+from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap
 from ppa.pipeline.python import Python
 
 _STORE_SUFFIXES = (".dtype", ".shape", ".checksum", ".offset", ".length")
@@ -59,7 +59,7 @@ def _misaligning(stages: Iterable[Stage], default: str) -> Iterator[Stage]:
             yield from _misaligning(chain.from_iterable(stage.copies().values()), default)
         elif isinstance(stage, Composite):
             yield from _misaligning(stage.inner(stage.inputs(default)[0]), default)
-        elif isinstance(stage.op, Map) and stage.op.misaligns:
+        elif stage.op.misaligns:
             yield stage
 
 
@@ -70,10 +70,7 @@ def check_alignment(
     annotated = any(isinstance(kind, Annotation) for kind in after.values())
     for other in _misaligning([*earlier, stage] if annotated else [], default):
         for name in annotations_of(other.inputs(default), after):
-            raise SpecError(
-                f"{other.name} rotates and shears its image, and {name} can't follow. Use one_of "
-                "with random_affine and the colour ops in its place."
-            )
+            raise SpecError(f"{name} can't follow {other.name}, which {other.op.misaligns}.")
     moved = _geometric(earlier, default)
     for name, kind in after.items():
         is_new = not isinstance(before.get(name), Annotation) and not isinstance(stage, Fork)

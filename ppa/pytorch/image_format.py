@@ -101,7 +101,9 @@ class ImageConverter:
             images, doubtful = find_images(found, lambda tensor: declared.get(id(tensor)))
             if images and doubtful and not self._warned:
                 self._warned = True
-                both = '", "'.join(name_of(path[:1]) for path, _ in (images[0], doubtful[0]))
+                paths = images[0][0], doubtful[0][0]
+                depth = None if paths[0][:1] == paths[1][:1] else 1
+                both = '", "'.join(name_of(path[:depth]) for path in paths)
                 warnings.warn(
                     f"{_listed(doubtful)} may be an image or a target, so dtype and channels_last "
                     f"apply only to {_listed(images)}. {_NAME_THEM.format(both)}",

@@ -150,9 +150,13 @@ def test_a_mask_follows_its_image(op):
 
 @pytest.mark.parametrize(
     "stages",
-    [["decode_mask", "rand_augment"], [{"maybe": {"stages": ["trivial_augment"]}}, "decode_mask"]],
+    [
+        ["decode_mask", "rand_augment"],
+        ["decode_mask", "normalize", {"cutmix": {"classes": 2}}],
+        [{"maybe": {"stages": ["trivial_augment"]}}, "decode_mask"],
+    ],
 )
-def test_auto_augmentation_refuses_to_leave_a_mask_behind(stages):
+def test_a_stage_that_would_leave_a_mask_behind_is_refused(stages):
     source = {"type": "table", "path": "pairs.csv", "extras": ["mask"], "paths": ["image", "mask"]}
     with pytest.raises(ppa.SpecError, match="mask can't follow"):
         ppa.Pipeline(source=source, stages=["decode_image", *stages])

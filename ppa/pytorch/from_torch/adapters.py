@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ppa.ops.image_kernel import PIXELS, ImageKernel
+from ppa.ops.image_kernel import PIXELS, TENSORS, ImageKernel, ScalingOp
 from ppa.pipeline import fields
 from ppa.pipeline.parsing import parse_stage
 from ppa.pytorch.item_structure import ItemPath, map_leaves, value_at
@@ -73,7 +73,8 @@ class SwappedIfPixels:
     """As a spec spells them."""
     transforms: tuple[Callable[[Any], Any], ...]
     kind: type
-    """Of the transforms' input, and of their result."""
+    """Of the transforms' input."""
+    result_kind: type
 
     def __call__(self, image: Any, rng: Any = None) -> Any:
         is_tensor = isinstance(image, torch.Tensor) and image.ndim == 3
@@ -86,7 +87,7 @@ class SwappedIfPixels:
             name: (rng or np.random.default_rng(0)).random((1, n)) for name, n in counts.items()
         }
         made = next(it for kernel in kernels if (it := kernel.apply(pixels, draws)) is not None)
-        return Restoring(unchanged, type(image) if is_tensor else self.kind)(made)
+        return Restoring(unchanged, self.result_kind)(made)
 
 
 def is_adapter(call: Any) -> bool:
@@ -98,5 +99,6 @@ def is_adapter(call: Any) -> bool:
 def _kernels_for(specs: str) -> tuple[list[ImageKernel], dict[str, int]]:
     """The quick kernel and the one that takes any image, and each stage's number of draws."""
     ops = [parse_stage(spec) for spec in json.loads(specs)]
-    kernels = [ImageKernel(ops, PIXELS, uses_window=it) for it in (True, False)]
+    output = TENSORS if isinstance(ops[-1], ScalingOp) else PIXELS
+    kernels = [ImageKernel(ops, output, uses_window=it) for it in (True, False)]
     return kernels, {stage.name: stage.draws for stage in kernels[1].program_stages}

@@ -38,7 +38,12 @@ def from_torch(
     one_process = loader is None or loader.num_workers == 0
     options = FromTorchOptions(swap, split, loader is not None, collate, worker_init, one_process)
     is_batched = loader is not None and loader.batch_sampler is not None
-    options = replace(options, basic_swaps=basic_swaps, swaps_collate=swap and is_batched)
+    options = replace(
+        options,
+        basic_swaps=basic_swaps,
+        swaps_collate=swap and is_batched,
+        batch_size=getattr(loader, "batch_size", None),
+    )
     pipeline = make_pipeline(dataset, find_layout(dataset, options), name or type(dataset).__name__)
     assert pipeline.origin is not None
     mixes = pipeline.origin.batch_container is not None

@@ -44,6 +44,7 @@ class FromTorchOptions:
     """The dataset is not known to be read by several workers today."""
     basic_swaps: bool = False
     swaps_collate: bool = False
+    batch_size: int | None = None
 
 
 def _all_equal(values: Sequence[Any]) -> bool:
@@ -146,7 +147,9 @@ class LayoutSearch:
                 (0,): layout.fields[layout.main],
                 (1,): "label",
             }:
-                layout = replace(layout, mixing=find_mixing(collate, self._items))
+                layout = replace(
+                    layout, mixing=find_mixing(collate, self._items, self._options.batch_size)
+                )
         elif not layout.default_collate:
             layout = comparisons[0].with_batching(self._options.is_loader)
         if not all(each.picklable for each in comparisons):

@@ -12,9 +12,8 @@ from PIL import ExifTags, Image
 
 from ppa.engine.random_generators import RandomGenerators
 from ppa.ops.composite import Views
-from ppa.ops.image_kernel import PixelOp
 from ppa.pipeline.definitions import Stage
-from ppa.pipeline.kinds import Choice, Composite
+from ppa.pipeline.kinds import Composite
 from ppa.pipeline.python import Python
 from ppa.pipeline.strategy import NONE, ORIGINAL, PACKED, SOURCE
 from ppa.pipeline.user_code import callable_name
@@ -199,21 +198,20 @@ class StageListBuilder:
         ops, first = list[Stage](), chain
         while chain.transforms and not self._basic and _pixel_mode(chain.examples[0]):
             swap = self._swap_for(chain.transforms, chain.examples[0])
-            if not swap or not isinstance(swap.op, PixelOp | Choice):
+            if not swap or not (swap.op or ops):
                 break
-            if ops and swap.op.declared_random and not ops[0].declared_random:
+            if swap.op and ops and swap.op.declared_random and not ops[0].declared_random:
                 break  # so that the fixed ones can be stored
             self._record(swap, chain)
-            ops.append(swap.op.model_copy(update={"name": _unique_name(swap.op.name, ops)}))
-            chain = chain.after(1)
+            if swap.op:
+                ops.append(swap.op.model_copy(update={"name": _unique_name(swap.op.name, ops)}))
+            chain = chain.after(swap.length)
+        originals = tuple(first.transforms[: len(first.transforms) - len(chain.transforms)])
         if ops:
-            specs, originals = (
-                tuple(op.to_spec() for op in ops),
-                tuple(first.transforms[: len(ops)]),
-            )
-            call = SwappedIfPixels(specs, originals, comparable_type(first.examples[0]))
+            kinds = (comparable_type(it.examples[0]) for it in (first, chain))
+            call = SwappedIfPixels(tuple(op.to_spec() for op in ops), originals, *kinds)
             self.add(Python(call, name=ops[0].name, random=ops[0].declared_random))
-        return len(ops)
+        return len(originals)
 
     def _stays_in_one_mode(self, chains: Sequence[Chain]) -> bool:
         """Whether every image is sure to have the mode of the chains' example, if they batch."""

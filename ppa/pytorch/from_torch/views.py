@@ -38,20 +38,35 @@ class ViewLayout:
         return shared, [flatten_transforms([held_at(maker, at) for at in it]) for it in self.calls]
 
 
+class _Token:
+    """Stands for an image. It notes any look at it, even by `isinstance` or `hasattr`."""
+
+    def __init__(self, looks: list[str]) -> None:
+        self.looks = looks
+
+    def __getattribute__(self, name: str) -> Any:
+        object.__getattribute__(self, "looks").append(name)
+        return object.__getattribute__(self, name)
+
+
 def _traced(maker: Any, place: ItemPath) -> ViewLayout:
     """The views that `maker` gives, at `place` in an item. Raises if it does anything else."""
+    looks: list[str] = []
+    tokens, inputs = [_Token(looks)], list[int]()
     chains: list[tuple[ItemPath, ...]] = [()]
-    inputs: list[int] = []
 
-    def call(path: ItemPath, token: PendingResult) -> PendingResult:
-        inputs.append(token._number)
-        chains.append((*chains[token._number], path))
-        return PendingResult(None, len(chains) - 1)
+    def call(path: ItemPath, token: _Token) -> _Token:
+        inputs.append(number := tokens.index(token))
+        chains.append((*chains[number], path))
+        tokens.append(_Token(looks))
+        return tokens[-1]
 
     result = with_callables_replaced(maker, lambda path, _: functools.partial(call, path))(
-        PendingResult(None, 0)
+        tokens[0]
     )
-    ends = sorted((value_at(result, path)._number, path) for path in common_paths([result]))
+    if looks:
+        raise ValueError("it looks at the image")
+    ends = sorted((tokens.index(value_at(result, path)), path) for path in common_paths([result]))
     # Two views may share only the image itself, or they would share random draws too.
     used = [number for number in inputs if number] + [number for number, _ in ends]
     if len(ends) < 2 or sorted(used) != list(range(1, len(chains))):

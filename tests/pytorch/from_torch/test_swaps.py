@@ -245,3 +245,23 @@ def test_a_store_of_the_originals_output_goes_on_feeding_its_dataset(photos):
     assert ppa.verify("store", pipeline).ok
     ppa.build(pipeline, "store", split="pad", overwrite=True)
     assert same(only_batch(pipeline, "store"), only_batch(pipeline))
+
+
+def test_a_transform_with_a_hook_or_an_edited_list_of_ops_is_not_swapped(monkeypatch):
+    image, hooked, edited = Image.new("RGB", (1, 1)), v1.RandomInvert(), v2.RandAugment()
+    hooked.register_forward_hook(lambda *_: image)
+    edited._AUGMENTATION_SPACE = dict(edited._AUGMENTATION_SPACE, Rotate=(lambda *_: None, False))
+    monkeypatch.delitem(v2.TrivialAugmentWide._AUGMENTATION_SPACE, "Solarize")
+    assert [
+        libraries.swap_for([it], image) for it in (hooked, edited, v2.TrivialAugmentWide())
+    ] == [None] * 3
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize(
+    "to_floats", [[v1.ToTensor()], [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]]
+)
+def test_a_run_that_ends_in_floats_is_swapped_ahead_of_a_users_function(to_floats, mode):
+    steps = [v1.RandomResizedCrop(16), *to_floats, v1.Normalize([0.5], [0.5]), torch.neg]
+    dataset = Repeated(Image.fromarray(IMAGE).convert(mode), v1.Compose(steps))
+    assert_same_distribution(dataset, level=2 / 255, adapters=["random_resized_crop", "neg"])

@@ -129,6 +129,11 @@ def test_an_item_whose_views_are_of_two_images_is_noticed():
     [
         lambda image: [CROP(image), (FIXED if random.random() < 1e-9 else CROP)(image)],
         lambda image: [CROP(image)] * 2,
+        lambda image: [
+            CROP(image),
+            (FIXED if isinstance(image, Image.Image) and image.height > 999 else CROP)(image),
+        ],
+        lambda image: [CROP(image), (FIXED if getattr(image, "height", 0) > 999 else CROP)(image)],
         lambda image: [CROP(image), CROP(image.rotate(90))],
     ],
 )
@@ -182,3 +187,29 @@ def test_a_batch_is_mixed_after_a_users_last_transform(photos):
     loader = DataLoader(dataset, 8, collate_fn=lambda items: mix(*default_collate(items)))
     assert (pipeline := ppa.from_torch(loader)).batch_stages
     assert shapes(list(ppa.Loader(pipeline))) == shapes(list(loader))
+
+
+class MixesAtFirst:
+    def __init__(self):
+        self.mix, self.calls = v2.MixUp(num_classes=3), 0
+
+    def __call__(self, items):
+        self.calls += 1
+        return self.mix(*default_collate(items)) if self.calls < 400 else default_collate(items)
+
+
+MIX = v2.MixUp(num_classes=3)
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        MixesAtFirst(),
+        lambda items: MIX(*default_collate(items[: len(items) // 2 * 2])),
+        lambda items: MIX(*default_collate(items[:20])),
+    ],
+)
+def test_a_collate_function_that_counts_or_trims_runs_as_it_is(photos, collate):
+    assert not ppa.from_torch(
+        DataLoader(ImageFolder(photos, FIXED), 24, collate_fn=collate)
+    ).batch_stages

@@ -32,13 +32,23 @@ def flatten_transforms(transform: Any) -> list[Any]:
     return [transform]
 
 
+def _is_altered(transform: Any) -> bool:
+    """Whether it has a hook, or a method or a table of its own in place of its class's."""
+    if isinstance(transform, albumentations.Keyworded):
+        transform = transform.transform
+    own = vars(transform)
+    replaced = (getattr(type(transform), name, None) for name in own)
+    has_hook = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
+    return bool(has_hook) or any(callable(it) or isinstance(it, dict) for it in replaced)
+
+
 def swap_for(transforms: Sequence[Any], given: Any) -> Swap | None:
     """What can replace the first of `transforms`, whose input is `given`, if anything can."""
     for library in (torchvision_transforms, timm, albumentations_transforms):
         # ppa's op may lack an option, and another version of the library an attribute.
         with contextlib.suppress(NoMatchError, SpecError, AttributeError):
             swap: Swap = library.swap_for(transforms, given, _ops_for)
-            return swap
+            return None if any(map(_is_altered, transforms[: swap.length])) else swap
     return None
 
 
@@ -60,7 +70,7 @@ def mixing_op(transform: Any) -> Stage | None:
     for library in (torchvision_transforms, timm):
         with contextlib.suppress(NoMatchError, SpecError, AttributeError):
             op: Stage = library.mixing_op(transform)
-            return op
+            return None if _is_altered(transform) else op
     return None
 
 

@@ -203,6 +203,8 @@ def _op(transform: Any, given: Any, ops_for: OpsFor) -> Stage:
     if name == "RandomChoice" and pixels:
         branches = [as_one_stage(ops_for([it], given)) for it in transform.transforms]
         return OneOf(name="random_choice", stages=branches, weights=_floats(transform.p))
+    if name in ("RandAugment", "TrivialAugmentWide") and _is_v2(transform):
+        require(set(transform._AUGMENTATION_SPACE) == set(auto_augment.CHANGES))
     known = _ON_PIL_IMAGES if isinstance(given, Image.Image) else _ON_PIXELS
     known = known if pixels else _ON_ANY_IMAGE
     require(name in known)
