@@ -8,6 +8,7 @@ import logging
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
@@ -135,35 +136,46 @@ class BatchTensors:
 
         `instead` may give what replaces a holder whole.
         """
-        affected, copies = self._holding(tensors), dict[int, Any]()
+        return _BatchCopier(self._holding(tensors), function, instead).visit(self._batch, ())
 
-        def visit(value: Any, path: BatchPath) -> Any:
-            if id(value) not in affected:
-                return value
-            if isinstance(value, torch.Tensor):
-                return _with_attributes(function(path, value), value)
-            if id(value) not in copies:
-                whole = instead(value)
-                copies[id(value)] = rebuilt(value, path) if whole is None else whole
-            return copies[id(value)]
 
-        def rebuilt(value: Any, path: BatchPath) -> Any:
-            frozen = isinstance(value, tuple | frozenset | types.MappingProxyType)
-            if not frozen:  # first, so that a child which refers to its parent finds the copy
-                made = copies[id(value)] = _blank(value)
-            children = list(_children(value, path))  # first, since `instead` may change `value`
-            parts = [(key, name, visit(it, at)) for at, key, name, it in children]
-            items = [(key, item) for key, name, item in parts if name is None]
-            if frozen:
-                made = _immutable(value, items)
-            else:
-                _fill(made, items)
-            for _, name, item in parts:
-                if name is not None:
-                    object.__setattr__(made, name, item)
-            return made
+@dataclass(frozen=True)
+class _BatchCopier:
+    """Copies the parts of a batch whose ids are `affected`, as `BatchTensors.replaced` asks.
 
-        return visit(self._batch, ())
+    As nested functions, its methods would form a cycle that keeps each batch until a collection.
+    """
+
+    affected: set[int]
+    function: Callable[[BatchPath, torch.Tensor], torch.Tensor]
+    instead: Callable[[Any], Any]
+    copies: dict[int, Any] = field(default_factory=dict)
+
+    def visit(self, value: Any, path: BatchPath) -> Any:
+        if id(value) not in self.affected:
+            return value
+        if isinstance(value, torch.Tensor):
+            return _with_attributes(self.function(path, value), value)
+        if id(value) not in self.copies:
+            whole = self.instead(value)
+            self.copies[id(value)] = self._rebuilt(value, path) if whole is None else whole
+        return self.copies[id(value)]
+
+    def _rebuilt(self, value: Any, path: BatchPath) -> Any:
+        frozen = isinstance(value, tuple | frozenset | types.MappingProxyType)
+        if not frozen:  # first, so that a child which refers to its parent finds the copy
+            made = self.copies[id(value)] = _blank(value)
+        children = list(_children(value, path))  # first, since `instead` may change `value`
+        parts = [(key, name, self.visit(it, at)) for at, key, name, it in children]
+        items = [(key, item) for key, name, item in parts if name is None]
+        if frozen:
+            made = _immutable(value, items)
+        else:
+            _fill(made, items)
+        for _, name, item in parts:
+            if name is not None:
+                object.__setattr__(made, name, item)
+        return made
 
 
 def _with_attributes(made: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
@@ -182,35 +194,44 @@ def _moves_itself(holder: Any, device: torch.device) -> bool:
     return False
 
 
+@dataclass(frozen=True)
+class _DeviceMover:
+    """Moves the tensors of one batch, each of them once."""
+
+    device: torch.device
+    non_blocking: bool
+    moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    """By id, each tensor and its copy. The first is held so that no id is used twice."""
+
+    def move(self, _: BatchPath, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self.moved:
+            self.moved[id(tensor)] = tensor, tensor.to(self.device, non_blocking=self.non_blocking)
+        return self.moved[id(tensor)][1]
+
+    def by_itself(self, holder: Any) -> Any:
+        """What the holder's own `to` gives, or None if it has none."""
+        if not _moves_itself(holder, self.device):
+            return None
+        result = holder.to(self.device)
+        result = holder if result is None else result
+        if not isinstance(result, Mapping):
+            return result
+        # That of transformers' BatchEncoding, for one, does not look into lists.
+        inner = BatchTensors(result)
+        left = [tensor for _, tensor in inner.found if tensor.device != self.device]
+        return inner.replaced(
+            left, self.move, lambda it: None if it is result else self.by_itself(it)
+        )
+
+
 def to_device(batch: Any, device: torch.device, *, non_blocking: bool = False) -> Any:
     """The batch on `device`, with all its classes.
 
     An object with a `to` method is moved by it, since it may have to keep a part on the CPU, as a
     `PackedSequence` does its `batch_sizes`.
     """
-    moved: dict[int, torch.Tensor] = {}
-
-    def move(_: BatchPath, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in moved:
-            moved[id(tensor)] = tensor.to(device, non_blocking=non_blocking)
-        return moved[id(tensor)]
-
-    def by_itself(holder: Any) -> Any:
-        if not _moves_itself(holder, device):
-            return None
-        result = holder.to(device)
-        result = holder if result is None else result
-        if not isinstance(result, Mapping):
-            return result
-        # That of transformers' BatchEncoding, for one, does not look into lists.
-        inner = BatchTensors(result)
-        left = [tensor for _, tensor in inner.found if tensor.device != device]
-        sources.extend(left)
-        return inner.replaced(left, move, lambda it: None if it is result else by_itself(it))
-
-    contents = BatchTensors(batch)
-    sources = [tensor for _, tensor in contents.found]  # held, so that no id is used twice
-    return contents.replaced(sources, move, by_itself)
+    contents, mover = BatchTensors(batch), _DeviceMover(device, non_blocking)
+    return contents.replaced((tensor for _, tensor in contents.found), mover.move, mover.by_itself)
 
 
 def dense_parts(tensor: Any) -> list[torch.Tensor]:

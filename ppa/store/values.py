@@ -120,38 +120,40 @@ def _join_compound(name: str, parts: list[Any]) -> Any:
     return kind(parts[0], **parts[1])
 
 
+def _outline(part: Any, leaves: list[ByteArray]) -> Any:
+    """A value's structure as plain data. The bytes of its arrays and such are added to `leaves`."""
+    if part is None or type(part) in (bool, int, float, str):
+        return part
+    if compound := _split_compound(part):
+        return {compound[0]: [_outline(inner, leaves) for inner in compound[1]]}
+    flat, dtype, shape = serialize_value(part)
+    leaves.append(flat)
+    return [dtype, shape, len(flat)]
+
+
 def _tree(value: Any) -> FlatValue:
     """A compound value: the length of a JSON outline, that outline, and its leaves' bytes."""
     leaves: list[ByteArray] = []
-
-    def outline(part: Any) -> Any:
-        if part is None or type(part) in (bool, int, float, str):
-            return part
-        if compound := _split_compound(part):
-            return {compound[0]: [outline(inner) for inner in compound[1]]}
-        flat, dtype, shape = serialize_value(part)
-        leaves.append(flat)
-        return [dtype, shape, len(flat)]
-
-    head = json.dumps(outline(value)).encode()
+    head = json.dumps(_outline(value, leaves)).encode()
     length = len(head).to_bytes(_LENGTH_BYTES, "little")
     return _serialize_bytes(b"".join([length, head, *(leaf.data for leaf in leaves)]), "tree")
 
 
+def _from_outline(outline: Any, leaves: io.BytesIO) -> Any:
+    if isinstance(outline, dict):
+        ((name, parts),) = outline.items()
+        return _join_compound(name, [_from_outline(part, leaves) for part in parts])
+    if not isinstance(outline, list):
+        return outline
+    dtype, shape, length = outline
+    leaf = deserialize_value(np.frombuffer(leaves.read(length), np.uint8).copy(), dtype, shape)
+    return bytes(leaf) if dtype == "bytes" else leaf
+
+
 def _from_tree(flat: ByteArray) -> Any:
     file = io.BytesIO(flat.data)
-
-    def value(outline: Any) -> Any:
-        if isinstance(outline, dict):
-            ((name, parts),) = outline.items()
-            return _join_compound(name, [value(part) for part in parts])
-        if not isinstance(outline, list):
-            return outline
-        dtype, shape, length = outline
-        leaf = deserialize_value(np.frombuffer(file.read(length), np.uint8).copy(), dtype, shape)
-        return bytes(leaf) if dtype == "bytes" else leaf
-
-    return value(json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little"))))
+    outline = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+    return _from_outline(outline, file)
 
 
 def serialize_value(value: Any) -> FlatValue:
