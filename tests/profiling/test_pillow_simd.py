@@ -37,14 +37,16 @@ def test_the_side_folder_is_timed_on_the_stages_that_use_pil_and_no_others(photo
 
 @pytest.mark.slow
 def test_without_it_the_command_is_given_and_a_broken_one_is_named(photos, monkeypatch, tmp_path):
-    bicubic = {"resize": {"size": 20, "interpolation": "bicubic"}}
+    def resize(pixels):
+        return np.array(Image.fromarray(pixels).resize((20, 20)))
+
     monkeypatch.setenv("PPA_PILLOW_SIMD", str(tmp_path / "side folder"))
-    _, finding = finding_on(photos, bicubic)
+    _, finding = finding_on(photos, resize)
     assert finding.message == "Pillow-SIMD may speed up resize."
     assert f"--target '{tmp_path}/side folder' pillow-simd" in finding.remedy
 
     (tmp_path / "side folder" / "PIL").mkdir(parents=True)
     (tmp_path / "side folder" / "PIL" / "__init__.py").write_text("raise ImportError('wrong ABI')")
-    run, finding = finding_on(photos, bicubic)
+    run, finding = finding_on(photos, resize)
     assert "could not be timed" in finding.message
     assert run.trials

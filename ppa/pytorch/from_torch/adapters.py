@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from ppa.ops.image_kernel import PIXELS, TENSORS, ImageKernel, ScalingOp
 from ppa.pipeline import fields
@@ -80,14 +80,30 @@ class SwappedIfPixels:
         is_tensor = isinstance(image, torch.Tensor) and image.ndim == 3
         pixels = channels_last(image) if is_tensor else image
         pixels = fields.Image.convert(pixels) if isinstance(image, self.kind) else None
-        if pixels is None or (self.kind is np.ndarray and pixels.shape[2] != 3):
+        if (
+            pixels is None
+            or (self.kind is np.ndarray and pixels.shape[2] != 3)
+            or _is_turned(image)
+        ):
             return functools.reduce(lambda value, call: call(value), self.transforms, image)
         kernels, counts = _kernels_for(json.dumps(self.ops))
         draws = {
             name: (rng or np.random.default_rng(0)).random((1, n)) for name, n in counts.items()
         }
         made = next(it for kernel in kernels if (it := kernel.apply(pixels, draws)) is not None)
-        return Restoring(unchanged, self.result_kind)(made)
+        result = Restoring(unchanged, self.result_kind)(made)
+        if isinstance(result, Image.Image):
+            result.info = image.info.copy()
+        return result
+
+
+def _is_turned(image: Any) -> bool:
+    """Whether it has an EXIF rotation, which only some transforms pass on to a later one."""
+    try:
+        has_tags = isinstance(image, Image.Image) and image.info
+        return bool(has_tags and image.getexif().get(ExifTags.Base.Orientation, 1) != 1)
+    except Exception:  # damaged tags are the originals' to deal with too
+        return True
 
 
 def is_adapter(call: Any) -> bool:

@@ -218,7 +218,7 @@ class StageListBuilder:
         given = chains[0].examples[0]
         if not _pixel_mode(given) or (self._basic and not isinstance(given, Image.Image)):
             return False
-        return self._has_one_mode or any(map(self._all_swap, chains))
+        return self._has_one_mode or all(map(self._all_swap, chains))
 
     def _all_swap(self, chain: Chain) -> bool:
         """Whether all swap and none evens out the images' modes, which must then be alike."""

@@ -5,7 +5,7 @@ import random
 import pytest
 import timm.data
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -213,3 +213,30 @@ def test_a_collate_function_that_counts_or_trims_runs_as_it_is(photos, collate):
     assert not ppa.from_torch(
         DataLoader(ImageFolder(photos, FIXED), 24, collate_fn=collate)
     ).batch_stages
+
+
+class Tagged(Dataset):
+    """Only its second image, which `from_torch` does not try, has an EXIF rotation."""
+
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        (exif := Image.Exif())[ExifTags.Base.Orientation] = 3 if index == 1 else 1
+        image = Image.fromarray(pixels(index, 30, 30))
+        image.info = {"exif": exif.tobytes(), "dpi": (index, index)}
+        return self.transform(image), 0
+
+
+def test_a_users_transform_after_a_swapped_one_still_finds_the_images_metadata():
+    def upright(image):
+        return ImageOps.exif_transpose(image).rotate(image.info["dpi"][0])
+
+    tagged = T.Compose([T.CenterCrop(20), upright, T.ToTensor()])
+    dataset = Tagged(lambda image: [FIXED(image), tagged(image)])
+    pipeline = ppa.from_torch(dataset)
+    assert "CenterCrop" in pipeline.origin.swapped
+    torch.testing.assert_close(only_batch(pipeline), next(iter(DataLoader(dataset, 99))))
