@@ -212,5 +212,5 @@ def _fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
             replaced[id(run[-1])] = [fused]
             if isinstance(decoder := whole[0].stage, DecodeImage):
                 decodes = DecodeRegionStep(decoder, "decode", whole[0], fused)
-                replaced[id(run[-1])] = [decodes, fused]
+                replaced[id(run[-1])].insert(0, decodes)
     return tuple(new for step in steps for new in replaced.get(id(step), [step]))

@@ -33,7 +33,7 @@ CHUNK_BYTES = 4 * 2**20
 CHUNK_SAMPLES = 8
 """The most samples in a chunk that runs steps on each, so that workers finish together."""
 CHUNK_IMAGES = 16
-"""The same for stored images that are only resized."""
+"""The same for stored images on which a fused kernel does more than copy."""
 HELD_BYTES = 16 * 2**20
 """Once a chunk's images pass this, they are written to the batch before it makes another."""
 SUBSTITUTES = 20
@@ -213,7 +213,7 @@ class Engine:
         for plan, size in zip(self.plans, self.sample_bytes, strict=True):
             if plan.steps or any(ops.decoder for ops in plan.fused.values()):
                 most = min(CHUNK_SAMPLES, 2 * CHUNK_BYTES / size)
-            elif any(ops.kernel.resizes for ops in plan.fused.values()):
+            elif not all(ops.kernel.only_copies for ops in plan.fused.values()):
                 most = min(CHUNK_IMAGES, 4 * CHUNK_BYTES / size)
             else:
                 most = CHUNK_BYTES / size

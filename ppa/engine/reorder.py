@@ -22,10 +22,9 @@ class StageSwap:
 def _pads(crop: Stage, image: Image, before: Stage | None) -> bool:
     """Whether it may add zeros, which are other values before normalising than after."""
     if isinstance(crop, CenterCrop):
-        sets_shorter = isinstance(before, Resize) and not before.max_size
-        shorter = (
-            size if sets_shorter and isinstance(size := getattr(before, "size", 0), int) else 0
-        )
+        shorter = 0
+        if isinstance(before, Resize) and isinstance(before.size, int) and not before.max_size:
+            shorter = before.size
         return any((has or shorter) < n for has, n in zip(image.size, crop.size, strict=True))
     return isinstance(crop, RandomCrop) and crop.pads
 

@@ -105,8 +105,10 @@ class OpStep(Step):
             assert isinstance(stage, GeometricMap)
             window = stage.window(image_size(values[str(annotation.image)]), draws)
             value = coerce(value_of(sample, name), [type(annotation)])
-            is_warp = isinstance(window, ImageWarp)
-            made[name] = (annotation.warp if is_warp else annotation.move)(value, window)  # type: ignore[arg-type]
+            if isinstance(window, ImageWarp):
+                made[name] = annotation.warp(value, window)
+            else:
+                made[name] = annotation.move(value, window)
         return [sample | made]
 
 
@@ -141,7 +143,7 @@ class FusedStep(Step):
 
     def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
         own = self.own_draws(draws, row)
-        if isinstance(region := sample[self.field], _DecodedRegion):
+        if isinstance(region := sample[self.field], _PreparedRegion):
             image = self.kernel.apply_at(region.address, region.prepared, own)
             return [sample | {self.field: image}]
         with contextlib.suppress(BadValueError):
@@ -150,7 +152,7 @@ class FusedStep(Step):
         return _run_maps(self.steps, sample, draws, row)
 
 
-class _DecodedRegion(NamedTuple):
+class _PreparedRegion(NamedTuple):
     """What a `DecodeRegionStep` leaves in a field for the step that follows it."""
 
     address: int
@@ -179,7 +181,7 @@ class DecodeRegionStep(Step):
             for size in regions.sizes.values():
                 prepared = fused.kernel.prepare(np.array([(*size, 3)]), fused.own_draws(draws, row))
                 if prepared and (address := decode_window(regions, 0, prepared.windows[0])):
-                    return [sample | {fused.field: _DecodedRegion(address, prepared, regions)}]
+                    return [sample | {fused.field: _PreparedRegion(address, prepared, regions)}]
         return self.whole.run(sample, draws, row)
 
 

@@ -14,7 +14,7 @@ from ppa.ops.filters import add_sharpness
 from ppa.ops.image_kernel import PixelOp
 from ppa.ops.image_options import Fill
 from ppa.ops.image_program import ImageProgram
-from ppa.ops.warping import Affine, WarpInterpolation, add_warp, rotation
+from ppa.ops.warping import AffineParameters, WarpInterpolation, add_warp, rotation
 from ppa.pipeline.definitions import number_between
 from ppa.pipeline.fields import Image, ImageWarp
 
@@ -105,7 +105,9 @@ def _warp(name: str, amount: float, size: tuple[int, int]) -> ImageWarp:
     amount = math.degrees(math.atan(amount)) if is_shear else int(amount)
     pair = (amount, 0.0) if name.endswith("X") else (0.0, amount)
     return ImageWarp(
-        size, size, (Affine(shear=pair) if is_shear else Affine(shift=pair)).matrix((0, 0))
+        size,
+        size,
+        (AffineParameters(shear=pair) if is_shear else AffineParameters(shift=pair)).matrix((0, 0)),
     )
 
 

@@ -73,7 +73,7 @@ class ColorOp(PixelOp):
     accepts = (Image,)
 
 
-class Adjustment(ColorOp):
+class FactorAdjustment(ColorOp):
     """The base of the ops with a `factor`, which is fixed, or drawn uniformly from a range."""
 
     factor: Strength
@@ -86,7 +86,7 @@ class Adjustment(ColorOp):
         return uniform_in(self.factor, draws[0]) if isinstance(self.factor, tuple) else self.factor
 
 
-class Brightness(Adjustment):
+class Brightness(FactorAdjustment):
     """Multiplies every level by `factor`."""
 
     key = "brightness"
@@ -95,7 +95,7 @@ class Brightness(Adjustment):
         add_brightness(program, self.pick(draws))
 
 
-class Contrast(Adjustment):
+class Contrast(FactorAdjustment):
     """Multiplies each level's distance from the image's mean grey by `factor`."""
 
     key = "contrast"
@@ -104,7 +104,7 @@ class Contrast(Adjustment):
         add_contrast(program, self.pick(draws))
 
 
-class Saturation(Adjustment):
+class Saturation(FactorAdjustment):
     """Multiplies each level's distance from its pixel's grey by `factor`."""
 
     key = "saturation"
@@ -113,7 +113,7 @@ class Saturation(Adjustment):
         add_saturation(program, self.pick(draws))
 
 
-class Hue(Adjustment):
+class Hue(FactorAdjustment):
     """Turns the hue by `factor` of the circle."""
 
     key = "hue"

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ppa.ops.color import Adjustment, ColorOp
+from ppa.ops.color import ColorOp, FactorAdjustment
 from ppa.ops.image_options import Range, twice, uniform_in
 from ppa.ops.image_program import ImageProgram
 from ppa.ops.kernels import borders, filters
@@ -82,7 +82,7 @@ class GaussianBlur(ColorOp):
         _add_convolution(program, borders.REFLECT, down, across)
 
 
-class Sharpness(Adjustment):
+class Sharpness(FactorAdjustment):
     """Multiplies each level's distance from that of a smoothed image by `factor`."""
 
     key = "sharpness"

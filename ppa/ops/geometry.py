@@ -158,8 +158,10 @@ class RandomCrop(_Cutting):
                 f"the image is {width}×{height}, smaller than the crop of "
                 f"{self.size[1]}×{self.size[0]}; a resize before this stage would make it fit"
             )
-        top = int(draws[0] * (abs(spare_rows) + 1)) + min(spare_rows, 0) - top
-        left = int(draws[1] * (abs(spare_columns) + 1)) + min(spare_columns, 0) - left
+        top, left = (
+            windows.crop_offset(windows.RANDOM_CROP, abs(spare), draws[axis]) + min(spare, 0) - pad
+            for axis, (spare, pad) in enumerate(((spare_rows, top), (spare_columns, left)))
+        )
         return ImageWindow(size, (top, left), self.size, self.size, None, self.padding_mode)
 
     def window_row(self) -> tuple[float, ...]:

@@ -81,7 +81,7 @@ class PixelOp(FusibleOp):
         return _kernel_for(self, False).apply(image, tables) if made is None else made
 
 
-class ScalingOp(FusibleOp):
+class NormalizingOp(FusibleOp):
     """An op that makes floats of pixels, as the image is written."""
 
     @abstractmethod
@@ -111,7 +111,7 @@ def table_row(op: FusibleOp) -> FloatTable:
 def window_ops(ops: Sequence[Stage]) -> list[FusibleOp]:
     """The first ops that a window can do. Normalising may stand among them."""
     found: list[FusibleOp] = []
-    for op in itertools.filterfalse(lambda op: isinstance(op, ScalingOp), ops):
+    for op in itertools.filterfalse(lambda op: isinstance(op, NormalizingOp), ops):
         if not isinstance(op, FusibleOp) or not op.window_row() or (found and op.resampler):
             break
         found.append(op)
@@ -176,17 +176,16 @@ class ImageKernel:
         table = [table_row(op) for op in self._window]
         self._table = np.array(table, np.float64).reshape(-1, windows.OP_ROW_LENGTH)
         self._resampler = self._window[0].resampler if self._window else None
-        on_pixels = [op for op in ops if not isinstance(op, ScalingOp | InPlaceOp)]
+        on_pixels = [op for op in ops if not isinstance(op, NormalizingOp | InPlaceOp)]
         self._parts = [_ProgramPart.of(op) for op in on_pixels[len(self._window) :]]
         self.program_stages = [stage for part in self._parts for stage in part.stages()]
         self._in_place = [op for op in ops if isinstance(op, InPlaceOp)]
-        scalings = [op for op in ops if isinstance(op, ScalingOp) and output.dtype != "uint8"]
+        scalings = [op for op in ops if isinstance(op, NormalizingOp) and output.dtype != "uint8"]
         self._parameters = self._fixed_parameters(scalings[0] if scalings else None)
         self._has_loaded = False
-        self.resizes = bool(self._resampler or self._parts)
-        """Whether it does more than copy pixels."""
+        self.only_copies = not (self._resampler or self._parts)
 
-    def _fixed_parameters(self, scaling: ScalingOp | None) -> FloatTable:
+    def _fixed_parameters(self, scaling: NormalizingOp | None) -> FloatTable:
         """Those of `BatchWriter` that are the same for every image."""
         table, options = np.zeros((2, 13)), self._resampler.options if self._resampler else ()
         table[0, 6 : 6 + len(options)] = options
@@ -222,7 +221,8 @@ class ImageKernel:
             return None
         if not self._parts:
             shape = found[["channels", "out_height", "out_width"]][-1].item()
-            return PreparedImages(found, _NO_PROGRAM, image_bytes * self.resizes, work_bytes, shape)
+            image_bytes = image_bytes if self._resampler else 0  # a plain copy needs no scratch
+            return PreparedImages(found, _NO_PROGRAM, image_bytes, work_bytes, shape)
         starts: Any = found[["out_height", "out_width", "channels"]].tolist()
         self._load_kernels(starts[0])
         program, places = ImageProgram(), []

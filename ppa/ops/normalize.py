@@ -9,14 +9,14 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ppa.errors import BadValueError, SpecError
 from ppa.ops.decoders.image_files import Pixels
-from ppa.ops.image_kernel import TENSORS, ImageKernel, ScalingOp
+from ppa.ops.image_kernel import TENSORS, ImageKernel, NormalizingOp
 from ppa.ops.image_options import listed
 from ppa.pipeline.definitions import Positive, number_between
 from ppa.pipeline.fields import FieldType, Image, ImageTensor
 from ppa.pipeline.kinds import Draws
 
 
-class Normalize(ScalingOp):
+class Normalize(NormalizingOp):
     """Converts pixels to floats: (pixel ÷ 255 − mean) ÷ std, as float32 with the channels first."""
 
     key = "normalize"

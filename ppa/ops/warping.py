@@ -53,7 +53,7 @@ Shear = Annotated[
 Centre = Annotated[tuple[_Number, _Number] | None, Field(description="[x, y], in pixels")]
 
 
-class Affine(NamedTuple):
+class AffineParameters(NamedTuple):
     """A rotation, a shear and a change of scale about a centre, and then a shift."""
 
     degrees: float = 0.0
@@ -190,12 +190,12 @@ class RandomAffine(_Warping):
     shear: Shear = (0.0, 0.0, 0.0, 0.0)
     center: Centre = None
 
-    def pick(self, size: tuple[int, int], draws: Draws) -> Affine:
+    def pick(self, size: tuple[int, int], draws: Draws) -> AffineParameters:
         """The amounts that these draws choose."""
         x = round((2 * draws[1] - 1) * self.translate[0] * size[1])
         y = round((2 * draws[2] - 1) * self.translate[1] * size[0])
         shear = uniform_in(self.shear[:2], draws[4]), uniform_in(self.shear[2:], draws[5])
-        return Affine(
+        return AffineParameters(
             uniform_in(self.degrees, draws[0]), (x, y), uniform_in(self.scale, draws[3]), shear
         )
 

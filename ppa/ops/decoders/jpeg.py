@@ -31,7 +31,7 @@ _SMALL_SCAN_BYTES = 2000
 _BYTE, _NO_POINTS = np.dtype(np.uint8), np.frombuffer(b"", SEEK_POINT)
 
 
-class Region(NamedTuple):
+class DecodedRegion(NamedTuple):
     """RGB pixels, height × width × 3, and where their first lies in the whole image."""
 
     pixels: NDArray[np.uint8]
@@ -123,7 +123,7 @@ class JpegRegions:
     def _state(self) -> tuple[Records, Records, Records]:
         return np.empty(8, HUFFMAN), np.zeros(1, CURSOR), np.empty(1, REGION)
 
-    def decode(self, row: int, box: Box) -> Region | None:
+    def decode(self, row: int, box: Box) -> DecodedRegion | None:
         """Pixels that cover `box`, which last until the next call.
 
         None if the file is unusual or damaged. It must then be decoded whole, which may succeed.
@@ -134,7 +134,7 @@ class JpegRegions:
             raise ValueError(f"{box} is not within {height} rows of {width} pixels")
         if len(file) - frame.scan_at < _SMALL_SCAN_BYTES:
             try:
-                return Region(simplejpeg.decode_jpeg(file, buffer=self._pixels), 0, 0)
+                return DecodedRegion(simplejpeg.decode_jpeg(file, buffer=self._pixels), 0, 0)
             except (ValueError, KeyError):
                 return None
         if not _libjpeg_accepts(file):
@@ -147,4 +147,4 @@ class JpegRegions:
         ):
             return None
         pixels = self._pixels[: 3 * (bottom - top) * (right - left)]
-        return Region(pixels.reshape(bottom - top, right - left, 3), top, left)
+        return DecodedRegion(pixels.reshape(bottom - top, right - left, 3), top, left)

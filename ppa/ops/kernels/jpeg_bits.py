@@ -3,27 +3,16 @@
 Memory is given by its address.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 
 from ppa.native import subroutine
-from ppa.ops.kernels.vectors import U8, load, store
+from ppa.ops.kernels.vectors import U8, emitting, intrinsic, load, store
 
 _BYTE, _SHORT, _WORD = map(ir.IntType, (8, 16, 64))
 _RUN_BYTES = 32
-
-
-def intrinsic(define: Callable[..., Any]) -> Any:
-    """Declares an intrinsic by a function from its arguments' types to signature and emitter."""
-    return extending.intrinsic(define)
-
-
-def emitting(emit: Callable[..., Any]) -> Any:
-    """numba's form of a function that takes LLVM's builder and the intrinsic's arguments."""
-    return lambda _context, builder, _signature, args: emit(builder, *args)
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:

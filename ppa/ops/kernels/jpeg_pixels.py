@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ppa.ops.kernels.jpeg_bits import emitting, intrinsic
+from ppa.ops.kernels.vectors import emitting, intrinsic
 
 LANES = 16
 """The pixels that the functions for rows take at a time."""

@@ -35,7 +35,7 @@ _HALF = 1 << (_BITS - 1)
 _BAND = 16
 
 
-class Taps(NamedTuple):
+class FilterTaps(NamedTuple):
     """The taps of all outputs along one axis."""
 
     address: int
@@ -70,7 +70,7 @@ def _weight(radius: int, x: float) -> float:
 @subroutine
 def _make_taps(
     address: int, radius: int, before: int, after: int, start: int, outputs: int
-) -> Taps:
+) -> FilterTaps:
     """The taps of the outputs from `start` on, where `before` pixels become `after`."""
     scale = before / after
     reach, squeeze = radius * max(scale, 1.0), 1.0 / max(scale, 1.0)
@@ -89,16 +89,16 @@ def _make_taps(
         for tap in range(count):
             scaled = weights[tap] / total * (1 << _BITS)
             taps[1 + tap] = int(scaled + math.copysign(0.5, scaled))
-    return Taps(address, outputs, count, origin, first + count - origin)
+    return FilterTaps(address, outputs, count, origin, first + count - origin)
 
 
 @subroutine
-def _end_of(taps: Taps) -> int:
+def _end_of(taps: FilterTaps) -> int:
     return (taps.address + 4 * (1 + taps.count) * taps.outputs + 63) & -64
 
 
 @subroutine
-def _vertical_pass(target: int, source: int, stride: int, length: int, down: Taps) -> None:
+def _vertical_pass(target: int, source: int, stride: int, length: int, down: FilterTaps) -> None:
     """Blend rows of `length` bytes. The last vector overlaps, so as not to read past a row."""
     for y in range(down.outputs):
         taps = pointer_to(down.address + 4 * (1 + down.count) * y, I32)
@@ -116,7 +116,7 @@ def _vertical_pass(target: int, source: int, stride: int, length: int, down: Tap
 
 
 @subroutine
-def _horizontal_pass(call: KernelCall, across: Taps) -> None:
+def _horizontal_pass(call: KernelCall, across: FilterTaps) -> None:
     """Blend columns, in bands of 16 rows that are turned on their side to fill whole vectors.
 
     It works on three channels. With one, the next pixel overwrites the other two.

@@ -27,7 +27,7 @@ _FACTOR_LANES = 12
 _ROWS_AHEAD = 4
 
 
-class OutputFormat(NamedTuple):
+class WriteFormat(NamedTuple):
     """How the values of an image are written."""
 
     item_bytes: int
@@ -37,7 +37,7 @@ class OutputFormat(NamedTuple):
 
 
 @subroutine
-def _put(out: OutputFormat, address: int, values: Any) -> None:
+def _put(out: WriteFormat, address: int, values: Any) -> None:
     if out.item_bytes == 4 and out.streaming:
         store_nontemporal(address, values)
     elif out.item_bytes == 4:
@@ -89,11 +89,11 @@ def copy_pixels(call: KernelCall, parameters: Parameters) -> None:
 def convert_pixels(call: KernelCall, parameters: Parameters) -> None:
     """Write `pixel * scale + bias`. A row's last vector overlaps the others.
 
-    Parameters: the four of `copy_pixels`, the `OutputFormat`, whether the channels come first,
+    Parameters: the four of `copy_pixels`, the `WriteFormat`, whether the channels come first,
     three scales and three biases. `work` needs room for a row, and 96 bytes.
     """
     height, width, channels = call.height, call.width, call.channels
-    out, planar = OutputFormat(int(parameters[4]), parameters[5] != 0), parameters[6] != 0
+    out, planar = WriteFormat(int(parameters[4]), parameters[5] != 0), parameters[6] != 0
     size, length, planar = out.item_bytes, width * channels, planar and channels > 1
     factors, spare = pointer_to(call.work, F32), call.work + 8 * _FACTOR_LANES
     for lane in range(2 * _FACTOR_LANES):
@@ -139,7 +139,7 @@ def copy_floats(call: KernelCall, parameters: Parameters) -> None:
     Parameters: the first six of `convert_pixels`, and the bytes from one channel to the next.
     """
     height, width, to = call.height, call.width, call.target
-    out, mirrored = OutputFormat(4, parameters[5] != 0), parameters[0] != 0
+    out, mirrored = WriteFormat(4, parameters[5] != 0), parameters[0] != 0
     for channel in range(call.channels):
         for y in range(height):
             source = call.source + channel * int(parameters[6])

@@ -43,12 +43,13 @@ class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, vector.llvm)
 
 
-def _intrinsic(define: Callable[..., Any]) -> Any:
+def intrinsic(define: Callable[..., Any]) -> Any:
     """Declares an intrinsic by a function from its arguments' types to signature and emitter."""
     return extending.intrinsic(prefer_literal=True)(define)
 
 
-def _emitting(emit: Callable[..., Any]) -> Any:
+def emitting(emit: Callable[..., Any]) -> Any:
+    """numba's form of a function that takes LLVM's builder and the intrinsic's arguments."""
     return lambda _context, builder, _signature, args: emit(builder, *args)
 
 
@@ -66,7 +67,7 @@ def _shuffle(builder: Any, first: Any, second: Any, picks: Sequence[int]) -> Any
     return builder.shuffle_vector(first, second, order)
 
 
-@_intrinsic
+@intrinsic
 def address_of(_: Any, array: Any) -> Any:
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         data = context.make_array(array)(context, builder, args[0]).data
@@ -75,12 +76,12 @@ def address_of(_: Any, array: Any) -> Any:
     return _ADDRESS(array), emit
 
 
-@_intrinsic
+@intrinsic
 def pointer_to(_: Any, address: Any, kind: Any) -> Any:
     """A pointer to single numbers, which is indexed like an array, with no check of its bounds."""
     pointer = types.CPointer(_SCALARS[kind.literal_value])
     to = _LANES[kind.literal_value].as_pointer()
-    emit = _emitting(lambda builder, address, _: builder.inttoptr(address, to))
+    emit = emitting(lambda builder, address, _: builder.inttoptr(address, to))
     return pointer(_ADDRESS, kind), emit
 
 
@@ -93,7 +94,7 @@ def _as_vector(context: Any, builder: Any, value: Any, given: Any, vector: _Vect
     return _shuffle(builder, one, one, [0] * vector.lanes)
 
 
-@_intrinsic
+@intrinsic
 def splat(_: Any, value: Any, kind: Any, lanes: Any) -> Any:
     """A vector with `value` in every lane."""
     vector = _Vector(kind.literal_value, lanes.literal_value)
@@ -104,19 +105,19 @@ def splat(_: Any, value: Any, kind: Any, lanes: Any) -> Any:
     return vector(value, kind, lanes), emit
 
 
-@_intrinsic
+@intrinsic
 def load(_: Any, address: Any, kind: Any, lanes: Any) -> Any:
     vector = _Vector(kind.literal_value, lanes.literal_value)
-    emit = _emitting(lambda builder, address, *_: _load(builder, address, vector.llvm))
+    emit = emitting(lambda builder, address, *_: _load(builder, address, vector.llvm))
     return vector(_ADDRESS, kind, lanes), emit
 
 
-@_intrinsic
+@intrinsic
 def store(_: Any, address: Any, vector: Any) -> Any:
-    return types.void(_ADDRESS, vector), _emitting(_store)
+    return types.void(_ADDRESS, vector), emitting(_store)
 
 
-@_intrinsic
+@intrinsic
 def store_nontemporal(_: Any, address: Any, vector: Any) -> Any:
     """Store past the caches, at a multiple of eight lanes. Call `fence` afterwards."""
 
@@ -125,20 +126,20 @@ def store_nontemporal(_: Any, address: Any, vector: Any) -> Any:
         written = builder.store(value, pointer, align=int(vector.kind[1:]))
         written.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
 
-    return types.void(_ADDRESS, vector), _emitting(emit)
+    return types.void(_ADDRESS, vector), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def fence(_: Any) -> Any:
     """Make streamed writes visible to other threads."""
 
     def emit(builder: Any) -> None:
         builder.fence("seq_cst")
 
-    return types.void(), _emitting(emit)
+    return types.void(), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Start loading a cache line. Any address is safe."""
 
@@ -148,19 +149,19 @@ def prefetch(_: Any, address: Any) -> Any:
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, arguments)
 
-    return types.void(_ADDRESS), _emitting(emit)
+    return types.void(_ADDRESS), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(builder: Any, target: Any, source: Any, count: Any) -> None:
         ends = (builder.inttoptr(address, _BYTE.as_pointer()) for address in (target, source))
         cgutils.raw_memcpy(builder, *ends, count, 1)
 
-    return types.void(_ADDRESS, _ADDRESS, types.int64), _emitting(emit)
+    return types.void(_ADDRESS, _ADDRESS, types.int64), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def convert(_: Any, vector: Any, kind: Any) -> Any:
     """The same numbers as another kind. Floats round to nearest, or towards 0 if made whole."""
     made = _Vector(kind.literal_value, vector.lanes)
@@ -175,11 +176,11 @@ def convert(_: Any, vector: Any, kind: Any) -> Any:
         "fu": "fptoui",
         "fi": "fptosi",
     }[vector.kind[0] + made.kind[0]]
-    emit = _emitting(lambda builder, value, _: getattr(builder, instruction)(value, made.llvm))
+    emit = emitting(lambda builder, value, _: getattr(builder, instruction)(value, made.llvm))
     return made(vector, kind), emit
 
 
-@_intrinsic
+@intrinsic
 def multiply_high(_: Any, left: Any, right: Any) -> Any:
     """The top half of each product of 16-bit lanes, which is one instruction."""
     wide = _Vector(U32, left.lanes).llvm
@@ -188,20 +189,20 @@ def multiply_high(_: Any, left: Any, right: Any) -> Any:
         product = builder.mul(*(builder.zext(factor, wide) for factor in factors))
         return builder.trunc(builder.lshr(product, wide([16] * left.lanes)), left.llvm)
 
-    return left(left, right), _emitting(emit)
+    return left(left, right), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def reverse(_: Any, vector: Any, group: Any) -> Any:
     """The groups of so many lanes, last first. Lanes left over go from the start to the end."""
     size = group.literal_value
     starts = range(vector.lanes - size, -1, -size)
     picks = [*(start + lane for start in starts for lane in range(size)), *range(starts[-1])]
-    emit = _emitting(lambda builder, value, _: _shuffle(builder, value, value, picks))
+    emit = emitting(lambda builder, value, _: _shuffle(builder, value, value, picks))
     return vector(vector, group), emit
 
 
-@_intrinsic
+@intrinsic
 def load_channel(_: Any, address: Any) -> Any:
     """Every third of the 22 bytes at `address`, as eight floats."""
     # Each half of a register picks from its own load, which takes a single instruction.
@@ -214,18 +215,18 @@ def load_channel(_: Any, address: Any) -> Any:
         spread = _shuffle(builder, both, both.type(None), picks)
         return builder.sitofp(builder.bitcast(spread, _Vector(U32, 8).llvm), _Vector(F32, 8).llvm)
 
-    return _Vector(F32, 8)(_ADDRESS), _emitting(emit)
+    return _Vector(F32, 8)(_ADDRESS), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def lanes_from(_: Any, vector: Any, first: Any, count: Any) -> Any:
     """A shorter vector, of `count` lanes from the `first` on."""
     picks = range(first.literal_value, first.literal_value + count.literal_value)
-    emit = _emitting(lambda builder, value, *_: _shuffle(builder, value, value, picks))
+    emit = emitting(lambda builder, value, *_: _shuffle(builder, value, value, picks))
     return _Vector(vector.kind, len(picks))(vector, first, count), emit
 
 
-@_intrinsic
+@intrinsic
 def load_rgb(_: Any, address: Any) -> Any:
     """The red, green and blue of 16 pixels, as three vectors of I32. It reads 64 bytes."""
     channels = types.UniTuple(_Vector(I32, 16), 3)
@@ -239,7 +240,7 @@ def load_rgb(_: Any, address: Any) -> Any:
     return channels(_ADDRESS), emit
 
 
-@_intrinsic
+@intrinsic
 def store_rgb(_: Any, address: Any, red: Any, green: Any, blue: Any) -> Any:
     """Store three vectors of 16 bytes as pixels."""
     picks = [16 * channel + pixel for pixel in range(16) for channel in range(3)]
@@ -248,10 +249,10 @@ def store_rgb(_: Any, address: Any, red: Any, green: Any, blue: Any) -> Any:
         both, last = (_shuffle(builder, *pair, range(32)) for pair in ((red, green), (blue, blue)))
         _store(builder, address, _shuffle(builder, both, last, picks))
 
-    return types.void(_ADDRESS, red, green, blue), _emitting(emit)
+    return types.void(_ADDRESS, red, green, blue), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def transpose(_: Any, target: Any, source: Any, kind: Any) -> Any:
     """Two square blocks at once, whose rows have 16 bytes: of 16 U8 or of 8 U16.
 
@@ -285,7 +286,7 @@ def transpose(_: Any, target: Any, source: Any, kind: Any) -> Any:
             for address, first in zip(pair, (0, size), strict=True):
                 _store(builder, address, _shuffle(builder, row, row, range(first, first + size)))
 
-    return types.void(side, side, kind), _emitting(emit)
+    return types.void(side, side, kind), emitting(emit)
 
 
 def _compare(builder: Any, kind: str, symbol: str, left: Any, right: Any) -> Any:
@@ -314,17 +315,17 @@ def _lane_by_lane(operation: Callable[..., Any], *operands: Any) -> Any:
     return vector(*operands), emit
 
 
-@_intrinsic
+@intrinsic
 def minimum(_: Any, vector: Any, other: Any) -> Any:
     return _lane_by_lane(_smaller, vector, other)
 
 
-@_intrinsic
+@intrinsic
 def maximum(_: Any, vector: Any, other: Any) -> Any:
     return _lane_by_lane(_larger, vector, other)
 
 
-@_intrinsic
+@intrinsic
 def to_bytes(_: Any, vector: Any) -> Any:
     """Floats or I32, clipped to 0–255 and rounded down, as U8."""
     whole, made = _Vector(I32, vector.lanes).llvm, _Vector(U8, vector.lanes)
@@ -336,20 +337,20 @@ def to_bytes(_: Any, vector: Any) -> Any:
             value if vector.kind == I32 else builder.fptosi(value, whole), made.llvm
         )
 
-    return made(vector), _emitting(emit)
+    return made(vector), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def floor(_: Any, vector: Any) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         name = f"llvm.floor.v{vector.lanes}{vector.kind}"
         kind = ir.FunctionType(value.type, [value.type])
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [value])
 
-    return vector(vector), _emitting(emit)
+    return vector(vector), emitting(emit)
 
 
-@_intrinsic
+@intrinsic
 def where(_: Any, condition: Any, vector: Any, otherwise: Any) -> Any:
     """As NumPy's, for a condition that comes of comparing vectors."""
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image
 
-from ppa.ops.image_kernel import PIXELS, TENSORS, ImageKernel, ScalingOp
+from ppa.ops.image_kernel import PIXELS, TENSORS, ImageKernel, NormalizingOp
 from ppa.pipeline import fields
 from ppa.pipeline.parsing import parse_stage
 from ppa.pytorch.item_structure import ItemPath, map_leaves, value_at
@@ -63,7 +63,7 @@ def channels_last(image: torch.Tensor) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class SwappedIfPixels:
+class OpsWithFallback:
     """Runs ppa's ops on an RGB or grey image, and on any other the transforms that they replace.
 
     It stands where a user's code decides each image's mode, and a later one may even them out.
@@ -76,7 +76,7 @@ class SwappedIfPixels:
     """Of the transforms' input."""
     result_kind: type
 
-    def __call__(self, image: Any, rng: Any = None) -> Any:
+    def __call__(self, image: Any, rng: np.random.Generator) -> Any:
         is_tensor = isinstance(image, torch.Tensor) and image.ndim == 3
         pixels = channels_last(image) if is_tensor else image
         pixels = fields.Image.convert(pixels) if isinstance(image, self.kind) else None
@@ -87,9 +87,7 @@ class SwappedIfPixels:
         ):
             return functools.reduce(lambda value, call: call(value), self.transforms, image)
         kernels, counts = _kernels_for(json.dumps(self.ops))
-        draws = {
-            name: (rng or np.random.default_rng(0)).random((1, n)) for name, n in counts.items()
-        }
+        draws = {name: rng.random((1, n)) for name, n in counts.items()}
         made = next(it for kernel in kernels if (it := kernel.apply(pixels, draws)) is not None)
         result = Restoring(unchanged, self.result_kind)(made)
         if isinstance(result, Image.Image):
@@ -108,13 +106,13 @@ def _is_turned(image: Any) -> bool:
 
 def is_adapter(call: Any) -> bool:
     """Whether a `python` stage's function stands in for no transform that runs as it is."""
-    return isinstance(call, SwappedIfPixels) or call is channels_last or call is unchanged
+    return isinstance(call, OpsWithFallback) or call is channels_last or call is unchanged
 
 
 @functools.cache  # here, since an attribute would enter the fingerprint
 def _kernels_for(specs: str) -> tuple[list[ImageKernel], dict[str, int]]:
     """The quick kernel and the one that takes any image, and each stage's number of draws."""
     ops = [parse_stage(spec) for spec in json.loads(specs)]
-    output = TENSORS if isinstance(ops[-1], ScalingOp) else PIXELS
+    output = TENSORS if isinstance(ops[-1], NormalizingOp) else PIXELS
     kernels = [ImageKernel(ops, output, uses_window=it) for it in (True, False)]
     return kernels, {stage.name: stage.draws for stage in kernels[1].program_stages}

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from ppa.pytorch.from_torch import libraries
-from ppa.pytorch.from_torch.libraries.swaps import Swap
+from ppa.pytorch.from_torch.libraries.swaps import TransformSwap
 from ppa.pytorch.from_torch.libraries.torchvision import class_name
 
 _OPTIONS = {
@@ -26,7 +26,7 @@ _OPTIONS = {
 """By torchvision's class, the options that its op may have."""
 
 
-def basic_swap_for(transforms: Sequence[Any], given: Any) -> Swap | None:
+def basic_swap_for(transforms: Sequence[Any], given: Any) -> TransformSwap | None:
     swap, name = libraries.swap_for(transforms, given), class_name(transforms[0])
     if not swap or not swap.op:
         return swap if name in ("ToImage", "PILToTensor", "ToPureTensor") else None

@@ -36,12 +36,15 @@ def from_torch(
         worker_init = loader.worker_init_fn and WorkerInit(loader.worker_init_fn, loader.dataset)
     check_dataset(dataset)
     one_process = loader is None or loader.num_workers == 0
-    options = FromTorchOptions(swap, split, loader is not None, collate, worker_init, one_process)
-    is_batched = loader is not None and loader.batch_sampler is not None
-    options = replace(
-        options,
-        basic_swaps=basic_swaps,
-        swaps_collate=swap and is_batched,
+    options = FromTorchOptions(
+        swap,
+        split,
+        loader is not None,
+        collate,
+        worker_init,
+        one_process,
+        basic_swaps,
+        swaps_collate=swap and loader is not None and loader.batch_sampler is not None,
         batch_size=getattr(loader, "batch_size", None),
     )
     pipeline = make_pipeline(dataset, find_layout(dataset, options), name or type(dataset).__name__)

@@ -17,9 +17,9 @@ from ppa.pytorch.from_torch.adapters import is_adapter
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.torch import DatasetPart, dataset_parts, merge_parts
 from ppa.pytorch.from_torch.libraries.torchvision import list_files, open_rgb
-from ppa.pytorch.from_torch.mixing import BatchMixing
+from ppa.pytorch.from_torch.mixing import CollateSwap
 from ppa.pytorch.from_torch.probe import TransformSite, with_transform
-from ppa.pytorch.from_torch.stages import Chain, StageListBuilder
+from ppa.pytorch.from_torch.stages import StageListBuilder, TransformChain
 from ppa.pytorch.from_torch.untransformed import Placeholder, Untransformed
 from ppa.pytorch.from_torch.views import ViewLayout
 from ppa.pytorch.item_structure import ItemPath
@@ -43,7 +43,7 @@ class DatasetLayout:
     view_examples: Sequence[Sequence[Any]] = ()
     """The same for each view's own transforms."""
     basic_swaps: bool = False
-    mixing: BatchMixing | None = None
+    mixing: CollateSwap | None = None
     default_collate: bool = False
     """Only torch's own function makes the batches that a DataLoader would."""
     pads: bool = False
@@ -101,14 +101,14 @@ def stages_for(dataset: Any, layout: DatasetLayout) -> StageListBuilder:
         ours = layout.own_decoder
         builder.add(DecodeAsImageFolder() if ours else Python(open_rgb, name="decode_image"))
     if layout.examples is not None:
-        builder.add_swapping(Chain(transforms, layout.examples))
+        builder.add_swapping(TransformChain(transforms, layout.examples))
     else:
         paths = layout.site.field_paths if layout.site else [layout.main]
         builder.add_originals(transforms, [layout.fields[path] for path in paths])
     if layout.views:
         examples = layout.view_examples or [()] * len(of_views)
         names = view_names(layout.views, layout.fields.values())
-        builder.add_views(list(names.values()), list(map(Chain, of_views, examples)))
+        builder.add_views(list(names.values()), list(map(TransformChain, of_views, examples)))
     elif layout.examples is not None:
         builder.restore_type(layout.examples[-1])
     if layout.files:

@@ -20,7 +20,7 @@ from ppa.pytorch.from_torch.probe import temporary_seed
 _SIZES_TRIED = 8
 
 
-class BatchMixing(NamedTuple):
+class CollateSwap(NamedTuple):
     """The batch stage that stands in for a collate function."""
 
     op: Stage
@@ -61,7 +61,7 @@ def _does_only_this(
 
 def find_mixing(
     collate: Callable[[Any], Any], items: list[Any], batch_size: int | None
-) -> BatchMixing | None:
+) -> CollateSwap | None:
     """The stage for a collate function like `lambda items: mixup(*default_collate(items))`."""
     with contextlib.suppress(Exception):
         images, labels = data.default_collate(items)
@@ -78,5 +78,5 @@ def find_mixing(
         batches = [items, *(list(itertools.islice(small, size)) for size in sizes)]
         for mixer in held_callables(collate):
             if (op := mixing_op(mixer)) and (container := _does_only_this(collate, mixer, batches)):
-                return BatchMixing(op, type(mixer).__name__, container)
+                return CollateSwap(op, type(mixer).__name__, container)
     return None

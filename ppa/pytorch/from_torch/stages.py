@@ -20,8 +20,8 @@ from ppa.pipeline.user_code import callable_name
 from ppa.pytorch.from_torch import libraries
 from ppa.pytorch.from_torch.adapters import (
     Nested,
+    OpsWithFallback,
     Restoring,
-    SwappedIfPixels,
     channels_last,
     unchanged,
 )
@@ -29,7 +29,7 @@ from ppa.pytorch.from_torch.basic_swaps import basic_swap_for
 from ppa.pytorch.from_torch.difference import comparable_type
 from ppa.pytorch.from_torch.libraries import torchvision
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
-from ppa.pytorch.from_torch.libraries.swaps import Swap, holds_pixels
+from ppa.pytorch.from_torch.libraries.swaps import TransformSwap, channel_count, holds_pixels
 from ppa.pytorch.from_torch.probe import temporary_seed
 
 
@@ -45,11 +45,7 @@ def _pixel_mode(value: Any) -> str | None:
         return "rgb" if value.dtype == np.uint8 and value.shape[2:] == (3,) else None
     if not holds_pixels(value):
         return None
-    return (
-        "rgb"
-        if (value.mode == "RGB" if isinstance(value, Image.Image) else len(value) == 3)
-        else "grey"
-    )
+    return "rgb" if channel_count(value) == 3 else "grey"
 
 
 def intermediate_values(transforms: Sequence[Any], image: Any) -> list[Any]:
@@ -73,14 +69,14 @@ def tiny_example(value: Any) -> Any:
     return None
 
 
-class Chain(NamedTuple):
+class TransformChain(NamedTuple):
     """Transforms that run in turn, with a `tiny_example` of each one's input and of the result."""
 
     transforms: Sequence[Any]
     examples: Sequence[Any]
 
-    def after(self, count: int) -> "Chain":
-        return Chain(self.transforms[count:], self.examples[count:])
+    def after(self, count: int) -> "TransformChain":
+        return TransformChain(self.transforms[count:], self.examples[count:])
 
 
 class SwapRecord(NamedTuple):
@@ -129,7 +125,7 @@ class StageListBuilder:
         for transform in transforms:
             self.add(Python(transform, name=transform_name(transform), **given))
 
-    def add_swapping(self, chain: Chain) -> None:
+    def add_swapping(self, chain: TransformChain) -> None:
         """Adds ppa's ops where they match the transforms, and the originals elsewhere."""
         while chain.transforms:
             swap, given = self._swap_for(chain.transforms, chain.examples[0]), chain.examples[0]
@@ -151,7 +147,7 @@ class StageListBuilder:
         ):
             self.add(Python(Restoring(unchanged, comparable_type(example)), name="original_type"))
 
-    def add_views(self, names: Sequence[str], chains: Sequence[Chain]) -> None:
+    def add_views(self, names: Sequence[str], chains: Sequence[TransformChain]) -> None:
         """Adds a copy of the image under each name, and its chain. Without examples, none swaps."""
         if (
             not self._is_array
@@ -169,7 +165,7 @@ class StageListBuilder:
             for name, stage in itertools.product(() if inside else own, stages):
                 self.add(_drawing_apart(stage).model_copy(update={"field": name}))
 
-    def _view_stages(self, chain: Chain) -> list[Stage]:
+    def _view_stages(self, chain: TransformChain) -> list[Stage]:
         view = copy.copy(self)  # which adds to the same lists of swaps
         view.stages, view._done, view._is_view = [], list(self._done), True
         if not chain.examples:
@@ -178,13 +174,13 @@ class StageListBuilder:
         view.restore_type(chain.examples[-1])
         return view.stages
 
-    def _record(self, swap: Swap, chain: Chain) -> None:
+    def _record(self, swap: TransformSwap, chain: TransformChain) -> None:
         replaced = tuple(chain.transforms[: swap.length])
         self.swapped += map(transform_name, replaced)
         self.swaps += [SwapRecord(swap.op, tuple(self._done), replaced)] if swap.op else []
         self._done += replaced
 
-    def _add_original(self, chain: Chain) -> int:
+    def _add_original(self, chain: TransformChain) -> int:
         transform, kind = chain.transforms[0], comparable_type(chain.examples[0])
         call = Restoring(transform, kind) if self._is_array else transform
         self.add(Python(call, name=transform_name(transform)))
@@ -193,7 +189,7 @@ class StageListBuilder:
         self._done.append(transform)
         return 1
 
-    def _add_swapped_if_pixels(self, chain: Chain) -> int:
+    def _add_swapped_if_pixels(self, chain: TransformChain) -> int:
         """Adds the first few ops as one stage that checks each image's mode. Returns how many."""
         ops, first = list[Stage](), chain
         while chain.transforms and not self._basic and _pixel_mode(chain.examples[0]):
@@ -209,18 +205,18 @@ class StageListBuilder:
         originals = tuple(first.transforms[: len(first.transforms) - len(chain.transforms)])
         if ops:
             kinds = (comparable_type(it.examples[0]) for it in (first, chain))
-            call = SwappedIfPixels(tuple(op.to_spec() for op in ops), originals, *kinds)
+            call = OpsWithFallback(tuple(op.to_spec() for op in ops), originals, *kinds)
             self.add(Python(call, name=ops[0].name, random=ops[0].declared_random))
         return len(originals)
 
-    def _stays_in_one_mode(self, chains: Sequence[Chain]) -> bool:
+    def _stays_in_one_mode(self, chains: Sequence[TransformChain]) -> bool:
         """Whether every image is sure to have the mode of the chains' example, if they batch."""
         given = chains[0].examples[0]
         if not _pixel_mode(given) or (self._basic and not isinstance(given, Image.Image)):
             return False
         return self._has_one_mode or all(map(self._all_swap, chains))
 
-    def _all_swap(self, chain: Chain) -> bool:
+    def _all_swap(self, chain: TransformChain) -> bool:
         """Whether all swap and none evens out the images' modes, which must then be alike."""
         while chain.transforms:
             swap = self._swap_for(chain.transforms, chain.examples[0])

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from PIL import Image
-
 from ppa.errors import SpecError
 from ppa.ops.color import Grayscale
 from ppa.ops.image_kernel import PixelOp
@@ -19,7 +17,12 @@ from ppa.pytorch.from_torch.libraries import (
     torchvision,
     torchvision_transforms,
 )
-from ppa.pytorch.from_torch.libraries.swaps import NoMatchError, Swap, require
+from ppa.pytorch.from_torch.libraries.swaps import (
+    NoMatchError,
+    TransformSwap,
+    channel_count,
+    require,
+)
 
 
 def flatten_transforms(transform: Any) -> list[Any]:
@@ -42,12 +45,12 @@ def _is_altered(transform: Any) -> bool:
     return bool(has_hook) or any(callable(it) or isinstance(it, dict) for it in replaced)
 
 
-def swap_for(transforms: Sequence[Any], given: Any) -> Swap | None:
+def swap_for(transforms: Sequence[Any], given: Any) -> TransformSwap | None:
     """What can replace the first of `transforms`, whose input is `given`, if anything can."""
     for library in (torchvision_transforms, timm, albumentations_transforms):
         # ppa's op may lack an option, and another version of the library an attribute.
         with contextlib.suppress(NoMatchError, SpecError, AttributeError):
-            swap: Swap = library.swap_for(transforms, given, _ops_for)
+            swap: TransformSwap = library.swap_for(transforms, given, _ops_for)
             return None if any(map(_is_altered, transforms[: swap.length])) else swap
     return None
 
@@ -59,8 +62,7 @@ def _ops_for(transforms: Any, given: Any) -> list[Stage]:
         swap = swap_for([transform], given)
         if not swap or not isinstance(swap.op, PixelOp | Choice):
             raise NoMatchError
-        channels = len(given.getbands()) if isinstance(given, Image.Image) else len(given)
-        require(not isinstance(swap.op, Grayscale) or swap.op.channels == channels)
+        require(not isinstance(swap.op, Grayscale) or swap.op.channels == channel_count(given))
         ops.append(swap.op)
     return ops
 

@@ -11,7 +11,15 @@ from ppa.ops.composite import OneOf
 from ppa.ops.normalize import Normalize
 from ppa.pipeline.definitions import Stage
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
-from ppa.pytorch.from_torch.libraries.swaps import OpsFor, Swap, is_moderate, require, with_chance
+from ppa.pytorch.from_torch.libraries.swaps import (
+    OpsFor,
+    TransformSwap,
+    as_floats,
+    class_name_in,
+    is_moderate,
+    require,
+    with_chance,
+)
 from ppa.pytorch.from_torch.libraries.torchvision_transforms import fill_of
 
 _OPENCV_LINEAR = 1
@@ -20,12 +28,7 @@ _OPENCV_BORDERS = {0: "constant", 1: "edge", 2: "symmetric", 4: "reflect"}
 
 def class_name(transform: Any) -> str:
     """The class name of one of albumentations' transforms. Empty for others and for subclasses."""
-    kind = type(transform)
-    return kind.__name__ if kind.__module__.startswith("albumentations.") else ""
-
-
-def _floats(numbers: Any) -> tuple[float, ...]:
-    return tuple(map(float, numbers))
+    return class_name_in("albumentations", transform)
 
 
 def _filter(transform: Any) -> dict[str, Any]:
@@ -46,7 +49,8 @@ def _pad(transform: Any) -> Stage:
 def _color_jitter(transform: Any) -> Stage:
     require(not any(transform.hue))  # OpenCV's hue has 180 steps
     ranges = {
-        name: _floats(getattr(transform, name)) for name in ("brightness", "contrast", "saturation")
+        name: as_floats(getattr(transform, name))
+        for name in ("brightness", "contrast", "saturation")
     }
     # OpenCV rounds a saturation's blend to the nearest level, where Pillow rounds it down.
     require(
@@ -58,7 +62,7 @@ def _color_jitter(transform: Any) -> Stage:
 def _brightness_contrast(transform: Any) -> Stage:
     require(transform.brightness_by_max and not transform.ensure_safe_range)
     limits = {"brightness": transform.brightness_limit, "contrast": transform.contrast_limit}
-    return color.BrightnessContrast(**{name: _floats(it) for name, it in limits.items()})
+    return color.BrightnessContrast(**{name: as_floats(it) for name, it in limits.items()})
 
 
 def _to_grey(transform: Any) -> Stage:
@@ -73,7 +77,7 @@ def _only(ends: Any) -> Any:
 
 
 def _blur(transform: Any) -> Stage:
-    sigma = _floats(transform.sigma_limit)
+    sigma = as_floats(transform.sigma_limit)
     size = _only(transform.blur_limit) or 2 * math.floor(3.5 * sigma[1]) + 1
     return filters.GaussianBlur(kernel_size=size, sigma=sigma)
 
@@ -81,7 +85,7 @@ def _blur(transform: Any) -> Stage:
 _CONVERTERS: dict[str, Callable[[Any], Stage]] = {
     "Resize": lambda it: resizing.Resize(size=(it.height, it.width), **_filter(it)),
     "RandomResizedCrop": lambda it: resizing.RandomResizedCrop(
-        size=tuple(it.size), scale=_floats(it.scale), ratio=_floats(it.ratio), **_filter(it)
+        size=tuple(it.size), scale=as_floats(it.scale), ratio=as_floats(it.ratio), **_filter(it)
     ),
     "RandomCrop": _random_crop,
     "Pad": _pad,
@@ -101,23 +105,23 @@ def _op(transform: Any, p: float) -> Stage:
         return geometry.RandomFlip(p=float(p), direction=name.removesuffix("Flip").lower())
     if name == "OneOf":
         branches = [_op(it, 1) for it in transform.transforms]
-        return with_chance(p, [OneOf(stages=branches, weights=_floats(transform.transforms_ps))])
+        return with_chance(p, [OneOf(stages=branches, weights=as_floats(transform.transforms_ps))])
     require(name in _CONVERTERS)
     return with_chance(p, [_CONVERTERS[name](transform)])
 
 
-def swap_for(transforms: Sequence[Any], given: Any, ops_for: OpsFor) -> Swap:
+def swap_for(transforms: Sequence[Any], given: Any, ops_for: OpsFor) -> TransformSwap:
     """What replaces the first of `transforms`, whose input is `given`. Raises `NoMatchError`."""
     require(isinstance(transforms[0], Keyworded) and transforms[0].names == ("image",))
     require(isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.shape[2:] == (3,))
     first, *following = (it.transform for it in transforms[:2])
     require(class_name(first))
     if class_name(first) != "Normalize":
-        return Swap(_op(first, first.p), 1)
+        return TransformSwap(_op(first, first.p), 1)
     # Only with its channels first is the result what ppa's op gives.
     require(
         [class_name(it) for it in following] == ["ToTensorV2"] and first.p == following[0].p == 1
     )
     require(first.normalization == "standard")
     mean, std = (np.ravel(it) * (first.max_pixel_value / 255) for it in (first.mean, first.std))
-    return Swap(Normalize(mean=mean.tolist(), std=std.tolist()), 2)
+    return TransformSwap(Normalize(mean=mean.tolist(), std=std.tolist()), 2)

@@ -13,7 +13,7 @@ OpsFor = Callable[[Any, Any], list[Stage]]
 """Gives the ops for the transforms inside another, and that one's input. Raises `NoMatchError`."""
 
 
-class Swap(NamedTuple):
+class TransformSwap(NamedTuple):
     """An op, and how many transforms it replaces. One that only changes the type needs no op."""
 
     op: Stage | None
@@ -27,6 +27,22 @@ class NoMatchError(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise NoMatchError
+
+
+def class_name_in(package: str, transform: Any) -> str:
+    """A transform's class name, if that package defines it. Empty for others and subclasses."""
+    kind = type(transform)
+    return kind.__name__ if kind.__module__.startswith(f"{package}.") else ""
+
+
+def as_floats(numbers: Any) -> Any:
+    """A range or a list of a library's as a tuple of floats. None stays None."""
+    return None if numbers is None else tuple(map(float, numbers))
+
+
+def channel_count(image: Any) -> int:
+    """Of a PIL image or a tensor."""
+    return len(image.getbands()) if isinstance(image, Image.Image) else len(image)
 
 
 def holds_pixels(value: Any) -> bool:

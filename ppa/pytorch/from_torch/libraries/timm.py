@@ -16,7 +16,15 @@ from ppa.ops.resizing import RandomResizedCrop
 from ppa.ops.timm_augment import TimmAugment
 from ppa.ops.timm_config import POLICIES, parse_config
 from ppa.pipeline.definitions import Stage
-from ppa.pytorch.from_torch.libraries.swaps import NoMatchError, OpsFor, Swap, holds_pixels, require
+from ppa.pytorch.from_torch.libraries.swaps import (
+    NoMatchError,
+    OpsFor,
+    TransformSwap,
+    as_floats,
+    class_name_in,
+    holds_pixels,
+    require,
+)
 from ppa.pytorch.from_torch.libraries.torchvision_transforms import (
     fill_of,
     interpolation_name,
@@ -28,8 +36,7 @@ _MAGNITUDE_FREE = ("AutoContrast", "Equalize", "Invert")
 
 def class_name(transform: Any) -> str:
     """The class name of one of timm's transforms. Empty for others, and for subclasses."""
-    kind = type(transform)
-    return kind.__name__ if kind.__module__.startswith("timm.data.") else ""
+    return class_name_in("timm.data", transform)
 
 
 def _filters(interpolation: Any) -> list[str]:
@@ -38,7 +45,7 @@ def _filters(interpolation: Any) -> list[str]:
 
 
 def _resized_crop(transform: Any) -> Stage:
-    ranges = {name: tuple(map(float, getattr(transform, name))) for name in ("scale", "ratio")}
+    ranges = {name: as_floats(getattr(transform, name)) for name in ("scale", "ratio")}
     crops = [
         RandomResizedCrop(size=transform.size, interpolation=it, **ranges)
         for it in _filters(transform.interpolation)
@@ -117,20 +124,20 @@ def _erasing(transform: Any) -> Stage:
     )
 
 
-def swap_for(transforms: Sequence[Any], given: Any, ops_for: OpsFor) -> Swap:
+def swap_for(transforms: Sequence[Any], given: Any, ops_for: OpsFor) -> TransformSwap:
     """What replaces the first of `transforms`, whose input is `given`. Raises `NoMatchError`."""
     name = class_name(first := transforms[0])
     if name == "RandomErasing" and isinstance(given, torch.Tensor) and given.dtype == torch.float32:
-        return Swap(_erasing(first), 1)
+        return TransformSwap(_erasing(first), 1)
     require(isinstance(given, Image.Image) and holds_pixels(given))
     if name == "MaybeToTensor":
         return to_floats(transforms[1:])
     if name == "MaybePILToTensor":
-        return Swap(None, 1)
+        return TransformSwap(None, 1)
     if name == "RandomResizedCropAndInterpolation":
-        return Swap(_resized_crop(first), 1)
+        return TransformSwap(_resized_crop(first), 1)
     require(name in ("RandAugment", "AutoAugment"))
-    return Swap(_augment(first), 1)
+    return TransformSwap(_augment(first), 1)
 
 
 def mixing_op(mixer: Any) -> Stage:

@@ -10,6 +10,7 @@ from PIL import Image
 from torchvision.datasets import folder, vision
 
 from ppa.pipeline.sources import FileList
+from ppa.pytorch.from_torch.libraries.swaps import class_name_in
 from ppa.pytorch.from_torch.libraries.torch import DatasetPart
 
 _RUN_OTHER_CODE = ("Lambda", "RandomApply", "RandomChoice", "RandomOrder")
@@ -56,5 +57,4 @@ def has_fixed_output_mode(transform: Any) -> bool:
 
 def class_name(transform: Any) -> str:
     """The class name of a torchvision transform, v1 or v2. Empty for others, and for subclasses."""
-    kind = type(transform)
-    return kind.__name__ if kind.__module__.startswith("torchvision.transforms.") else ""
+    return class_name_in("torchvision.transforms", transform)

@@ -14,8 +14,10 @@ from ppa.ops.normalize import Normalize
 from ppa.pipeline.definitions import Stage
 from ppa.pytorch.from_torch.libraries.swaps import (
     OpsFor,
-    Swap,
+    TransformSwap,
+    as_floats,
     as_one_stage,
+    channel_count,
     holds_pixels,
     is_moderate,
     require,
@@ -32,10 +34,6 @@ def _is_v2(transform: Any) -> bool:
 
 def _size(size: Any) -> Any:
     return size if isinstance(size, int | None) else (size[0] if len(size) == 1 else tuple(size))
-
-
-def _floats(numbers: Any) -> Any:
-    return None if numbers is None else tuple(map(float, numbers))
 
 
 def interpolation_name(given: Any) -> str:
@@ -81,7 +79,7 @@ def _random_crop(transform: Any, given: Any) -> Stage:
 
 
 def _random_resized_crop(transform: Any, given: Any) -> Stage:
-    ranges = {"scale": _floats(transform.scale), "ratio": _floats(transform.ratio)}
+    ranges = {"scale": as_floats(transform.scale), "ratio": as_floats(transform.ratio)}
     return resizing.RandomResizedCrop(
         size=_size(transform.size), **ranges, **_filter(transform, given)
     )
@@ -89,7 +87,7 @@ def _random_resized_crop(transform: Any, given: Any) -> Stage:
 
 def _color_jitter(transform: Any, given: Any) -> Stage:
     names = ("brightness", "contrast", "saturation", "hue")
-    ranges = {name: _floats(it) for name in names if (it := getattr(transform, name))}
+    ranges = {name: as_floats(it) for name in names if (it := getattr(transform, name))}
     is_pil = isinstance(given, Image.Image)
     require(is_pil or all(is_moderate(ranges.get(name, (1, 1))) for name in names[1:3]))
     return color.ColorJitter(**ranges, hsv="8-bit" if is_pil and "hue" in ranges else "float")
@@ -102,15 +100,14 @@ def _sharpness(transform: Any, given: Any) -> Stage:
 
 
 def _random_grayscale(transform: Any, given: Any) -> Stage:
-    channels = len(given.getbands()) if isinstance(given, Image.Image) else len(given)
-    return with_chance(transform.p, [color.Grayscale(channels=channels)])
+    return with_chance(transform.p, [color.Grayscale(channels=channel_count(given))])
 
 
 def _erasing(transform: Any, given: Any) -> Stage:
     require(isinstance(given, torch.Tensor) and given.dtype == torch.float32)
     is_noise = isinstance(transform.value, str | None)
     value = "noise" if is_noise else torch.as_tensor(transform.value).flatten().double().tolist()
-    ranges = {"scale": _floats(transform.scale), "ratio": _floats(transform.ratio)}
+    ranges = {"scale": as_floats(transform.scale), "ratio": as_floats(transform.ratio)}
     return RandomErasing(p=float(transform.p), value=value, **ranges)
 
 
@@ -122,15 +119,15 @@ def _warp_options(transform: Any) -> dict[str, Any]:
 
 
 def _rotation(transform: Any, given: Any) -> Stage:
-    places = {"center": _floats(transform.center), "expand": bool(transform.expand)}
+    places = {"center": as_floats(transform.center), "expand": bool(transform.expand)}
     return warping.RandomRotation(
-        degrees=_floats(transform.degrees), **places, **_warp_options(transform)
+        degrees=as_floats(transform.degrees), **places, **_warp_options(transform)
     )
 
 
 def _affine(transform: Any, given: Any) -> Stage:
     names = ("degrees", "translate", "scale", "shear", "center")
-    ranges = {name: _floats(it) for name in names if (it := getattr(transform, name)) is not None}
+    ranges = {name: as_floats(it) for name in names if (it := getattr(transform, name)) is not None}
     return warping.RandomAffine(**ranges, **_warp_options(transform))
 
 
@@ -174,7 +171,7 @@ _ON_PIXELS: _Converters = _ON_ANY_IMAGE | {
     "RandomAutocontrast": lambda it, _: with_chance(it.p, [color.Autocontrast()]),
     "RandomAdjustSharpness": _sharpness,
     "GaussianBlur": lambda it, _: filters.GaussianBlur(
-        kernel_size=tuple(it.kernel_size), sigma=_floats(it.sigma)
+        kernel_size=tuple(it.kernel_size), sigma=as_floats(it.sigma)
     ),
 }
 # On tensors, torchvision's warps blend the edge with the fill, and break ties otherwise.
@@ -202,7 +199,7 @@ def _op(transform: Any, given: Any, ops_for: OpsFor) -> Stage:
         )
     if name == "RandomChoice" and pixels:
         branches = [as_one_stage(ops_for([it], given)) for it in transform.transforms]
-        return OneOf(name="random_choice", stages=branches, weights=_floats(transform.p))
+        return OneOf(name="random_choice", stages=branches, weights=as_floats(transform.p))
     if name in ("RandAugment", "TrivialAugmentWide") and _is_v2(transform):
         require(set(transform._AUGMENTATION_SPACE) == set(auto_augment.CHANGES))
     known = _ON_PIL_IMAGES if isinstance(given, Image.Image) else _ON_PIXELS
@@ -218,28 +215,28 @@ def _scales_to_floats(transform: Any) -> bool:
     return name == "ToTensor" or (scales and transform.dtype == torch.float32)
 
 
-def to_floats(following: Sequence[Any]) -> Swap:
+def to_floats(following: Sequence[Any]) -> TransformSwap:
     """The swap for a transform that divides pixels by 255, and for a `Normalize` after it."""
     if not following or class_name(following[0]) != "Normalize":
-        return Swap(Normalize(), 1)
+        return TransformSwap(Normalize(), 1)
     mean, std = (
         torch.as_tensor(it, dtype=torch.float64) for it in (following[0].mean, following[0].std)
     )
-    return Swap(Normalize(mean=mean.flatten().tolist(), std=std.flatten().tolist()), 2)
+    return TransformSwap(Normalize(mean=mean.flatten().tolist(), std=std.flatten().tolist()), 2)
 
 
-def swap_for(transforms: Sequence[Any], given: Any, ops_for: OpsFor) -> Swap:
+def swap_for(transforms: Sequence[Any], given: Any, ops_for: OpsFor) -> TransformSwap:
     """What replaces the first of `transforms`, whose input is `given`. Raises `NoMatchError`."""
     first, pixels = transforms[0], holds_pixels(given)
     require(isinstance(given, Image.Image | torch.Tensor))
     if (name := class_name(first)) in (("ToImage", "PILToTensor") if pixels else ("ToPureTensor",)):
-        return Swap(None, 1)
+        return TransformSwap(None, 1)
     if pixels and name == "ToDtype" and first.dtype == torch.uint8:
-        return Swap(None, 1)
+        return TransformSwap(None, 1)
     if pixels and _scales_to_floats(first):
         require(name == "ToTensor" or isinstance(given, torch.Tensor))  # v2 passes a PIL image by
         return to_floats(transforms[1:])
-    return Swap(_op(first, given, ops_for), 1)
+    return TransformSwap(_op(first, given, ops_for), 1)
 
 
 def mixing_op(transform: Any) -> Stage:
