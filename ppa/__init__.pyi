@@ -121,3 +121,16 @@ from .results.run import Run as Run
 from .store.store import Store as Store
 
 __version__: str
+from .ops.boxes import DecodeBoxes as DecodeBoxes
+from .ops.boxes import DecodeKeypoints as DecodeKeypoints
+from .ops.boxes import DetectionTargets as DetectionTargets
+from .ops.boxes import DropSmallBoxes as DropSmallBoxes
+from .ops.geometry import PadTo as PadTo
+from .ops.mask import InstanceMasks as InstanceMasks
+from .ops.resizing import RandomResize as RandomResize
+from .ops.resizing import RandomShortestSize as RandomShortestSize
+from .ops.resizing import ScaleJitter as ScaleJitter
+from .pipeline.kinds import ObjectFilter as ObjectFilter
+from .pipeline.objects import Boxes as Boxes
+from .pipeline.objects import Keypoints as Keypoints
+from .pipeline.objects import ObjectValues as ObjectValues

@@ -43,7 +43,7 @@ def test_every_command_and_flag_is_documented(name):
 
 
 def test_every_op_source_and_option_is_documented():
-    text = "".join(map(page, ["specs", "image-ops", "sources", "tables", "python"]))
+    text = "".join(path.read_text() for path in PAGES if path.stem not in ("benchmarks", "code"))
     for key, declared in {**registered_ops(), **SOURCES}.items():
         if not is_built_in(declared):  # other tests define ops
             continue

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from ppa.engine.buffers import Lend
-from ppa.engine.collate import collate
+from ppa.engine.collate import as_lists, collate, widened
 from ppa.engine.draws import UInt64s, derive_seed
 from ppa.engine.fused import FusedImageOps
 from ppa.engine.python_step import explain_user_error
@@ -20,6 +20,7 @@ from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
 from ppa.engine.steps import CpuTimes, Sample, copy_if_view
 from ppa.errors import BadValueError, Error, InputError, SampleError
+from ppa.pipeline.fields import Fields
 from ppa.pipeline.pipeline import Pipeline
 from ppa.sources.catalog import Positions
 
@@ -86,9 +87,13 @@ class Batcher:
     lend: Lend
 
     @functools.cached_property
+    def _types(self) -> Fields:
+        return self.pipeline.fields()
+
+    @functools.cached_property
     def _ragged(self) -> dict[str, list[int]]:
         seen = self.pipeline.inspection.ragged if self.pipeline.inspection else {}
-        types = self.pipeline.fields().items()
+        types = self._types.items()
         known = {name: kind.ragged_axes for name, kind in types if kind.ragged_axes_are_known}
         return {**seen, **known}
 
@@ -114,7 +119,10 @@ class Batcher:
         result.delivered = len(result.rows)
         ids = self.sample_index.catalog.ids[result.rows]
         if not self.collates:
-            result.outputs = [made or [(int(ids[n]), {})] for n, made in enumerate(result.outputs)]
+            result.outputs = [
+                [(int(ids[slot]), widened(made[0][1], self._types) if made else {})]
+                for slot, made in enumerate(result.outputs)
+            ]
             self._to_samples(result)
             return
         others = self.collate([made[0][1] for made in result.outputs if made])
@@ -135,8 +143,10 @@ class Batcher:
             yield result, batches
 
     def collate(self, samples: list[Sample]) -> Sample:
-        origin = self.pipeline.origin
-        return collate(samples, self._ragged, self.lend, origin.stack if origin else None)
+        if any(stage.takes_lists for stage in self.pipeline.batch_stages):
+            return as_lists(samples, self._types)
+        stack = self.pipeline.origin.stack if self.pipeline.origin else None
+        return collate(samples, self._ragged, self.lend, stack, self._types)
 
     def _labels(self, rows: Positions) -> Sample:
         labels = self.sample_index.catalog.labels
@@ -220,7 +230,8 @@ class RegroupingBatcher(Batcher):
         rows, ids, samples, places = zip(*waiting[:size], strict=True)
         del waiting[:size]
         if not self.collates:
-            return LoadedBatch(np.array(rows), {}, list(samples), places[-1])
+            singles = [widened(sample, self._types) for sample in samples]
+            return LoadedBatch(np.array(rows), {}, singles, places[-1])
         fields = self.collate(list(samples))
         self._run_batch_stages(fields, np.array(ids, np.uint64), result)
         return LoadedBatch(np.array(rows), fields, [], places[-1])

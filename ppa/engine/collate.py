@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ppa.engine.buffers import Lend
-from ppa.engine.steps import Sample
+from ppa.engine.steps import Sample, copy_if_view
 from ppa.errors import InputError
+from ppa.pipeline.fields import ANY, Fields, FieldType
+from ppa.pipeline.kinds import SampleList
 
 Stack = Callable[[list[Any]], Any]
 _EXACT = np.float64(2**53)
@@ -56,21 +58,46 @@ def _promoted(values: list[Any], stack: Stack) -> NDArray[Any] | None:
     return None
 
 
+def _loaded_dtype(dtype: np.dtype[Any], kind: FieldType) -> np.dtype[Any]:
+    wider = kind.batch_dtype
+    return np.dtype(wider) if wider and np.can_cast(dtype, wider) else dtype
+
+
+def widened(sample: Sample, types: Fields) -> Sample:
+    """A single sample, with each array in the dtype that it has in a batch."""
+    return sample | {
+        name: value.astype(_loaded_dtype(value.dtype, kind), copy=False)
+        for name, kind in types.items()
+        if kind.batch_dtype and isinstance(value := sample.get(name), np.ndarray)
+    }
+
+
+def _columns(samples: Sequence[Sample]) -> Iterator[tuple[str, list[Any]]]:
+    for field in sorted({name for sample in samples for name in sample}):
+        if any(field not in sample for sample in samples):
+            raise InputError(f'only some samples have the field "{field}". Give it to all.')
+        yield field, [sample[field] for sample in samples]
+
+
+def as_lists(samples: Sequence[Sample], types: Fields) -> Sample:
+    """The samples as a batch in which each field is a list."""
+    columns = _columns([widened(sample, types) for sample in samples])
+    return {field: SampleList(map(copy_if_view, values)) for field, values in columns}
+
+
 def collate(
     samples: Sequence[Sample],
     ragged: Mapping[str, list[int]],
     lend: Lend,
     stack: Stack | None = None,
+    types: Fields | None = None,
 ) -> Sample:
     """The samples as a batch. A field that is ragged, here or by `ragged`, gains `<field>_length`.
 
     Numbers of differing types are promoted by `stack` if it is given, and otherwise as in NumPy.
     """
     batch: Sample = {}
-    for field in sorted({name for sample in samples for name in sample}):
-        if any(field not in sample for sample in samples):
-            raise InputError(f'only some samples have the field "{field}". Give it to all.')
-        values = [sample[field] for sample in samples]
+    for field, values in _columns(samples):
         arrays = numbers_among(values)
         if stack and len(arrays) == len(values) and (same := _promoted(values, stack)) is not None:
             values = arrays = list(map(np.asarray, same))
@@ -80,7 +107,8 @@ def collate(
             column = np.array(arrays)
             batch[field] = values if _rounds(values, column) else column
         else:
-            padded = _padded(field, arrays, ragged.get(field, []), lend)
+            kind = (types or {}).get(field, ANY)
+            padded = _padded(field, arrays, ragged.get(field, []), lend, kind)
             if len(padded) > 1 and f"{field}_length" in samples[0]:
                 raise InputError(
                     f'the field "{field}" is padded, and its lengths go in "{field}_length", but '
@@ -90,13 +118,17 @@ def collate(
     return batch
 
 
-def _padded(field: str, arrays: list[NDArray[Any]], ragged: list[int], lend: Lend) -> Sample:
+def _padded(
+    field: str, arrays: list[NDArray[Any]], ragged: list[int], lend: Lend, kind: FieldType
+) -> Sample:
     shapes = np.array([array.shape for array in arrays], np.int64)
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}  # [] is float
-    dtype = np.result_type(*dtypes).newbyteorder("=")
+    dtype = _loaded_dtype(np.result_type(*dtypes).newbyteorder("="), kind)
+    padding = 0 if kind.padding < 0 and dtype.kind != "i" else kind.padding
     out = lend(field, (len(arrays), *shapes.max(axis=0).tolist()), dtype)
     for slot, array in zip(out, arrays, strict=True):
-        slot[len(array) if array.shape[1:] == slot.shape[1:] else 0 :] = 0
+        for axis in range(array.ndim if array.shape != slot.shape else 0):
+            slot[*map(slice, array.shape[:axis]), array.shape[axis] :] = padding
         slot[tuple(map(slice, array.shape))] = array
     axes = sorted({*ragged, *differing_axes(arrays)})
     lengths = shapes[:, axes[0] if len(axes) == 1 else axes].copy()

@@ -1,18 +1,20 @@
-"""The compiler, from a type-checked pipeline to a plan. It has three passes.
+"""The compiler, from a type-checked pipeline to a plan. It has four passes.
 
 1. Reorder: crops move ahead of the ops that treat each pixel alone (`reorder.py`).
 2. Lower: each stage becomes steps that know the types of their fields.
-3. Fuse: each run of image ops on one field becomes one kernel, wherever it stands.
+3. Detach: masks and boxes get steps of their own, ahead of the image ops that they follow.
+4. Fuse: each run of image ops on one field becomes one kernel, wherever it stands.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ppa.engine.fused import FusedImageOps
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import PythonStep, Seeding, UserOpStep
 from ppa.engine.reorder import reorder_stages
 from ppa.engine.steps import (
+    AnnotationStep,
     ChoiceStep,
     CopyStep,
     DecodeRegionStep,
@@ -21,7 +23,6 @@ from ppa.engine.steps import (
     OpStep,
     Step,
 )
-from ppa.ops.geometry import CenterCrop
 from ppa.ops.image_decoding import DecodeImage
 from ppa.ops.image_kernel import (
     PIXELS,
@@ -59,7 +60,8 @@ def compile_plan(
     """
     pipeline, swaps = reorder_stages(pipeline, start, stop)
     lowering = _Lowering(pipeline, seeding or Seeding())
-    steps = list(lowering.steps(pipeline.between(start, stop), pipeline.fields(max(start, 0))))
+    lowered = lowering.steps(pipeline.between(start, stop), pipeline.fields(max(start, 0)))
+    steps = _detach_annotations(lowered)
     fused, runs = {}, _FusibleGroups.among(steps)
     for name, kind in pipeline.fields(stop).items() if output is not None else ():
         if isinstance(kind, Raster) and not kind.ragged_axes:
@@ -80,7 +82,8 @@ def fields_in_format(pipeline: Pipeline, start: int, wanted: ImageFormat) -> Bat
     for name, ops in compile_plan(pipeline, start, output={}).fused.items():
         stages = [step.stage for step in ops.steps]
         first = next((n for n, stage in enumerate(stages) if isinstance(stage, Normalize)), None)
-        needs_floats = any(isinstance(stage, CenterCrop | InPlaceOp) for stage in stages[first:])
+        later = stages[first:]
+        needs_floats = any(isinstance(it, InPlaceOp) or getattr(it, "pads", False) for it in later)
         if first is not None and not (wanted.dtype == "uint8" and needs_floats):
             found[name] = wanted
     return found
@@ -103,6 +106,8 @@ class _Lowering:
             is_source = stage.work == "storage"  # the types that a source declares are its output's
             after = before if is_source else type_check.types_after([stage], before, default)
             yield from self._steps_of(stage, before, after)
+            for image, annotations in type_check.newly_paired(stage, before, after).items():
+                yield AnnotationStep(stage, self.pipeline.work_of(stage), image, annotations, ())
             before = after
 
     def _steps_of(self, stage: Stage, before: Fields, after: Fields) -> Iterator[Step]:
@@ -114,7 +119,10 @@ class _Lowering:
         elif isinstance(stage, Python):
             yield PythonStep(stage, work, given, after, self.seeding)
         elif isinstance(stage, Choice):
-            branches = tuple(_fuse(list(self.steps(it, before))) for it in stage.branches(given[0]))
+            branches = tuple(
+                _fuse(_detach_annotations(self.steps(it, before)))
+                for it in stage.branches(given[0])
+            )
             inner = [step for branch in branches for step in branch]
             touched = {n: it for n, it in before.items() if any(step.touches(n) for step in inner)}
             yield ChoiceStep(
@@ -130,7 +138,7 @@ class _Lowering:
 
     def _op_step(self, op: Stage, before: Fields, after: Fields) -> OpStep:
         names = type_check.own_inputs(op, before, self.pipeline.source.field)
-        following = type_check.annotations_of(names, before) if isinstance(op, GeometricMap) else {}
+        following = type_check.followers(op, before, self.pipeline.source.field)
         inputs = {name: before.get(name, ANY) for name in names}
         return OpStep(op, self.pipeline.work_of(op), inputs, following, after[names[0]])
 
@@ -139,8 +147,6 @@ def fusion_obstacle(step: FusibleStep) -> str | None:
     """Why the step can't be part of a fused kernel. None if it can."""
     if isinstance(step, OpStep) and not (isinstance(step.stage, FusibleOp) or _is_decoder(step)):
         return "it has a kernel of its own"
-    if isinstance(step, OpStep) and step.annotations:
-        return f"it also moves {' and '.join(step.annotations)}"
     if not step.inputs or any(isinstance(kind, Unknown) for kind in step.inputs.values()):
         return "the type of its input is not known in advance"
     if len(step.inputs) > 1 or any(stage.fields for stage in step.stages()):
@@ -153,6 +159,27 @@ def fusion_obstacle(step: FusibleStep) -> str | None:
     if isinstance(given, ImageTensor) and isinstance(step.stage, PixelOp):
         return None if step.stage.window_row() else "it pads floats"
     return None
+
+
+def _detach_annotations(steps: Iterable[Step]) -> list[Step]:
+    """The steps, with one `AnnotationStep` for each run of fusible ops that annotations follow."""
+    made: list[Step] = []
+    growing: dict[str, tuple[int, AnnotationStep]] = {}
+    for step in steps:
+        if not isinstance(step, FusibleStep) or fusion_obstacle(step):
+            for image, (_, moves) in list(growing.items()):
+                if any(map(step.touches, (image, *moves.annotations))):
+                    del growing[image]
+        elif isinstance(step, OpStep) and step.annotations:
+            assert isinstance(step.stage, GeometricMap)
+            (image,) = step.inputs
+            first = AnnotationStep(step.stage, step.work, image, step.annotations, ())
+            place, moves = growing.get(image, (len(made), first))
+            moves = replace(moves, ops=(*moves.ops, step.stage))
+            made[place : place + 1], growing[image] = [moves], (place, moves)
+            step = replace(step, annotations={})
+        made.append(step)
+    return made
 
 
 def _is_decoder(step: Step) -> bool:

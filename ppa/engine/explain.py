@@ -7,7 +7,14 @@ from typing import Literal
 from ppa.engine.compile import fusion_obstacle
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import PythonStep
-from ppa.engine.steps import CopyStep, DecodeRegionStep, FusedStep, FusibleStep, Step
+from ppa.engine.steps import (
+    AnnotationStep,
+    CopyStep,
+    DecodeRegionStep,
+    FusedStep,
+    FusibleStep,
+    Step,
+)
 from ppa.pipeline.fields import Raster
 from ppa.pipeline.pipeline import Pipeline
 
@@ -22,7 +29,7 @@ class PlanLine:
 
 
 def explain_plan(plan: Plan, pipeline: Pipeline) -> list[PlanLine]:
-    lines = [_explain_step(step) for step in plan.steps]
+    lines = [_explain_step(step) for step in plan.steps if not _only_checks(step)]
     # Views with the same stages share a line, on which those have their short names.
     fields_of = defaultdict[tuple[str, ...], list[str]](list)
     for field, ops in plan.fused.items():
@@ -35,6 +42,10 @@ def explain_plan(plan: Plan, pipeline: Pipeline) -> list[PlanLine]:
     return lines + [PlanLine([name], "on the batch", "it takes a whole batch") for name in batched]
 
 
+def _only_checks(step: Step) -> bool:
+    return isinstance(step, AnnotationStep) and not step.ops
+
+
 def _explain_step(step: Step) -> PlanLine:
     name = step.stage.name
     if isinstance(step, PythonStep):
@@ -44,6 +55,9 @@ def _explain_step(step: Step) -> PlanLine:
         return PlanLine(names, "fused", f"one kernel makes each {step.field}")
     if isinstance(step, DecodeRegionStep):
         return PlanLine([name], "alone", "it decodes what the next kernel needs")
+    if isinstance(step, AnnotationStep):
+        why = f"one pass moves {', '.join(step.annotations)} as {step.field} will move"
+        return PlanLine([op.name for op in step.ops], "fused", why)
     if isinstance(step, CopyStep):
         return PlanLine([name], "alone", f"it makes the fields {', '.join(step.copies)}")
     assert isinstance(step, FusibleStep)

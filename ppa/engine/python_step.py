@@ -16,6 +16,7 @@ from ppa.pipeline.fields import Fields, Image, Raster, coerce, describe
 from ppa.pipeline.kinds import Draws
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python
+from ppa.pipeline.type_check import annotations_of
 from ppa.pipeline.user_code import user_traceback
 
 _IO_ERRORS = (FileNotFoundError, PermissionError, TimeoutError, ConnectionError, URLError)
@@ -85,8 +86,17 @@ class PythonStep(Step):
             return [sample] if result else []
         if stage.stage_kind == "expand":
             return [copy_without(sample, self.inputs) | self._as_fields(it) for it in result]
-        others = {name: value for name, value in sample.items() if name not in self.inputs}
-        return [others | self._as_fields(result)]
+        made = {name: value for name, value in sample.items() if name not in self.inputs}
+        made |= self._as_fields(result)
+        for name, image in self._left_behind.items():
+            _require_same_size(sample[image], made.get(image), name)
+        return [made]
+
+    @functools.cached_property
+    def _left_behind(self) -> dict[str, str]:
+        """The annotations that the function is not given, each with its image, which it is."""
+        described = annotations_of(self.inputs, self.outputs).items()
+        return {name: str(kind.image) for name, kind in described if name not in self.inputs}
 
     def _as_fields(self, result: Any) -> Sample:
         field = self.stage.field or self.inputs[0]
@@ -138,6 +148,25 @@ class UserOpStep(PythonStep):
             raise BadValueError(
                 f"what it returned does not have the type that its output() declares ({error})"
             ) from None
+
+
+def _possible_sizes(image: Any) -> set[tuple[int, ...]]:
+    """What may be an image's height and width, as its channels may come first or last."""
+    shape = tuple(image.size[::-1] if hasattr(image, "getpixel") else getattr(image, "shape", ()))
+    if len(shape) != 3:
+        return {shape} if len(shape) == 2 else set()
+    return {
+        size for size, channels in ((shape[:2], shape[2]), (shape[1:], shape[0])) if channels < 5
+    }
+
+
+def _require_same_size(before: Any, after: Any, annotation: str) -> None:
+    sizes = _possible_sizes(before), _possible_sizes(after)
+    if all(sizes) and sizes[0].isdisjoint(sizes[1]):
+        raise BadValueError(
+            f"it made {describe(after)} of {describe(before)}, which {annotation} can't follow; "
+            f"use ppa's ops to resize and crop, or give this stage {annotation} too, in fields"
+        )
 
 
 def explain_user_error(stage: str, error: Exception) -> Error:

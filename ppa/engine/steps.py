@@ -21,12 +21,13 @@ from ppa.pipeline.fields import (
     Annotation,
     Fields,
     FieldType,
-    ImageWarp,
+    ImageWindow,
     Unknown,
     coerce,
     image_size,
 )
-from ppa.pipeline.kinds import Choice, Draws, Filter, FlatMap, GeometricMap
+from ppa.pipeline.kinds import Choice, Draws, Filter, FlatMap, GeometricMap, ObjectFilter
+from ppa.pipeline.objects import follow_image, keep_objects
 
 Sample = dict[str, Any]
 CpuTimes = Counter[str]
@@ -94,6 +95,12 @@ class OpStep(Step):
                 return [sample] if stage.keep(value, draws) else []
             assert isinstance(stage, FlatMap)
             return [copy_without(sample, values) | {name: it} for it in stage.expand(value, draws)]
+        if isinstance(stage, ObjectFilter):
+            rows = {
+                name: coerce(value_of(sample, name), [type(kind)])
+                for name, kind in self.annotations.items()
+            }
+            return [sample | keep_objects(rows, stage.keep(rows[stage.field], draws))]
         if (
             len(values) > 1
             and isinstance(stage, GeometricMap)
@@ -101,15 +108,42 @@ class OpStep(Step):
         ):
             _require_one_size(values)
         made = {name: op.apply(values[name], draws) for name, op in self._ops.items()}
-        for name, annotation in self.annotations.items():
+        for name, image in values.items() if self.annotations else ():
             assert isinstance(stage, GeometricMap)
-            window = stage.window(image_size(values[str(annotation.image)]), draws)
-            value = coerce(value_of(sample, name), [type(annotation)])
-            if isinstance(window, ImageWarp):
-                made[name] = annotation.warp(value, window)
-            else:
-                made[name] = annotation.move(value, window)
+            own = {it: kind for it, kind in self.annotations.items() if kind.image == name}
+            given = {it: value_of(sample, it) for it in own}
+            made |= follow_image(given, own, [stage.window(image_size(image), draws)])
         return [sample | made]
+
+
+@dataclass(frozen=True)
+class AnnotationStep(Step):
+    """A step that moves an image's annotations through the geometric ops that come next.
+
+    It needs only the image's size, so those ops can then be fused. A mask is moved in one pass.
+    With no ops, it checks that the annotations fit the image, and clips the boxes.
+    """
+
+    field: str
+    annotations: Mapping[str, Annotation]
+    ops: tuple[GeometricMap, ...]
+
+    def touches(self, field: str) -> bool:
+        return field == self.field or field in self.annotations
+
+    def stages(self) -> Iterator[Stage]:
+        return iter(())
+
+    def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
+        size, moves = image_size(value_of(sample, self.field)), []
+        for op in self.ops:
+            try:
+                moves.append(move := op.window(size, draws.tables[op.name][row]))
+            except BadValueError as error:
+                raise SampleError("", op.name, str(error), "") from None
+            size = move.output_size
+        given = {name: value_of(sample, name) for name in self.annotations}
+        return [sample | follow_image(given, self.annotations, moves or [ImageWindow.whole(size)])]
 
 
 def _require_one_size(images: Sample) -> None:

@@ -87,6 +87,10 @@ class CenterCrop(_Cutting):
 
     size: Size
 
+    @property
+    def pads(self) -> bool:
+        return True
+
     def output(self, value: Raster) -> FieldType:
         return value.with_size(*self.size)
 
@@ -118,6 +122,30 @@ class Pad(_Cutting):
         (top, bottom), (left, right) = _margins(self.padding)
         padded = size[0] + top + bottom, size[1] + left + right
         return ImageWindow(size, (-top, -left), padded, padded, None, self.padding_mode)
+
+
+class PadTo(_Cutting):
+    """Pads an image at its right and its bottom, as far as it is smaller than `size`."""
+
+    key = "pad_to"
+
+    size: Size
+    fill: Fill = 0
+
+    @property
+    def pads(self) -> bool:
+        return True
+
+    def output(self, value: Raster) -> FieldType:
+        sides = zip(value.size, self.size, strict=True)
+        return value.with_size(*(side and max(side, least) for side, least in sides))
+
+    def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow:
+        padded = max(size[0], self.size[0]), max(size[1], self.size[1])
+        return ImageWindow(size, (0, 0), padded, padded)
+
+    def window_row(self) -> tuple[float, ...]:
+        return windows.PAD_TO, *self.size
 
 
 class RandomCrop(_Cutting):
@@ -165,7 +193,7 @@ class RandomCrop(_Cutting):
         return ImageWindow(size, (top, left), self.size, self.size, None, self.padding_mode)
 
     def window_row(self) -> tuple[float, ...]:
-        return () if self.pads else (windows.RANDOM_CROP, *self.size)
+        return () if any(map(any, _margins(self.padding))) else (windows.RANDOM_CROP, *self.size)
 
 
 class RandomFlip(GeometricMap, PixelOp):

@@ -67,6 +67,10 @@ class FusibleOp(Map):
         """Its row in the table of `kernels/windows.py`. Empty if it can't be part of a window."""
         return ()
 
+    def window_draws(self, shapes: Integers, draws: FloatTable) -> FloatTable:
+        """The numbers that its row takes for images of these shapes, given its draws for them."""
+        return draws
+
 
 class PixelOp(FusibleOp):
     """An op on 8-bit pixels, which pixel kernels carry out."""
@@ -76,9 +80,7 @@ class PixelOp(FusibleOp):
         """Add the calls that apply it to the program's current image. `draws` may be a list."""
 
     def apply(self, image: NDArray[Any], draws: Draws) -> Any:
-        tables = {self.name: np.array([draws], np.float64)}
-        made = _kernel_for(self, True).apply(image, tables) if self.window_row() else None
-        return _kernel_for(self, False).apply(image, tables) if made is None else made
+        return _kernel_for(self).apply(image, {self.name: np.array([draws], np.float64)})
 
 
 class NormalizingOp(FusibleOp):
@@ -160,25 +162,23 @@ class PreparedImages(NamedTuple):
 class ImageKernel:
     """Runs a list of image ops as one native pass per image.
 
-    `from_pixels` is False for images that are tensors already. Without `uses_window`, every op is
-    part of the program, which copies more but takes any image.
+    `from_pixels` is False for images that are tensors already.
     """
 
-    def __init__(
-        self,
-        ops: Sequence[Stage],
-        output: ImageFormat,
-        from_pixels: bool = True,
-        uses_window: bool = True,
-    ) -> None:
+    def __init__(self, ops: Sequence[Stage], output: ImageFormat, from_pixels: bool = True) -> None:
         self.output, self.from_pixels = output, from_pixels
-        self._window = window_ops(ops) if uses_window else []
+        self._window = window_ops(ops)
         table = [table_row(op) for op in self._window]
         self._table = np.array(table, np.float64).reshape(-1, windows.OP_ROW_LENGTH)
         self._resampler = self._window[0].resampler if self._window else None
         on_pixels = [op for op in ops if not isinstance(op, NormalizingOp | InPlaceOp)]
         self._parts = [_ProgramPart.of(op) for op in on_pixels[len(self._window) :]]
-        self.program_stages = [stage for part in self._parts for stage in part.stages()]
+        scaling = next((n for n, op in enumerate(ops) if isinstance(op, NormalizingOp)), len(ops))
+        # Padding floats adds values that no pixel has.
+        self._takes_any = from_pixels and not window_ops(ops[scaling:])
+        self._window_parts = [_ProgramPart.of(op) for op in self._window]
+        self._program_stages = [stage for part in self._parts for stage in part.stages()]
+        self.pixel_stages = [*self._window, *self._program_stages]
         self._in_place = [op for op in ops if isinstance(op, InPlaceOp)]
         scalings = [op for op in ops if isinstance(op, NormalizingOp) and output.dtype != "uint8"]
         self._parameters = self._fixed_parameters(scalings[0] if scalings else None)
@@ -204,9 +204,10 @@ class ImageKernel:
     def prepare(self, shapes: Integers, draws: DrawTables) -> PreparedImages | None:
         """Work out what is done to images of these shapes.
 
-        None if a window would pad one or resize it too far, which the separate ops deal with.
+        Where a window would pad one or resize it too far, its program does all the ops. If that
+        is of floats, it gives None, and the separate ops deal with it.
         """
-        own = [draws[op.name] for op in self._window]
+        own = [op.window_draws(shapes, draws[op.name]) for op in self._window]
         table = np.concatenate(own, axis=1) if own else np.empty((len(shapes), 0))
         # A copy is contiguous, so one compiled variant serves all.
         shapes = shapes[:, :3].copy() if self.from_pixels else shapes.take([1, 2, 0], axis=1)
@@ -217,18 +218,21 @@ class ImageKernel:
         fits, image_bytes, work_bytes = windows.find_windows(
             self._table, radius, shapes, table, found
         )
-        if not fits:
+        if not (fits or self._takes_any):
             return None
-        if not self._parts:
+        if fits and not self._parts:
             shape = found[["channels", "out_height", "out_width"]][-1].item()
             image_bytes = image_bytes if self._resampler else 0  # a plain copy needs no scratch
             return PreparedImages(found, _NO_PROGRAM, image_bytes, work_bytes, shape)
         starts: Any = found[["out_height", "out_width", "channels"]].tolist()
         self._load_kernels(starts[0])
         program, places = ImageProgram(), []
-        lists = {stage.name: draws[stage.name].tolist() for stage in self.program_stages}
+        stages = self._program_stages if fits else self.pixel_stages
+        lists = {stage.name: draws[stage.name].tolist() for stage in stages}
         for row, start in enumerate(starts):
             places.append(program.begin(*start))
+            if not fits and found["program"][row] == windows.NO_WINDOW:
+                _add_calls(self._window_parts, program, lists, row)
             _add_calls(self._parts, program, lists, row)
             program.end()
         found["program"] = places
@@ -246,7 +250,7 @@ class ImageKernel:
         if self._has_loaded:
             return
         rng, program, tries = np.random.default_rng(0), ImageProgram(), 200
-        draws = {it.name: rng.random((tries, it.draws)).tolist() for it in self.program_stages}
+        draws = {it.name: rng.random((tries, it.draws)).tolist() for it in self._program_stages}
         for row in range(tries):
             program.begin(*shape)
             with contextlib.suppress(BadValueError):
@@ -270,7 +274,7 @@ class ImageKernel:
             self.from_pixels,
             bool(self._resampler and self._resampler.takes_writer),
             self._resampler.kernel.address if self._resampler else 0,
-            rows.copy_pixels.address if self._parts else 0,
+            0 if prepared.programs is _NO_PROGRAM else rows.copy_pixels.address,
             (write if self.from_pixels else rows.copy_floats).address,
             parameters,
             prepared.programs,
@@ -302,5 +306,5 @@ class ImageKernel:
 
 
 @functools.lru_cache(256)
-def _kernel_for(op: PixelOp, uses_window: bool) -> ImageKernel:
-    return ImageKernel([op], PIXELS, uses_window=uses_window)
+def _kernel_for(op: PixelOp) -> ImageKernel:
+    return ImageKernel([op], PIXELS)

@@ -1,5 +1,7 @@
-"""Segmentation masks: their field type, how they follow an image, and the op that decodes them."""
+"""Segmentation masks: their field types, how they follow an image, and the op that decodes one."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -11,49 +13,117 @@ from pydantic import Field
 from ppa.errors import BadValueError, SpecError
 from ppa.ops.decoders import image_files
 from ppa.ops.decoders.jpeg import EncodedBytes
-from ppa.ops.geometry import cut_window
+from ppa.ops.kernels.borders import PADDING_MODES
+from ppa.ops.kernels.masks import move_masks
+from ppa.ops.kernels.windows import MAX_PIXELS
 from ppa.pipeline.definitions import NonEmptyStr, number_between
-from ppa.pipeline.fields import Annotation, Bytes, FieldType, ImageWarp, ImageWindow, as_array
+from ppa.pipeline.fields import (
+    Annotation,
+    Bytes,
+    FieldType,
+    ImageMove,
+    ImageWarp,
+    ImageWindow,
+    as_array,
+)
 from ppa.pipeline.kinds import Draws, Map
+from ppa.pipeline.objects import ObjectField
 
 
 @dataclass(frozen=True)
-class Mask(Annotation):
+class _PixelAnnotation(Annotation):
+    """The base of the annotations whose last two axes are the image's height and width."""
+
+    convertible = "biu"
+
+    def for_image_size(self, height: int | None, width: int | None) -> Self:
+        return replace(self, shape=(*self.shape[:-2], height, width))
+
+    def move(self, value: NDArray[Any], window: ImageWindow) -> NDArray[Any]:
+        return self.follow(value, [window])
+
+    def warp(self, value: NDArray[Any], warp: ImageWarp) -> NDArray[Any]:
+        return self.follow(value, [warp])
+
+    def follow(self, value: NDArray[Any], moves: Sequence[ImageMove]) -> NDArray[Any]:
+        if value.shape[-2:] != (size := moves[0].image_size):
+            sizes = (f"{width}×{height}" for *_, height, width in (value.shape, size))
+            raise BadValueError("the mask is {}, but its image is {}".format(*sizes))
+        for height, width in (move.output_size for move in moves):
+            if height * width > max(MAX_PIXELS, size[0] * size[1]):
+                raise BadValueError(f"its mask would have over {MAX_PIXELS:,} pixels")
+        if value.dtype.kind == "b" or not _holds(value.dtype, self.padding):
+            value = value.astype(np.result_type(value.dtype, np.min_scalar_type(self.padding)))
+        masks = value.reshape(-1, *size)
+        for kind, run in itertools.groupby(moves, type):
+            same: list[Any] = list(run)
+            masks = (_warped if kind is ImageWarp else _windowed)(masks, same, self.padding)
+        masks.resize((*value.shape[:-2], *masks.shape[1:]), refcheck=False)  # and not a view
+        return masks
+
+
+@dataclass(frozen=True)
+class Mask(_PixelAnnotation):
     """A class number for each pixel of an image: height × width. Its values are never blended."""
 
-    description, made_by, ndim, convertible = "a mask", "decode_mask", 2, "biu"
+    description, made_by, ndim = "a mask", "decode_mask", 2
 
     fill: int = 0
     """The class of the pixels that padding adds."""
+    loaded_dtype: str = "int64"
 
-    def for_image_size(self, height: int | None, width: int | None) -> Self:
-        return replace(self, shape=(height, width))
+    @property
+    def batch_dtype(self) -> str:
+        return self.loaded_dtype
 
-    def move(self, value: NDArray[Any], window: ImageWindow) -> NDArray[Any]:
-        _require_size(value, window.image_size)
-        mask = cut_window(value, window, self.fill)
-        for axis, (has, wanted) in enumerate(zip(window.size, window.output_size, strict=True)):
-            if has != wanted:  # each pixel takes the class that lies under its centre
-                mask = mask.take((2 * np.arange(wanted) + 1) * has // (2 * wanted), axis)
-        return mask if window.flipped_axis is None else np.flip(mask, window.flipped_axis).copy()
+    @property
+    def padding(self) -> int:
+        return self.fill
 
-    def warp(self, value: NDArray[Any], warp: ImageWarp) -> NDArray[Any]:
-        _require_size(value, warp.image_size)
+
+@dataclass(frozen=True)
+class InstanceMasks(_PixelAnnotation, ObjectField):
+    """A mask for each object, which is 1 on it and 0 elsewhere: objects × height × width."""
+
+    description, made_by, dtype, ndim = "instance masks", "decode_instance_masks", "uint8", 3
+
+    shape: tuple[int | None, ...] = (None, None, None)
+
+
+def _holds(dtype: Any, *numbers: int) -> bool:
+    limits = np.iinfo(dtype)
+    return all(limits.min <= number <= limits.max for number in numbers)
+
+
+def _windowed(masks: NDArray[Any], windows: Sequence[ImageWindow], fill: int) -> NDArray[Any]:
+    table = [
+        [
+            (
+                *(it.image_size[axis], it.corner[axis], it.size[axis], it.output_size[axis]),
+                *(it.flipped_axis == axis, PADDING_MODES.index(it.padding_mode)),
+            )
+            for it in windows
+        ]
+        for axis in (0, 1)
+    ]
+    out = np.empty((len(masks), *windows[-1].output_size), masks.dtype)
+    scratch = np.empty(sum(out.shape[1:]), np.int32)
+    move_masks(masks, np.array(table, np.int64), np.array([fill], masks.dtype), scratch, out)
+    return out
+
+
+def _warped(masks: NDArray[Any], warps: Sequence[ImageWarp], fill: int) -> NDArray[Any]:
+    for warp in warps:
         (a, b, c, d, e, f, g, h), (height, width) = warp.matrix, warp.image_size
         y, x = (axis + 0.5 for axis in np.indices(warp.output_size, sparse=True))
         with np.errstate(all="ignore"):  # a point on the horizon is outside
             depth = g * x + h * y + 1
             columns, rows = (a * x + b * y + c) / depth, (d * x + e * y + f) / depth
         inside = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
-        mask = np.full(warp.output_size, self.fill, value.dtype)
-        mask[inside] = value[rows[inside].astype(int), columns[inside].astype(int)]
-        return mask
-
-
-def _require_size(mask: NDArray[Any], image_size: tuple[int, int]) -> None:
-    if mask.shape != image_size:
-        sizes = ("×".join(map(str, size[::-1])) for size in (mask.shape, image_size))
-        raise BadValueError("the mask is {}, but its image is {}".format(*sizes))
+        out = np.full((len(masks), *warp.output_size), fill, masks.dtype)
+        out[:, inside] = masks[:, rows[inside].astype(int), columns[inside].astype(int)]
+        masks = out
+    return masks
 
 
 class DecodeMask(Map):
@@ -68,17 +138,18 @@ class DecodeMask(Map):
     field: NonEmptyStr = Field("mask", description="a field's name")
     image: NonEmptyStr | None = Field(None, description="a field's name")
     """The field that it follows. By default, the source's."""
-    fill: Annotated[int, number_between(0, 2**31 - 1)] = 0
-    dtype: Literal["uint8", "int32", "int64"] = "uint8"
+    fill: Annotated[int, number_between(-(2**31), 2**31 - 1)] = 0
+    dtype: Literal["uint8", "int32", "int64"] = "int64"
+    """What it is loaded as. Until then, it has the narrowest that holds its classes."""
 
     def output(self, value: FieldType) -> FieldType:
-        if self.fill > np.iinfo(self.dtype).max:
+        if not _holds(self.dtype, self.fill):
             raise SpecError(
                 f"{self.name}: fill is past what {self.dtype} holds. Give dtype: int32."
             )
         if isinstance(value, Mask):
             raise SpecError(f"{self.name} gets a mask that is decoded already. Decode once.")
-        return Mask((None, None), image=self.image, fill=self.fill)
+        return Mask((None, None), image=self.image, fill=self.fill, loaded_dtype=self.dtype)
 
     def apply(self, value: Any, draws: Draws) -> NDArray[Any]:
         if Bytes.convert(value) is not None:
@@ -94,14 +165,15 @@ class DecodeMask(Map):
             classes = _one_channel(classes)
         if classes.ndim != 2:
             raise BadValueError(f"a mask has a height and a width, but this has {classes.shape}")
-        limits = np.iinfo(self.dtype)
-        for extreme in (int(classes.min()), int(classes.max())):
-            if not limits.min <= extreme <= limits.max:
+        extremes = (0, 255) if classes.dtype == np.uint8 else (classes.min(), classes.max())
+        for extreme in map(int, extremes):
+            if not _holds(self.dtype, extreme):
                 raise BadValueError(
                     f"it has the class {extreme}, which {self.dtype} can't hold; "
                     f"give {self.name} dtype: int64"
                 )
-        return np.array(classes, self.dtype, order="C")
+        narrow = (it for it in ("uint8", "int32", "int64") if _holds(it, *extremes, self.fill))
+        return np.array(classes, next(narrow), order="C")
 
 
 def _decode(data: EncodedBytes) -> NDArray[Any]:

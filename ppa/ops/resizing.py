@@ -1,16 +1,19 @@
 """The ops that resize images. Their options and distributions are torchvision's."""
 
-from typing import Any, Literal, Self
+from abc import abstractmethod
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import PIL
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from ppa.ops.geometry import add_window
 from ppa.ops.image_kernel import PixelOp, Resampler, table_row
-from ppa.ops.image_options import SIZE_IN_WORDS, Flag, Range, Side, Sides, Size
+from ppa.ops.image_options import SIZE_IN_WORDS, Flag, Range, Side, Sides, Size, uniform_in
 from ppa.ops.image_program import ImageProgram
 from ppa.ops.kernels import bilinear, resample, windows
+from ppa.ops.kernels.windows import FloatTable, Integers
+from ppa.pipeline.definitions import ascending
 from ppa.pipeline.fields import FieldType, Image, ImageWindow, Raster
 from ppa.pipeline.kinds import Draws, GeometricMap
 
@@ -35,7 +38,6 @@ class _Resizing(GeometricMap, PixelOp):
 
     accepts = (Image,)
 
-    size: Side | Sides | None
     interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] = "bilinear"
     antialias: Flag = True
     """False blends only the four nearest pixels, as OpenCV does."""
@@ -103,6 +105,79 @@ class Resize(_Resizing):
         if isinstance(self.size, tuple):
             return windows.RESIZE, *self.size
         return windows.RESIZE_SHORTER, self.size or 0, self.max_size or 0
+
+
+class _RandomScaling(_Resizing):
+    """The base of the ops that resize a whole image to a random size, in its proportions."""
+
+    work = "augment"
+    chooses = "size"
+    draws = 1
+
+    @abstractmethod
+    def size_for(self, height: int, width: int, draw: float) -> tuple[int, int]: ...
+
+    def output(self, value: Raster) -> FieldType:
+        return value.with_size(None, None)
+
+    def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow:
+        return ImageWindow(size, (0, 0), size, self.size_for(*size, draws[0]))
+
+    def window_row(self) -> tuple[float, ...]:
+        return (windows.RESIZE_GIVEN,)
+
+    def window_draws(self, shapes: Integers, draws: FloatTable) -> FloatTable:
+        images = zip(shapes[:, :2].tolist(), draws[:, 0].tolist(), strict=True)
+        return np.array([self.size_for(h, w, draw) for (h, w), draw in images], np.float64)
+
+
+def _scaled(height: int, width: int, factor: float) -> tuple[int, int]:
+    return max(int(height * factor), 1), max(int(width * factor), 1)
+
+
+class RandomResize(_RandomScaling):
+    """Resizes an image so that its shorter side has a random length within a range."""
+
+    key = "random_resize"
+
+    size: Annotated[tuple[Side, Side], AfterValidator(ascending)] = Field(
+        description="[least, most], in pixels"
+    )
+    max_size: Side | None = Field(None, description="a whole number of pixels")
+    """The most that the longer side may have."""
+
+    def size_for(self, height: int, width: int, draw: float) -> tuple[int, int]:
+        shorter = self.size[0] + int(draw * (self.size[1] - self.size[0] + 1))
+        return windows.size_by_sides(height, width, shorter, self.max_size or 0)
+
+
+class RandomShortestSize(_RandomScaling):
+    """Resizes an image so that its shorter side has one of some lengths, chosen at random."""
+
+    key = "random_shortest_size"
+
+    sizes: tuple[Side, ...] = Field(min_length=1, description="a list of lengths in pixels")
+    max_size: Side | None = Field(None, description="a whole number of pixels")
+    """The most that the longer side may have."""
+
+    def size_for(self, height: int, width: int, draw: float) -> tuple[int, int]:
+        factor = self.sizes[int(draw * len(self.sizes))] / min(height, width)
+        if self.max_size:
+            factor = min(factor, self.max_size / max(height, width))
+        return _scaled(height, width, factor)
+
+
+class ScaleJitter(_RandomScaling):
+    """Resizes an image to fit within `size` times a random factor (Ghiasi et al., 2021)."""
+
+    key = "scale_jitter"
+
+    size: Size
+    scale: Range = (0.1, 2.0)
+
+    def size_for(self, height: int, width: int, draw: float) -> tuple[int, int]:
+        fitting = min(self.size[0] / height, self.size[1] / width)
+        return _scaled(height, width, fitting * uniform_in(self.scale, draw))
 
 
 class RandomResizedCrop(_Resizing):

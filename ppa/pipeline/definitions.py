@@ -165,6 +165,10 @@ class Stage(Definition):
         kind: FieldType = value
         return kind
 
+    def declares(self, default: str) -> Mapping[str, FieldType]:
+        """The other fields that have a new type from here on, though their values are the same."""
+        return {}
+
     def identity(self) -> dict[str, Any]:
         """All that decides its output. That includes its name only if the name seeds draws."""
         return self.options("independent", *([] if self.declared_random else ["name"]))

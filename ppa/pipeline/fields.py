@@ -39,6 +39,16 @@ class FieldType:
         return value
 
     @property
+    def batch_dtype(self) -> str | None:
+        """The wider dtype that its values are given as they are loaded, if any."""
+        return None
+
+    @property
+    def padding(self) -> int:
+        """What fills up its shorter values in a batch. A dtype that can't hold that gets 0."""
+        return 0
+
+    @property
     def ragged_axes(self) -> list[int]:
         return [axis for axis, length in enumerate(self.shape) if length is None]
 
@@ -182,6 +192,10 @@ class Tokens(Array):
     description, made_by, dtype, ndim = "token numbers", "tokenize", "int32", 1
     convertible, is_sequence = "iu", True
 
+    @property
+    def batch_dtype(self) -> str:
+        return "int64"
+
 
 class Embeddings(Array):
     """A vector for each token."""
@@ -210,6 +224,11 @@ class ImageWindow(NamedTuple):
     padding_mode: str = "constant"
     """As `numpy.pad` names it."""
 
+    @classmethod
+    def whole(cls, size: tuple[int, int]) -> "ImageWindow":
+        """The window that changes nothing."""
+        return cls(size, (0, 0), size, size)
+
 
 class ImageWarp(NamedTuple):
     """What a rotation, an affine or a perspective op does to one image."""
@@ -221,6 +240,9 @@ class ImageWarp(NamedTuple):
 
     The first pixel's centre is at 0.5, 0.5.
     """
+
+
+ImageMove = ImageWindow | ImageWarp
 
 
 @dataclass(frozen=True)
@@ -237,6 +259,12 @@ class Annotation(Array, ABC):
     def warp(self, value: Any, warp: ImageWarp) -> Any:
         """The same for a rotation, an affine or a perspective op."""
         raise BadValueError(f"{type(self).__name__} has no method warp, so it can't follow that")
+
+    def follow(self, value: Any, moves: Sequence[ImageMove]) -> Any:
+        """The value after several ops in a row. A subclass may do those in one pass."""
+        for it in moves:
+            value = self.warp(value, it) if isinstance(it, ImageWarp) else self.move(value, it)
+        return value
 
     def for_image_size(self, height: int | None, width: int | None) -> Self:
         """Its type once the image has this size."""

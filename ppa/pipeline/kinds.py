@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, PlainSerializer
 
 from ppa.errors import SpecError
-from ppa.pipeline.definitions import Stage, StageKind
+from ppa.pipeline.definitions import NonEmptyStr, Stage, StageKind
 from ppa.pipeline.fields import ImageWarp, ImageWindow
+from ppa.pipeline.objects import Boxes, Floats, Kept
 from ppa.pipeline.parsing import errors_under, parse_stage
 
 Draws = NDArray[np.float64]
@@ -29,7 +30,7 @@ class GeometricMap(Map):
     """A map that crops, resizes, flips or warps an image. The image's annotations move with it."""
 
     chooses: ClassVar[str] = ""
-    """What its draws decide: "window", "flip" or "warp". Two ops that choose alike can misalign."""
+    """What its draws decide: "window", "size", "flip" or "warp". Two alike can misalign."""
 
     @abstractmethod
     def window(self, size: tuple[int, int], draws: Draws) -> ImageWindow | ImageWarp:
@@ -48,6 +49,18 @@ class Filter(Stage):
         """Whether the sample with this value goes on."""
 
 
+class ObjectFilter(Stage):
+    """An op that drops some of a sample's objects, by their boxes. The sample itself stays."""
+
+    accepts = (Boxes,)
+
+    field: NonEmptyStr = Field("boxes", description="a field's name")
+
+    @abstractmethod
+    def keep(self, boxes: Floats, draws: Draws) -> Kept:
+        """For each box, whether its object stays."""
+
+
 class FlatMap(Stage):
     """An op that makes any number of samples of one."""
 
@@ -60,8 +73,15 @@ class FlatMap(Stage):
         """A value for each new sample. The other fields are copied."""
 
 
+class SampleList(list[Any]):
+    """A field of a batch that stays a list of each sample's value. Its arrays load as tensors."""
+
+
 class BatchMap(Stage):
     """An op on a whole batch, such as MixUp. It comes last, and always runs online."""
+
+    takes_lists: ClassVar[bool] = False
+    """Whether the batch's fields are left as `SampleList`s, and are not padded or stacked."""
 
     @property
     def stage_kind(self) -> StageKind:

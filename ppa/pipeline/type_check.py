@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, combinations
 
 from ppa.errors import SpecError, unknown_name_text
 from ppa.pipeline.definitions import Source, Stage
@@ -17,7 +17,8 @@ from ppa.pipeline.fields import (
     Raster,
     Unknown,
 )
-from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap
+from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap, ObjectFilter
+from ppa.pipeline.objects import Boxes, ObjectField
 from ppa.pipeline.python import Python
 
 _STORE_SUFFIXES = (".dtype", ".shape", ".checksum", ".offset", ".length")
@@ -71,6 +72,10 @@ def check_alignment(
     for other in _misaligning([*earlier, stage] if annotated else [], default):
         for name in annotations_of(other.inputs(default), after):
             raise SpecError(f"{name} can't follow {other.name}, which {other.op.misaligns}.")
+    boxes = [(kind.image, name) for name, kind in after.items() if isinstance(kind, Boxes)]
+    for (image, name), (other_image, second) in combinations(boxes, 2):
+        if image == other_image:
+            raise SpecError(f"{image} has boxes in both {name} and {second}. Join them first.")
     moved = _geometric(earlier, default)
     for name, kind in after.items():
         is_new = not isinstance(before.get(name), Annotation) and not isinstance(stage, Fork)
@@ -100,6 +105,27 @@ def annotations_of(images: Sequence[str], fields: Fields) -> dict[str, Annotatio
         for name, kind in fields.items()
         if isinstance(kind, Annotation) and kind.image in images
     }
+
+
+def followers(stage: Stage, fields: Fields, default: str) -> dict[str, Annotation]:
+    """The annotations that a stage changes along with its own fields."""
+    given = stage.inputs(default)
+    if isinstance(stage, ObjectFilter) and isinstance(boxes := fields.get(given[0]), Boxes):
+        described = annotations_of([str(boxes.image)], fields).items()
+        return {name: kind for name, kind in described if isinstance(kind, ObjectField)}
+    return annotations_of(given, fields) if isinstance(stage, GeometricMap) else {}
+
+
+def newly_paired(stage: Stage, before: Fields, after: Fields) -> dict[str, dict[str, Annotation]]:
+    """By image, the annotations that can first be compared with its pixels after this stage."""
+
+    def pairs(fields: Fields) -> set[str]:
+        images = [name for name, kind in fields.items() if isinstance(kind, Raster)]
+        return set(annotations_of(images, fields))
+
+    new = pairs(after) - pairs(before) if stage.stage_kind == "map" else set()
+    found = {image: annotations_of([image], after) for image in after}
+    return {} if isinstance(stage, Fork) else {k: it for k, it in found.items() if new & it.keys()}
 
 
 def own_inputs(stage: Stage, fields: Fields, default: str) -> tuple[str, ...]:
@@ -152,7 +178,13 @@ def _after_stage(stage: Stage, fields: Fields, default: str) -> Fields:
     if isinstance(stage, Choice):
         ends = [types_after(it, fields, default) for it in stage.branches(given[0])]
         return {name: _common_type(stage, [end.get(name) for end in ends]) for name in ends[0]}
+    if isinstance(stage, ObjectFilter) and not isinstance(fields.get(given[0]), Boxes):
+        raise SpecError(_misplaced(stage, fields.get(given[0], ANY)))
     after = dict(fields)
+    for name, declared in stage.declares(default).items():
+        if name not in fields and OTHER_FIELDS not in fields:
+            raise SpecError(f"{stage.name}: {unknown_name_text('field', name, fields)}")
+        after[name] = fields[name] if isinstance(fields.get(name), Annotation) else declared
     for name in own_inputs(stage, fields, default):
         made = _output_type(stage, fields.get(name, ANY))
         if isinstance(made, Annotation) and made.image is None:
@@ -177,7 +209,7 @@ def _after_python(stage: Python, given: Sequence[str], fields: Fields) -> Fields
     changed[given[0]] = stage.output(fields.get(given[0], ANY))
     for name in given:
         if isinstance(kind := fields.get(name), Annotation) and changed[name] is ANY:
-            changed[name] = replace(kind, shape=(None,) * kind.ndim, guessed=True)
+            changed[name] = replace(kind, shape=(None,) * len(kind.shape), guessed=True)
     return {**fields, **changed}
 
 

@@ -11,6 +11,7 @@ import torch
 
 from ppa.engine.steps import Sample
 from ppa.errors import InputError
+from ppa.pipeline.kinds import SampleList
 from ppa.pipeline.pipeline import TorchOrigin
 
 ItemPath = tuple[Any, ...]
@@ -128,8 +129,14 @@ def as_tensor(value: Any) -> Any:
     """An array as a tensor, without a copy; and tensors of one shape, stacked."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.from_numpy(value if value.flags.writeable else value.copy())
+    if isinstance(value, SampleList):
+        return SampleList(map_leaves(_leaf_as_tensor, it) for it in value)
     alike = isinstance(value, list) and value and all(isinstance(v, torch.Tensor) for v in value)
     return torch.stack(value) if alike and len({v.shape for v in value}) == 1 else value
+
+
+def _leaf_as_tensor(value: Any) -> Any:
+    return as_tensor(np.asarray(value) if isinstance(value, np.number) else value)
 
 
 def to_item(sample: Sample, origin: TorchOrigin | None) -> Any:

@@ -76,7 +76,7 @@ def test_every_split_gives_the_same_masks_and_the_image_is_as_without_one(table)
     stages = [ppa.Resize(size=48), ppa.Normalize(), ppa.RandomCrop(size=32), ppa.RandomFlip()]
     pipeline = pipeline_of(table, *stages)
     batch = only_batch(pipeline)
-    assert (batch["mask"].shape, str(batch["mask"].dtype)) == ((12, 32, 32), "torch.uint8")
+    assert (batch["mask"].shape, str(batch["mask"].dtype)) == ((12, 32, 32), "torch.int64")
     for split in ("packed", "decode_mask", "resize", "normalize"):
         assert same(only_batch(pipeline, ppa.build(pipeline, split, split=split)), batch)
     alone = ppa.Pipeline(source=table, stages=["decode_image", *stages])
@@ -91,7 +91,7 @@ def test_a_mask_follows_after_a_function_of_the_users_and_into_each_view(table):
     assert batch.keys() == {"a", "b", "a_mask", "b_mask"}
     assert not same(batch["a_mask"], batch["b_mask"])
     for view in "ab":
-        assert same(batch[view][..., 0] > 200, batch[f"{view}_mask"])
+        assert same(batch[view][..., 0] > 200, batch[f"{view}_mask"] == 1)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_mask_follows_after_a_function_of_the_users_and_into_each_view(table):
         (["decode_mask", {"random_flip": {"field": "mask"}}], "Apply it to image"),
         (["decode_mask", {"color_jitter": {"field": "mask"}}], "gets a mask"),
         ([{"decode_mask": {"image": "imgae"}}], 'Did you mean "image"'),
-        ([{"decode_mask": {"fill": 300}}], "dtype: int32"),
+        ([{"decode_mask": {"fill": 300, "dtype": "uint8"}}], "dtype: int32"),
     ],
 )
 def test_a_spec_that_would_misalign_or_change_a_mask_is_refused(table, stages, message):
@@ -109,10 +109,33 @@ def test_a_spec_that_would_misalign_or_change_a_mask_is_refused(table, stages, m
         ppa.Pipeline(source=table, stages=stages)
 
 
-def test_a_mask_of_another_size_than_its_image_is_a_bad_sample(table):
-    halve = ppa.Python(lambda image: image[::2], name="halve")
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_mask_of_another_size_than_its_image_is_a_bad_sample(order, tmp_path):
+    Image.new("RGB", (70, 20)).save(tmp_path / "photo.png")
+    Image.new("L", (70, 40)).save(tmp_path / "classes.png")
+    (tmp_path / "pairs.csv").write_text("image,mask\nphoto.png,classes.png")
+    source = ppa.Table(path=tmp_path / "pairs.csv", extras=["mask"], paths=["image", "mask"])
+    pipeline = ppa.Pipeline(source=source, stages=["decode_image", "decode_mask"][::order])
     with pytest.raises(ppa.SampleError, match="the mask is 70×40, but its image is 70×20"):
-        next(iter(ppa.Dataset(pipeline_of(table, halve, "random_flip"))))
+        only_batch(pipeline)
+
+
+def test_a_function_that_resizes_the_image_alone_is_refused(table):
+    halve = ppa.Python(lambda image: image[::2], name="halve")
+    with pytest.raises(ppa.SampleError, match="20×70×3 of uint8 40×70×3, which mask can't follow"):
+        only_batch(pipeline_of(table, halve))
+    transposed = ppa.Python(lambda image: image.transpose(2, 0, 1) / 255, name="to_floats")
+    assert only_batch(pipeline_of(table, transposed))["image"].shape == (12, 3, 51, 70)
+
+
+def test_a_mask_is_stored_narrow_and_is_padded_in_a_batch_with_its_fill(table):
+    pipeline = pipeline_of(table, fill=255)
+    assert ppa.build(pipeline, "store", split="decode_mask")[0]["mask"].dtype == np.uint8
+    first = only_batch(pipeline, "store")["mask"][0]
+    assert first[:40].max() == OBJECT
+    assert (first[40:] == 255).all()
+    ignored = only_batch(pipeline_of(table, ppa.PadTo(size=80), fill=-100))["mask"]
+    assert ignored.unique().tolist() == [-100, BACKGROUND, OBJECT]
 
 
 def test_a_rewrite_that_would_shrink_the_image_alone_is_refused(table):
@@ -154,4 +177,4 @@ def test_a_mask_gives_its_numbers_however_it_was_saved(value):
 )
 def test_a_mask_whose_classes_would_change_is_refused(value, message):
     with pytest.raises(ppa.BadValueError, match=message):
-        ppa.DecodeMask().apply(value, ())
+        ppa.DecodeMask(dtype="uint8").apply(value, ())

@@ -2,7 +2,8 @@
 
 A chain is a table with a row for each op: its code, then its height and width or its probability,
 and for a random window the ends of its scale and ratio. A resize by the sides' lengths has the
-shorter one and the limit of the longer one, either of which may be 0 for none.
+shorter one and the limit of the longer one, either of which may be 0 for none. One to a given
+size finds that among the draws.
 """
 
 import math
@@ -19,7 +20,10 @@ MAX_PIXELS = 150_000_000
 """In an image that an op makes."""
 CROP_ATTEMPTS = 10
 """How many random windows are tried before the middle is taken, as in torchvision."""
-CENTER_CROP, RANDOM_CROP, FLIP_ROWS, FLIP_COLUMNS, RESIZE, RESIZE_SHORTER, RANDOM_WINDOW = range(7)
+CENTER_CROP, RANDOM_CROP, FLIP_ROWS, FLIP_COLUMNS, PAD_TO = range(5)
+RESIZE, RESIZE_SHORTER, RESIZE_GIVEN, RANDOM_WINDOW = range(5, 9)
+NO_WINDOW = -1
+"""In place of a program: the image needs padding, or would shrink or grow too far."""
 OP_ROW_LENGTH = 7
 """The length of a chain's rows."""
 
@@ -80,6 +84,9 @@ def _resize(op_row: FloatTable, draws: FloatTable, window: Any) -> int:
     window.rows, window.columns = op_row[1], op_row[2]
     if op_row[0] == RESIZE_SHORTER:
         window.rows, window.columns = size_by_sides(height, width, window.rows, window.columns)
+    if op_row[0] == RESIZE_GIVEN:
+        window.rows, window.columns = draws[0], draws[1]
+        return 2
     if op_row[0] != RANDOM_WINDOW:
         return 0
     window.top, window.left, window.height, window.width = random_window(
@@ -99,6 +106,8 @@ def _follow(
         if FLIP_ROWS <= code <= FLIP_COLUMNS:
             reversed_ ^= code == FLIP_ROWS + axis and draws[used] < chain[op, 1]
             used += 1
+        elif code == PAD_TO and length < chain[op, 1 + axis]:
+            return 0, -1, False
         elif code <= RANDOM_CROP:
             room = length - int(chain[op, 1 + axis])
             if room < 0:
@@ -125,10 +134,11 @@ def find_windows(
 ) -> tuple[bool, int, int]:
     """Fill `windows` for images of these heights, widths and channels.
 
-    `radius` is that of the resize's filter. Returns False if some image needs padding, or would
-    shrink or grow too far; and then the largest output's bytes, and the scratch memory needed.
+    `radius` is that of the resize's filter. An image that no window fits is taken whole, and is
+    marked `NO_WINDOW`. Returns whether all fit, the largest output's bytes, and the scratch memory
+    needed.
     """
-    image_bytes = work_bytes = 0
+    all_fit, image_bytes, work_bytes = True, 0, 0
     for image in range(len(windows)):
         it, own, used = windows[image], draws[image], 0
         it.top = it.left = it.program = 0
@@ -140,12 +150,17 @@ def find_windows(
         it.y, height, it.upside_down = _follow(chain, 0, it.rows, own, used)
         it.x, width, it.mirrored = _follow(chain, 1, it.columns, own, used)
         shrinks = max(it.height / it.rows, it.width / it.columns)
-        if min(height, width) < 0 or (radius == BILINEAR and shrinks > MAX_SHRINK):
-            return False, 0, 0
+        resizes = it.rows != it.height or it.columns != it.width
+        too_far = (radius == BILINEAR and shrinks > MAX_SHRINK) or (
+            resizes and it.rows * it.columns > MAX_PIXELS
+        )
+        if min(height, width) < 0 or too_far:
+            all_fit, resizes, it.program = False, False, NO_WINDOW
+            it.top = it.left = it.y = it.x = it.upside_down = it.mirrored = 0
+            height = it.height = it.rows = it.full_height
+            width = it.width = it.columns = it.full_width
         rows, columns = (it.y, it.y + height), (it.x, it.x + width)
-        if it.rows != it.height or it.columns != it.width:
-            if it.rows * it.columns > MAX_PIXELS:
-                return False, 0, 0
+        if resizes:
             rows = _inputs(it.height, it.rows, it.y, height, max(radius, 1))
             columns = _inputs(it.width, it.columns, it.x, width, max(radius, 1))
             work_bytes = max(
@@ -155,4 +170,4 @@ def find_windows(
         it.first_row, it.end_row = it.top + rows[0], it.top + rows[1]
         it.first_column, it.end_column = it.left + columns[0], it.left + columns[1]
         image_bytes = max(image_bytes, height * width * it.channels)
-    return True, image_bytes, work_bytes
+    return all_fit, image_bytes, work_bytes

@@ -86,9 +86,8 @@ class OpsWithFallback:
             or _is_turned(image)
         ):
             return functools.reduce(lambda value, call: call(value), self.transforms, image)
-        kernels, counts = _kernels_for(json.dumps(self.ops))
-        draws = {name: rng.random((1, n)) for name, n in counts.items()}
-        made = next(it for kernel in kernels if (it := kernel.apply(pixels, draws)) is not None)
+        kernel, counts = _kernel_for(json.dumps(self.ops))
+        made = kernel.apply(pixels, {name: rng.random((1, n)) for name, n in counts.items()})
         result = Restoring(unchanged, self.result_kind)(made)
         if isinstance(result, Image.Image):
             result.info = image.info.copy()
@@ -110,9 +109,8 @@ def is_adapter(call: Any) -> bool:
 
 
 @functools.cache  # here, since an attribute would enter the fingerprint
-def _kernels_for(specs: str) -> tuple[list[ImageKernel], dict[str, int]]:
-    """The quick kernel and the one that takes any image, and each stage's number of draws."""
+def _kernel_for(specs: str) -> tuple[ImageKernel, dict[str, int]]:
+    """The kernel of these ops, and each stage's number of draws."""
     ops = [parse_stage(spec) for spec in json.loads(specs)]
-    output = TENSORS if isinstance(ops[-1], NormalizingOp) else PIXELS
-    kernels = [ImageKernel(ops, output, uses_window=it) for it in (True, False)]
-    return kernels, {stage.name: stage.draws for stage in kernels[1].program_stages}
+    kernel = ImageKernel(ops, TENSORS if isinstance(ops[-1], NormalizingOp) else PIXELS)
+    return kernel, {stage.name: stage.draws for stage in kernel.pixel_stages}
