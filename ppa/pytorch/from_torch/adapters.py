@@ -88,6 +88,7 @@ class OpsWithFallback:
             return functools.reduce(lambda value, call: call(value), self.transforms, image)
         kernel, counts = _kernel_for(json.dumps(self.ops))
         made = kernel.apply(pixels, {name: rng.random((1, n)) for name, n in counts.items()})
+        assert made is not None  # only an op after normalising can refuse an image
         result = Restoring(unchanged, self.result_kind)(made)
         if isinstance(result, Image.Image):
             result.info = image.info.copy()
