@@ -94,11 +94,18 @@ def init(folder: StrPath, out: StrPath = "pipeline.yaml") -> "SourceListing | No
     return write_starter_spec(folder, Path(out))
 
 
-def check(pipeline: "Pipeline | StrPath", *, samples: Quantity = 8) -> "Check":
-    """Run a few samples, and describe each stage's output."""
+def check(
+    pipeline: "Pipeline | StrPath", *, samples: Quantity = 8, show: StrPath | None = None
+) -> "Check":
+    """Run a few samples, and describe each stage's output. `show` is a PNG to draw them in."""
     from ppa.engine.check import check
+    from ppa.reporting.contact_sheet import write_contact_sheet
 
-    return check(as_pipeline(pipeline), flags.parse_count("--samples", samples))
+    pipeline, count = as_pipeline(pipeline), flags.parse_count("--samples", samples)
+    checked = check(pipeline, count)
+    if show is not None:
+        write_contact_sheet(pipeline, count, Path(show).expanduser())
+    return checked
 
 
 # The one declaration of a profile's options. `ppa profile` takes its flags and help from it.

@@ -270,3 +270,19 @@ def test_labels_that_do_not_match_the_boxes_in_number_are_a_bad_sample(table):
 def test_a_spec_that_would_misalign_objects_is_refused(table, stages, message):
     with pytest.raises(ppa.SpecError, match=message):
         ppa.Pipeline(source=table, stages=stages)
+
+
+def test_lists_of_targets_move_to_the_device_and_stay_lists(table):
+    pipeline = pipeline_of(table, ppa.Resize(size=(8, 8)), "normalize", "detection_targets")
+    batch = only_batch(pipeline, device="meta")
+    assert isinstance(batch["image"], list)
+    assert {it.device.type for it in (*batch["image"], *batch["targets"][1].values())} == {"meta"}
+
+
+def test_each_view_has_its_own_objects(table):
+    views = ppa.Views(names=["a", "b"], stages=[ppa.RandomCrop(size=24), ppa.RandomFlip()])
+    for sample, view in itertools.product(ppa.Dataset(pipeline_of(table, views)), "ab"):
+        names = ("boxes", "labels", "masks", "keypoints")
+        assert_objects_line_up(
+            {it: sample[f"{view}_{it}"] for it in names} | {"image": sample[view]}
+        )
