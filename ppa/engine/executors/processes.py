@@ -9,6 +9,7 @@ from dataclasses import replace
 from ppa.engine.batcher import TaskResult
 from ppa.engine.engine import Engine, EngineOptions
 from ppa.engine.executors.shared_buffers import OnMap, SharedBufferClient, SharedBufferPool
+from ppa.engine.executors.shared_samples import pack_samples, unpack_samples
 from ppa.engine.python_step import Seeding
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
@@ -24,7 +25,7 @@ WORKER_TIME = "worker"
 def _worker(pipeline: Pipeline, sample_index: SampleIndex, options: EngineOptions) -> TaskHandler:
     """In a worker process: the function that takes tasks, and gives batches in shared memory."""
     pool, clock = SharedBufferPool(), time.process_time_ns()
-    # Single samples are sent as copies.
+    # Single samples are copied to shared memory once they are finished.
     sends_batches = options.collates and not pipeline.recounting(sample_index.start)
     lend = pool.lend if sends_batches else None
     engine = Engine(pipeline, sample_index, replace(options, lend=lend))
@@ -36,7 +37,8 @@ def _worker(pipeline: Pipeline, sample_index: SampleIndex, options: EngineOption
 
         def finish() -> ResultWithFiles:
             nonlocal clock
-            descriptors = pool.export(engine.complete(result, requests).fields)
+            pack_samples(engine.complete(result, requests), pool.lend)
+            descriptors = pool.export(result.fields)
             started, clock = clock, time.process_time_ns()
             result.spent[WORKER_TIME] = clock - started
             return ResultWithFiles(result, descriptors)
@@ -84,6 +86,7 @@ class ProcessExecutor:
             for reply, client in zip(workers.map(messages, self.depth), itertools.cycle(clients)):
                 batch, descriptors = reply if isinstance(reply, ResultWithFiles) else (reply, [])
                 client.receive(batch.fields, descriptors)
+                unpack_samples(batch)
                 yield batch
         except BaseException:
             workers.close()
