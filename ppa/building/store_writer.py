@@ -11,6 +11,7 @@ from ppa import machine
 from ppa.building import input_table
 from ppa.building.offline import EncodedChunk, OfflineRun
 from ppa.building.ray_tasks import RayShardScheduler
+from ppa.building.record_sizes import record_sizes
 from ppa.building.shard_reuse import ReusableShards, SampleStamps, shard_metadata
 from ppa.building.sharding import PILOT_SAMPLES, BuildTally, ShardBuilder, plan_shards
 from ppa.building.staleness import offline_library_versions
@@ -126,7 +127,7 @@ class StoreWriter:
         )
         confirm(manifest)
         manifest.write(self._folder)
-        return manifest
+        return record_sizes(self._pipeline, self._listing, self._folder, manifest, self._workers)
 
     def _part(self, split: Split, positions: Positions) -> StorePart:
         paths = [] if split.name == NONE else self._shards(split, positions)

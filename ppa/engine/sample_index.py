@@ -96,6 +96,19 @@ class SampleIndex:
         """The first stage that runs online for any sample."""
         return min(part.offline_stages for part in self.parts)
 
+    @property
+    def members(self) -> tuple["SampleIndex", ...]:
+        """The index of each store in a mixture. Otherwise, just itself."""
+        return (self,)
+
+    @property
+    def stores(self) -> list[Store]:
+        return [it.store for it in self.members if it.store is not None]
+
+    @property
+    def source_size(self) -> int:
+        return len(self) if self.store is None else self.store.manifest.source_samples
+
     def source_order(self) -> Positions:
         """All rows, in the order that their samples have in the source."""
         return np.arange(len(self)) if self.store is None else self.store.source_order
@@ -138,10 +151,12 @@ class SampleIndex:
 
     @property
     def blocks_ahead(self) -> int:
-        return BLOCKS_AHEAD if self.store and self.store.is_remote else 0
+        return BLOCKS_AHEAD if any(store.is_remote for store in self.stores) else 0
 
-    def with_block_cache(self, cache: BlockCache | None, shares_blocks: bool) -> "SampleIndex":
-        """The same samples, with a cache for the blocks of a store that is at a URL.
+    def with_block_cache(
+        self, cache: BlockCache | None, shares_blocks: bool, share: float = 1.0
+    ) -> "SampleIndex":
+        """The same samples, with a `share` of a cache for the blocks of a store that is at a URL.
 
         With `shares_blocks`, worker processes fetch each block only once between them.
         """
@@ -152,7 +167,7 @@ class SampleIndex:
 
         def cached(reader: Reader) -> Reader:
             if isinstance(reader, RemoteShardReader):
-                return replace(reader, cache=cache, shared=shared)
+                return replace(reader, cache=cache, shared=shared, cache_share=share)
             return reader
 
         return self.map_readers(cached)
@@ -160,21 +175,26 @@ class SampleIndex:
     def map_readers(self, wrap: Callable[[Reader], Reader]) -> "SampleIndex":
         return replace(self, parts=tuple(replace(p, reader=wrap(p.reader)) for p in self.parts))
 
-    def with_cache(self, cache: str | None, in_blocks: bool, workers: int) -> "SampleIndex":
-        """The same samples, read as a loader's `cache` says. By default, what fits is cached."""
+    def with_cache(
+        self, cache: str | None, in_blocks: bool, workers: int, ram_share: float = 1.0
+    ) -> "SampleIndex":
+        """The same samples, read as a loader's `cache` says. By default, what fits is cached.
+
+        `ram_share` is how much of the RAM they may take.
+        """
         if cache == "memory":
-            return self._in_memory(workers)
+            return self._in_memory(workers, ram_share)
         if cache == "warm" or in_blocks or self.store is None:  # the page cache holds open blocks
             return self
-        ram = 0 if cache == "cold" else machine.usable_ram_bytes()
+        ram = 0 if cache == "cold" else ram_share * machine.usable_ram_bytes()
         if self.store.bytes_total <= ram:
             return self
         return self.map_readers(lambda reader: DirectIoReader.around(reader, CACHED_SHARE * ram))
 
-    def _in_memory(self, workers: int) -> "SampleIndex":
+    def _in_memory(self, workers: int, ram_share: float) -> "SampleIndex":
         held = list(self.by_part(np.arange(len(self))))
         size = sum(int(self.parts[part].reader.sizes(rows).sum()) for part, rows in held)
-        if size > (ram := machine.usable_ram_bytes()):
+        if size > (ram := ram_share * machine.usable_ram_bytes()):
             raise InputError(
                 f'cache="memory" needs {format_size(size)}, and {format_size(ram)} '
                 "is available. Leave it out, or store a smaller split."

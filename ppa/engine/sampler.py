@@ -1,6 +1,6 @@
 """The sampler: it decides an epoch's order, and divides that into ranks and batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,6 +74,12 @@ class EpochSampler:
     def samples(self) -> int:
         return len(self.ids if self.chosen is None else self.chosen)
 
+    def drawable(self) -> Positions:
+        """The rows that an epoch may have."""
+        if self.chosen is None:
+            return np.arange(self.samples)
+        return self.chosen if self.weights is None else self.chosen[self.weights > 0]
+
     def _total(self) -> int:
         """How many samples all ranks get together."""
         if not self.even:
@@ -118,9 +124,13 @@ class EpochSampler:
             if len(own := rows[first:][: self._share(self.rank)]):
                 own = block_shuffle(turns[own], OPEN_BLOCKS, random)
                 own += first
-        may_repeat = self.chosen is not None or len(rows) > self.samples
-        repeats = repeat_numbers(rows) if may_repeat else None
+        repeats = self.repeats_of(rows)
         return rows[own], None if repeats is None else repeats[own]
+
+    def repeats_of(self, rows: Positions) -> UInt64s | None:
+        """The repeat numbers of an epoch's rows, those of all ranks together."""
+        may_repeat = self.chosen is not None or len(rows) > self.samples
+        return repeat_numbers(rows) if may_repeat else None
 
     def digest(self) -> str:
         """A digest of the data that the order depends on: which samples there are, and where."""
@@ -136,15 +146,24 @@ class EpochSampler:
     ) -> Iterator[BatchTask]:
         """The epoch's rows after the first `skip`, `size` at a time. `whole` drops a short end."""
         rows, repeats = self._with_repeats(epoch)
-        needed_at, asked = self._first_needs(rows, skip), 0
+        prefetch = self.prefetcher(rows, skip)
         for first in range(skip, len(rows) - (size - 1 if whole else 0), size):
-            prefetch = None
-            if needed_at is not None:
-                due = int(np.searchsorted(needed_at, first + size)) + self.blocks_ahead
-                prefetch, asked = rows[needed_at[asked:due]], due
             some = slice(first, first + size)
             numbers = None if repeats is None else repeats[some].copy()
-            yield BatchTask(epoch, rows[some].copy(), prefetch, first, numbers)
+            yield BatchTask(epoch, rows[some].copy(), prefetch(first + size), first, numbers)
+
+    def prefetcher(self, rows: Positions, skip: int) -> Callable[[int], PrefetchRows]:
+        """A function that is given where each next task ends in `rows`, and says what to fetch."""
+        needed_at, asked = self._first_needs(rows, skip), 0
+
+        def prefetch(end: int) -> PrefetchRows:
+            nonlocal asked
+            if needed_at is None:
+                return None
+            first, asked = asked, int(np.searchsorted(needed_at, end)) + self.blocks_ahead
+            return rows[needed_at[first:asked]]
+
+        return prefetch
 
     def _first_needs(self, rows: Positions, skip: int) -> Positions | None:
         """The places in the epoch at which a block is needed for the first time."""

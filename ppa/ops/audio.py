@@ -94,8 +94,16 @@ class LogMel(Map):
             )
         return Spectrogram((None, self.bins))
 
+    def _width_and_hop(self) -> tuple[int, int]:
+        return round(self.rate * self.window_ms / 1000), round(self.rate * self.hop_ms / 1000)
+
+    def frames(self, samples: int) -> int:
+        """How many frames it makes of a waveform of this length."""
+        width, hop = self._width_and_hop()
+        return 1 + max(samples - width, 0) // hop
+
     def apply(self, wave: Floats, draws: Draws) -> Floats:
-        width, hop = (round(self.rate * ms / 1000) for ms in (self.window_ms, self.hop_ms))
+        width, hop = self._width_and_hop()
         size = 1 << (width - 1).bit_length()
         if len(wave) < width:
             wave = np.pad(wave, (0, width - len(wave)))

@@ -14,12 +14,15 @@ from ppa.engine.batcher import Batcher, TaskResult
 from ppa.engine.buffers import BufferPool
 from ppa.engine.engine import Chunk, Engine, EngineOptions, StartedReads
 from ppa.engine.executors.threads import ThreadExecutor
+from ppa.engine.grouped_sampler import GroupedSampler, oversized_samples
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sample_index import SampleIndex
+from ppa.engine.sample_sizes import SampleSizes
 from ppa.engine.sampler import BatchTask, EpochSampler
 from ppa.engine.steps import CpuTimes, Sample
 from ppa.engine.stream import BatchStream, StreamOptions
 from ppa.flags import DiskRating
+from ppa.pipeline.grouping import grouping_among
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import ORIGINAL, Strategy
 from ppa.profiling import page_cache
@@ -27,12 +30,15 @@ from ppa.profiling.gil import GilSampler
 from ppa.profiling.slow_disk import SlowDisk, SlowDiskReader
 from ppa.profiling.timing import TrialLength, TrialTiming, time_tasks
 from ppa.results.records import TrialRecord
+from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
 from ppa.storage.locations import Location
 from ppa.store.store import Store
 
 COLD_SHARE, WARM_SHARE = 0.9, 0.05
 """Of its bytes, the least that a cold trial fetches from storage, and the most for a warm one."""
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+"""Its multiples lie evenly between the whole numbers, however few are taken."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,9 @@ def _open_stream(trial: Trial, sample_index: SampleIndex) -> BatchStream:
     origin, config = trial.pipeline.origin, trial.config
     options = EngineOptions(trial.seed, collates=not (origin and origin.collate))
     engine = Engine(trial.pipeline, sample_index, options)
-    return BatchStream(engine, StreamOptions(config.executor, config.workers, trial.batch_size))
+    grouped = _grouped_order(trial, sample_index)
+    size = grouped.mean_batch_size if grouped else trial.batch_size
+    return BatchStream(engine, StreamOptions(config.executor, config.workers, size))
 
 
 def _length(config: TrialConfig, stream: BatchStream, at_url: bool) -> TrialLength:
@@ -136,17 +144,50 @@ def _read_once(trial: Trial, sample_index: SampleIndex) -> bool:
     return trial.config.cache == "cold" and bool(store and store.manifest.shards)
 
 
-def _tasks(trial: Trial, sample_index: SampleIndex, size: int) -> Iterator[BatchTask]:
-    """Full tasks, epoch after epoch. Cold shards are read once."""
-    config, rows = trial.config, np.arange(len(sample_index))
-    blocks = sample_index.blocks() if config.strategy.shuffle == "block" else None
-    order = EpochSampler(
+def _order(trial: Trial, sample_index: SampleIndex, rows: Positions) -> EpochSampler:
+    return EpochSampler(
         sample_index.catalog.ids,
         trial.seed * 1000 + trial.round,
-        blocks=blocks,
+        blocks=sample_index.blocks() if trial.config.strategy.shuffle == "block" else None,
         chosen=rows,
         blocks_ahead=sample_index.blocks_ahead,
     )
+
+
+def _grouped_order(trial: Trial, sample_index: SampleIndex) -> GroupedSampler | None:
+    """The loader's sampler, if the pipeline groups samples by their sizes."""
+    if not (stage := grouping_among(trial.pipeline.batch_stages)):
+        return None
+    finder = SampleSizes(trial.pipeline, stage)
+    if (sizes := finder.recorded_in(sample_index.stores[0])) is None:
+        sizes = finder.measure(sample_index, trial.config.workers)
+    rows = np.arange(len(sample_index))
+    oversized = oversized_samples(stage, sizes, sample_index, rows)
+    if len(oversized) == len(rows):
+        raise oversized[0]
+    order = _order(trial, sample_index, np.delete(rows, [*oversized]))
+    return GroupedSampler(order, stage, sizes, trial.batch_size)
+
+
+def _grouped_tasks(order: GroupedSampler) -> list[BatchTask]:
+    """An epoch's tasks, ordered so that the few which a trial times have the usual mix of sizes."""
+    tasks = list(order.tasks(0))
+    if order.order.blocks is not None:
+        return tasks
+    tasks.sort(key=lambda task: order.sizes[task.rows[0]])
+    turns = (np.arange(len(tasks)) * _GOLDEN_RATIO + order.order.seed * np.pi) % 1
+    return [tasks[place] for place in turns.argsort().argsort()]
+
+
+def _tasks(trial: Trial, sample_index: SampleIndex, size: int) -> Iterator[BatchTask]:
+    """Full tasks, epoch after epoch. Cold shards are read once."""
+    config, rows = trial.config, np.arange(len(sample_index))
+    if grouped := _grouped_order(trial, sample_index):
+        tasks = _grouped_tasks(grouped)
+        for epoch in range(1) if _read_once(trial, sample_index) else itertools.count():
+            yield from (replace(task, epoch=epoch) for task in tasks)
+        return
+    order = _order(trial, sample_index, rows)
     if _read_once(trial, sample_index):
         yield from order.tasks(0, size, whole=True)
         return
@@ -194,7 +235,8 @@ def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = Fals
     elif config.executor == "threads":
         _touch_buffers(stream)
     elif not trial.pipeline.runs_users_code(sample_index.start):
-        stream.engine.load(BatchTask(0, np.arange(1)))  # so that the forks find the kernels loaded
+        first = next(_tasks(trial, sample_index, 1)).rows[:1]
+        stream.engine.load(BatchTask(0, first))  # so that the forks find the kernels loaded
 
     def made() -> Generator[TaskResult, None, None]:
         tasks = _tasks(trial, sample_index, stream.task_size)
@@ -209,7 +251,10 @@ def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = Fals
                 batches.clear()
                 yield result
 
-    last = len(sample_index) // stream.task_size if _read_once(trial, sample_index) else None
+    last = None
+    if _read_once(trial, sample_index):
+        grouped = _grouped_order(trial, sample_index)
+        last = grouped.batches() if grouped else len(sample_index) // stream.task_size
     return time_tasks(made(), _length(config, stream, at_url), trial.seconds, last, limit)
 
 

@@ -106,6 +106,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
     ) -> None:
         self._seed = require_int("seed", seed, least=0)
         self._skips = opening.skips_bad_samples(on_error)
+        if isinstance(store, Mapping | list | tuple):
+            raise InputError(
+                "ppa.Dataset reads one store. Mix several with ppa.Loader, or join a ppa.Dataset "
+                "of each in torch's ConcatDataset."
+            )
         self._store, self._verify, self._cache = store, verify, (cache_dir, cache_size)
         self._epoch, self._reads = _shared([-1]), _shared([])
         """In shared memory, since a DataLoader's workers have copies of all else."""

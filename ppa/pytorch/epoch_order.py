@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ppa.engine.grouped_sampler import GroupedSampler, oversized_samples
+from ppa.engine.mixture import MixedIndex
 from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import EpochSampler
+from ppa.errors import InputError, SampleError
+from ppa.pipeline.grouping import Sizes, grouping_among
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pytorch import opening, subsets
 from ppa.pytorch.distributed import RankInfo, UnknownRankError, resolve_ranks
@@ -27,22 +32,57 @@ class EpochOrder:
     """
 
     def __init__(
-        self, pipeline: Pipeline, sample_index: SampleIndex, given: OrderOptions, skips: bool
+        self,
+        pipeline: Pipeline,
+        sample_index: SampleIndex,
+        given: OrderOptions,
+        skips: bool,
+        sizes: Sizes | None,
     ) -> None:
+        """`sizes` are the samples', if the pipeline groups by them."""
         self._pipeline, self._sample_index = pipeline, sample_index
         self._given, self._skips = given, skips
         self._loader = pipeline.origin.loader if pipeline.origin else None
-        self._source_size = subsets.source_size(sample_index)
+        self._source_size = sample_index.source_size
         indices = given.indices
         self.chosen = None if indices is None else subsets.rows_for_indices(sample_index, indices)
         """The rows that `indices` or `weights` have chosen."""
         self._chances, self.substitutes = None, self.chosen
+        self._mixture = sample_index if isinstance(sample_index, MixedIndex) else None
         if given.weights is not None:
+            if self._mixture:
+                raise InputError(
+                    "weights are for one store. A mixture has a weight for each store."
+                )
             self.chosen = sample_index.source_order() if self.chosen is None else self.chosen
             self._chances = subsets.sampling_probabilities(sample_index, self.chosen, given.weights)
             self.substitutes = self.chosen[self._chances > 0]
+        self._grouping, self._sizes = grouping_among(pipeline.batch_stages), sizes
+        self.oversized = self._leave_out_oversized()
+        """An error for each sample that is left out because no batch has room for it."""
+        self._mixed = self._mixture and self._mixture.mixing(self.chosen)
+        if self._mixed:
+            self.substitutes = self._mixed.drawable()
+        self._grouped: dict[object, GroupedSampler] = {}
         self._digests: dict[object, str] = {}
         self._checked: RankInfo | None = None
+
+    def _leave_out_oversized(self) -> list[SampleError]:
+        if self._grouping is None or self._sizes is None:
+            return []
+        index = self._sample_index
+        rows = index.source_order() if self.chosen is None else self.chosen
+        drawn = rows if self._chances is None else rows[self._chances > 0]
+        if self._mixture:
+            drawn = self._mixture.mixing(rows).drawable()
+        if not (errors := oversized_samples(self._grouping, self._sizes, index, drawn)):
+            return []
+        if not self._skips or np.isin(drawn, [*errors]).all():
+            raise next(iter(errors.values()))
+        self.chosen = rows[fits := ~np.isin(rows, [*errors])]
+        if self._chances is not None:
+            self._chances = self._chances[fits] / self._chances[fits].sum()
+        return list(errors.values())
 
     @property
     def sampling(self) -> DataLoaderSampling | None:
@@ -55,12 +95,16 @@ class EpochOrder:
 
     @property
     def samples(self) -> int:
+        if self._mixed:
+            return self._mixed.samples
         return len(self._sample_index if self.chosen is None else self.chosen)
 
     @property
     def batch_size(self) -> int | None:
-        """None for a batch sampler's own batches, and for single items."""
+        """None for a batch sampler's own batches, for single items, and if only a cap limits it."""
         size, sampling = self._given.batch_size, self.sampling
+        if self._grouping and self._grouping.has_cap:
+            return size
         if sampling is None or (self.chosen is not None and sampling.gives_batches):
             return size or getattr(sampling and sampling.sampler, "batch_size", None) or BATCH_SIZE
         if sampling.gives_batches and size == getattr(sampling.sampler, "batch_size", None):
@@ -68,9 +112,17 @@ class EpochOrder:
         return size or sampling.batch_size
 
     @property
+    def usual_batch_size(self) -> int:
+        """What the workers should expect."""
+        if self._grouping and isinstance(order := self.order(), GroupedSampler):
+            return order.mean_batch_size
+        return 1 if self.gives_items else self.batch_size or BATCH_SIZE
+
+    @property
     def gives_items(self) -> bool:
         """Whether samples come one by one, as from a DataLoader with `batch_size=None`."""
-        return self.batch_size is None and not (self.sampling and self.sampling.gives_batches)
+        in_batches = self._grouping or (self.sampling and self.sampling.gives_batches)
+        return self.batch_size is None and not in_batches
 
     @property
     def drop_last(self) -> bool:
@@ -94,9 +146,10 @@ class EpochOrder:
             return None
         mode: bool | str | None = self._given.shuffle
         if mode is None:
+            stored = [store.strategy.shuffle for store in self._sample_index.stores]
             if default is False and self._chances is None:
                 return False
-            mode = self._sample_index.store.strategy.shuffle if self._sample_index.store else True
+            mode = "block" if "block" in stored else True
         return True if mode == "full" else mode
 
     @property
@@ -117,7 +170,7 @@ class EpochOrder:
         assert self.sampling is not None
         return RandomGenerators((self.sampling.sampler, self.sampling.generator))
 
-    def order(self) -> EpochSampler | TorchSamplerOrder:
+    def order(self) -> EpochSampler | GroupedSampler | TorchSamplerOrder:
         """What makes the next epoch's batch tasks: ppa's own sampler, or the DataLoader's."""
         given, samples, ranks, shuffle = self._given, self._sample_index, self.ranks, self.shuffle
         if given.even and ranks.world_size > 1:
@@ -125,15 +178,31 @@ class EpochOrder:
             opening.require_known_count(self._pipeline, samples, "an even split", remedy)
         if shuffle is None:
             return self._sampler_order(ranks)
-        return EpochSampler(
-            samples.catalog.ids,
-            given.seed,
-            bool(shuffle),
-            samples.blocks() if shuffle == "block" else None,
-            *ranks,
+        if self._grouping is None or self._sizes is None:
+            return self._own_order(ranks, shuffle)
+        if (key := (ranks, shuffle, self.batch_size, self.drop_last)) not in self._grouped:
+            self._grouped[key] = GroupedSampler(
+                self._own_order(ranks, shuffle),
+                self._grouping,
+                self._sizes,
+                self.batch_size,
+                self._skips,
+            )
+        return self._grouped[key]
+
+    def _own_order(self, ranks: RankInfo, shuffle: bool | str) -> EpochSampler:
+        given, samples = self._given, self._sample_index
+        unshuffled = self.chosen is None and not (shuffle or self._mixed)
+        return replace(
+            self._mixed or EpochSampler(samples.catalog.ids),
+            seed=given.seed,
+            shuffle=bool(shuffle),
+            blocks=samples.blocks() if shuffle == "block" else None,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
             even=given.even,
             drop_last=self.drop_last,
-            chosen=samples.source_order() if self.chosen is None and not shuffle else self.chosen,
+            chosen=samples.source_order() if unshuffled else self.chosen,
             weights=self._chances,
             blocks_ahead=samples.blocks_ahead,
         )
@@ -141,6 +210,11 @@ class EpochOrder:
     def _sampler_order(self, ranks: RankInfo) -> TorchSamplerOrder:
         given, sampling = self._given, self.sampling
         assert sampling is not None
+        if self._grouping:
+            raise InputError(
+                f"{self._grouping.name} and the DataLoader's sampler both decide which samples "
+                "share a batch. Leave one of them out."
+            )
         batch_size = 1 if self.gives_items else self.batch_size
         order = TorchSamplerOrder(
             sampling,
@@ -163,7 +237,7 @@ class EpochOrder:
         """A digest of the data that ppa's own order depends on. None for a sampler's order."""
         if (shuffle := self.shuffle) is not None and shuffle not in self._digests:
             order = self.order()
-            assert isinstance(order, EpochSampler)
+            assert not isinstance(order, TorchSamplerOrder)
             self._digests[shuffle] = order.digest()
         return self._digests.get(shuffle)
 

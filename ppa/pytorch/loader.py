@@ -13,6 +13,7 @@ import torch
 
 from ppa import flags
 from ppa.engine.draws import derive_seed
+from ppa.engine.grouped_sampler import GroupedSampler
 from ppa.engine.sampler import BatchTask, EpochSampler
 from ppa.errors import SampleError, UnsplittableItemError, require_int
 from ppa.flags import StrPath
@@ -22,7 +23,7 @@ from ppa.pytorch.distributed import UnknownRankError
 from ppa.pytorch.image_format import ImageConverter
 from ppa.pytorch.loader_state import EpochPosition
 from ppa.pytorch.opened_pipeline import OpenedPipeline
-from ppa.pytorch.options import OrderOptions, ReadOptions
+from ppa.pytorch.options import OrderOptions, ReadOptions, Stores
 
 
 class Loader:
@@ -34,8 +35,10 @@ class Loader:
 
     Args:
         pipeline: From `ppa.load` or `ppa.from_torch`, or a `ppa.Pipeline`.
-        store: A folder or URL from `ppa.build`. With None, every stage runs online.
-        batch_size: Samples in a batch; by default 64.
+        store: A folder or URL from `ppa.build`. With None, every stage runs online. A dict of
+            stores and their weights mixes them, and a list joins them.
+        batch_size: Samples in a batch; by default 64. With `batch_by_length` it is the most, and
+            by default its `max_total` is the only limit.
         shuffle: True or "full" for a permutation, "block" for large reads through a buffer, False
             for the source's order. By default it shuffles, in the store's mode.
         seed: With the epoch, it decides the order and every random draw.
@@ -73,7 +76,7 @@ class Loader:
     def __init__(
         self,
         pipeline: Pipeline,
-        store: StrPath | None = None,
+        store: StrPath | Stores | None = None,
         *,
         batch_size: int | None = None,
         shuffle: bool | Literal["full", "block"] | None = None,
@@ -134,7 +137,7 @@ class Loader:
 
     @property
     def batch_size(self) -> int | None:
-        """None, as in torch, for a batch sampler's batches and for single items."""
+        """None, as in torch, for single items and for batches that a sampler or a cap sizes."""
         return self._opened.epochs.batch_size
 
     @property
@@ -263,6 +266,8 @@ class Loader:
         if isinstance(order := epochs.order(), EpochSampler):
             whole = order.drop_last and stream.engine.is_one_to_one
             return order.tasks(start.epoch, stream.task_size, start.cursor.rows, whole), start
+        if isinstance(order, GroupedSampler):  # by batches, which all ranks have as many of
+            return order.tasks(start.epoch, start.batches), start
         epochs.sampler_generators.restore(start.generators or [])
         states = epochs.sampler_generators.states(held_only=True)
         ids = self._opened.sample_index.catalog.ids
@@ -282,6 +287,7 @@ class Loader:
 
         def on_host(made: Iterator[Any]) -> Iterator[Any]:
             position, allowed = start, self.skipped + most
+            self._count(opened.epochs.oversized, allowed, most)
             for batch, finished in made:
                 self._count(batch.skipped, allowed, most)
                 while finished:  # taken out, so that only the caller holds their buffers

@@ -1,10 +1,12 @@
 """A pipeline opened for a `Loader`: its samples, its engine, and what finishes its batches."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -12,16 +14,21 @@ from ppa import machine
 from ppa.engine.batcher import LoadedBatch
 from ppa.engine.buffers import BufferPool
 from ppa.engine.engine import Engine, EngineOptions
+from ppa.engine.grouping_check import require_bounded_sizes
 from ppa.engine.random_generators import RandomGenerators
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.sample_sizes import SampleSizes
 from ppa.engine.stream import BatchStream, StreamOptions
 from ppa.engine.workers.inline_pool import INLINE
 from ppa.errors import InputError
+from ppa.pipeline.grouping import Sizes, grouping_among
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pipeline.strategy import NONE, Strategy
 from ppa.pytorch import device_transfer, distributed, item_structure, opening
 from ppa.pytorch.changes import ChangeDetector
-from ppa.pytorch.epoch_order import BATCH_SIZE, EpochOrder
+from ppa.pytorch.epoch_order import EpochOrder
 from ppa.pytorch.image_format import ImageConverter
+from ppa.pytorch.mixed_stores import open_mixture
 from ppa.pytorch.options import OrderOptions, ReadOptions
 
 Collate = Callable[[list[Any]], Any]
@@ -59,16 +66,21 @@ class OpenedPipeline:
         self._start_method = INLINE if reading.workers == 0 else reading.start_method
         # Opening reads some items, which must not use up the state of the user's own dataset.
         method = reading.start_method if stateful else self._start_method
-        opened = opening.open_samples(pipeline, reading.store, reading.verify, method)
+        opened: tuple[Pipeline, SampleIndex]
+        if isinstance(reading.store, Mapping | list | tuple):
+            opened = open_mixture(pipeline, reading.store, reading.verify, method)
+        else:
+            opened = opening.open_samples(pipeline, reading.store, reading.verify, method)
         self.pipeline, self.sample_index = opened
         self.changes = ChangeDetector(pipeline, self.sample_index.start)
-        self.epochs = EpochOrder(self.pipeline, self.sample_index, order, reading.skips)
         self.classes = list(self.sample_index.catalog.classes)
-        store = self.sample_index.store
-        self._strategy = Strategy.at(NONE) if store is None else store.strategy
+        strategies = [store.strategy for store in self.sample_index.stores] or [Strategy.at(NONE)]
+        self._strategy = max(strategies, key=lambda it: it.workers or math.inf)
         self.executor = self._choose_executor()
         self._cpus: dict[int, int] = {}
         """This rank's share, by how many ranks are on the machine."""
+        sizes = self._sample_sizes()
+        self.epochs = EpochOrder(self.pipeline, self.sample_index, order, reading.skips, sizes)
         self._collate = _collate_of(self.pipeline.origin, self.epochs.gives_items)
         self.engine = self._make_engine(order.seed)
         images.expect(self.engine.formatted, self.pipeline.fields())
@@ -88,6 +100,17 @@ class OpenedPipeline:
         plain = stored == "threads" or (stored is None and not self.pipeline.runs_users_code(start))
         needs_process = barring or self._start_method == INLINE or (origin and origin.worker_init)
         return "threads" if plain and not needs_process else "processes"
+
+    def _sample_sizes(self) -> Sizes | None:
+        """What batches are grouped by, if they are."""
+        if not (stage := grouping_among(self.pipeline.batch_stages)):
+            return None
+        opening.require_known_count(self.pipeline, self.sample_index, stage.name)
+        sizes, workers = SampleSizes(self.pipeline, stage), max(self.workers, 1)
+        index, method = self.sample_index, self._start_method
+        found = [sizes.of(member, workers, method) for member in index.members]
+        require_bounded_sizes(self.pipeline, stage, index.members[0], found[0], method)
+        return np.concatenate(found)
 
     def _make_engine(self, seed: int) -> Engine:
         reading, workers = self._reading, max(self.workers, 1)
@@ -118,7 +141,7 @@ class OpenedPipeline:
     @property
     def stream(self) -> BatchStream:
         """The engine with its workers, made once it is known how many ranks share the CPUs."""
-        batch_size = 1 if self.epochs.gives_items else self.epochs.batch_size or BATCH_SIZE
+        batch_size = self.epochs.usual_batch_size
         options = StreamOptions(self.executor, max(self.workers, 1), batch_size, self._start_method)
         if not self._stream or self._stream.options != options:
             self.close()

@@ -45,15 +45,16 @@ def with_local_cache(
     shares_blocks: bool = False,
 ) -> SampleIndex:
     """The samples, read through `cache_dir`. A local store ignores it, so a script suits both."""
-    limit, store = flags.parse_optional("cache_size", parse_size, size), sample_index.store
+    limit, stores = flags.parse_optional("cache_size", parse_size, size), sample_index.stores
     if limit and folder is None:
         raise InputError("cache_size limits cache_dir. Name that folder too.")
-    if folder is not None and (is_url(folder) or (store is None and is_url(sample_index.root))):
+    if folder is not None and (is_url(folder) or (not stores and is_url(sample_index.root))):
         raise InputError(
             "cache_dir is a local folder for the blocks of a store. To cache the source's bytes, "
             'build a store with split="packed".'
         )
-    cache = BlockCache(folder, limit) if folder is not None and store and store.is_remote else None
+    is_remote = any(store.is_remote for store in stores)
+    cache = BlockCache(folder, limit) if folder is not None and is_remote else None
     return sample_index.with_block_cache(cache, shares_blocks)
 
 

@@ -1,14 +1,17 @@
 """A `Loader`'s arguments, checked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ppa import flags
 from ppa.engine.workers.process_pool import START_METHODS
 from ppa.errors import InputError, require_int
 from ppa.flags import StrPath
 from ppa.pipeline.strategy import CACHES
+
+Stores = Mapping[Any, float] | list[Any] | tuple[Any, ...]
+"""The stores of a mixture with their weights, or a list of them to weigh by their sizes."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class OrderOptions:
 class ReadOptions:
     """A loader's arguments that say how samples are read, and by which workers."""
 
-    store: StrPath | None
+    store: StrPath | Stores | None
     verify: bool
     cache: str | None
     cache_dir: StrPath | None

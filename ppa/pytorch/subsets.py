@@ -10,13 +10,9 @@ from ppa.errors import InputError
 from ppa.sources.catalog import Positions
 
 
-def source_size(samples: SampleIndex) -> int:
-    return len(samples) if samples.store is None else samples.store.manifest.source_samples
-
-
 def rows_for_indices(samples: SampleIndex, indices: Any) -> Positions:
     """The rows at these source positions: none for a sample left out, several if expanded."""
-    wanted, size = np.asarray(indices), source_size(samples)
+    wanted, size = np.asarray(indices), samples.source_size
     are_integers = wanted.ndim == 1 and len(wanted) and wanted.dtype.kind in "iu"
     if not (are_integers and 0 <= wanted.min() <= wanted.max() < size):
         raise InputError(f"indices must be a list of whole numbers from 0 to {size - 1:,}.")
@@ -31,7 +27,7 @@ def rows_for_indices(samples: SampleIndex, indices: Any) -> Positions:
 
 
 def sampling_probabilities(samples: SampleIndex, rows: Any, weights: Any) -> NDArray[np.float64]:
-    given, size = np.asarray(weights), source_size(samples)
+    given, size = np.asarray(weights), samples.source_size
     if given.shape != (size,) or given.dtype.kind not in "biuf":
         raise InputError(f"weights must have a number for each of the source's {size:,} samples.")
     own = given[samples.source_positions(rows)].astype(np.float64)

@@ -25,6 +25,8 @@ from ppa.store.writer import ID_COLUMN, KEY_COLUMN, STAMP_COLUMN, write_arrow_fi
 
 IN_SOURCE = -1
 """The shard number of a sample that is kept at `none`."""
+SIZE_COLUMN = "ppa.size"
+"""Each sample's length or aspect ratio, if the manifest has `sizes`."""
 _EMPTY_SUM = pa.scalar(xxhash.xxh3_64_intdigest(b""), pa.uint64())
 """A value that a shard lacks, such as a seek table, is read as empty bytes."""
 

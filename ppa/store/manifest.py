@@ -92,6 +92,8 @@ class Manifest(BaseModel, frozen=True):
     rejects: list[RejectedSample]
     inputs: StoreFile | None = None
     """The table of the files that it was made from. Format 1 has none."""
+    sizes: str | None = None
+    """If the index has the sizes that batches are grouped by: a digest of how they were taken."""
 
     @property
     def shards(self) -> list[StoreFile]:

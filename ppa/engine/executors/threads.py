@@ -4,6 +4,7 @@ All workers take chunks from one queue, in order. So they work on the oldest bat
 which keeps the first batch quick and few batches in memory however many workers there are.
 """
 
+import contextlib
 import math
 import threading
 from collections import deque
@@ -92,9 +93,11 @@ class ThreadExecutor:
         pool = ThreadPool(self._workers, self._engine.pipeline.runs_users_code(sample_index.start))
         requested: deque[_PendingBatch] = deque()
         started: deque[_PendingBatch] = deque()
-        read_pool = sample_index.read_pool
+        read_pools = [it.read_pool for it in sample_index.members]
         try:
-            with read_pool.in_use():
+            with contextlib.ExitStack() as stack:
+                for read_pool in read_pools:
+                    stack.enter_context(read_pool.in_use())
                 for task in tasks:
                     requested.append(_PendingBatch(self._engine, pool, task))
                     if len(requested) > self.read_ahead:
@@ -108,6 +111,8 @@ class ThreadExecutor:
                         yield pool.result(started.popleft().done)
         finally:
             pool.cancel()
-            read_pool.stop()  # which workers may be waiting for
+            for read_pool in read_pools:
+                read_pool.stop()  # which workers may be waiting for
             pool.close()
-            read_pool.stop()  # and any that a last request has started
+            for read_pool in read_pools:
+                read_pool.stop()  # and any that a last request has started
