@@ -213,7 +213,8 @@ class SampleSizes:
         if pipeline.runs_users_code(start, stop):
             run_worker_init(pipeline)
         plan = compile_plan(pipeline, start, stop, seeding=Seeding(owns_generators=True))
-        size = self._size_from(stop)
+        cut = [step.stage for step in plan.steps].index(last) if last and header else 0
+        before, rest, size = plan.steps[:cut], plan.steps[cut:], self._size_from(stop)
 
         def measure(rows: Positions) -> list[float]:
             sizes, draws = [], plan.draw(0, self._epoch, index.catalog.ids[rows])
@@ -231,7 +232,6 @@ class SampleSizes:
                     sizes.append(np.nan if shape is None else size(shape))
             return sizes
 
-        before, rest = (plan.steps[:-1], plan.steps[-1:]) if header else ((), plan.steps)
         return lambda rows: functools.partial(measure, rows)
 
     def _shape_of(self, value: Any) -> Shape:

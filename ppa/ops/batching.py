@@ -11,6 +11,7 @@ from ppa.errors import BadValueError, SpecError
 from ppa.pipeline.definitions import Count, Probability, number_between
 from ppa.pipeline.fields import FieldType, Raster, describe
 from ppa.pipeline.grouping import Grouping, Shape, Sizes, SortKeys
+from ppa.pipeline.kinds import SampleList
 
 _BUCKETS = 32
 """A large dataset has at least so many. More would save little padding, and shuffle less."""
@@ -88,6 +89,8 @@ class BatchByLength(Grouping):
     def apply(self, batch: dict[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
         """Check that the batch is what the lengths promised."""
         values, lengths = batch.get(str(self.field)), batch.get(f"{self.field}_length")
+        if isinstance(values, SampleList):  # which is not padded
+            return {}
         if not isinstance(values, np.ndarray) or values.ndim < self.axis + 2:
             raise BadValueError(f"it needs arrays with an axis {self.axis}, not {describe(values)}")
         longest = values.shape[self.axis + 1]

@@ -14,6 +14,7 @@ import torch
 import ppa
 from conftest import ROOT, encoded, pipeline_on, pixels, real, same
 from ppa.engine import sample_sizes
+from ppa.engine.sample_index import SampleIndex
 from ppa.store import store as stores
 from sequences import SPEECH, members, padding_share, speech_on, write_clips
 
@@ -321,6 +322,27 @@ def test_aspect_ratio_groups_are_the_same_at_every_split(pictures, split):
     for built in (ungrouped(pipeline), pipeline):
         store = ppa.build(built, "store", split=split)
         assert same(list(load(pipeline, store, batch_size=4)), expected)
+
+
+def test_images_with_boxes_are_grouped_by_their_headers(pictures, tmp_path, monkeypatch):
+    paths = sorted(pictures.rglob("*.jpeg"))
+    rows = [json.dumps({"image": str(path), "boxes": [[1, 1, 9, 9]]}) for path in paths]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    stages = [
+        ppa.DecodeBoxes(format="xyxy", per_box=[]),
+        "decode_image",
+        ppa.RandomResize(size=(24, 32)),
+        ppa.BatchByAspectRatio(group_factor=0),
+        "detection_targets",
+    ]
+    pipeline = ppa.Pipeline(source=ppa.Table(path="rows.jsonl", extras=["boxes"]), stages=stages)
+    batches = list(load(pipeline, batch_size=4))
+    assert all(len({it.shape[1] >= it.shape[0] for it in batch["image"]}) == 1 for batch in batches)
+    assert sum(len(batch["targets"]) for batch in batches) == len(paths)
+    monkeypatch.delattr(ppa.DecodeImage, "apply")
+    index = SampleIndex.from_source(pipeline)
+    sizes = sample_sizes.SampleSizes(pipeline, pipeline.batch_stages[0]).measure(index, 1)
+    assert sizes.tolist() == [w / h for h, w in (SIZES[int(path.stem) % 9] for path in paths)]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ppa
-from conftest import STAGES, epoch_of, only_batch, pipeline_on, same, write_photos
+from conftest import ROOT, STAGES, epoch_of, only_batch, pipeline_on, same, write_photos
 from ppa.store import store as stores
 from sequences import members, speech_on, write_clips
 
@@ -196,6 +197,15 @@ def test_stores_that_disagree_are_refused(text, images, tmp_path):
 def test_bad_weights_are_refused(pipeline, mixture):
     with pytest.raises(ppa.InputError, match="give each a weight"):
         ppa.Loader(pipeline, mixture)
+
+
+def test_the_manuals_example_runs(tmp_path):
+    (tmp_path / "pipelines").symlink_to(ROOT / "pipelines")
+    write_photos(tmp_path / "photos", 7)
+    write_photos(tmp_path / "drawings", 3)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/batching.md").read_text(), re.S)
+    exec(code, scope := {})
+    assert epoch_of(scope["loader"]).shape == (10, 3, 224, 224)
 
 
 def test_what_takes_one_store_says_so(text):
