@@ -11,13 +11,13 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from ppa import machine
 from ppa.engine.collate import as_numbers
 from ppa.engine.compile import compile_plan
 from ppa.engine.python_step import Seeding, run_worker_init
@@ -122,7 +122,7 @@ class SampleSizes:
         readers = (part.reader for part in index.parts)
         data = [it.listing.digest() for it in readers if isinstance(it, SourceReader)]
         data += [index.store.manifest.index.name] if index.store else []
-        key = ascii((self.fingerprint, data, metadata.version("ppa"))).encode()
+        key = ascii((self.fingerprint, data, machine.library_versions())).encode()
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         path = Path(home, "ppa", "sizes", f"{xxhash.xxh3_128_hexdigest(key)}.npy")
         with contextlib.ExitStack() as stack:
@@ -228,17 +228,19 @@ class SampleSizes:
                             shape = None if data is None else header(bytes(data))
                         if shape is None:
                             ((_, sample),) = plan.run(sample, draws, place, Counter(), rest)
-                            shape = self._shape_of(sample.get(field))
+                            shape = self._shape_of(
+                                sample.get(field), index.catalog.key(rows[place])
+                            )
                     sizes.append(np.nan if shape is None else size(shape))
             return sizes
 
         return lambda rows: functools.partial(measure, rows)
 
-    def _shape_of(self, value: Any) -> Shape:
+    def _shape_of(self, value: Any, key: str) -> Shape:
         if (array := as_numbers(value)) is None:
             raise InputError(
-                f'{self._stage.name} needs arrays of numbers, but the field "{self._field}" has '
-                f"{describe(value)}. Name another field, or put a stage that decodes it before."
+                f"{self._stage.name} needs arrays of numbers, but the {self._field} of {key} is "
+                f"{describe(value)}. Fix it, name another field, or decode this one first."
             )
         return array.shape
 

@@ -57,11 +57,18 @@ class Grouping(BatchMap):
 
 
 def grouping_among(stages: Sequence[Stage]) -> Grouping | None:
-    """The stage that groups samples, if there is one."""
+    """The stage that groups samples, if any. Raises `SpecError` if the others rule it out."""
     found = [stage for stage in stages if isinstance(stage, Grouping)]
     if len(found) > 1:
         raise SpecError(
             f"{found[0].name} and {found[1].name} both decide which samples share a batch. "
             "Keep one of them."
+        )
+    counting = (n for n, it in enumerate(stages) if it.stage_kind in ("filter", "expand"))
+    last = max(counting, default=-1) if found else -1
+    for drawing in (it for it in stages[: last + 1] if it.declared_random):
+        raise SpecError(
+            f"{found[0].name} needs the number of samples, so {stages[last].name} has to run "
+            f"offline, which would freeze {drawing.name}. Put it before any random stage."
         )
     return found[0] if found else None

@@ -91,8 +91,8 @@ def _what_must_agree(pipeline: Pipeline, index: SampleIndex) -> dict[str, object
     online = pipeline.between(index.parts[index.part_of[0]].offline_stages)
     changed = {name for stage in online for name in pipeline.fields_of(stage)}
     for name, value in index.read_samples(np.arange(1), with_label=False)[0].items():
-        if name not in changed and value is not None:
-            array = as_numbers(value)
+        array = as_numbers(value)
+        if name not in changed and value is not None and (array is None or array.size):
             kind = describe(value) if array is None else f"numbers with {array.ndim} axes"
             found[f'the field "{name}"'] = kind
     return found

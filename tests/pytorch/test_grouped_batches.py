@@ -227,6 +227,20 @@ def test_lists_in_a_table_and_any_axis_of_a_users_array_have_lengths(tmp_path):
         list(load(ragged_table(tmp_path, two_channels, ppa.BatchByLength(max_total=60))))
 
 
+def test_a_row_without_numbers_is_named(tmp_path):
+    pipeline = ragged_table(tmp_path, "batch_by_length")
+    (tmp_path / "rows.jsonl").write_text('{"x": [1, 2]}\n{"x": ["a"]}')
+    with pytest.raises(ppa.InputError, match=r"the x of rows.jsonl.* is list"):
+        load(pipeline)
+
+
+def test_a_store_of_halved_floats_has_the_same_batches(speech, unmeasured):
+    expected = members(load(speech))
+    unmeasured()
+    store = ppa.build(speech, "store", split="log_mel", rewrites="float16")
+    assert members(load(speech, store)) == expected
+
+
 def test_tokens_are_batched_by_their_number(tmp_path):
     from ppa.sources.demo import pages
 
@@ -265,11 +279,15 @@ def test_a_filter_has_to_run_offline(clips):
         (["batch_by_length"], "needs an array, but gets encoded bytes"),
         (["decode_image", "normalize", "batch_by_length"], "Give it axis: 1"),
         (["decode_image", "batch_by_length", "batch_by_aspect_ratio"], "Keep one of them"),
+        (
+            ["decode_image", "random_flip", ppa.Python(is_long, kind="filter"), "batch_by_length"],
+            "is_long has to run offline, which would freeze random_flip",
+        ),
     ],
 )
 def test_a_stage_that_cannot_group_is_refused(photos, stages, message):
     with pytest.raises(ppa.SpecError, match=message):
-        load(pipeline_on(photos, stages))
+        pipeline_on(photos, stages)
 
 
 @pytest.mark.parametrize("shuffle", [True, "block"])
