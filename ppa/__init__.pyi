@@ -48,6 +48,8 @@ from .ops.audio import TimeMask as TimeMask
 from .ops.auto_augment import AutoAugment as AutoAugment
 from .ops.auto_augment import RandAugment as RandAugment
 from .ops.auto_augment import TrivialAugment as TrivialAugment
+from .ops.batching import BatchByAspectRatio as BatchByAspectRatio
+from .ops.batching import BatchByLength as BatchByLength
 from .ops.color import Autocontrast as Autocontrast
 from .ops.color import Brightness as Brightness
 from .ops.color import BrightnessContrast as BrightnessContrast

@@ -12,6 +12,7 @@ from ppa.building import input_table, store_folder
 from ppa.building.dropped_samples import DroppedSamples
 from ppa.building.ray_cluster import connect_to_ray
 from ppa.building.ray_tasks import RayShardScheduler
+from ppa.building.record_sizes import record_sizes
 from ppa.building.reuse_check import ReuseCheck
 from ppa.building.shard_reuse import ReusableShards, shard_metadata, with_store_stamps
 from ppa.building.sharding import BuildTally
@@ -153,6 +154,8 @@ class StoreUpdate:
         del store  # which would keep the old index mapped while that is replaced
         rejects_allowed = len(old.rejects) <= (self._tally.max_rejects or 0)
         if same_source and rejects_allowed and not (damaged or reusable.change):
+            workers = self.options.workers
+            old = record_sizes(self._rewritten, self.listing, self.folder, old, workers)
             self._refresh_manifest(old, reusable)
             self.progress.note(f"{self.folder} is up to date.")
             return

@@ -16,7 +16,7 @@ from ppa.reporting.console import make_console, print_line
 
 _NAMES = (
     "images, imagenet, mae, jitter, resnet-v2, deit, simclr, dino, large-jpeg, large-png, text, "
-    "speech-mp3, speech-flac or signals."
+    "speech, speech-mp3, speech-flac or signals."
 )
 commands = shared.CommandGroup("Get started")
 

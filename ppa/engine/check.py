@@ -8,11 +8,11 @@ from ppa.engine.compile import compile_plan
 from ppa.engine.engine import Engine, EngineOptions
 from ppa.engine.exif_check import find_ignored_rotations
 from ppa.engine.explain import PlanLine, explain_plan
+from ppa.engine.grouping_check import tasks_to_check
 from ppa.engine.inspection import inspect_stages, inspection_warnings
 from ppa.engine.python_step import Seeding
 from ppa.engine.reorder import StageSwap
 from ppa.engine.sample_index import SampleIndex
-from ppa.engine.sampler import BatchTask
 from ppa.engine.stage_profile import profile_stages
 from ppa.engine.workers import watchdog
 from ppa.engine.workers.process_pool import run_in_subprocess
@@ -94,5 +94,5 @@ def _load_a_batch(pipeline: Pipeline, listing: SourceListing) -> None:
     """Run the batch stages, which raise if they can't work."""
     samples = SampleIndex.from_source(pipeline, listing)
     engine = Engine(pipeline, samples, EngineOptions(seeding=Seeding(owns_generators=True)))
-    result = engine.load(BatchTask(0, np.arange(len(samples))))
-    list(engine.batcher.batches([result], len(samples), skip=0, drop_last=False))
+    results = map(engine.load, tasks_to_check(pipeline, samples))
+    list(engine.batcher.batches(results, len(samples), skip=0, drop_last=False))

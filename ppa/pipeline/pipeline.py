@@ -11,6 +11,7 @@ from typing import Any
 from ppa.errors import InputError, SpecError
 from ppa.pipeline.definitions import Source, Stage, WorkKind
 from ppa.pipeline.fields import Fields
+from ppa.pipeline.grouping import grouping_among
 from ppa.pipeline.kinds import BatchMap
 from ppa.pipeline.parsing import errors_under, parse_source, parse_stage
 from ppa.pipeline.paths import absolute_path
@@ -140,6 +141,7 @@ class Pipeline:
             check_field_names(source := parse_source(source))
         parsed = _parse_stages([*stages, *batch_stages])
         _check_types(source, parsed)
+        grouping_among(parsed)
         stages = tuple(it for it in parsed if not isinstance(it, BatchMap))
         values = name, source, stages, parsed[len(stages) :], spec_path, data_path, origin
         for own, value in zip(fields(self), (*values, inspection, rewritten), strict=True):

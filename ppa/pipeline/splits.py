@@ -1,8 +1,9 @@
 """The places at which a pipeline can be split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ppa.errors import InputError, unknown_name_text
+from ppa.pipeline.grouping import grouping_among
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, PACKED, SOURCE
 
@@ -41,6 +42,11 @@ def splits_of(pipeline: Pipeline) -> list[Split]:
         moved = pipeline.rewritten
         end = moved.offline_stages if moved and moved.split == stage.name else done
         splits.append(Split(stage.name, end, freezes, traits.unstorable))
+    grouping = grouping_among(pipeline.batch_stages)
+    for n, split in enumerate(splits):
+        if grouping and (online := pipeline.recounting(split.offline_stages)):
+            why = f"{grouping.name} needs the number of samples, and {online[0]} would run online"
+            splits[n] = replace(split, unstorable=split.unstorable or why)
     return splits
 
 

@@ -47,11 +47,14 @@ class RemoteShardReader:
     """It keeps the first blocks. Evicting some for others would lose each before its next use."""
     shared: BlockCache | None = None
     """Where worker processes leave the open blocks for each other."""
+    cache_share: float = 1.0
+    """How much of `cache` is this store's, in a mixture."""
 
     @functools.cached_property
     def _cached_blocks(self) -> int:
         sizes = np.cumsum(self.shards.store.blocks[1][:, 2] + CHECKSUM_BYTES)
-        return int(np.searchsorted(sizes, CACHED_SHARE * self.cache.limit)) if self.cache else 0
+        share = CACHED_SHARE * self.cache_share
+        return int(np.searchsorted(sizes, share * self.cache.limit)) if self.cache else 0
 
     def sizes(self, rows: Positions) -> Positions:
         return self.shards.sizes(rows)

@@ -36,7 +36,8 @@ DEMOS = {
     "large-png": DemoDataset(images.large_png, 12, "png", "16-bit PNGs of 4.5 megapixels"),
     "text": DemoDataset(pages.page, 300, "html", "web pages in a made-up language"),
     "speech-mp3": DemoDataset(_MP3, 200, "mp3", "MP3s of speech-like sound"),
-    "speech-flac": DemoDataset(_FLAC, 200, "flac", "FLACs of speech-like sound"),
+    "speech-flac": (_FLACS := DemoDataset(_FLAC, 200, "flac", "FLACs of speech-like sound")),
+    "speech": _FLACS,
     "signals": DemoDataset(waves.mains, 24, "h5", "recordings of mains voltage and current"),
 }
 _CLASSES = 4
