@@ -4,19 +4,24 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ppa.errors import InputError
 from ppa.pipeline import user_code
-from ppa.pipeline.definitions import NonEmptyStr, Source
-from ppa.pipeline.fields import ANY, OTHER_FIELDS, FieldType
+from ppa.pipeline.definitions import NonEmptyStr, Source, number_between
+from ppa.pipeline.fields import ANY, OTHER_FIELDS, Bytes, FieldType
+from ppa.pipeline.objects import Boxes, Keypoints, ObjectValues
 from ppa.pipeline.paths import PathOption, absolute_path
 from ppa.pipeline.python import FunctionDefinition, Python, promised_type
 from ppa.pipeline.strategy import SOURCE
 
 Names = Annotated[tuple[NonEmptyStr, ...], Field(description="a list of names")]
+Switch = Annotated[bool, Field(strict=True, description="true or false")]
+
+PERSON_MIRRORED = (0, *(point for left in range(1, 17, 2) for point in (left + 1, left)))
+"""COCO's 17 keypoints of a person in a mirror image: the nose, then eight pairs that swap."""
 
 
 class Files(Source):
@@ -114,6 +119,114 @@ class Tfds(_ColumnSource):
     key = "tfds"
 
     split: NonEmptyStr = "train"
+
+
+class _AnnotatedSource(Source, in_specs=False):
+    """The options of sources of images with annotations.
+
+    Options that name files are relative to `path`, so that they follow `--data`.
+    """
+
+    path: PathOption
+    split: NonEmptyStr | None = Field(None, description="a part's name, such as val")
+    """Which part to read, where the dataset has several. By default, the one for training."""
+
+    def annotation_types(self) -> dict[str, FieldType]:
+        return {}
+
+    def types(self) -> dict[str, FieldType]:
+        return super().types() | self.annotation_types()
+
+    @model_validator(mode="after")
+    def _field_is_free(self) -> Self:
+        if self.field in self.annotation_types():
+            raise ValueError(f'"{self.field}" is one of its annotations, so choose another field')
+        return self
+
+
+class ObjectSource(_AnnotatedSource, in_specs=False):
+    """The options of sources that give each object's box and label. Label 0 is the background."""
+
+    per_object: ClassVar[tuple[str, ...]] = ("labels",)
+
+    boxes: Switch = True
+    """False leaves out the boxes and what goes with them, for a class mask alone."""
+    masks: Switch = False
+    """Adds the field `masks`, for `decode_instance_masks` or `decode_class_mask`."""
+    keypoints: Switch = False
+    mirrored: tuple[Annotated[int, number_between(0)], ...] | None = Field(
+        None,
+        min_length=1,
+        description="for each keypoint, the number of the one that it is in a mirror",
+    )
+    """By default that of COCO's people, and any other skeleton is refused."""
+    empty: Literal["keep", "drop"] = "keep"
+    """What becomes of the images with no object."""
+
+    @property
+    def mirror_order(self) -> tuple[int, ...]:
+        return self.mirrored or PERSON_MIRRORED
+
+    @model_validator(mode="after")
+    def _options_fit(self) -> Self:
+        order = dict(enumerate(self.mirror_order))
+        if any(order.get(other) != point for point, other in order.items()):
+            raise ValueError("mirrored must swap pairs, counted from 0, as [0, 2, 1] does")
+        if not self.boxes and (self.keypoints or not self.masks):
+            raise ValueError("boxes: false is for masks: true, without keypoints")
+        return self
+
+    def annotation_types(self) -> dict[str, FieldType]:
+        types: dict[str, FieldType] = {}
+        if self.boxes:
+            types["boxes"] = Boxes(image=self.field)
+            types |= dict.fromkeys(self.per_object, ObjectValues(image=self.field))
+        if self.masks:
+            types["masks"] = Bytes()
+        if self.keypoints:
+            shape = (None, len(self.mirror_order), 3)
+            types["keypoints"] = Keypoints(shape, image=self.field, mirrored=self.mirror_order)
+        return types
+
+
+class Coco(ObjectSource):
+    """A COCO JSON file and its images. `path` is that file, or the dataset's folder."""
+
+    key = "coco"
+    per_object = ("labels", "iscrowd", "area")
+
+    annotations: NonEmptyStr | None = Field(None, description="a JSON file in the folder")
+    images: NonEmptyStr | None = Field(None, description="a folder")
+    """What the file's names are relative to. By default, a usual folder near it that has them."""
+    crowds: Literal["drop", "keep"] = "drop"
+    """Whether a region that is marked `iscrowd` counts as an object."""
+
+    def annotation_types(self) -> dict[str, FieldType]:
+        return super().annotation_types() | {"image_id": FieldType()}
+
+
+class Yolo(ObjectSource):
+    """Images with label files as Ultralytics has them. `path` is their folder, or `data.yaml`."""
+
+    key = "yolo"
+
+    exif: Literal["apply", "ignore"] = "apply"
+    """Whether the labels are of a photograph turned as its EXIF tag says, as in Ultralytics."""
+
+
+class MaskFolders(_AnnotatedSource):
+    """A folder of images beside a folder of their masks, paired by name. `path` holds both."""
+
+    key = "masks"
+    plain = True
+
+    images: NonEmptyStr | None = Field(None, description="a folder")
+    masks: NonEmptyStr | None = Field(None, description="a folder")
+    suffix: str | None = Field(None, description="text such as _mask")
+    """What a mask's name has after its image's. By default, the usual one that pairs the most."""
+
+    def annotation_types(self) -> dict[str, FieldType]:
+        return {"mask": Bytes()}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from ppa.errors import ReadError
+from ppa.errors import BadValueError, ReadError
+from ppa.ops.decoders.jpeg import EncodedBytes
+from ppa.ops.image_decoding import DecodeImage
 from ppa.sources.catalog import Positions, SampleCatalog, iter_strings
 from ppa.sources.content_stamps import ContentStamper, FileUse
 from ppa.sources.file_hashes import Hashes, file_version, hash_text
@@ -23,6 +25,9 @@ from ppa.units import format_count
 
 _PATHS_AT_ONCE = 4096
 _SEPARATOR = "-"
+
+FAULT_COLUMN = "ppa.fault"
+"""Among the columns that are read, why each sample is bad, or None. It is no field."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,42 @@ class RecordReader(abc.ABC):
 
 
 @dataclass(frozen=True)
+class AnnotationReader(abc.ABC):
+    """The base of readers that fit annotations to a sample's files, once those have been read."""
+
+    decoder: DecodeImage | None
+    """The stage that decodes the images, unless a user's code does."""
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The fields that it adds."""
+        return ()
+
+    @abc.abstractmethod
+    def take(self, positions: Positions) -> Self: ...
+
+    @abc.abstractmethod
+    def sample(self, position: int, files: Mapping[str, EncodedBytes]) -> dict[str, Any]:
+        """One sample's annotations. Raises `BadValueError` if they do not fit its files."""
+
+    @abc.abstractmethod
+    def versions(self) -> Iterator[str]:
+        """For each sample, text that changes when its own annotations do."""
+
+    def read(self, positions: Positions, files: Mapping[str, Any]) -> dict[str, list[Any]]:
+        """By field, these samples' values, given the columns of their files; and `FAULT_COLUMN`."""
+        columns: dict[str, list[Any]] = {name: [] for name in (*self.fields, FAULT_COLUMN)}
+        for place, position in enumerate(positions.tolist()):
+            try:
+                values = self.sample(position, {name: it[place] for name, it in files.items()})
+            except BadValueError as error:
+                values = {FAULT_COLUMN: str(error)}
+            for name, column in columns.items():
+                column.append(values.get(name))
+        return columns
+
+
+@dataclass(frozen=True)
 class SourceListing:
     """A source's samples, with the means to read them and to tell whether they have changed."""
 
@@ -116,6 +157,9 @@ class SourceListing:
     """For a part of a source, its samples' positions in the whole."""
     by_content: bool = False
     """Whether stamps cover the contents of files. Those of a store of format 1 do not."""
+    annotations: AnnotationReader | None = None
+    annotation_files: pa.Array | None = None
+    """For a whole source, the files and folders whose change may change an annotation."""
 
     def __len__(self) -> int:
         return len(self.catalog)
@@ -134,6 +178,8 @@ class SourceListing:
             catalog=self.catalog.take(positions),
             spans=tuple(spans.take(positions) for spans in self.spans),
             records=self.records and self.records.take(positions),
+            annotations=self.annotations and self.annotations.take(positions),
+            annotation_files=None,
             taken=positions if self.taken is None else self.taken[positions],
         )
 
@@ -141,6 +187,9 @@ class SourceListing:
         """The files that these samples are read from."""
         found = (path for fields in self._field_sources for path in fields.paths(positions))
         return list(dict.fromkeys(found))
+
+    def annotation_paths(self) -> Iterator[str]:
+        return iter(()) if self.annotation_files is None else iter_strings(self.annotation_files)
 
     def stamped_for(self, digest: str | None) -> "SourceListing":
         """Use the kind of stamps that the store of this digest has. None is for a new store."""
@@ -170,7 +219,11 @@ class SourceListing:
 
     @functools.cached_property
     def _version_stamps(self) -> Hashes:
-        versions = (fields.versions() for fields in self._field_sources)
+        versions = [fields.versions() for fields in self._field_sources]
+        if annotations := self.annotations:
+            # Whether they fit an image depends on how that is turned, even if it is stored encoded.
+            exif = annotations.decoder.exif if annotations.decoder else ""
+            versions.append(f"{exif} {version}" for version in annotations.versions())
         samples = zip(iter_strings(self.catalog.keys), *versions, strict=True)
         return np.fromiter((hash_text("\0".join(parts)) for parts in samples), np.uint64, len(self))
 

@@ -1,0 +1,1 @@
+"""The sources of images with annotations: COCO, YOLO, and a folder of masks."""

@@ -1,0 +1,48 @@
+"""Reading the size that an image will decode to, from its file's header alone."""
+
+import contextlib
+
+import numpy as np
+import simplejpeg
+
+from ppa.errors import BadValueError
+from ppa.ops.decoders import image_files
+from ppa.ops.decoders.jpeg import EncodedBytes
+from ppa.ops.image_decoding import DecodeImage
+
+Size = tuple[int, int]
+"""Height and width."""
+
+_FIRST_SIDEWAYS_TAG = 5
+
+
+def coded_size(data: EncodedBytes, max_pixels: int | None = None) -> Size:
+    """The size before any EXIF rotation. Raises `BadValueError` if the file is no image."""
+    if data[:2] == b"\xff\xd8":
+        with contextlib.suppress(ValueError, KeyError):
+            height, width, *_ = simplejpeg.decode_jpeg_header(data)
+            return height, width
+    width, height = image_files.decode_image(data, max_pixels, lambda it: np.array(it.size))
+    return int(height), int(width)
+
+
+def turned_size(size: Size, orientation: int) -> Size:
+    return size[::-1] if orientation >= _FIRST_SIDEWAYS_TAG else size
+
+
+def decoded_size(data: EncodedBytes, decoder: DecodeImage) -> Size:
+    size = coded_size(data, decoder.max_pixels)
+    if decoder.exif == "ignore":
+        return size
+    return turned_size(size, image_files.exif_orientation(data, decoder.max_pixels))
+
+
+def require_size(data: EncodedBytes, decoder: DecodeImage, expected: Size, source: str) -> None:
+    """Refuse an image that does not decode to the size that `source`, a file, has for it."""
+    if (size := decoded_size(data, decoder)) == expected:
+        return
+    reason = f"it is {size[1]}×{size[0]}, but {expected[1]}×{expected[0]} in {source}"
+    if turned_size(size, image_files.exif_orientation(data, decoder.max_pixels)) == expected:
+        other = "apply" if decoder.exif == "ignore" else "ignore"
+        reason += f"; it has an EXIF rotation, so give {decoder.name} exif: {other}"
+    raise BadValueError(reason)
