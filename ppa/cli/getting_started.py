@@ -16,7 +16,11 @@ from ppa.reporting.console import make_console, print_line
 
 _NAMES = (
     "images, imagenet, mae, jitter, resnet-v2, deit, simclr, dino, large-jpeg, large-png, text, "
-    "speech, speech-mp3, speech-flac or signals."
+    "speech, speech-mp3, speech-flac, signals, segmentation or detection."
+)
+_TASKS = (
+    "Where the data fits several: classification, detection, instance-segmentation, segmentation "
+    "or keypoints."
 )
 commands = shared.CommandGroup("Get started")
 
@@ -47,12 +51,13 @@ def init(
         str, typer.Argument(metavar="FOLDER", help="The folder or file with the data.")
     ],
     out: Annotated[str, shared.out_option("FILE", "The spec to write.")] = "pipeline.yaml",
+    task: Annotated[str | None, option("NAME", _TASKS)] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a starter spec for what is in a folder."""
     from ppa.reporting.check import describe_source
 
-    listing = ppa.init(folder, out)
+    listing = ppa.init(folder, out, task=task)
     samples = listing and len(listing)
     classes, notes = (listing.catalog.classes, listing.notes) if listing else ((), ())
     if as_json:

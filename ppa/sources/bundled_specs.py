@@ -10,3 +10,8 @@ def bundled_spec_text(name: str) -> str:
     inside = _PACKAGE / "pipelines"
     folder = inside if inside.is_dir() else _PACKAGE.parent / "pipelines"
     return (folder / f"{name}.yaml").read_text(encoding="utf-8")
+
+
+def bundled_stages(name: str) -> str:
+    """The spec's text from its key `stages` on."""
+    return "stages:" + bundled_spec_text(name).partition("\nstages:")[2]

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ppa.errors import InputError
+from ppa.ops.image_decoding import DecodeImage
 from ppa.sources.file_hashes import naming_read_errors
 from ppa.sources.paths import held_out
 from ppa.sources.paths.search import FileSearch, mixed_parts_error
@@ -43,6 +44,10 @@ def folder_entries(folder: str) -> tuple[list[str], list[str]]:
 
 def is_folder(path: str) -> bool:
     return bool(Url(path).find()) if is_url(path) else os.path.isdir(path)
+
+
+def has_images(names: Iterable[str]) -> bool:
+    return any(name.lower().endswith(DecodeImage.endings) for name in names)
 
 
 def entry_named(name: str, entries: Iterable[str]) -> str | None:
@@ -101,9 +106,15 @@ class PartChooser:
 
     def descend(self, folder: str) -> str:
         """The folder itself, or if its folders are parts such as `train` and `val`, one of them."""
-        names = folder_entries(folder)[0]
-        are_parts = held_out.parts_among(names) or all(map(held_out.is_only_purpose, names))
-        return below(folder, self.choose(folder, names)) if names and are_parts else folder
+        names, files = folder_entries(folder)
+        if not (
+            names and (held_out.parts_among(names) or all(map(held_out.is_only_purpose, names)))
+        ):
+            return folder
+        part = self.choose(folder, names)
+        if not self.split and held_out.purpose_of(part) != "train" and has_images(files):
+            raise mixed_parts_error(storage_path(folder), [part], "Move those into a folder train.")
+        return below(folder, part)
 
     def confirm(self, path: str) -> None:
         """Refuse a `split` that has chosen nothing, or `val` would give the training data."""

@@ -15,6 +15,7 @@ from ppa.sources.annotated.image_headers import coded_size, require_size
 from ppa.sources.annotated.layout import PartChooser, below, entry_named, folder_entries
 from ppa.sources.catalog import Positions, SampleCatalog, iter_strings, string_array
 from ppa.sources.listing import AnnotationReader, FileField, SourceListing, ignored_note
+from ppa.sources.paths.held_out import purposes
 
 _IMAGES_WORD = re.compile("jpegimages|leftimg8bit|images?|imgs?")
 _MASKS_WORDS = (
@@ -23,9 +24,9 @@ _MASKS_WORDS = (
 )
 """What stands for that word in the name of the masks' folder, the likeliest first."""
 _IMAGE_SUFFIXES = ("_leftimg8bit", "_image", "_img", "_sat")
-MASK_SUFFIXES = (
+_MASK_SUFFIXES = (
     *(f"_gt{it}_label{ids}" for it in ("fine", "coarse") for ids in ("trainids", "ids")),
-    *("_mask", "-mask", ".mask", "_segmentation", "_seg", "_labels", "_label", "_gt", "_l", ""),
+    *("_mask", "-mask", ".mask", "_segmentation", "_seg", "_labels", "_label", "_gt", ""),
 )
 """Of those that pair equally many images, the first is taken."""
 _DEEPEST = 4
@@ -73,9 +74,7 @@ def find_folders(path: str, chooser: PartChooser) -> tuple[str, str]:
             name = chooser.choose(folder, pairs) if len(pairs) > 1 else min(pairs)
             return below(folder, name), below(folder, pairs[name])
         inner, files = folder_entries(folder)
-        wraps = len(inner) == 1 and not any(
-            it.lower().endswith(DecodeImage.endings) for it in files
-        )
+        wraps = len(inner) == 1 and not layout.has_images(files)
         if (part := chooser.descend(folder)) == folder and not wraps:
             break
         folder = part if part != folder else below(folder, inner[0])  # as VOCdevkit/VOC2012
@@ -125,11 +124,11 @@ class StemTables(NamedTuple):
 
 
 def stem_tables(
-    folders: tuple[str, str], images: list[str], masks: list[str], suffixes: Sequence[str]
+    folders: tuple[str, str], images: list[str], masks: list[str], given: str | None = None
 ) -> StemTables:
     """The tables for the suffix that pairs the most images. In one folder, it marks the masks."""
     found = []
-    for suffix in suffixes:
+    for suffix in _MASK_SUFFIXES if given is None else [given.lower()]:
         if (own := _with_suffix(masks, suffix)) and (suffix or folders[0] != folders[1]):
             taken = set(own) if folders[0] == folders[1] else set()
             others = [name for name in images if name not in taken]
@@ -181,10 +180,13 @@ def list_masks(
     listed = _list_file(source, top, chooser)
     folders = (top, masks_top) if listed else (chooser.descend(top), chooser.descend(masks_top))
     chooser.confirm(source.path)
+    if len(purposes(map(os.path.basename, folders))) > 1:
+        raise InputError(
+            f"{folders[0]} and {folders[1]} are of different parts. Name one's folders."
+        )
     images = layout.files_below(folders[0], endings)
     found = layout.files_below(folders[1], DecodeImage.endings)
-    suffixes = MASK_SUFFIXES if source.suffix is None else [source.suffix.lower()]
-    tables = stem_tables(folders, images, found, suffixes)
+    tables = stem_tables(folders, images, found, source.suffix)
     images, masks = _listed_pairs(listed, tables) if listed else _all_pairs(folders, tables)
     used = {*tables.masks.values(), *(tables.images.values() if top == masks_top else ())}
     others, why = [name for name in found if name not in used], f" not named *{tables.suffix}.*"

@@ -2,6 +2,7 @@
 
 import abc
 import array
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -88,6 +89,8 @@ class ObjectReader(AnnotationReader):
         kept = objects[objects["kept"]]
         values = {name: kept[name].copy() for name in kept.dtype.names or ()}
         if self.source.masks:
+            needed = objects["kept"] | np.fromiter(map(bool, outlines), np.bool_)
+            objects, outlines = objects[needed], list(itertools.compress(outlines, needed))
             segmentations = [self.segmentation(outline, size) for outline in outlines]
             values["masks"] = encode_masks(segmentations, size, objects["labels"], objects["kept"])
         return self.completed(values, position, size)

@@ -13,22 +13,30 @@ from ppa import machine
 from ppa.errors import InputError
 from ppa.progress import Progress
 from ppa.sources.bundled_specs import bundled_spec_text
-from ppa.sources.demo import images, pages, waves
+from ppa.sources.demo import images, pages, shapes, waves
 from ppa.storage.durable import atomic_output
+
+MakeFile = Callable[[np.random.Generator], bytes]
 
 
 class DemoDataset(NamedTuple):
     """A generated dataset: the function that makes each file, their number and their kind."""
 
-    make: Callable[[np.random.Generator], bytes]
+    make: MakeFile
     files: int
     ending: str
     what: str
+    name: str = "class_{label}/{number:04d}"
+    companions: tuple[tuple[str, MakeFile], ...] = ()
+    """Each sample's further files, with their endings. All are made from the sample's seed."""
+    listing: Callable[[int], bytes] | None = None
+    """Makes the file that the spec's path names, for so many samples. They lie beside it."""
 
 
 _PHOTOS = DemoDataset(images.photo, 300, "jpg", "JPEGs: not photographs, but of ImageNet's sizes")
 _MP3 = functools.partial(waves.speech, kind="MP3", rate=48_000, seconds=4)
 _FLAC = functools.partial(waves.speech, kind="FLAC", rate=16_000, seconds=12)
+_SHAPES = DemoDataset(shapes.photo, 300, "jpg", "JPEGs with shapes on them", shapes.IMAGE_NAME)
 DEMOS = {
     "images": _PHOTOS,
     **dict.fromkeys(("imagenet", "mae", "jitter", "resnet-v2", "deit", "simclr", "dino"), _PHOTOS),
@@ -39,6 +47,8 @@ DEMOS = {
     "speech-flac": (_FLACS := DemoDataset(_FLAC, 200, "flac", "FLACs of speech-like sound")),
     "speech": _FLACS,
     "signals": DemoDataset(waves.mains, 24, "h5", "recordings of mains voltage and current"),
+    "segmentation": _SHAPES._replace(companions=(("masks/{number:04d}.png", shapes.class_mask),)),
+    "detection": _SHAPES._replace(listing=shapes.coco_json),
 }
 _CLASSES = 4
 
@@ -49,15 +59,20 @@ def _write_if_absent(path: Path, make: Callable[[], bytes]) -> None:
             partial.write_bytes(make())
 
 
-def _generate(data: DemoDataset, folder: Path, progress: Progress) -> None:
+def _generate(data: DemoDataset, place: Path, progress: Progress) -> None:
+    folder = place.parent if data.listing else place
+
     def write(number: int) -> None:
-        path = folder / f"class_{number % _CLASSES}" / f"{number:04d}.{data.ending}"
-        _write_if_absent(path, lambda: data.make(np.random.default_rng(number)))
+        for name, make in ((f"{data.name}.{data.ending}", data.make), *data.companions):
+            path = folder / name.format(label=number % _CLASSES, number=number)
+            _write_if_absent(path, functools.partial(make, np.random.default_rng(number)))
 
     progress.begin("Generating data", data.files)
     with ThreadPoolExecutor(machine.usable_cpus()) as pool:
         for _ in pool.map(write, range(data.files)):
             progress.advance(1)
+    if data.listing:
+        _write_if_absent(place, functools.partial(data.listing, data.files))
     progress.note(f"{folder} holds {data.files} generated {data.what}.")
 
 
@@ -68,7 +83,7 @@ def write_demo(name: str, folder: Path, generate: bool, progress: Progress) -> P
     try:
         if generate:
             text = text.replace("path: ", "path: generated-")
-            _generate(DEMOS[name], folder / re.findall("path: ([^,]+)", text)[0], progress)
+            _generate(DEMOS[name], folder / re.findall("path: ([^,}]+)", text)[0], progress)
         if generate and name == "text":  # so that it needs no network
             _write_if_absent(folder / "generated-tokenizer.json", pages.tokenizer)
             text = re.sub("tokenizer: [^,]+", "tokenizer: generated-tokenizer.json", text)

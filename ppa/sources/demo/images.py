@@ -12,12 +12,12 @@ _IMAGENET_SIZES = ((500, 375), (500, 375), (500, 333), (375, 500), (500, 400))
 _CAMERA_SIZE = (2592, 1728)
 
 
-def _scene(random: np.random.Generator, size: tuple[int, int], noise: float) -> NDArray[np.float32]:
+def scene(random: np.random.Generator, size: tuple[int, int], noise: float) -> NDArray[np.float32]:
     """Soft colours, sharp edges, and texture at every scale, as a photograph has."""
     width, height = size
     colours = Image.fromarray(random.integers(40, 216, (3, 4, 3), np.uint8))
-    scene = colours.resize(size, Image.Resampling.BICUBIC)
-    draw = ImageDraw.Draw(scene, "RGBA")
+    picture = colours.resize(size, Image.Resampling.BICUBIC)
+    draw = ImageDraw.Draw(picture, "RGBA")
     for _ in range(30):
         corners = random.uniform(0, size) + random.normal(0, max(size) / 10, (4, 2))
         draw.polygon(corners.ravel().tolist(), fill=(*random.integers(0, 256, 3).tolist(), 170))
@@ -25,25 +25,25 @@ def _scene(random: np.random.Generator, size: tuple[int, int], noise: float) -> 
     for grain in (3, 9):
         coarse = random.standard_normal((height // grain, width // grain), np.float32) * 8
         texture += np.asarray(Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR))
-    return np.asarray(np.asarray(scene) + texture[:, :, None], np.float32).clip(0, 255)
+    return np.asarray(np.asarray(picture) + texture[:, :, None], np.float32).clip(0, 255)
 
 
-def _jpeg(scene: NDArray[np.float32]) -> bytes:
+def jpeg(pixels: NDArray[np.float32]) -> bytes:
     encoded = io.BytesIO()
-    Image.fromarray(scene.astype(np.uint8)).save(encoded, "JPEG", quality=92, subsampling=0)
+    Image.fromarray(pixels.astype(np.uint8)).save(encoded, "JPEG", quality=92, subsampling=0)
     return encoded.getvalue()
 
 
 def photo(random: np.random.Generator) -> bytes:
-    return _jpeg(_scene(random, _IMAGENET_SIZES[random.integers(len(_IMAGENET_SIZES))], noise=1))
+    return jpeg(scene(random, _IMAGENET_SIZES[random.integers(len(_IMAGENET_SIZES))], noise=1))
 
 
 def large_jpeg(random: np.random.Generator) -> bytes:
-    return _jpeg(_scene(random, _CAMERA_SIZE, noise=0.4))
+    return jpeg(scene(random, _CAMERA_SIZE, noise=0.4))
 
 
 def large_png(random: np.random.Generator) -> bytes:
-    return png16((_scene(random, _CAMERA_SIZE, noise=0.4) * 16).astype(np.uint16) * np.uint16(16))
+    return png16((scene(random, _CAMERA_SIZE, noise=0.4) * 16).astype(np.uint16) * np.uint16(16))
 
 
 def png16(pixels: NDArray[np.uint16]) -> bytes:

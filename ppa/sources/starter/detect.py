@@ -43,6 +43,10 @@ class DetectedSource(NamedTuple):
     """What was guessed, for the user to confirm."""
     lists_files: bool = False
     """Whether it is a table whose cells name the samples' files."""
+    stages: str = ""
+    """Their YAML, unless the medium decides them."""
+    tasks: tuple[str, ...] = ()
+    """The values of `--task` that the data seems to fit, with the default first."""
 
 
 def _medium_of_name(name: str) -> str | None:
@@ -116,7 +120,7 @@ def _training_path(path: str, names: Sequence[str]) -> str:
     return training_folder(path, names) or path_for(path, training_files(names), names)
 
 
-def _first_lines(path: str) -> list[bytes]:
+def first_lines(path: str) -> list[bytes]:
     """A file's first filled lines, less any zeros, so that a UTF-16 list is not missed."""
     with contextlib.suppress(OSError), storage_path(path).open("rb") as file:
         start = file.read(_MANIFEST_BYTES)
@@ -128,13 +132,13 @@ def _first_lines(path: str) -> list[bytes]:
 
 def _may_list_files(path: str) -> bool:
     """Whether most of a text file's first lines have a file's name in them."""
-    lines = _first_lines(path)
+    lines = first_lines(path)
     return 2 * sum(bool(_FILE_ENDING.search(line)) for line in lines) >= max(len(lines), 1)
 
 
 def _has_columns(path: str) -> bool:
     """Whether a text file's first lines all have the same number of tabs between words."""
-    tabs = [line.count(b"\t") for line in _first_lines(path)]
+    tabs = [line.count(b"\t") for line in first_lines(path)]
     return len(tabs) > 1 and 0 < min(tabs) == max(tabs)
 
 

@@ -88,7 +88,7 @@ def test_polygons_and_both_kinds_of_run_lengths_give_the_pixels_of_pycocotools()
 def test_crowds_and_flat_boxes_are_left_out_and_the_rest_are_clipped():
     more = [
         annotation(7, 2, 3, iscrowd=1),
-        annotation(8, 2, bbox=(70, 0, 5, 5)),
+        annotation(8, 2, bbox=(70, 0, 5, 5), segmentation=[]),
         annotation(9, 2, bbox=(-4, 30, 10, 20)),
     ]
     changed(lambda it: it["annotations"].extend(more))

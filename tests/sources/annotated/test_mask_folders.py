@@ -101,6 +101,16 @@ def test_folders_of_any_name_can_be_given():
         classes()
 
 
+@pytest.mark.parametrize(
+    ("images", "message"), [("images/train", "different parts"), ("images", "would be mixed")]
+)
+def test_held_out_files_never_stand_in_for_the_training_part(images, message):
+    write_pairs("images/val/{stem}.jpg", "masks/val/{stem}.png")
+    write_pairs(images + "/{stem}.jpg", "masks/val/{stem}.png")
+    with pytest.raises(ppa.InputError, match=message):
+        listed("masks")
+
+
 def test_letter_case_counts_only_where_it_tells_two_files_apart():
     for number, (image, mask) in enumerate([("A", "A"), ("B", "b"), ("a", "a")]):
         picture(f"set/images/{image}.jpg")
