@@ -19,8 +19,8 @@ _NAMES = (
     "speech, speech-mp3, speech-flac, signals, segmentation or detection."
 )
 _TASKS = (
-    "Where the data fits several: classification, detection, instance-segmentation, segmentation "
-    "or keypoints."
+    "Where the data fits several: classification, detection, instance-segmentation, segmentation, "
+    "keypoints, speech or language-model."
 )
 commands = shared.CommandGroup("Get started")
 

@@ -26,11 +26,14 @@ _SIGNATURES = {
     "audio": (b"fLaC", b"ID3", b"OggS", b"WAVE", b"FORM", b"\xff\xfb", b"\xff\xf3"),
     "signal": (b"\x89HDF",),
     "html": (b"<",),
+    "array": (b"\x93NUMPY",),
 }
 _LABELS = ("label", "labels", "class", "cls", "category", "target", "fine_label")
 _PARTS = ("split", "set", "subset", "partition", "usage")
 _FILE_ENDING = re.compile(rf"({'|'.join(map(re.escape, FILE_ENDINGS))})\b".encode(), re.I)
 _MAX_MANIFESTS, _MANIFEST_BYTES = 16, 4096
+_MOST_ARRAYS = 4
+"""How many files of arrays may belong to one image, recording or table."""
 
 
 class DetectedSource(NamedTuple):
@@ -145,7 +148,8 @@ def _has_columns(path: str) -> bool:
 def _manifest_candidates(path: str, names: list[str], tables: list[str]) -> Iterator[str]:
     """The paths of tables and text files that may list the samples, the likeliest first."""
     root = str(root_of(path))
-    texts = [name for name in names if name.lower().endswith(".txt") or len(names) == 1]
+    is_alone = len(names) == 1 and _medium_of_name(names[0]) not in ("video", "array")
+    texts = [name for name in names if name.lower().endswith(".txt") or is_alone]
     if len(texts) > _MAX_MANIFESTS:
         texts = [name for name in texts if purpose_of(os.path.basename(name))][:_MAX_MANIFESTS]
     for found in (tables, [name for name in texts if _may_list_files(f"{root}/{name}")]):
@@ -202,7 +206,7 @@ def _detect_files(path: str, names: list[str], medium: str) -> DetectedSource:
             return detect_source(folder)
         if not any("/" in name for name in names) and all(map(purpose_of, names)):
             path = path_for(path, training_files(names), names)
-    has_classes = medium in ("image", "audio", "text") and any("/" in name for name in names)
+    has_classes = medium not in ("html", "signal") and any("/" in name for name in names)
     labels = "folders" if has_classes else "none"
     return DetectedSource({"type": "files", "path": path, "labels": labels}, medium)
 
@@ -223,7 +227,8 @@ def _detect_webdataset(path: str, names: list[str]) -> DetectedSource:
     path = _training_path(path, names)
     tar = f"{root_of(path)}/{find_containers(path, webdataset.ENDINGS)[0]}"
     members = next(webdataset.iter_tar_samples(tar), ("", {".": (0, 0)}))[1]
-    main = min(members, key=lambda ending: [*MEDIA_ENDINGS, None].index(_medium_of_name(ending)))
+    order = ["video", "image", "audio", "html", "signal", "array", "text", None]
+    main = min(members, key=lambda ending: order.index(_medium_of_name(ending)))
     source = {"type": "webdataset", "path": path, "endings": [main]}
     labels = {"labels": "cls"} if ".cls" in members else {}
     return DetectedSource(source | labels, _medium_of_name(main))
@@ -260,6 +265,15 @@ def _detect_python(path: str) -> DetectedSource:
     return DetectedSource({"type": "python", "call": f"{path}:{likely[0]}"}, None)
 
 
+def _main_medium(media: Counter[str], tables: int) -> str | None:
+    """The commonest, but for what lies beside each sample: its features, caption or thumbnail."""
+    are_extras = (
+        _MOST_ARRAYS * (media["image"] + media["audio"] + media["video"] + tables) >= media["array"]
+    )
+    kinds = [kind for kind in media if kind != "array" or not are_extras]
+    return max(kinds, key=lambda kind: (media[kind], kind in ("video", "array")), default=None)
+
+
 def detect_source(path: str) -> DetectedSource:
     """Work out the source for a path, leaving out its held-out data."""
     if path.endswith(".py") and os.path.isfile(path):
@@ -269,10 +283,11 @@ def detect_source(path: str) -> DetectedSource:
         return _detect_tfds(path)
     media = Counter(filter(None, map(_medium_of_name, names)))
     tars = [name for name in names if name.lower().endswith(webdataset.ENDINGS)]
-    if tars and media.total() - media["text"] <= len(tars):  # or they are what was unpacked here
+    unpacked = media.total() - media["text"] - media["array"]
+    if tars and unpacked <= len(tars):
         return _detect_webdataset(path, tars)
-    medium = max(media, key=lambda kind: media[kind], default=None)
     tables = [name for name in names if name.lower().endswith(SURE_ENDINGS)]
+    medium = _main_medium(media, len(tables))
     if tables and (medium in (None, "text") or media[medium] <= len(tables)):
         return _detect_table(_training_path(path, tables))
     as_json = [it for it in names if it.lower().endswith(JSON_ENDINGS) and not is_metadata(it)]
@@ -283,8 +298,9 @@ def detect_source(path: str) -> DetectedSource:
         return _detect_table(_training_path(path, as_json))
     if medium is None:
         raise InputError(
-            f"{path} holds no images, audio, text, HDF5, tables, tar files or prepared TFDS "
-            "dataset. Name the folder that does, or see the python source in docs/sources.md."
+            f"{path} holds no images, audio, video, text, NumPy or HDF5 files, tables, tar files "
+            "or prepared TFDS dataset. Name the folder that does, or see the python source in "
+            "docs/sources.md."
         )
     samples = [name for name in names if _medium_of_name(name) == medium]
     texts = [name for name in samples if name.lower().endswith(".txt")]

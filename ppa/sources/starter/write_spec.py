@@ -1,18 +1,15 @@
 """Writing a first spec for what is in a folder."""
 
 import contextlib
-import json
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ppa.errors import InputError, import_extra
+from ppa.errors import InputError
 from ppa.flags import parse_choice
 from ppa.pipeline.paths import absolute_path
 from ppa.pipeline.pipeline import Pipeline
-from ppa.sources.bundled_specs import bundled_stages
 from ppa.sources.dispatch import list_source
 from ppa.sources.listing import SourceListing
 from ppa.sources.starter.annotations import (
@@ -21,49 +18,24 @@ from ppa.sources.starter.annotations import (
     detect_annotations,
 )
 from ppa.sources.starter.detect import DetectedSource, detect_source
-from ppa.storage.locations import is_url, storage_path
+from ppa.sources.starter.stages import SEQUENCE_TASKS, starter_stages
+from ppa.sources.starter.yaml_values import to_yaml
+from ppa.storage.locations import is_url
 
-TASKS = ("classification", *ANNOTATION_TASKS)
+TASKS = ("classification", *ANNOTATION_TASKS, *SEQUENCE_TASKS)
 
-_TEMPLATES = {"image": "images", "audio": "speech-flac", "html": "text", "text": "text"}
 _DECODERS = {
     "image": "decode_image",
     "audio": "decode_audio",
     "html": "html_text",
     "text": "decode_text",
     "signal": {"decode_hdf5": {"datasets": ["any"]}},
+    "video": "decode_video",
+    "array": "decode_numpy",
 }
-_WORD = re.compile(r"(?!(true|false|null)$)[a-z_]+")
 
 
-def _to_yaml(value: Any) -> str:
-    """A value as YAML. JSON's values are YAML's too, once bytes that are not UTF-8 are escaped."""
-    if isinstance(value, str) and _WORD.fullmatch(value):
-        return value
-    if isinstance(value, list):
-        return f"[{', '.join(map(_to_yaml, value))}]"
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
-
-
-def _stages_yaml(medium: str | None, listing: SourceListing | None) -> str:
-    if medium is None or listing is None:
-        return "stages: []\n"
-    name = _TEMPLATES.get(medium, "signals")
-    if medium == "signal" and listing.spans and listing.spans[0].ranges is None:
-        h5py = import_extra("h5py", "hdf5")
-        path = os.path.join(listing.root, listing.catalog.key(0))
-        try:
-            with storage_path(path).open("rb") as raw, h5py.File(raw) as file:
-                datasets = [key for key, it in file.items() if getattr(it, "ndim", 0) == 1]
-        except OSError as error:
-            raise InputError(f"{path} is not HDF5 ({error}). Fix or remove it.") from None
-        if not {"voltage", "current"} <= set(datasets):
-            return f"stages:\n  - decode_hdf5: {{datasets: {_to_yaml(datasets or ['NAME'])}}}\n"
-    stages = bundled_stages(name)
-    return re.sub("html_text.*", "decode_text", stages) if medium == "text" else stages
-
-
-def _list_detected(found: DetectedSource) -> SourceListing | None:
+def _list_detected(found: DetectedSource, task: str | None) -> SourceListing | None:
     """List the source, unless it is a `python` one, which that would run."""
     if found.source["type"] == "python":
         return None
@@ -72,7 +44,26 @@ def _list_detected(found: DetectedSource) -> SourceListing | None:
     notes = (*found.notes, *listing.notes)
     if found.source["type"] == "masks":
         notes += black_and_white_note(listing)
+    if found.medium == "array" and len(listing) == 1:
+        notes += ("Each file is one sample. To take its rows as samples, use a python source.",)
+    if not task and len(found.tasks) > 1:
+        default, *others = found.tasks
+        notes += (f"The spec is for {default}. The data also fits --task {', '.join(others)}.",)
     return replace(listing, notes=notes)
+
+
+def _for_task(found: DetectedSource, path: str, task: str | None) -> DetectedSource:
+    """A source of plain media, with the tasks that those fit."""
+    fitting = [name for name, media in SEQUENCE_TASKS.items() if found.medium in media]
+    if task in SEQUENCE_TASKS and task not in fitting:
+        raise InputError(
+            f"{path} is not mostly {SEQUENCE_TASKS[task][0]}, which --task {task} needs. Name the "
+            "folder or glob that is."
+        )
+    source = found.source
+    if task == "language-model":  # a window of tokens has parts of several documents
+        source = {key: it for key, it in source.items() if key not in ("labels", "extras")}
+    return found._replace(source=source, tasks=("classification", *fitting))
 
 
 def _detect(path: str, task: str | None) -> DetectedSource:
@@ -83,13 +74,7 @@ def _detect(path: str, task: str | None) -> DetectedSource:
             f"{path} holds no COCO file, YOLO labels or masks for {task}. Name the folder that "
             "does, or leave --task out."
         )
-    found = found or detect_source(path)
-    if task or len(found.tasks) < 2:
-        return found
-    note = (
-        f"The spec is for {found.tasks[0]}. The data also fits --task {', '.join(found.tasks[1:])}."
-    )
-    return found._replace(notes=(note, *found.notes))
+    return found or _for_task(detect_source(path), path, task)
 
 
 def write_starter_spec(
@@ -98,16 +83,15 @@ def write_starter_spec(
     """Write a spec for the data at `place`, and return its listing. Never replaces a file."""
     task = task and parse_choice("--task", task, TASKS)
     found = _detect(path := str(absolute_path(place or ".")), task)
-    listing, beside = _list_detected(found), spec.absolute().parent
+    listing, beside = _list_detected(found, task), spec.absolute().parent
     field = {"html": "text", None: "value"}.get(found.medium, found.medium)
     source: dict[str, Any] = found.source | {"field": field}
     for key in source.keys() & {"call", "path", "root"}:
         if not is_url(path) and os.path.commonpath([source[key], beside]) != beside.anchor:
             source[key] = os.path.relpath(source[key], beside)
-    options = ", ".join(f"{key}: {_to_yaml(value)}" for key, value in source.items())
-    name = _to_yaml(Path(path).stem or "pipeline")
-    stages = found.stages or _stages_yaml(found.medium, listing)
-    text = f"name: {name}\nsource: {{{options}}}\n{stages}"
+    name = to_yaml(Path(path).stem or "pipeline")
+    stages = found.stages or starter_stages(found.medium, task, listing)
+    text = f"name: {name}\nsource: {to_yaml(source)}\n{stages}"
     try:
         with spec.open("x", encoding="utf-8") as file:
             file.write(text)

@@ -26,8 +26,11 @@ MEDIA_ENDINGS = {
     "html": HtmlText.endings,
     "signal": DecodeHdf5.endings,
     "text": DecodeText.endings,
+    # Not all that `decode_video` takes: a .ts file is as often TypeScript.
+    "video": (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".flv", ".wmv"),
+    "array": (".npy", ".npz"),
 }
-_UNDECODED_ENDINGS = (".npy", ".npz", ".pt", ".mp4", ".avi", ".m4a", ".dcm")
+_UNDECODED_ENDINGS = (".pt", ".m4a", ".dcm")
 FILE_ENDINGS = tuple(itertools.chain(*MEDIA_ENDINGS.values(), _UNDECODED_ENDINGS))
 
 _SEPARATORS = "\t;,|"
