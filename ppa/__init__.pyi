@@ -50,6 +50,8 @@ from .ops.auto_augment import RandAugment as RandAugment
 from .ops.auto_augment import TrivialAugment as TrivialAugment
 from .ops.batching import BatchByAspectRatio as BatchByAspectRatio
 from .ops.batching import BatchByLength as BatchByLength
+from .ops.coco_masks import DecodeClassMask as DecodeClassMask
+from .ops.coco_masks import DecodeInstanceMasks as DecodeInstanceMasks
 from .ops.color import Autocontrast as Autocontrast
 from .ops.color import Brightness as Brightness
 from .ops.color import BrightnessContrast as BrightnessContrast
@@ -111,11 +113,14 @@ from .pipeline.kinds import GeometricMap as GeometricMap
 from .pipeline.kinds import Map as Map
 from .pipeline.pipeline import Pipeline as Pipeline
 from .pipeline.python import Python as Python
+from .pipeline.sources import Coco as Coco
 from .pipeline.sources import Files as Files
+from .pipeline.sources import MaskFolders as MaskFolders
 from .pipeline.sources import PythonSource as PythonSource
 from .pipeline.sources import Table as Table
 from .pipeline.sources import Tfds as Tfds
 from .pipeline.sources import WebDataset as WebDataset
+from .pipeline.sources import Yolo as Yolo
 from .pipeline.strategy import Strategy as Strategy
 from .pytorch.dataset import Dataset as Dataset
 from .pytorch.loader import Loader as Loader

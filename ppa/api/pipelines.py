@@ -87,11 +87,13 @@ def as_pipeline(given: "Pipeline | StrPath") -> "Pipeline":
     return reconvert_if_changed(given)
 
 
-def init(folder: StrPath, out: StrPath = "pipeline.yaml") -> "SourceListing | None":
+def init(
+    folder: StrPath, out: StrPath = "pipeline.yaml", *, task: str | None = None
+) -> "SourceListing | None":
     """Write to `out` a starter spec for what is in `folder`, and return what was found."""
     from ppa.sources.starter.write_spec import write_starter_spec
 
-    return write_starter_spec(folder, Path(out))
+    return write_starter_spec(folder, Path(out), task)
 
 
 def check(

@@ -109,6 +109,7 @@ def landmarks(pipeline: Pipeline, listing: SourceListing) -> pa.Table:
     if len(listing) <= LARGE_SOURCE_SAMPLES or listing.is_remote:
         return from_files(())
     paths = set(listing.paths(np.linspace(0, len(listing) - 1, _LANDMARK_SAMPLES, dtype=np.int64)))
+    paths.update(listing.annotation_paths())
     root = os.path.join(listing.root, "")
     for path in list(paths):
         while path.startswith(root) and path not in (pipeline.source.path, os.sep):

@@ -74,11 +74,14 @@ def _inspect(pipeline: Pipeline, sample_index: SampleIndex, reruns: bool) -> Ins
     chosen = np.argpartition(ids, min(SAMPLES, len(ids)) - 1)[:SAMPLES]  # the same on any store
     for number, places in sample_index.by_part(chosen):
         start, rows = sample_index.parts[number].offline_stages, chosen[places]
-        with ThreadActivity(sample_index, rows):
-            samples = sample_index.read_samples(rows, compile_plan(pipeline, start).takes_label)
+        labelled, read = compile_plan(pipeline, start).takes_label, dict[int, Sample]()
+        for row in rows.tolist():
+            with contextlib.suppress(SampleError), ThreadActivity(sample_index, [row]):
+                (read[row],) = sample_index.read_samples(np.array([row]), labelled)
+        samples = list(read.values())
         if not pipeline.runs_users_code(start, 0):
             traits[SOURCE] = StageTraits(unstorable=_unstorable(samples))
-        storable, origins = reruns, rows.tolist()
+        storable, origins = reruns, list(read)
         for place in range(start, len(pipeline.stages)):
             for stage in pipeline.between(place, place + 1):
                 inspector = _StageInspector(pipeline, place, sample_index, samples, origins)

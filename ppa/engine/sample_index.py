@@ -19,10 +19,10 @@ from ppa.engine.steps import Sample
 from ppa.errors import InputError, SampleError, StoreError
 from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pipeline.strategy import CACHED_SHARE, NONE
+from ppa.pipeline.strategy import CACHED_SHARE, NONE, SOURCE
 from ppa.sources.catalog import Positions, SampleCatalog
 from ppa.sources.dispatch import list_source
-from ppa.sources.listing import SourceListing
+from ppa.sources.listing import FAULT_COLUMN, SourceListing
 from ppa.sources.paths.search import root_of
 from ppa.storage.block_cache import BlockCache
 from ppa.storage.read_pool import ReadThreadPool
@@ -121,6 +121,8 @@ class SampleIndex:
     ) -> Sample:
         """The sample at `place` in columns that have been read, whose own row is `row`."""
         sample = {name: column[place] for name, column in columns.items()}
+        if fault := sample.pop(FAULT_COLUMN, None):
+            raise self.with_sample_path(SampleError("", SOURCE, fault), row, "Fix or remove it.")
         if with_label and self.catalog.labels is not None:
             sample.setdefault("label", int(self.catalog.labels[row]))
         return sample

@@ -91,6 +91,8 @@ class SourceReader:
                 layout = ValueLayout.of_bytes(extents[span, 2])
                 columns[spans.field] = values = read_packed(files, extents[span], layout, allocate)
                 _refuse_if_changed(spans, listed[span], values)
+            if annotations := self.listing.annotations:
+                columns |= annotations.read(listed[span], columns)
             return columns
 
         size = sum(int(extents[:, 2].sum()) for _, extents in ranges.values())

@@ -151,8 +151,8 @@ def test_a_text_file_with_columns_has_a_sample_in_each_line():
 
 
 def test_listed_files_that_no_stage_decodes_are_not_taken_for_text():
-    write("set/a.npy", b"\x93NUMPY")
-    assert started(write("set/train.txt", "a.npy 1\n")) == (["a.npy"], ["1"])
+    write("set/a.pt", b"PK")
+    assert started(write("set/train.txt", "a.pt 1\n")) == (["a.pt"], ["1"])
     assert not ppa.load("pipeline.yaml").stages
 
 
