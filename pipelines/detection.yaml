@@ -7,4 +7,5 @@ stages:
   - random_flip
   - normalize
   - drop_small_boxes
+  - batch_by_aspect_ratio
   - detection_targets

@@ -22,6 +22,7 @@ _TASKS = (
     "Where the data fits several: classification, detection, instance-segmentation, segmentation, "
     "keypoints, speech or language-model."
 )
+_SHEET = "contact-sheet.png"
 commands = shared.CommandGroup("Get started")
 
 
@@ -80,12 +81,19 @@ def check(
     data: shared.DataOption = None,
     no_swap: shared.NoSwapOption = False,
     samples: Annotated[str, option("N", "How many to try, spread over the source.")] = "8",
+    draws: Annotated[
+        bool, typer.Option("--show", help="Draw them after each stage, with masks and boxes.")
+    ] = False,
+    out: Annotated[str | None, shared.out_option("FILE", f"That picture; else {_SHEET}.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Validate a spec, run a few samples, and show each stage's output."""
     from ppa.reporting.check import print_check
 
-    check = ppa.check(ppa.load(spec, data, swap=not no_swap), samples=samples)
+    sheet = out or (_SHEET if draws else None)
+    check = ppa.check(ppa.load(spec, data, swap=not no_swap), samples=samples, show=sheet)
     show(as_json, asdict(check), print_check, check)
+    if sheet:
+        print_line(make_console(stderr=as_json), f"The samples after each stage: {sheet}")
     if check.failures:
         raise typer.Exit(InputError.exit_status)

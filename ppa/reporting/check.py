@@ -12,15 +12,23 @@ def describe_source(samples: int, classes: int) -> str:
     return format_count(samples, "sample") + labelled
 
 
+def _changed_fields(before: str, after: str) -> str:
+    """A stage's output. Of a sample with several fields, only those whose dtype or shape is new."""
+    fields = after.split(", ")
+    changed = [field for field in fields if len(fields) == 1 or field not in before.split(", ")]
+    return ", ".join(changed) or "as before"
+
+
 def print_check(out: Console, check: Check) -> None:
     works = f"failed on {len(check.failures)} of" if check.failures else "works on"
     found = describe_source(check.source_samples, len(check.classes))
     headline = f"{check.name} {works} the {check.sampled} tried of its {found}."
     print_line(out, headline, "bold red" if check.failures else "bold green")
     headers, rows = ["stage", "kind", "output", "size", "µs", "can be stored"], []
-    for it in check.stages:
+    for it, before in zip(check.stages, ["", *(it.output for it in check.stages)], strict=False):
         figures = format_size(it.bytes_out), format_number(it.cpu_us)
-        rows.append((it.stage, it.kind, it.output, *figures, "yes" if it.eligible else "no"))
+        output = _changed_fields(before, it.output)
+        rows.append((it.stage, it.kind, output, *figures, "yes" if it.eligible else "no"))
     out.print("", make_table(headers, rows, right=["size", "µs"]), "")
     if check.outputs_per_sample != 1:
         each = f"Each source sample gives {format_number(check.outputs_per_sample)} output samples."

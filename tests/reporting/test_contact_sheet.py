@@ -7,6 +7,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 import ppa
+from ppa.cli.main import run_command
 from ppa.reporting.contact_sheet import sheet_cells
 from ppa.reporting.sample_pictures import SIDE, colour_of, pictures_of
 from ppa.sources.dispatch import list_source
@@ -58,3 +59,13 @@ def test_a_sheet_replaces_an_earlier_one_and_no_other_file(pipeline, tmp_path):
     with pytest.raises(ppa.InputError, match="is no contact sheet"):
         ppa.check(pipeline, show=tmp_path / "photo.png")
     assert (tmp_path / "photo.png").read_bytes() == before
+
+
+def test_the_command_writes_a_sheet_only_when_asked(pipeline, tmp_path, capsys):
+    (tmp_path / "spec.yaml").write_text(json.dumps(pipeline.to_dict()))
+    assert run_command(["check", "spec.yaml", "--samples", "1"]) == 0
+    assert not (tmp_path / "contact-sheet.png").exists()
+    assert capsys.readouterr().out.count("mask: uint8") == 1  # only where it changes
+    assert run_command(["check", "spec.yaml", "--samples", "1", "--show"]) == 0
+    assert "contact-sheet.png" in capsys.readouterr().out
+    assert Image.open("contact-sheet.png").format == "PNG"
