@@ -21,12 +21,16 @@ from ppa.engine.readers.base import ReadRequest
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
 from ppa.engine.steps import CpuTimes, Sample, Step
+from ppa.engine.video import Serialize, first_clips, frame_choosers
 from ppa.engine.workers.activity import ThreadActivity, current_activity
 from ppa.errors import SampleError
 from ppa.ops.image_kernel import TENSORS, ImageFormat
+from ppa.pipeline.lazy import LazyValue
 from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.video import has_videos
 from ppa.sources.catalog import Positions
 from ppa.store.store import Allocator, UnreadValues, allocate_bytes
+from ppa.store.values import FlatValue
 
 CHUNK_BYTES = 4 * 2**20
 """What one chunk reads. It should still be in the CPU's cache when the kernel gets to it."""
@@ -103,6 +107,7 @@ class Engine:
         kind = Batcher if self.is_one_to_one else RegroupingBatcher
         lend = options.lend or BufferPool().lend
         self.batcher = kind(pipeline, sample_index, fused, options.seed, options.collates, lend)
+        self._clips = [first_clips(pipeline, it) if options.stop is None else {} for it in starts]
         self._scratch = deque[ScratchMemory]()
         # Only what a kernel has copied into the batch may outlive the scratch memory.
         self._reads_into_scratch = [
@@ -125,16 +130,16 @@ class Engine:
         """Start a task's reads, and make its draws."""
         task, index, requests = result.task, self.sample_index, {}
         for part, slots in index.by_part(task.rows):
-            rows, started = task.rows[slots], time.thread_time_ns()
-            ahead = task.prefetch
+            rows, ahead = task.rows[slots], task.prefetch
             ahead = None if ahead is None else ahead[index.part_of[ahead] == part]
-            request = index.parts[part].reader.request(rows, ahead)
-            result.spent["storage"] += time.thread_time_ns() - started
-            result.bytes_read += request.bytes
-            result.reads += request.reads
             repeats = None if task.repeats is None else task.repeats[slots]
             ids = index.catalog.ids[rows]
             draws = self.plans[part].draw(self.options.seed, task.epoch, ids, repeats)
+            clips, started = frame_choosers(self._clips[part], draws), time.thread_time_ns()
+            request = index.parts[part].reader.request(rows, ahead, clips)
+            result.spent["storage"] += time.thread_time_ns() - started
+            result.bytes_read += request.bytes
+            result.reads += request.reads
             requests[part] = StartedReads(request, draws)
         return requests
 
@@ -211,7 +216,9 @@ class Engine:
         """The most rows in a chunk of each part."""
         sizes = []
         for plan, size in zip(self.plans, self.sample_bytes, strict=True):
-            if plan.steps or any(ops.decoder for ops in plan.fused.values()):
+            if has_videos(self.pipeline.fields().values()):
+                most = 1.0
+            elif plan.steps or any(ops.decoder for ops in plan.fused.values()):
                 most = min(CHUNK_SAMPLES, 2 * CHUNK_BYTES / size)
             elif not all(ops.kernel.only_copies for ops in plan.fused.values()):
                 most = min(CHUNK_IMAGES, 4 * CHUNK_BYTES / size)
@@ -295,6 +302,11 @@ class PlanRun:
                     to = BatchSlots(batch[name], slots[span], scratch)
                     column = [sample.pop(name) for ((_, sample),) in outputs[span]]
                     self._write(name, column, draws, span.start, to)
+            for _, sample in made:
+                lazy = [name for name, it in sample.items() if isinstance(it, LazyValue)]
+                for name in set(lazy).difference(after_steps):
+                    with self.naming_sample(place):
+                        sample[name] = sample[name].whole()
         return outputs
 
     def _write(
@@ -307,18 +319,42 @@ class PlanRun:
     ) -> None:
         """Run a field's fused ops on some rows from the `first` on, into the batch."""
         ops = self.plan.fused[name]
-        if ops.write(column, draws, to, self.spent):
-            return
+        with self.naming_sample(first):  # only a clip's frames raise here, and a chunk has one
+            if ops.write(column, draws, to, self.spent):
+                return
         values = column.read(to.scratch) if isinstance(column, UnreadValues) else column
         for number, slot in enumerate(to.slots):
             given, place = {name: values[number]}, first + number
             ((_, made),) = self._run_steps(ops.separate_steps, given, place)
-            to.array[slot] = ops.in_layout(made[name])
+            with self.naming_sample(place):
+                to.array[slot] = ops.in_layout(made[name])
 
     def _run_steps(self, steps: Sequence[Step], sample: Sample, place: int) -> Outputs:
         current_activity().place = place
         try:
             return list(self.plan.run(sample, self.draws, place, self.spent, steps))
         except SampleError as error:
-            remedy = f"Fix it, or pass {self.skip_option}."
-            raise self.sample_index.with_sample_path(error, self.rows[place], remedy) from None
+            raise self._named(error, place) from None
+
+    @contextlib.contextmanager
+    def naming_sample(self, place: int) -> Iterator[None]:
+        """For work on a sample's lazy values, whose stages may fail only then."""
+        try:
+            yield
+        except SampleError as error:
+            raise self._named(error, place) from None
+
+    def _named(self, error: SampleError, place: int) -> SampleError:
+        remedy = f"Fix it, or pass {self.skip_option}."
+        return self.sample_index.with_sample_path(error, self.rows[place], remedy)
+
+    def serialized(
+        self, columns: Mapping[str, Column], place: int, serialize: Serialize
+    ) -> list[tuple[int, dict[str, FlatValue]]]:
+        """As `samples`, in the form that a store keeps."""
+        outputs = self.samples(columns, place)
+        with self.naming_sample(place):
+            return [
+                (number, {k: serialize(k, it) for k, it in sample.items()})
+                for number, sample in outputs
+            ]

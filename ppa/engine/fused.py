@@ -61,7 +61,7 @@ class FusedImageOps:
     format: ImageFormat
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         """Of one image in the batch."""
         height, width = self.output.size
         return self.format.shape(self.output.channels or 0, height or 0, width or 0)

@@ -8,6 +8,7 @@ from ppa.ops import lossy
 from ppa.ops.color import Grayscale
 from ppa.ops.image_decoding import DecodeImage
 from ppa.ops.resizing import RandomResizedCrop, Resize
+from ppa.ops.video import ClipOp, stages_on
 from ppa.pipeline.definitions import Stage
 from ppa.pipeline.fields import ANY, FieldType, Image
 from ppa.pipeline.kinds import GeometricMap
@@ -15,6 +16,7 @@ from ppa.pipeline.pipeline import Pipeline, RewriteOrigin
 from ppa.pipeline.splits import Split, find_split
 from ppa.pipeline.strategy import NONE, PACKED, Strategy, parse_rewrites
 from ppa.pipeline.type_check import annotations_of
+from ppa.pipeline.video import frame_type
 
 QUALITY = 90
 _RESIZES = (Resize, RandomResizedCrop)
@@ -31,12 +33,14 @@ class _PipelineDraft:
     offline: int
 
     def on_field(self, first: int = 0) -> list[Stage]:
-        field, stages = self.pipeline.source.field, self.pipeline.stages[first:]
-        return [stage for stage in stages if field in self.pipeline.fields_of(stage)]
+        """The stages on the field, without clip ops, which change no frame."""
+        stages = stages_on(self.pipeline, self.pipeline.source.field, first)
+        return [stage for stage in stages if not isinstance(stage, ClipOp)]
 
     @property
     def stored(self) -> FieldType:
-        return self.pipeline.fields(self.offline).get(self.pipeline.source.field, ANY)
+        """The type at the split. Of a video, that of a frame."""
+        return frame_type(self.pipeline.fields(self.offline).get(self.pipeline.source.field, ANY))
 
     def decoder(self) -> tuple[int, list[Stage]]:
         """The place of `decode_image`, and what then happens to its pixels."""
@@ -91,7 +95,8 @@ def _jpeg(draft: _PipelineDraft, quality: int) -> str | None:
 
 
 def _float16(draft: _PipelineDraft, _: int) -> str | None:
-    if not isinstance(stored := draft.stored, lossy.FLOAT_TYPES):
+    stored = draft.pipeline.fields(draft.offline).get(draft.pipeline.source.field)
+    if not isinstance(stored, lossy.FLOAT_TYPES):
         return "floats from one of ppa's ops at the split"
     back = lossy.FromFloat16(name="-float16", dtype=stored.dtype)
     draft.store_through(lossy.ToFloat16(name="+float16"), back)

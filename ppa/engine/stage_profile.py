@@ -4,10 +4,10 @@ import contextlib
 import functools
 import math
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,13 +25,18 @@ from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.engine.workers.thread_pool import ThreadPool
 from ppa.errors import InputError, SampleError
 from ppa.pipeline.fields import describe
+from ppa.pipeline.lazy import Frames, StreamedFile, deferred_times
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import SOURCE
+from ppa.pipeline.video import has_videos
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
 
 _READ_TOGETHER = 32
 _FEWEST = 4
+_TIMED_FRAMES = 17
+StageOutput = tuple[int, list[Sample]]
+"""A stage's CPU nanoseconds, and the samples that it gave."""
 
 
 class StageCost(NamedTuple):
@@ -57,6 +62,10 @@ class StageProfile:
     cpu_us: NDArray[np.float64]
     bytes_out: NDArray[np.float64]
     rows_out: NDArray[np.float64]
+    build_us: NDArray[np.float64]
+    """What all that a stage gives costs, with the stages before it. Of a video, every frame."""
+    bytes_used: NDArray[np.float64]
+    """The part of `bytes_out` that later stages use. Of a video, a clip."""
     source_bytes: float
     """What is read from the source's files."""
     examples: list[str]
@@ -66,6 +75,11 @@ class StageProfile:
     @property
     def outputs_per_sample(self) -> float:
         return float(1 / self.rows_out[0, 0])
+
+    def read_share(self, done: int) -> float:
+        """The share of what is stored after so many stages that an epoch reads."""
+        stored = self.bytes_out[:, done].sum()
+        return float(self.bytes_used[:, done].sum() / stored) if stored else 1.0
 
     def costs(self, pipeline: Pipeline) -> list[StageCost]:
         steps = [(SOURCE, "storage", bool(pipeline.traits_of(SOURCE).randomness))]
@@ -84,6 +98,8 @@ class StageTimer:
         ranges = [(pipeline.start, 0), *((n, n + 1) for n in range(len(pipeline.stages)))]
         run_worker_init(pipeline)
         self._plans = [compile_plan(pipeline, *pair, seeding=Seeding(True)) for pair in ranges]
+        self._names = [SOURCE, *(stage.name for stage in pipeline.stages)]
+        self._has_videos = any(has_videos(pipeline.fields(end).values()) for _, end in ranges)
 
     def reading_us(self) -> float:
         """The CPU time of reading a sample, timed on many at once, as the engine reads them."""
@@ -95,22 +111,90 @@ class StageTimer:
             self._reader.request(positions).read(slice(None), scratch)
         return (time.thread_time_ns() - started) / 1000 / len(positions)
 
-    def steps(self, position: int) -> Iterator[tuple[int, list[Sample]]]:
-        """CPU nanoseconds and the samples, after the source and after each stage."""
+    def steps(self, position: int) -> Iterator[StageOutput]:
+        """CPU nanoseconds and the samples, after the source and after each stage.
+
+        A video is given as lazy `Frames`. Its stages' times are for the frames that the last uses.
+        """
+        if not self._has_videos:
+            return self._steps(position)
+        # Going through a file for its frame index is a cost of the first epoch only.
+        next((made for _, made in self._steps(position) if _videos_in(made)), None)
+        steps, before = [], deferred_times()
+        mark = before.total()
+        for ns, made in self._steps(position):
+            steps.append((ns + mark - (mark := deferred_times().total()), made))
+        with self.naming_sample(position):
+            for video in _videos_in(steps[-1][1]):
+                deque(video, 0)
+        later = Counter[str]()
+        for work, ns in (deferred_times() - before).items():
+            later[
+                work.stage.partition(".")[0] if work.stage not in self._names else work.stage
+            ] += ns
+        named = zip(self._names, steps, strict=True)
+        return ((max(ns, 0) + later[name], made) for name, (ns, made) in named)
+
+    @contextlib.contextmanager
+    def naming_sample(self, position: int) -> Iterator[None]:
+        """A context for work on one sample, whose errors then name it."""
+        try:
+            with ThreadActivity(self._sample_index, [position]):
+                yield
+        except SampleError as error:
+            raise self._sample_index.with_sample_path(
+                error, position, "Fix or remove it."
+            ) from None
+
+    def _steps(self, position: int) -> Iterator[StageOutput]:
         index, labelled = self._sample_index, any(plan.takes_label for plan in self._plans)
         with ThreadActivity(index, [position]):
             samples = index.read_samples(np.array([position]), labelled)
         ids = [int(index.catalog.ids[position])]
         for plan in self._plans:
             spent, draws = Counter[str](), plan.draw(0, 0, np.array(ids, np.uint64))
-            try:
-                with ThreadActivity(index, [position]):
-                    runs = (plan.run(sample, draws, n, spent) for n, sample in enumerate(samples))
-                    made = [output for run in runs for output in run]
-            except SampleError as error:
-                raise index.with_sample_path(error, position, "Fix or remove it.") from None
+            with self.naming_sample(position):
+                runs = (plan.run(sample, draws, n, spent) for n, sample in enumerate(samples))
+                made = [output for run in runs for output in run]
             ids, samples = [number for number, _ in made], [sample for _, sample in made]
             yield spent.total(), samples
+
+
+def _videos_in(samples: list[Sample]) -> list[Frames]:
+    return [value for sample in samples for value in sample.values() if isinstance(value, Frames)]
+
+
+def build_ns(steps: Sequence[StageOutput]) -> float:
+    """The CPU time of making all that the last of these steps gives. It times a video's start."""
+    videos_ns = 0.0
+    for video in _videos_in(steps[-1][1]):
+        frames = video.read(range(count := min(len(video), _TIMED_FRAMES)))
+        next(frames)  # which also opens the file
+        started = time.thread_time_ns()
+        deque(frames, 0)
+        videos_ns += (time.thread_time_ns() - started) * len(video) / max(count - 1, 1)
+    return max(videos_ns, sum(ns for ns, _ in steps))
+
+
+def used_share(value: Any) -> float:
+    """The share of a value that has been read. Only a lazy one's is below 1."""
+    if isinstance(value, Frames):
+        return min(value.frames_read / len(value), 1)
+    return min(value.bytes_read / value.size, 1) if isinstance(value, StreamedFile) else 1
+
+
+def _figures(timer: StageTimer, position: int) -> list[tuple[float, ...]]:
+    """For the source and each stage, one sample's part of the arrays of a `StageProfile`."""
+    steps = list(timer.steps(position))
+    values = [[value for sample in made for value in sample.values()] for _, made in steps]
+    shares = [list(map(used_share, own)) for own in values]  # before measuring reads any more
+    figures: list[tuple[float, ...]] = []
+    with timer.naming_sample(position):
+        for done, (ns, made) in enumerate(steps):
+            sizes, building = list(map(stored_size, values[done])), build_ns(steps[: done + 1])
+            used = float(np.dot(sizes, shares[done]))
+            figures.append((ns / 1000, sum(sizes), len(made), building / 1000, used))
+    return figures
 
 
 def _describe(samples: list[Sample]) -> str:
@@ -134,15 +218,12 @@ def _profile_stages(
     pipeline: Pipeline, listing: SourceListing, workers: int, seconds: float
 ) -> StageProfile:
     timer, failures = StageTimer(pipeline, listing), dict[int, SampleError]()
-    figures: dict[int, list[tuple[float, int, int]]] = {}
+    figures: dict[int, list[tuple[float, ...]]] = {}
 
     def measure(position: int) -> None:
         if len(figures) < _FEWEST or time.monotonic() < deadline:
             try:
-                figures[position] = [
-                    (ns / 1000, sum(stored_size(v) for it in made for v in it.values()), len(made))
-                    for ns, made in timer.steps(position)
-                ]
+                figures[position] = _figures(timer, position)
             except SampleError as error:
                 failures[position] = error.with_traceback(None)
 
@@ -170,7 +251,8 @@ def _profile_stages(
     read = (machine.logical_bytes_read() - read_before) / (len(figures) + len(failures))
 
     table = np.array([figures[position] for position in sorted(figures)], np.float64)
-    table[:, 0, 0] += timer.reading_us()
+    table[:, 0, 0] += (reading_us := timer.reading_us())
+    table[:, :, 3] += reading_us
     outputs = table[:, -1, 2].mean()
     table /= outputs
     # A `python` source's items may be far larger than the files that it decodes them from.
@@ -181,6 +263,8 @@ def _profile_stages(
         table[:, :, 0],
         table[:, :, 1],
         table[:, :, 2],
+        table[:, :, 3],
+        table[:, :, 4],
         float(table[:, 0, 1].mean() if pipeline.source.plain else source_bytes),
         examples,
         [failures[position] for position in sorted(failures)],

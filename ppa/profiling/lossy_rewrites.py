@@ -11,7 +11,7 @@ import numpy as np
 from ppa.engine.collate import as_numbers
 from ppa.engine.readers.base import stored_size
 from ppa.engine.rewrites import apply_rewrites, promising_rewrites, rewrites_fit
-from ppa.engine.stage_profile import StageTimer
+from ppa.engine.stage_profile import StageTimer, build_ns
 from ppa.errors import InputError, SampleError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split, find_split
@@ -60,7 +60,7 @@ class _RewriteTotals:
         steps = list(self.timer.steps(position))
         _, stored = steps[self.offline]
         self.stored_bytes += sum(stored_size(value) for it in stored for value in it.values())
-        self.offline_ns += sum(ns for ns, _ in steps[: self.offline + 1])
+        self.offline_ns += build_ns(steps[: self.offline + 1])
         self.online_ns += sum(ns for ns, _ in steps[self.offline + 1 :])
         return [as_numbers(sample.get(field)) for sample in steps[-1][1]]
 

@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ppa.errors import ReadError, StoreError, os_error_text
+from ppa.pipeline.lazy import whole
 from ppa.pipeline.strategy import BLOCK_BYTES, NONE, Strategy
 from ppa.storage import durable
 from ppa.storage.local_ranges import Extents, LocalRangeReader, RangeReader
@@ -23,8 +24,9 @@ from ppa.storage.object_ranges import ObjectRangeReader
 from ppa.storage.read_pool import ReadThreadPool
 from ppa.store.codecs import Codec
 from ppa.store.index import StoreIndex, agrees_with_index
-from ppa.store.manifest import Manifest, StoreFile, damaged_manifest_error
+from ppa.store.manifest import Manifest, StoreFile, StorePart, damaged_manifest_error
 from ppa.store.packed import Int64Array, PackedValues, ValueLayout, aligned_starts
+from ppa.store.paged import PAGED_DTYPES, Pages
 from ppa.store.seek_tables import SeekTableRuns, is_seek_column
 from ppa.store.shard_rows import map_arrow_file
 from ppa.store.shared_flags import SharedFlags
@@ -115,7 +117,8 @@ class Store:
         if part.split == NONE:
             raise StoreError(f'sample {number} is kept at "none". Read it through a Loader.')
         sample = {
-            field: self.read(field, rows, part.codec, allocate_bytes)[0] for field in part.fields
+            field: whole(self.open_paged(field, rows, part.codec, self.files)[0])
+            for field in part.fields
         }
         return {k: bytes(v) if isinstance(v, memoryview) else v for k, v in sample.items()}
 
@@ -243,6 +246,28 @@ class Store:
             )
         return self.unpack(field, rows, codec, stored, allocate)
 
+    def paged_fields(self, part: StorePart) -> tuple[str, ...]:
+        """The part's fields that may have paged values, as videos are."""
+        dtypes = {name: self.index.fields[name].layout.dtypes for name in part.fields}
+        return tuple(name for name in part.fields if set(dtypes[name]) & set(PAGED_DTYPES))
+
+    def open_paged(self, field: str, rows: Int64Array, codec: str, files: RangeReader) -> list[Any]:
+        """These rows' values. Paged ones are lazy, and any others are read now."""
+        index, values = self.index.fields[field], list[Any]()
+        for row, (_, code, rank, *shape) in zip(
+            rows, index.layout.table[rows].tolist(), strict=True
+        ):
+            if (dtype := index.layout.dtypes[code]) not in PAGED_DTYPES:
+                values.append(self.read(field, np.array([row]), codec, allocate_bytes, files)[0])
+                continue
+            checksum = None if index.checksums is None else int(index.checksums[row])
+            damaged = functools.partial(self._mismatch, field, row)
+            extent, form = tuple(index.extents[row].tolist()), (dtype, tuple(shape[:rank]), codec)
+            values.append(
+                Pages(files, extent, *form, checksum, self._unless_replaced, damaged).open()
+            )
+        return values
+
     def unpack(
         self, field: str, rows: Int64Array, codec: str, stored: PackedValues, allocate: Allocator
     ) -> PackedValues:
@@ -273,9 +298,15 @@ class Store:
         values = map(data.__getitem__, map(slice, starts.tolist(), ends.tolist()))
         found = np.fromiter(map(xxhash.xxh3_64_intdigest, values), np.uint64, len(rows))
         for row in rows[found != index.checksums[rows]]:
-            key = os.fsdecode(self.keys[int(row)].as_py())
-            raise self._damaged(index.extents[row, 0], f"the {field} of {key} {_MISMATCH}")
+            raise self._mismatch(field, row)
         checked[rows] = True
+
+    def _mismatch(self, field: str, row: int) -> ReadError:
+        key, shard = (
+            os.fsdecode(self.keys[int(row)].as_py()),
+            self.index.fields[field].extents[row, 0],
+        )
+        return self._damaged(shard, f"the {field} of {key} {_MISMATCH}")
 
     def _damaged(self, shard: int, why: object) -> ReadError:
         return ReadError(

@@ -12,8 +12,10 @@ from ppa.pipeline.type_check import name_clash
 from ppa.storage import durable
 from ppa.storage.locations import Location
 from ppa.store.codecs import Codec
+from ppa.store.paged import PAGED_DTYPES, table_bytes
 from ppa.store.seek_tables import is_seek_column, seek_column
 from ppa.store.shard_rows import write_rows_file
+from ppa.store.spool import BlockwiseSink, joined
 from ppa.store.values import FlatValue, serialize_value
 
 KEY_COLUMN, ID_COLUMN, STAMP_COLUMN = "ppa.key", "ppa.id", "ppa.stamp"
@@ -42,17 +44,19 @@ def encode_record_batch(
     }
     values |= {field: [sample[field] for sample in samples] for field in sorted(samples[0])}
     for field, own in values.items():
-        flats, dtypes, shapes = zip(*own, strict=True)
-        stored = [compress(flat) for flat in flats]
+        _, dtypes, shapes = zip(*own, strict=True)
+        # A paged value is compressed page by page, and its table has the pages' checksums.
+        stored = [flat if dtype in PAGED_DTYPES else compress(flat) for flat, dtype, _ in own]
+        checked = (
+            flat[-table_bytes(dtype, shape) :] if dtype in PAGED_DTYPES else flat
+            for flat, dtype, shape in zip(stored, dtypes, shapes, strict=True)
+        )
         offsets = np.cumsum([0, *map(len, stored)], dtype=np.int64)
-        # Arrow's allocator keeps such large blocks for reuse, where malloc's would fault them in.
-        data = pa.allocate_buffer(int(offsets[-1]))
-        np.concatenate(stored, out=np.frombuffer(data, np.uint8))
-        buffers = [None, pa.py_buffer(offsets), data]
+        buffers = [None, pa.py_buffer(offsets), joined(stored)]
         columns[field] = pa.Array.from_buffers(pa.large_binary(), len(stored), buffers)
         columns[f"{field}.dtype"] = pa.array(dtypes, pa.string())
         columns[f"{field}.shape"] = pa.array(shapes, pa.large_list(pa.int64()))
-        checksums = map(xxhash.xxh3_64_intdigest, stored)  # type: ignore[arg-type]
+        checksums = map(xxhash.xxh3_64_intdigest, checked)  # type: ignore[arg-type]
         columns[f"{field}.checksum"] = np.fromiter(checksums, np.uint64, len(stored))
     return pa.record_batch(columns)
 
@@ -68,7 +72,7 @@ def write_arrow_file(
     """Write an Arrow IPC file, and return it complete but not yet committed."""
     sink = durable.ChecksummedFile(folder, kind)
     try:
-        with pa.ipc.new_file(sink, schema) as writer:
+        with pa.ipc.new_file(BlockwiseSink(sink), schema) as writer:
             for batch in batches:
                 check_fields(schema.names, batch.schema.names)
                 writer.write_batch(batch)

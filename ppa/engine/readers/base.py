@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from ppa.errors import BadValueError
+from ppa.pipeline.lazy import Frames, LazyValue, StreamedFile, leading_part
 from ppa.sources.catalog import Positions
 from ppa.store.packed import PackedValues
 from ppa.store.store import Allocator, UnreadValues
@@ -15,15 +18,34 @@ from ppa.store.values import serialize_value
 
 PrefetchRows = Positions | None
 """Under block shuffling, a row of each block that is now to be fetched."""
+ChooseFrames = Callable[[int, int], list[int]]
+"""Given a sample's place in a request and its video's length, the frames that will be used."""
+Clips = Mapping[str, ChooseFrames] | None
+"""By field. It only tells a reader what to fetch ahead: any frame can still be read."""
 Columns = dict[str, PackedValues | list[Any]]
 """Each field's values for several samples."""
 
 
 def stored_size(value: Any) -> int:
     """The bytes that a value takes in a store, or roughly in memory if it can't be stored."""
+    if isinstance(value, StreamedFile):
+        return value.size
+    if isinstance(value, Frames):
+        blank = value.blank_frame()
+        return len(value) * stored_size(
+            blank if isinstance(blank, np.ndarray) else leading_part(value)
+        )
     with contextlib.suppress(BadValueError):
         return len(serialize_value(value)[0])
     return sys.getsizeof(value)
+
+
+def touch(columns: Columns) -> None:
+    """Make the reads that the lazy values among these columns have put off."""
+    for column in columns.values():
+        for value in column if isinstance(column, list) else ():
+            if isinstance(value, LazyValue):
+                value.touch()
 
 
 @dataclass(frozen=True)
@@ -44,7 +66,9 @@ class ReadRequest:
 class Reader(Protocol):
     """Gets samples' stored values, by their rows in a `SampleIndex`."""
 
-    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(
+        self, rows: Positions, prefetch: PrefetchRows = None, clips: Clips = None
+    ) -> ReadRequest:
         """Start fetching, without waiting."""
 
     def sizes(self, rows: Positions) -> Positions:

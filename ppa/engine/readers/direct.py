@@ -9,10 +9,12 @@ each would cost the disk a second read for its sample.
 """
 
 import contextlib
+import functools
 import itertools
 import mmap
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -21,7 +23,8 @@ import numpy as np
 
 from ppa import machine
 from ppa.engine.buffers import BufferPool
-from ppa.engine.readers.base import Columns, PrefetchRows, ReadRequest
+from ppa.engine.readers.base import Clips, Columns, PrefetchRows, ReadRequest
+from ppa.engine.readers.paged import PagedReader
 from ppa.engine.readers.shards import ShardReader
 from ppa.pipeline.strategy import CACHED_SHARE
 from ppa.sources.catalog import Positions
@@ -64,6 +67,8 @@ class DirectIoReader:
     @classmethod
     def around(cls, reader: Any, cached_bytes: float) -> Any:
         """The reader wrapped in one, if it reads shards on a file system that has `O_DIRECT`."""
+        if isinstance(reader, PagedReader):
+            return replace(reader, others=cls.around(reader.others, cached_bytes))
         if not (
             isinstance(reader, ShardReader) and supports_direct_io(reader.store.shard_paths[0])
         ):
@@ -90,7 +95,23 @@ class DirectIoReader:
     def sizes(self, rows: Positions) -> Positions:
         return self._reader.sizes(rows)
 
-    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def range_reader(self, readers_ns: list[int]) -> "_DirectRanges":
+        if self._owner != os.getpid():
+            self._start()
+        return _DirectRanges(functools.partial(self._start_reads, readers_ns))
+
+    def _start_reads(self, spent_ns: list[int], extents: Extents) -> list["_StartedRange"]:
+        starts, size = direct_io_starts(extents)
+        buffer, started = self._pool.lend(str(size.bit_length()), (size,), _BYTES), []
+        for first in range(0, len(extents), _TASK_SAMPLES):
+            some = slice(first, first + _TASK_SAMPLES)
+            task = self._readers.submit(self._fetch, extents[some], buffer, starts[some], spent_ns)
+            started += [(task, buffer[start:]) for start in starts[some]]
+        return started
+
+    def request(
+        self, rows: Positions, prefetch: PrefetchRows = None, clips: Clips = None
+    ) -> ReadRequest:
         if self._owner != os.getpid():
             self._start()
         store, part, spent_ns = self._reader.store, self._reader.part, list[int]()
@@ -127,3 +148,34 @@ class DirectIoReader:
         started = time.thread_time_ns()
         self._files.read(extents, buffer, starts, DIRECT_IO_ALIGNMENT)
         spent.append(time.thread_time_ns() - started)
+
+
+_StartedRange = tuple[Future[None], ByteArray]
+"""The task that reads a range, and the memory at whose start it will lie."""
+
+
+class _DirectRanges:
+    """A `RangeReader` whose reads are a `DirectIoReader`'s. It holds a range until that is read."""
+
+    def __init__(self, start: Callable[[Extents], list[_StartedRange]]) -> None:
+        self._start, self._started = start, dict[tuple[int, ...], _StartedRange]()
+
+    def read_ahead(self, extents: Extents) -> None:
+        if len(extents):
+            self._started.update(
+                zip(map(tuple, extents.tolist()), self._start(extents), strict=True)
+            )
+
+    def forget(self, extents: Extents) -> None:
+        """Nothing is cached."""
+
+    def read(self, extents: Extents, buffer: ByteArray, starts: Int64Array) -> None:
+        for extent, start in zip(extents, starts, strict=True):
+            if (key := tuple(extent.tolist())) not in self._started:
+                self.read_ahead(extent[None])
+            task, data = self._started.pop(key)
+            task.result()
+            buffer[start : start + extent[2]] = data[: extent[2]]
+
+    def visit(self, reader: Callable[..., bool], extents: Extents, *arguments: Any) -> bool:
+        return False

@@ -6,11 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ppa.engine.readers.base import Columns, PrefetchRows, Reader, ReadRequest
+from ppa.engine.readers.base import Clips, Columns, PrefetchRows, Reader, ReadRequest
+from ppa.pipeline.lazy import LazyValue
 from ppa.sources.catalog import Positions
 from ppa.store.packed import ALIGNMENT, PackedValues, ValueLayout
 from ppa.store.store import Allocator
 from ppa.store.values import ByteArray
+
+
+def _in_memory(column: PackedValues | list[Any]) -> PackedValues | list[Any]:
+    if isinstance(column, PackedValues):
+        return column
+    return [value.in_memory() if isinstance(value, LazyValue) else value for value in column]
 
 
 class MemoryReader:
@@ -33,7 +40,8 @@ class MemoryReader:
                 return arena[start - size : start]
 
             request = reader.request(rows[first : first + self._PIECE])
-            return request.read(slice(None), allocate)
+            columns = request.read(slice(None), allocate)
+            return {name: _in_memory(column) for name, column in columns.items()}
 
         def joined(pieces: list[Any]) -> PackedValues | list[Any]:
             if isinstance(pieces[0], PackedValues):
@@ -55,7 +63,9 @@ class MemoryReader:
     def sizes(self, rows: Positions) -> Positions:
         return self._sizes[np.searchsorted(self._rows, rows)]
 
-    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(
+        self, rows: Positions, prefetch: PrefetchRows = None, clips: Clips = None
+    ) -> ReadRequest:
         held = np.searchsorted(self._rows, rows)
 
         def read(span: slice, _: Allocator) -> Columns:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppa.engine.readers.base import Columns, PrefetchRows, ReadRequest
+from ppa.engine.readers.base import Clips, Columns, PrefetchRows, ReadRequest
 from ppa.engine.readers.shards import ShardReader
 from ppa.pipeline.strategy import CACHED_SHARE, OPEN_BLOCKS
 from ppa.sources.catalog import Positions
@@ -59,6 +59,9 @@ class RemoteShardReader:
     def sizes(self, rows: Positions) -> Positions:
         return self.shards.sizes(rows)
 
+    def range_reader(self, readers_ns: list[int]) -> ObjectRangeReader:
+        return ObjectRangeReader(self.shards.store.shard_paths, self.read_pool)
+
     def _load(self, block: int, stop: Future[None]) -> FetchedBytes:
         store = self.shards.store
         shard, offset, length = store.blocks[1][block].tolist()
@@ -84,7 +87,9 @@ class RemoteShardReader:
                 held.blocks.popitem(last=False)
         return found, new
 
-    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(
+        self, rows: Positions, prefetch: PrefetchRows = None, clips: Clips = None
+    ) -> ReadRequest:
         store, part = self.shards.store, self.shards.part
         extents = np.stack([store.index.fields[it].extents_of(rows) for it in part.fields], 1)
         files = ObjectRangeReader(store.shard_paths, self.read_pool)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ppa.engine.readers.base import Columns, PrefetchRows, ReadRequest
+from ppa.engine.readers.base import Clips, Columns, PrefetchRows, ReadRequest
 from ppa.sources.catalog import Positions
 from ppa.storage.local_ranges import RangeReader
 from ppa.store.manifest import StorePart
@@ -30,9 +30,11 @@ class ShardReader:
     def sizes(self, rows: Positions) -> Positions:
         fields, names = self.store.index.fields, self.part.fields + self.seek_columns
         lengths = [fields[name].layout.take(rows).lengths for name in names]
-        return np.asarray(np.sum(lengths, axis=0))
+        return np.asarray(np.sum(lengths, axis=0, dtype=np.int64))
 
-    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(
+        self, rows: Positions, prefetch: PrefetchRows = None, clips: Clips = None
+    ) -> ReadRequest:
         store, (codec, names) = self.store, (self.part.codec, self.part.fields)
         table_bytes = self.read_seek_tables_ahead(rows) if prefetch is None else 0
         if prefetch is None:
@@ -51,6 +53,9 @@ class ShardReader:
             return found if len(found) == len(names) and not self.seekable else None
 
         return ReadRequest(read, int(fetched[:, 2].sum()) + table_bytes, len(fetched), locate)
+
+    def range_reader(self, readers_ns: list[int]) -> RangeReader:
+        return self.store.files
 
     def read_seek_tables_ahead(self, rows: Positions) -> int:
         """Start fetching these rows' seek tables, with their neighbours. Returns their bytes."""
