@@ -25,9 +25,9 @@ from ppa.engine.video import Serialize, first_clips, frame_choosers
 from ppa.engine.workers.activity import ThreadActivity, current_activity
 from ppa.errors import SampleError
 from ppa.ops.image_kernel import TENSORS, ImageFormat
-from ppa.pipeline.lazy import LazyValue
+from ppa.pipeline.lazy import whole
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pipeline.video import has_videos
+from ppa.pipeline.video import VIDEO_TYPES
 from ppa.sources.catalog import Positions
 from ppa.store.store import Allocator, UnreadValues, allocate_bytes
 from ppa.store.values import FlatValue
@@ -108,6 +108,9 @@ class Engine:
         lend = options.lend or BufferPool().lend
         self.batcher = kind(pipeline, sample_index, fused, options.seed, options.collates, lend)
         self._clips = [first_clips(pipeline, it) if options.stop is None else {} for it in starts]
+        self._videos = [
+            name for name, it in pipeline.fields().items() if isinstance(it, VIDEO_TYPES)
+        ]
         self._scratch = deque[ScratchMemory]()
         # Only what a kernel has copied into the batch may outlive the scratch memory.
         self._reads_into_scratch = [
@@ -176,7 +179,9 @@ class Engine:
         self, part: int, rows: Positions, draws: SampleDraws, spent: CpuTimes
     ) -> "PlanRun":
         remedy = 'on_error="skip"' if self.options.stop is None else "--on-error skip"
-        return PlanRun(self.plans[part], self.sample_index, rows, draws, spent, remedy)
+        return PlanRun(
+            self.plans[part], self.sample_index, rows, draws, spent, remedy, self._videos
+        )
 
     def _fill_or_substitute(self, result: TaskResult, slot: int, spent: CpuTimes) -> None:
         """Load one sample, or if it is bad, another that depends only on it, the seed and epoch."""
@@ -216,7 +221,7 @@ class Engine:
         """The most rows in a chunk of each part."""
         sizes = []
         for plan, size in zip(self.plans, self.sample_bytes, strict=True):
-            if has_videos(self.pipeline.fields().values()):
+            if self._videos:
                 most = 1.0
             elif plan.steps or any(ops.decoder for ops in plan.fused.values()):
                 most = min(CHUNK_SAMPLES, 2 * CHUNK_BYTES / size)
@@ -277,6 +282,8 @@ class PlanRun:
     spent: CpuTimes
     skip_option: str
     """What a user passes to skip bad samples."""
+    videos: Sequence[str] = ()
+    """The fields that may still be lazy after the last step."""
 
     def samples(self, columns: Mapping[str, Column], place: int) -> Outputs:
         """What the plan's steps make of the sample at `place`, each with its id."""
@@ -302,11 +309,10 @@ class PlanRun:
                     to = BatchSlots(batch[name], slots[span], scratch)
                     column = [sample.pop(name) for ((_, sample),) in outputs[span]]
                     self._write(name, column, draws, span.start, to)
-            for _, sample in made:
-                lazy = [name for name, it in sample.items() if isinstance(it, LazyValue)]
-                for name in set(lazy).difference(after_steps):
+            for name in self.videos:
+                for _, sample in made if name not in self.plan.fused else ():
                     with self.naming_sample(place):
-                        sample[name] = sample[name].whole()
+                        sample[name] = whole(sample[name])
         return outputs
 
     def _write(

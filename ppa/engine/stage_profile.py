@@ -180,7 +180,7 @@ def used_share(value: Any) -> float:
     """The share of a value that has been read. Only a lazy one's is below 1."""
     if isinstance(value, Frames):
         return min(value.frames_read / len(value), 1)
-    return min(value.bytes_read / value.size, 1) if isinstance(value, StreamedFile) else 1
+    return min(value.bytes_read / (value.size or 1), 1) if isinstance(value, StreamedFile) else 1
 
 
 def _figures(timer: StageTimer, position: int) -> list[tuple[float, ...]]:

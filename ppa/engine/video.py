@@ -16,13 +16,21 @@ from ppa.engine.draws import SampleDraws
 from ppa.engine.fused import BatchSlots, Column, FusedImageOps
 from ppa.engine.readers.base import ChooseFrames
 from ppa.engine.steps import CpuTimes
+from ppa.engine.workers.activity import current_activity
 from ppa.errors import BadValueError
 from ppa.ops.decoders.video_index import frame_index
 from ppa.ops.image_kernel import DrawTables
 from ppa.ops.kernels.write import write_batch
 from ppa.ops.video import ClipOp, DecodeVideo, stages_on
 from ppa.pipeline.fields import Image
-from ppa.pipeline.lazy import DeferredWork, Frames, StreamedFile, deferred_times
+from ppa.pipeline.lazy import (
+    READING,
+    DeferredWork,
+    Frames,
+    MappedFrames,
+    StreamedFile,
+    deferred_times,
+)
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.video import VIDEO_TYPES, VideoTensor, frame_count, frames_of
 from ppa.store.paged import serialize_file, serialize_frames
@@ -139,6 +147,12 @@ def frame_choosers(clips: dict[str, ClipOp | None], draws: SampleDraws) -> dict[
     return {field: functools.partial(_choose, clip, draws) for field, clip in clips.items()}
 
 
+def _showing_progress(frame: Any) -> Any:
+    """Restart the watchdog's clock, since a long video takes minutes and is not stuck."""
+    current_activity().leave()
+    return frame
+
+
 @dataclass(frozen=True)
 class ValueSerializer:
     """Serializes values for a store as `serialize_value` does, but makes videos paged values."""
@@ -153,6 +167,7 @@ class ValueSerializer:
         if isinstance(value, Frames):
             kept = range(len(value))[: self.most_frames.get(field)]
             frames = value.take(kept) if len(kept) < len(value) else value
+            frames = MappedFrames(frames, _showing_progress, READING)
             return serialize_frames(frames, self.codec, self.spool)
         if isinstance(value, StreamedFile):
             with DeferredWork(DecodeVideo.key, DecodeVideo.work):
