@@ -120,20 +120,21 @@ class StageTimer:
             return self._steps(position)
         # Going through a file for its frame index is a cost of the first epoch only.
         next((made for _, made in self._steps(position) if _videos_in(made)), None)
-        steps, before = [], deferred_times()
-        mark = before.total()
-        for ns, made in self._steps(position):
-            steps.append((ns + mark - (mark := deferred_times().total()), made))
+        steps, before = list[StageOutput](), deferred_times()
+        counted = before.total()
+        for ns, made in self._steps(position):  # a stage may have had earlier ones make frames
+            theirs = deferred_times().total() - counted
+            steps.append((max(ns - theirs, 0), made))
+            counted += theirs
         with self.naming_sample(position):
             for video in _videos_in(steps[-1][1]):
                 deque(video, 0)
         later = Counter[str]()
         for work, ns in (deferred_times() - before).items():
-            later[
-                work.stage.partition(".")[0] if work.stage not in self._names else work.stage
-            ] += ns
+            is_inner = work.stage not in self._names  # and so named below the stage that holds it
+            later[work.stage.partition(".")[0] if is_inner else work.stage] += ns
         named = zip(self._names, steps, strict=True)
-        return ((max(ns, 0) + later[name], made) for name, (ns, made) in named)
+        return ((ns + later[name], made) for name, (ns, made) in named)
 
     @contextlib.contextmanager
     def naming_sample(self, position: int) -> Iterator[None]:
@@ -142,9 +143,8 @@ class StageTimer:
             with ThreadActivity(self._sample_index, [position]):
                 yield
         except SampleError as error:
-            raise self._sample_index.with_sample_path(
-                error, position, "Fix or remove it."
-            ) from None
+            remedy = "Fix or remove it."
+            raise self._sample_index.with_sample_path(error, position, remedy) from None
 
     def _steps(self, position: int) -> Iterator[StageOutput]:
         index, labelled = self._sample_index, any(plan.takes_label for plan in self._plans)

@@ -75,12 +75,8 @@ class FusedClipOps(FusedImageOps):
             return False
         started, before = time.thread_time_ns(), deferred_times()
         try:
-            return all(
-                self._write_clip(
-                    frames_of(column[row]), self._draws_of(draws.tables, [row]), to, row
-                )
-                for row in range(len(to.slots))
-            )
+            rows = range(len(to.slots))
+            return all(self._write_clip(frames_of(column[it]), draws.tables, to, it) for it in rows)
         except BadValueError:
             return False
         finally:
@@ -90,7 +86,7 @@ class FusedClipOps(FusedImageOps):
                 spent[work.work] += ns
 
     def _write_clip(self, clip: Frames, draws: DrawTables, to: BatchSlots, row: int) -> bool:
-        out, frames = to.array[to.slots[row]], iter(clip)
+        out, frames, draws = to.array[to.slots[row]], iter(clip), self._draws_of(draws, [row])
         by_frame = out if self.format.channels_last else out.swapaxes(0, 1)
         first, slots = next(frames), np.arange(self.frames)
         if (prepared := self.kernel.prepare(np.array([first.shape]), draws)) is None:
