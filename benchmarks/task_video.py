@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-VIDEOS, SECONDS, RATE = 48, 10, 30
+VIDEOS, SECONDS, RATE = 32, 10, 30
 FRAMES, STRIDE = 16, 4
 
 

@@ -9,7 +9,9 @@ import ppa
 from conftest import only_batch
 from ppa.engine.compile import compile_plan
 from ppa.engine.stage_profile import StageTimer
+from ppa.engine.steps import CpuTimes
 from ppa.pipeline.video import preview_frames
+from ppa.reporting.contact_sheet import sheet_cells
 from ppa.sources.dispatch import list_source
 from videos import CLIP, VIDEO_STAGES, sequential, video_pipeline, write_videos
 
@@ -90,7 +92,7 @@ def test_every_frame_gets_what_an_image_gets_from_the_same_draws(folder, recipe)
     for row, clip in enumerate(batch):
         steps = list(StageTimer(pipeline, listing).steps(row))
         made = [
-            next(plan.run({"video": frame}, draws, row, ppa.engine.steps.CpuTimes()))[1]["video"]
+            next(plan.run({"video": frame}, draws, row, CpuTimes()))[1]["video"]
             for frame in steps[3][1][0]["video"]
         ]
         expected = np.stack(made, axis=int(clip.dtype == np.float32))
@@ -140,6 +142,21 @@ def test_whole_videos_are_padded(folder):
     batch = only_batch(video_pipeline(folder, ["decode_video", {"resize": {"size": [8, 8]}}]))
     assert batch["video"].shape == (4, 34, 8, 8, 3)
     assert sorted(batch["video_length"].tolist()) == [7, 16, 25, 34]
+
+
+def test_whole_videos_are_batched_by_length(folder):
+    stages = ["decode_video", {"resize": {"size": [8, 8]}}, "batch_by_length"]
+    pipeline = video_pipeline(folder, stages)
+    for store in (None, ppa.build(pipeline, "store", split="decode_video")):
+        batches = ppa.Loader(pipeline, store)
+        assert sorted(it["video"].shape[1] for it in batches) == [7, 16, 25, 34]
+
+
+def test_a_contact_sheet_shows_frames_after_every_stage(folder):
+    pipeline = video_pipeline(folder)
+    for row in sheet_cells(pipeline, list_source(pipeline)):
+        assert [cell.picture is not None for cell in row] == [False] + [True] * 6
+        assert np.array_equal(row[-1].picture, row[-2].picture)  # normalising is undone
 
 
 def reverse(clip):

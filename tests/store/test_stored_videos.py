@@ -139,6 +139,12 @@ def test_ranks_share_an_epoch_and_resume_exactly(clips, resized, expected):
     assert same(epoch_of(resumed, "video"), expected[0, 2:])
 
 
+def test_stores_of_videos_can_be_mixed(clips, resized):
+    packed = ppa.build(clips, "store", split="packed")
+    copy = shutil.copytree(resized.path, "copy")
+    assert same(*(two_epochs(clips, {resized.path: 1, it: 1}) for it in (packed.path, copy)))
+
+
 def test_a_dataset_gives_the_loaders_clips(clips, resized):
     (dataset := ppa.Dataset(clips, resized)).set_epoch(0)
     (batch,) = torch.utils.data.DataLoader(dataset, batch_size=8, num_workers=1)
@@ -306,9 +312,12 @@ def test_a_profile_knows_that_only_clips_are_read(tmp_path):
     pipeline = video_pipeline("in")
     run = ppa.profile(pipeline, budget="20s", allow_lossy=True)
     split = next(it for it in run.splits if it.variant == ("resize", "", "none"))
-    assert (split.bytes_per_sample, split.read_share) == (200 * 36 * 48 * 3, 4 / 200)
+    assert (split.bytes_per_sample, split.read_share) == pytest.approx((200 * 36 * 48 * 3, 4 / 200))
     assert any(it.rewrites == "jpeg90" and it.psnr_db > 15 for it in run.splits)
     assert ppa.recommend(exact=True).best.split == "resize"
+    slow_disk = ppa.recommend(exact=True, dataset_size=10**7, disk="10MB/s")
+    raw = next(it for it in slow_disk.candidates if it.strategy.variant == split.variant)
+    assert raw.samples_per_s == pytest.approx(10e6 / (4 * 36 * 48 * 3), 0.05)
 
 
 @pytest.mark.slow

@@ -114,7 +114,7 @@ def open_video(file: StreamedFile, strict: bool = True) -> Iterator[OpenVideo]:
             yield OpenVideo(container, cursor, strict)
     except (av.FFmpegError, BadValueError) as error:
         cursor.check()
-        if isinstance(error, BadValueError | MemoryError):
+        if isinstance(error, BadValueError):
             raise
         raise BadValueError(f"{reason} ({error.strerror})") from None
 

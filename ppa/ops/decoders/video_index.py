@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppa.errors import BadValueError
-from ppa.ops.decoders.video_containers import declared_size
+from ppa.ops.decoders.video_containers import check_container
 from ppa.ops.decoders.video_files import display_orientation, open_video
 from ppa.pipeline.lazy import StreamedFile
 
@@ -101,10 +101,7 @@ def frame_index(file: StreamedFile) -> FrameIndex:
 
 
 def _scan(file: StreamedFile) -> FrameIndex:
-    if not file.size:
-        raise BadValueError("the file is empty")
-    if (declared := declared_size(file.read, file.size)) > file.size:
-        raise BadValueError(f"the file ends early, after {file.size:,} of {declared:,} bytes")
+    check_container(file)
     with open_video(file) as video:
         listed = _PacketList()
         packets = map(listed.add, video.packets())

@@ -36,6 +36,8 @@ SEEKABLE = {
     "mpeg4-avi": ("avi", "mpeg4", {}, {}),
     "mpeg4-b-frames": ("mp4", "mpeg4", {"bf": "2"}, {}),
     "mjpeg": ("avi", "mjpeg", {}, {"pixel_format": "yuvj420p"}),
+    "ffv1": ("matroska", "ffv1", {}, {}),
+    "prores": ("mov", "prores", {}, {"pixel_format": "yuv422p10le"}),
     "wmv": ("asf", "wmv2", {}, {}),
 }
 AWKWARD = {
@@ -43,6 +45,8 @@ AWKWARD = {
     "mpeg4-b-frames-avi": ("avi", "mpeg4", {"bf": "2"}, {}),
     "mpeg2": ("mpeg", "mpeg2video", {"bf": "2"}, {}),
     "intra-refresh": ("mp4", "libx264", {"x264-params": "intra-refresh=1:keyint=12"}, {}),
+    "mxf": ("mxf", "mpeg2video", {}, {}),
+    "ogg": ("ogg", "libvpx", {}, {}),
     "no-container": ("h264", "libx264", B_FRAMES, {}),
 }
 
@@ -138,6 +142,19 @@ def test_a_clip_reads_only_from_the_keyframe_before_it():
 def test_a_file_that_is_cut_short_is_refused_whichever_frames_are_wanted(kind, share):
     with pytest.raises(BadValueError, match=r"ends early|damaged"):
         decode(video(kind)[: int(share * len(video(kind))) | 1])
+
+
+@pytest.mark.parametrize("kind", ["variable-rate-mkv", "vp9", "flv", "transport-stream"])
+def test_a_hole_that_would_lose_frames_is_refused(kind):
+    data, third = video(kind), len(video(kind)) // 3
+    with pytest.raises(BadValueError, match="damaged at byte"):
+        decode(data[:third] + bytes(third) + data[2 * third :])
+
+
+def test_a_live_recording_and_a_trailer_are_no_damage():
+    live = encode_video(scene(4, 30), "matroska", muxing={"live": "1"})
+    for data in (live, video("b-frames") + b"camera notes", video("vp9") + bytes(99)):
+        assert_clips_are_exact(data, [0, 20])
 
 
 def test_a_damaged_frame_is_an_error_and_is_not_painted_over():
