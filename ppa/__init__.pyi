@@ -90,6 +90,9 @@ from .ops.text import Embed as Embed
 from .ops.text import HtmlText as HtmlText
 from .ops.text import Tokenize as Tokenize
 from .ops.timm_augment import TimmAugment as TimmAugment
+from .ops.video import DecodeVideo as DecodeVideo
+from .ops.video import RandomClip as RandomClip
+from .ops.video import UniformClip as UniformClip
 from .ops.warping import RandomAffine as RandomAffine
 from .ops.warping import RandomPerspective as RandomPerspective
 from .ops.warping import RandomRotation as RandomRotation
@@ -122,6 +125,8 @@ from .pipeline.sources import Tfds as Tfds
 from .pipeline.sources import WebDataset as WebDataset
 from .pipeline.sources import Yolo as Yolo
 from .pipeline.strategy import Strategy as Strategy
+from .pipeline.video import Video as Video
+from .pipeline.video import VideoTensor as VideoTensor
 from .pytorch.dataset import Dataset as Dataset
 from .pytorch.loader import Loader as Loader
 from .results.run import Run as Run

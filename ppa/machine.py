@@ -18,7 +18,7 @@ import psutil
 
 _LIBRARIES = (
     "ppa numpy numba pillow pillow-simd simplejpeg pyarrow duckdb torch torchvision soundfile soxr "
-    "scipy selectolax tokenizers h5py"
+    "scipy selectolax tokenizers h5py av"
 )
 THREAD_POOL_VARIABLES = (
     "OMP_NUM_THREADS",

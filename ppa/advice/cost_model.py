@@ -78,7 +78,7 @@ def _mean(blend: SplitShares, of: Callable[[SplitCost], float]) -> float:
 
 
 def _reads_per_sample(cost: SplitCost, shuffle: str) -> float:
-    whole_blocks = shuffle == "block" and not cost.in_source
+    whole_blocks = shuffle == "block" and not cost.in_source and cost.read_share == 1
     blocks = cost.bytes_per_sample / BLOCK_BYTES if whole_blocks else math.inf
     return min(cost.rows_per_sample, blocks)
 
@@ -152,7 +152,7 @@ class CostModel:
                 return cost.memory_us or cost.warm_us
             if (disk := setting.disk_of(cost)).latency_s:  # the client's copy stands for a disk's
                 client_us = reads(cost) * disk.request_cpu_us
-                client_us += cost.bytes_per_sample * disk.byte_cpu_us
+                client_us += cost.read_bytes * disk.byte_cpu_us
                 return cost.warm_us + client_us + cores * self._epoch_start_us(cost, shuffle)
             return cost.warm_us + missed(cost) * (cost.cold_us - cost.warm_us)
 
@@ -166,7 +166,7 @@ class CostModel:
                 return setting.same_disk or cost.in_source == (name == "source")
 
             def streaming_s(cost: SplitCost) -> float:
-                return missed(cost) * cost.bytes_per_sample / setting.disk_of(cost).bytes_per_s
+                return missed(cost) * cost.read_bytes / setting.disk_of(cost).bytes_per_s
 
             def seeking_s(cost: SplitCost) -> float:
                 return reads(cost) / setting.disk_of(cost).iops
@@ -180,7 +180,7 @@ class CostModel:
             # The curve already holds whatever was serial at the core counts that were timed.
             if cost.timed_cores is None or cores <= cost.timed_cores:
                 return 0
-            moved = cost.raw_bytes_per_sample + self.run.stages[-1].bytes_out
+            moved = cost.raw_bytes_per_sample * cost.read_share + self.run.stages[-1].bytes_out
             serial = max(cost.gil_us or 0, 1e6 * moved / memory_bandwidth(self.run, cores))
             return min(serial, core_us(cost) / cost.timed_cores)
 

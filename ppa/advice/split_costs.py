@@ -55,6 +55,7 @@ class SplitCost:
     build_cpu_us: float
     psnr_db: float | None
     worst_error: float | None
+    read_share: float
     warm_us: float
     cold_us: float
     memory_us: float | None
@@ -76,6 +77,11 @@ class SplitCost:
     def in_source(self) -> bool:
         """Whether the split stores nothing, so that every epoch reads the source."""
         return self.split in (NONE, ORIGINAL)
+
+    @property
+    def read_bytes(self) -> float:
+        """What loading a sample reads. Of a video, that is only a clip."""
+        return self.bytes_per_sample * self.read_share
 
     @property
     def stored_bytes(self) -> float:

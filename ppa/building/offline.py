@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from ppa.engine.python_step import Seeding
 from ppa.engine.readers.base import ReadRequest
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
+from ppa.engine.video import Serialize, ValueSerializer, excerpt_lengths
 from ppa.engine.workers.activity import ThreadActivity
 from ppa.engine.workers.inline_pool import INLINE
 from ppa.engine.workers.process_pool import start_workers
@@ -31,8 +33,9 @@ from ppa.pipeline.python import Python
 from ppa.pipeline.splits import Split
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
+from ppa.store.spool import for_pickling
 from ppa.store.store import allocate_bytes
-from ppa.store.values import FlatValue, serialize_value
+from ppa.store.values import FlatValue
 from ppa.store.writer import encode_record_batch
 
 _SMALL_BYTES, _MANY_SAMPLES = 64 * 1024, 2048
@@ -52,6 +55,9 @@ class EncodedChunk:
     inputs: list[InputFile] = field(default_factory=list)
     """The files that users' code opened."""
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"batch": for_pickling(self.batch)}
+
     @property
     def bytes_stored(self) -> int:
         return 0 if self.batch is None else int(self.batch.get_total_buffer_size())
@@ -60,12 +66,18 @@ class EncodedChunk:
 class ChunkEncoder:
     """Runs the offline stages on source samples, and makes a shard's rows of what they give."""
 
-    def __init__(self, offline: "OfflineRun", sample_index: SampleIndex) -> None:
+    def __init__(
+        self, offline: "OfflineRun", sample_index: SampleIndex, serialize: Serialize | None = None
+    ) -> None:
         self._offline, self._sample_index = offline, sample_index
         pipeline, on_draw = offline.pipeline, self._drew if offline.refuses_draws else None
         seeding = Seeding(owns_generators=True, on_draw=on_draw)
         options = EngineOptions(stop=offline.split.offline_stages, seeding=seeding)
         self._engine = Engine(pipeline, sample_index, options)
+        lengths = (
+            excerpt_lengths(pipeline, offline.split.offline_stages) if offline.excerpts else {}
+        )
+        self._serialize = serialize or ValueSerializer(offline.codec, offline.spool, lengths)
         self._recorder = InputRecorder(native=pipeline.start_method != INLINE)
         self._records = offline.records_inputs and offline.runs_users_code
 
@@ -100,10 +112,7 @@ class ChunkEncoder:
         for place, position in enumerate(run.rows.tolist()):
             try:
                 with self._watching(position, done):
-                    made = [
-                        (number, {name: serialize_value(value) for name, value in output.items()})
-                        for number, output in run.samples(columns, place)
-                    ]
+                    made = run.serialized(columns, place, self._serialize)
             except SampleError as error:
                 done.failures[position] = error.with_traceback(None)
             except BadValueError as error:
@@ -140,6 +149,10 @@ class OfflineRun:
     """Whether a stage that draws random numbers unannounced is an error."""
     seekable: Sequence[str] = ()
     """The fields whose JPEG files are given seek tables."""
+    spool: Path | None = None
+    """The folder in which long videos wait to be written. By default, the temporary one."""
+    excerpts: bool = False
+    """Whether only the start of each video's frames is stored, as for a profile's trials."""
 
     @property
     def runs_users_code(self) -> bool:

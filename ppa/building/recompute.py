@@ -8,17 +8,20 @@ import numpy as np
 import pyarrow as pa
 
 from ppa.building.offline import ChunkEncoder, EncodedChunk, OfflineRun
+from ppa.building.page_checksums import PageChecksums
 from ppa.building.store_folder import ExistingStore
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import SampleError
+from ppa.ops.video import streamed_fields
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
-from ppa.storage.locations import storage_path
+from ppa.storage.locations import Location, storage_path
 from ppa.store.codecs import Codec
 from ppa.store.manifest import Manifest, StorePart
+from ppa.store.paged import PAGED_DTYPES
 from ppa.store.seek_tables import is_seek_column
 from ppa.store.store import Store
 from ppa.store.values import deserialize_value, item_size
@@ -108,15 +111,15 @@ class SampleRecomputer:
         store: Store | ExistingStore,
         positions: Positions,
     ) -> None:
-        self._store, self._positions = store, positions
+        self._pipeline, self._store, self._positions = pipeline, store, positions
         sample_index = SampleIndex.from_source(pipeline, listing)
 
         @functools.cache
-        def encoder_of(part_number: int) -> ChunkEncoder:
+        def encoder_of(part_number: int, pages: PageChecksums) -> ChunkEncoder:
             part = store.manifest.parts[part_number]
             split = Split(part.split, len(part.recipe) - 1)
             offline = OfflineRun(pipeline, listing, split, part.codec, refuses_draws=False)
-            return ChunkEncoder(offline, sample_index)
+            return ChunkEncoder(offline, sample_index, pages.serialize)
 
         self._encoder_of = encoder_of
 
@@ -130,11 +133,13 @@ class SampleRecomputer:
             chosen.append(random.choice(own, min(count, len(own)), replace=False))
         return random.permutation(np.concatenate(chosen))
 
-    def differing(self, positions: Positions) -> dict[int, SampleError | None]:
+    def differing(
+        self, positions: Positions, most_pages: int | None = None
+    ) -> dict[int, SampleError | None]:
         """Those of the samples that the stages now make otherwise, and the same way twice.
 
         Each comes with its error, if it fails. One that the store lacks differs if it is no longer
-        rejected or filtered out.
+        rejected or filtered out. With `most_pages`, only the start of a video is compared.
         """
         stored: dict[int, list[Row]] = {position: [] for position in positions.tolist()}
         numbers = np.flatnonzero(np.isin(self._positions, positions))
@@ -147,7 +152,15 @@ class SampleRecomputer:
             own = [position for position in stored if part_of[position] == number]
             if not (own and part.shards):
                 continue
-            encode = self._encoder_of(number)
+            rows = [row for position in own for row in stored[position]]
+            videos = {
+                it for it in part.fields for row in rows if row[f"{it}.dtype"] in PAGED_DTYPES
+            }
+            videos.update(streamed_fields(self._pipeline, len(part.recipe) - 1))
+            pages = PageChecksums(frozenset(videos), part.codec, most_pages)
+            for row in rows if videos else ():
+                row |= pages.of_stored(row, self._shard_of(row))
+            encode = self._encoder_of(number, pages)
             chunk = encode(np.array(own))()
             for position in own:
                 made, old = _value_summaries(_rows_of(chunk, position)), stored[position]
@@ -157,18 +170,22 @@ class SampleRecomputer:
                         found[position] = chunk.failures.get(position)
         return found
 
+    def _shard_of(self, row: Row) -> Location:
+        return self._store.path / self._store.manifest.shards[row["shard"]].name
+
     def _are_close(self, made: list[Row], stored: list[Row], part: StorePart) -> bool:
         """Whether rows with other checksums hold the same values, but for rounding."""
         if list(map(set, _value_summaries(made))) != list(map(set, _value_summaries(stored))):
             return False
         manifest = self._store.manifest
         for new, old in zip(made, stored, strict=True):
-            shard = storage_path(self._store.path / manifest.shards[old["shard"]].name)
+            shard = storage_path(self._shard_of(old))
             for field in part.fields:
                 # The release that wrote format 1 kept some numbers in other types.
                 if manifest.version > 1 and new[f"{field}.dtype"] != old[f"{field}.dtype"]:
                     return False
-                data = shard.read_range(old[f"{field}.offset"], old[f"{field}.length"])
+                data = old.get(field)  # for a video, what stands for it
+                data = data or shard.read_range(old[f"{field}.offset"], old[f"{field}.length"])
                 recomputed = _decode_value(new[field], new, field, part.codec)
                 if not _is_close(recomputed, _decode_value(data, old, field, part.codec)):
                     return False

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ppa.building import input_table
+from ppa.building.page_checksums import SPOT_CHECK_PAGES
 from ppa.building.recompute import MAX_AT_ONCE, SPOT_CHECK_SAMPLES, SampleRecomputer, call_isolated
 from ppa.building.shard_reuse import SampleStamps, with_store_stamps
 from ppa.building.staleness import check_code, dataset_state_change, stale_store_error
@@ -215,7 +216,8 @@ class _SourceComparison:
         done, started, warm = 0, time.monotonic(), 0.0
         while done < len(order):
             chunk = order[done : done + min(done + 1, MAX_AT_ONCE)]
-            for position, error in recomputer.differing(chunk).items():
+            most_pages = None if done < in_doubt else SPOT_CHECK_PAGES
+            for position, error in recomputer.differing(chunk, most_pages).items():
                 if error and position not in suspects:  # this machine may lack what the stage needs
                     self._doubts.append(f"{error.stage} fails here: {error.reason}")
                     return None

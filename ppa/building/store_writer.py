@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ class StoreWriter:
     ) -> Manifest:
         """Write the store, on this machine or through `scheduler`.
 
-        Without `reusable` it is a scratch store, for which no input files are recorded.
+        Without `reusable` it is a scratch store, with no input files recorded and videos cut.
         `confirm` is shown the manifest before that is written, and raises if it must not be.
         """
         self._tally, self._reusable, self._scheduler = tally or BuildTally(), reusable, scheduler
@@ -172,6 +173,8 @@ class StoreWriter:
             self._workers,
             records_inputs=self._reusable is not None,
             seekable=seekable_fields(self._pipeline, split.offline_stages),
+            spool=self._folder.absolute() if isinstance(self._folder, Path) else None,
+            excerpts=self._reusable is None,
         )
         folder = self._folder.absolute()
         builder = ShardBuilder(offline, self._stamps.values, folder, metadata, shard_bytes)

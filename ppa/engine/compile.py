@@ -23,6 +23,7 @@ from ppa.engine.steps import (
     OpStep,
     Step,
 )
+from ppa.engine.video import FusedClipOps
 from ppa.ops.image_decoding import DecodeImage
 from ppa.ops.image_kernel import (
     PIXELS,
@@ -41,6 +42,7 @@ from ppa.pipeline.fields import ANY, Fields, Image, ImageTensor, Raster, Unknown
 from ppa.pipeline.kinds import Choice, Fork, GeometricMap
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python, UserOp
+from ppa.pipeline.video import frame_count, frame_type
 
 BatchFormat = Mapping[str, ImageFormat]
 """By field, how the images lie in a batch. A field that is left out keeps its own format."""
@@ -64,10 +66,12 @@ def compile_plan(
     steps = _detach_annotations(lowered)
     fused, runs = {}, _FusibleGroups.among(steps)
     for name, kind in pipeline.fields(stop).items() if output is not None else ():
-        if isinstance(kind, Raster) and not kind.ragged_axes:
-            last = runs.unfinished.get(name, [])
-            image_format = (output or {}).get(name, _format_of(kind))
-            fused[name] = FusedImageOps(tuple(last), kind, image_format)
+        if isinstance(frame := frame_type(kind), Raster) and not kind.ragged_axes:
+            last = tuple(runs.unfinished.get(name, []))
+            image_format = (output or {}).get(name, _format_of(frame))
+            fused[name] = FusedImageOps(last, frame, image_format)
+            if frame is not kind:
+                fused[name] = FusedClipOps(last, frame, image_format, frame_count(kind) or 0)
     taken = {id(step) for ops in fused.values() for step in ops.steps}
     return Plan(_fuse([step for step in steps if id(step) not in taken]), fused, tuple(swaps))
 
@@ -151,9 +155,9 @@ def fusion_obstacle(step: FusibleStep) -> str | None:
         return "the type of its input is not known in advance"
     if len(step.inputs) > 1 or any(stage.fields for stage in step.stages()):
         return "it works on several fields"
-    (given,) = step.inputs.values()
+    (given,) = map(frame_type, step.inputs.values())
     if isinstance(step, ChoiceStep):
-        on_pixels = isinstance(given, Image) and isinstance(step.output, Image)
+        on_pixels = isinstance(given, Image) and isinstance(frame_type(step.output), Image)
         on_pixels &= all(isinstance(stage, PixelOp | Choice) for stage in step.stages())
         return None if on_pixels else "it chooses among stages that are not ops on pixels"
     if isinstance(given, ImageTensor) and isinstance(step.stage, PixelOp):
@@ -183,7 +187,8 @@ def _detach_annotations(steps: Iterable[Step]) -> list[Step]:
 
 
 def _is_decoder(step: Step) -> bool:
-    return isinstance(step.stage, DecodeImage) and step.stage.is_plain
+    gives_image = isinstance(step, OpStep) and isinstance(step.output, Image)  # and no video
+    return gives_image and isinstance(step.stage, DecodeImage) and step.stage.is_plain
 
 
 def _kernel_stages(run: Sequence[FusibleStep]) -> list[Stage]:
@@ -216,7 +221,7 @@ class _FusibleGroups:
         ((name, given),) = step.inputs.items()
         run = self.unfinished.get(name)
         # Floats can be cropped and flipped only by the kernel's window, which comes first.
-        if run and isinstance(given, ImageTensor) and isinstance(step.stage, PixelOp):
+        if run and isinstance(frame_type(given), ImageTensor) and isinstance(step.stage, PixelOp):
             ops = _kernel_stages([*run, step])
             run = run if window_ops(ops)[-1:] == [step.stage] else None
         if run is None:

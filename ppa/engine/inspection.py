@@ -26,6 +26,7 @@ from ppa.engine.workers.activity import ThreadActivity
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import BadValueError, SampleError
 from ppa.pipeline.dependency_scan import DependencyScan
+from ppa.pipeline.lazy import LazyValue
 from ppa.pipeline.pipeline import Inspection, Pipeline
 from ppa.pipeline.python import Python, StageTraits
 from ppa.pipeline.strategy import SOURCE
@@ -43,6 +44,8 @@ def digest_samples(samples: list[Sample]) -> str:
     """A digest that is the same for samples that are equal bit for bit."""
     total = xxhash.xxh3_64()
     for name, value in (item for sample in samples for item in sorted(sample.items())):
+        if isinstance(value, LazyValue):  # only ppa's own ops have seen it
+            continue
         try:
             flat, *form = serialize_value(value)
             total.update(f"{name}{form}".encode())
@@ -94,7 +97,9 @@ def _inspect(pipeline: Pipeline, sample_index: SampleIndex, reruns: bool) -> Ins
         outputs += samples
     ragged = {}
     for field in {name for sample in outputs for name in sample}:
-        ragged[field] = differing_axes(numbers_among(sample.get(field) for sample in outputs))
+        values = (sample.get(field) for sample in outputs)
+        made = (it for it in values if not isinstance(it, LazyValue))
+        ragged[field] = differing_axes(numbers_among(made))
     return Inspection(traits, ragged)
 
 
@@ -103,7 +108,7 @@ def _unstorable(samples: list[Sample]) -> str | None:
         return clash
     for name, value in (item for sample in samples for item in sample.items()):
         try:
-            serialize_value(value)
+            serialize_value(b"" if isinstance(value, LazyValue) else value)
         except BadValueError:
             return f'"{name}" then holds a {type(value).__name__}, which can\'t be stored as it is'
     return None

@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ppa.engine.draws import UInt64s, derive_seed
-from ppa.engine.readers.base import PrefetchRows, Reader, ReadRequest
+from ppa.engine.readers.base import Clips, PrefetchRows, Reader, ReadRequest
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import EpochSampler, repeat_numbers
 from ppa.errors import InputError, SampleError
@@ -24,9 +24,11 @@ class _OffsetReader:
     reader: Reader
     first: int
 
-    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(
+        self, rows: Positions, prefetch: PrefetchRows = None, clips: Clips = None
+    ) -> ReadRequest:
         ahead = None if prefetch is None else prefetch - self.first
-        return self.reader.request(rows - self.first, ahead)
+        return self.reader.request(rows - self.first, ahead, clips)
 
     def sizes(self, rows: Positions) -> Positions:
         return self.reader.sizes(rows - self.first)

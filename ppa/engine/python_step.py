@@ -18,6 +18,7 @@ from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python
 from ppa.pipeline.type_check import annotations_of
 from ppa.pipeline.user_code import user_traceback
+from ppa.pipeline.video import Video, VideoTensor
 
 _IO_ERRORS = (FileNotFoundError, PermissionError, TimeoutError, ConnectionError, URLError)
 OnDraw = Callable[[Python, str], None]
@@ -105,7 +106,7 @@ class PythonStep(Step):
         if self.stage.fields and isinstance(result, Mapping):
             fields = {str(name): owned_copy(value) for name, value in result.items()}
             for name in fields.keys() - {field}:  # native code trusts an image's type
-                if isinstance(kind := self.outputs.get(name), Raster):
+                if isinstance(kind := self.outputs.get(name), Raster | Video | VideoTensor):
                     fields[name] = kind.check(fields[name])
         elif len(self.inputs) == 1:
             fields = {field: owned_copy(result)}

@@ -12,12 +12,14 @@ from ppa.engine.fused import Column
 from ppa.engine.readers.base import Reader
 from ppa.engine.readers.direct import DirectIoReader
 from ppa.engine.readers.memory import MemoryReader
+from ppa.engine.readers.paged import store_reader
 from ppa.engine.readers.remote import BLOCKS_AHEAD, HELD_BLOCKS, RemoteShardReader
 from ppa.engine.readers.shards import ShardReader
 from ppa.engine.readers.source import SourceReader
 from ppa.engine.steps import Sample
 from ppa.errors import InputError, SampleError, StoreError
 from ppa.ops.image_decoding import seekable_fields
+from ppa.ops.video import streamed_fields
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import CACHED_SHARE, NONE, SOURCE
 from ppa.sources.catalog import Positions, SampleCatalog
@@ -57,7 +59,8 @@ class SampleIndex:
     @classmethod
     def from_source(cls, pipeline: Pipeline, listing: SourceListing | None = None) -> "SampleIndex":
         listing, read_pool = listing or list_source(pipeline), ReadThreadPool()
-        part = IndexPart(SourceReader(listing, read_pool), pipeline.start, len(listing.spans))
+        reader = SourceReader(listing, read_pool, None, streamed_fields(pipeline, pipeline.start))
+        part = IndexPart(reader, pipeline.start, len(listing.spans))
         part_of = np.zeros(len(listing), np.int8)
         return cls(listing.catalog, listing.root, (part,), part_of, None, read_pool)
 
@@ -75,14 +78,17 @@ class SampleIndex:
         for number, part in enumerate(manifest.parts):
             if part.split == NONE:
                 listing, places = _in_source(pipeline, store, index.parts == number, listing)
-                reader: Reader = SourceReader(listing, read_pool, places)
+                streamed = streamed_fields(pipeline, pipeline.start)
+                reader: Reader = SourceReader(listing, read_pool, places, streamed)
                 parts.append(IndexPart(reader, pipeline.start, len(listing.spans)))
             else:
                 wanted = seekable_fields(pipeline, len(part.recipe) - 1)
                 shards = ShardReader(
                     store, part, tuple(it for it in part.seek_tables if it in wanted)
                 )
-                reader = RemoteShardReader(shards, read_pool) if store.is_remote else shards
+                reader = store_reader(
+                    shards, streamed_fields(pipeline, len(part.recipe) - 1), read_pool
+                )
                 parts.append(IndexPart(reader, len(part.recipe) - 1, len(part.fields)))
         catalog = SampleCatalog(store.keys, index.ids, index.labels, tuple(manifest.classes))
         root = str(root_of(pipeline.source.path, ask=False)) if pipeline.source.path else ""

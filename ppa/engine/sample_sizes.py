@@ -31,7 +31,9 @@ from ppa.pipeline.definitions import Stage
 from ppa.pipeline.fields import ANY, Annotation, Array, Bytes, describe
 from ppa.pipeline.grouping import Grouping, Shape, Sizes
 from ppa.pipeline.kinds import Composite
+from ppa.pipeline.lazy import Frames
 from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.video import VIDEO_TYPES
 from ppa.sources.catalog import Positions
 from ppa.storage.durable import atomic_output
 from ppa.storage.locks import LocalLock
@@ -167,7 +169,8 @@ class SampleSizes:
         """The first stage from which rules alone give the final shape, no earlier than `start`."""
         for place in reversed(self._changing):
             stage, given = self._pipeline.stages[place], self._types[place]
-            has_rule = isinstance(given, Array) and not stage.fields and shape_rule(stage)
+            is_plain = isinstance(given, Array) and not isinstance(given, VIDEO_TYPES)
+            has_rule = is_plain and not stage.fields and shape_rule(stage)
             if not has_rule or self._pipeline.field_of(stage) != self._field:
                 return max(place + 1, start)
         return max(start, 0)
@@ -237,6 +240,8 @@ class SampleSizes:
         return lambda rows: functools.partial(measure, rows)
 
     def _shape_of(self, value: Any, key: str) -> Shape:
+        if isinstance(value, Frames):
+            return value.shape
         if (array := as_numbers(value)) is None:
             raise InputError(
                 f"{self._stage.name} needs arrays of numbers, but the {self._field} of {key} is "

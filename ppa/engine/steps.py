@@ -27,7 +27,9 @@ from ppa.pipeline.fields import (
     image_size,
 )
 from ppa.pipeline.kinds import Choice, Draws, Filter, FlatMap, GeometricMap, ObjectFilter
+from ppa.pipeline.lazy import whole
 from ppa.pipeline.objects import follow_image, keep_objects
+from ppa.pipeline.video import FramewiseOp
 
 Sample = dict[str, Any]
 CpuTimes = Counter[str]
@@ -76,7 +78,8 @@ class OpStep(Step):
     @functools.cached_property
     def _ops(self) -> dict[str, Any]:
         several = self.stage.fields
-        return {name: self.stage.on_field(name) if several else self.stage for name in self.inputs}
+        ops = {name: self.stage.on_field(name) if several else self.stage for name in self.inputs}
+        return {name: FramewiseOp.where_needed(op, self.inputs[name]) for name, op in ops.items()}
 
     def touches(self, field: str) -> bool:
         return self.stage.stage_kind != "map" or field in self.inputs or field in self.annotations
@@ -309,5 +312,6 @@ def owned_copy(value: Any) -> Any:
 
 def copy_if_view(value: Any) -> Any:
     """The value as a user may have it, and write to it. A view may be of the store's cache."""
+    value = whole(value)
     is_view = isinstance(value, np.ndarray) and not value.flags.owndata
     return owned_copy(value) if is_view or isinstance(value, memoryview) else value

@@ -187,7 +187,7 @@ class ImageKernel:
 
     def _fixed_parameters(self, scaling: NormalizingOp | None) -> FloatTable:
         """Those of `BatchWriter` that are the same for every image."""
-        table, options = np.zeros((2, 13)), self._resampler.options if self._resampler else ()
+        table, options = np.zeros((2, 14)), self._resampler.options if self._resampler else ()
         table[0, 6 : 6 + len(options)] = options
         table[1, 4:10] = (
             np.dtype(self.output.dtype).itemsize,
@@ -198,7 +198,7 @@ class ImageKernel:
             1,
         )
         if scaling:
-            table[1, 7:] = scaling.scale_and_bias(3).reshape(-1)
+            table[1, 7:13] = scaling.scale_and_bias(3).reshape(-1)
         return table
 
     def prepare(self, shapes: Integers, draws: DrawTables) -> PreparedImages | None:
@@ -260,11 +260,15 @@ class ImageKernel:
     def writer(
         self, prepared: PreparedImages, out: NDArray[Any], allocate: Callable[[int], Any]
     ) -> BatchWriter:
-        """What native code needs to write into `out`, a C-contiguous batch in this format."""
+        """What native code needs to write into `out`, a batch in this format.
+
+        Each plane of an image is C-contiguous, or with its channels last, the whole image.
+        """
         address, (channels, _, width) = out.ctypes.data, prepared.shape
         parameters = self._parameters.copy()
         # A batch outgrows the caches, and a single image does not.
         parameters[1, 5] = len(out) > 1 and address % 64 == 0 and width % 16 == 0
+        parameters[1, 13] = out.strides[1]
         write = rows.copy_pixels if self.output == PIXELS else rows.convert_pixels
         image_bytes = (prepared.image_bytes + SLACK + 63) & -64
         work_bytes = max(prepared.work_bytes, 4096 + width * channels)

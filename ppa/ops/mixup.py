@@ -14,6 +14,7 @@ from ppa.ops.kernels import mixing
 from ppa.pipeline.definitions import Count, Positive, Probability
 from ppa.pipeline.fields import ImageTensor, describe
 from ppa.pipeline.kinds import BatchMap
+from ppa.pipeline.video import VideoTensor
 
 Floats = NDArray[np.float32]
 
@@ -48,7 +49,7 @@ class _Mixing(BatchMap):
     """
 
     work = "augment"
-    accepts = (ImageTensor,)
+    accepts = (ImageTensor, VideoTensor)
     misaligns = "mixes images and their labels only. Mix both in a batch stage of your own"
 
     classes: Count

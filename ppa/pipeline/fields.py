@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ppa.errors import BadValueError
+from ppa.pipeline.lazy import StreamedFile
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Bytes(FieldType):
 
     @classmethod
     def convert(cls, value: Any) -> Any:
-        return value if isinstance(value, bytes | memoryview) else None
+        return value if isinstance(value, bytes | memoryview | StreamedFile) else None
 
 
 class Text(FieldType):
@@ -281,8 +282,8 @@ OTHER_FIELDS = "*"
 
 
 def image_size(image: NDArray[Any]) -> tuple[int, int]:
-    """The height and width of an `Image`'s or an `ImageTensor`'s value."""
-    height, width = image.shape[:2] if image.dtype == np.uint8 else image.shape[1:]
+    """The height and width of an `Image`'s or an `ImageTensor`'s value, or of a video's frames."""
+    height, width = image.shape[-3:-1] if image.dtype == np.uint8 else image.shape[-2:]
     return height, width
 
 
@@ -314,6 +315,8 @@ def require_exact(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
 
 def describe(value: Any) -> str:
     """A value's type and shape in a few words, as in `uint8 224×224×3`."""
+    if isinstance(value, StreamedFile):
+        return "bytes"
     if hasattr(value, "getpixel"):
         return f"PIL {value.mode} {value.height}×{value.width}"
     if isinstance(value, memoryview) or not hasattr(value, "shape") or not hasattr(value, "dtype"):

@@ -20,6 +20,7 @@ from ppa.pipeline.fields import (
 from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap, ObjectFilter
 from ppa.pipeline.objects import Boxes, ObjectField
 from ppa.pipeline.python import Python
+from ppa.pipeline.video import Video, VideoTensor, applies_to_frames, type_after_frame_op
 
 _STORE_SUFFIXES = (".dtype", ".shape", ".checksum", ".offset", ".length")
 
@@ -220,6 +221,8 @@ def _output_type(stage: Stage, value: FieldType) -> FieldType:
             made = ANY if first.ndim else stage.output(value)
             return replace(made, guessed=True)
         value = first((None,) * first.ndim, guessed=bool(first.ndim))
+    if applies_to_frames(stage, value):
+        return type_after_frame_op(stage, value)
     if not isinstance(value, stage.accepts):
         raise SpecError(_misplaced(stage, value))
     return replace(stage.output(value), guessed=value.guessed)
@@ -264,7 +267,7 @@ def _misplaced(stage: Stage, value: FieldType) -> str:
         remedy = f"Apply it to {value.image}, which this field follows"
     elif stage.work == "decode":
         remedy = "Decode once, as the first stage"
-    elif isinstance(value, ImageTensor) and needed is Image:
+    elif isinstance(value, ImageTensor | VideoTensor) and needed in (Image, Video):
         remedy = f"Move it before {value.made_by}"
     else:
         remedy = f"Put {needed.made_by or 'a stage that decodes it'} before it"

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppa.engine.stage_profile import StageTimer
+from ppa.pipeline.lazy import leading_part
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import Split
 from ppa.pipeline.strategy import NONE
@@ -85,7 +86,7 @@ def _stored_values(
     for tried, position in enumerate(positions, start=1):
         for done, (_, made) in zip(range(max(wanted) + 1), timer.steps(position), strict=False):
             for one in made[:_FEWEST] if done in wanted else ():
-                yield from ((done, serialize_value(value)[0]) for value in one.values())
+                yield from ((done, serialize_value(leading_part(it))[0]) for it in one.values())
         if tried >= _FEWEST and time.perf_counter() > deadline:
             return
 

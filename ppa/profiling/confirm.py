@@ -41,7 +41,7 @@ def _hardware_obstacle(advice: Advice) -> str | None:
         return None
     if not setting.same_disk and len(best.shares) > 1 and "none" in best.shares:
         return "two disks can't be emulated at once"
-    needed = best.samples_per_s * sum(cost.bytes_per_sample * share for cost, share in best.blend)
+    needed = best.samples_per_s * sum(cost.read_bytes * share for cost, share in best.blend)
     probed = run.disks[0]["store_bytes_per_s"] if run.disks else None
     if probed and needed > probed:
         return f"it reads {format_rate(needed)}, and the profiled disk gives {format_rate(probed)}"

@@ -60,7 +60,7 @@ def split_records(
     for ordinal, split in enumerate(splits_of(pipeline)):
         done, in_source = max(split.offline_stages, 0), split.name == NONE
         raw = profile.source_bytes if in_source else float(profile.bytes_out[:, done].mean())
-        offline_us = float(profile.cpu_us[:, : done + 1].sum(axis=1).mean())
+        offline_us = float(profile.build_us[:, done].mean())
         online_us = profile.cpu_us[:, max(split.offline_stages + 1, 0) :].sum(axis=1)
         plain = SplitRecord(
             split=split.name,
@@ -78,6 +78,7 @@ def split_records(
             build_cpu_us=0.0 if in_source else offline_us,
             rows_per_sample=float(profile.rows_out[:, done].mean()),
             executors=_executors(pipeline, split, options),
+            read_share=profile.read_share(done),
         )
         if in_source and pipeline.origin:
             original = replace(plain, split=ORIGINAL, ordinal=-1, offline_stages=-2)
@@ -89,6 +90,7 @@ def split_records(
             per_byte = codecs.get((done, codec), _UNCHANGED)
             stored, compress_us, decompress_us = (raw * per_byte).tolist()
             sized = replace(plain, codec=codec, bytes_per_sample=max(stored, 1))
+            decompress_us *= plain.read_share
             build_us = plain.build_cpu_us + compress_us
             records.append(replace(sized, decompress_us=decompress_us, build_cpu_us=build_us))
     return records

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ppa.engine.readers.base import PrefetchRows, Reader, ReadRequest
+from ppa.engine.readers.base import Clips, PrefetchRows, Reader, ReadRequest, touch
 from ppa.engine.readers.source import SourceReader, locate_samples
 from ppa.engine.sample_index import SampleIndex
 from ppa.sources.catalog import Positions
@@ -33,7 +33,7 @@ def preload(sample_index: SampleIndex) -> None:
     """Read every sample once, which brings it into the page cache."""
     for part, rows in sample_index.by_part(np.arange(len(sample_index))):
         for some in np.array_split(rows, -(-len(rows) // 16)):
-            sample_index.parts[part].reader.request(some).read(slice(None), allocate_bytes)
+            touch(sample_index.parts[part].reader.request(some).read(slice(None), allocate_bytes))
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class EvictingReader:
 
     reader: SourceReader
 
-    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
+    def request(
+        self, rows: Positions, prefetch: PrefetchRows = None, clips: Clips = None
+    ) -> ReadRequest:
         listed = self.reader.listed(rows)
         for spans in self.reader.listing.spans:
             if spans.ranges is None:
@@ -54,7 +56,7 @@ class EvictingReader:
             else:  # other samples' bytes in that file may be on their way
                 files, extents = locate_samples(spans, listed, self.reader.read_pool)
                 files.forget(extents)
-        return self.reader.request(rows, prefetch)
+        return self.reader.request(rows, prefetch, clips)
 
     def sizes(self, rows: Positions) -> Positions:
         return self.reader.sizes(rows)

@@ -115,6 +115,8 @@ class TrialPlanner:
 
     def _side_axes(self, best: Strategy) -> Iterator[TrialConfig]:
         """Further trials that need only the best strategy's store."""
+        if self._costs[best.variant].read_share < 1:  # both would take whole videos
+            return
         if "cache" not in self._options.given:
             yield self._config(best, "memory")
         stored = best.split not in (NONE, ORIGINAL)

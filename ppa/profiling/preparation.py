@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppa import machine
+from ppa.engine.video import excerpt_share
 from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.splits import Split, splits_of
 from ppa.pipeline.strategy import NONE
@@ -106,8 +107,9 @@ def _affordable_samples(
     """How many samples the budget, the scratch disk and the page cache allow, by a pilot run."""
     few = choose_sample(listing, PILOT_SAMPLES, options.seed)
     _, pilot = space.profile_sample(few, seconds=options.budget_s / 50)
-    cpu_s = np.cumsum(pilot.cpu_us.mean(axis=0)) / 1e6 * pilot.outputs_per_sample
-    sizes = pilot.bytes_out.mean(axis=0) * pilot.outputs_per_sample
+    shares = [excerpt_share(pilot.read_share(done)) for done in range(pilot.cpu_us.shape[1])]
+    cpu_s = pilot.build_us.mean(axis=0) / 1e6 * pilot.outputs_per_sample * shares
+    sizes = pilot.bytes_out.mean(axis=0) * pilot.outputs_per_sample * shares
     built = [split.offline_stages for split in splits if split.name != NONE]
     stored = 2 * sizes[built].sum() + 1  # one copy for warm trials, and one for cold
     seconds = (cpu_s[-1] + cpu_s[built].sum()) / options.cores

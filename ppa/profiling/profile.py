@@ -8,6 +8,7 @@ from pathlib import Path
 from ppa.engine.exif_check import find_ignored_rotations
 from ppa.engine.inspection import inspect_stages, inspection_warnings
 from ppa.engine.sample_index import SampleIndex
+from ppa.engine.video import excerpt_share
 from ppa.engine.workers import watchdog
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy
@@ -121,7 +122,7 @@ class _TrialScheduler:
         booked_s, rounds_due = 0.0, max(1, SCREENING_ROUNDS - number) if number else 1
         for config, rate in planned.items():
             strategy, split = config.strategy, self._splits[config.strategy.variant]
-            largest = max(split.raw_bytes_per_sample, self._output_bytes)
+            largest = max(split.raw_bytes_per_sample * split.read_share, self._output_bytes)
             batch_size = self._runner.batch_size(config, rate, largest)
             if cramped := findings.judge_shared_memory(config, batch_size * self._output_bytes):
                 self._log.save(cramped)
@@ -154,8 +155,9 @@ class _TrialScheduler:
         if strategy.split in (NONE, ORIGINAL) or self._runner.is_built(strategy):
             return 0, 0
         split = self._splits[strategy.variant]
-        size = self._samples * split.bytes_per_sample
-        cpu_s = self._samples * split.build_cpu_us / 1e6
+        samples = self._samples * excerpt_share(split.read_share)
+        size = samples * split.bytes_per_sample
+        cpu_s = samples * split.build_cpu_us / 1e6
         return size, cpu_s / self._options.cores + size / self._write_bytes_per_s
 
     def _build(self, strategy: Strategy) -> None:
@@ -165,10 +167,13 @@ class _TrialScheduler:
             return
         measured = replace(split, build_s=0.0)
         if built.bytes_total:
+            samples = self._samples
+            if split.read_share < 1:  # its videos were cut short, and count as parts of samples
+                samples = built.bytes_total / split.bytes_per_sample
             measured = replace(
                 split,
-                bytes_per_sample=built.bytes_total / self._samples,
-                build_cpu_us=1e6 * built.cpu_s / self._samples,
+                bytes_per_sample=built.bytes_total / samples,
+                build_cpu_us=1e6 * built.cpu_s / samples,
                 build_s=built.seconds,
             )
         self._splits[strategy.variant] = measured

@@ -24,6 +24,7 @@ from ppa.sources.listing import SourceListing
 from ppa.storage.locations import Location, storage_path
 from ppa.store.index import IN_SOURCE, read_index_batches, write_index
 from ppa.store.manifest import Manifest, StoreFile
+from ppa.store.store import Store
 
 
 def _make_folder(parent: str) -> Location:
@@ -92,15 +93,22 @@ def build_scratch_store(
     return ScratchStore(path, manifest.samples, stored, seconds, cpu_s)
 
 
+def has_paged_values(path: Path) -> bool:
+    store = Store(path)
+    return any(map(store.paged_fields, store.manifest.parts))
+
+
 def replicate_store(original: Path, path: Location, copies: int) -> None:
     """Make a store of `copies` times the samples, every one of which is read from storage."""
     manifest, folder, shards = Manifest.read(original), storage_path(path), list[StoreFile]()
+    shared = folder.is_remote or has_paged_values(original)
     folder.mkdir(exist_ok=True)
     for number, shard in enumerate(manifest.shards * copies):
-        # With no page cache to tell copies apart, one upload serves for them all.
-        name = shard.name if folder.is_remote else f"shard-{number:016x}.arrow"
+        # With no page cache to tell copies apart, one upload serves for them all. Videos are
+        # read past that cache, and copies of them would fill the disk.
+        name = shard.name if shared else f"shard-{number:016x}.arrow"
         shards.append(StoreFile(name=name, bytes=shard.bytes))
-        if (folder.is_remote and number >= len(manifest.shards)) or (folder / name).exists():
+        if (shared and number >= len(manifest.shards)) or (folder / name).exists():
             continue
         with (original / shard.name).open("rb") as source, folder.staging_file("copy") as staged:
             shutil.copyfileobj(source, staged, 2**20)  # `copyfile` may share the blocks on disk

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ppa.engine.readers.base import PrefetchRows, Reader, ReadRequest
+from ppa.engine.readers.base import Clips, PrefetchRows, Reader, ReadRequest
 from ppa.flags import DiskRating
 from ppa.sources.catalog import Positions
 
@@ -40,8 +40,10 @@ class SlowDiskReader:
     disk: SlowDisk
     reader: Reader
 
-    def request(self, rows: Positions, prefetch: PrefetchRows = None) -> ReadRequest:
-        request = self.reader.request(rows, prefetch)
+    def request(
+        self, rows: Positions, prefetch: PrefetchRows = None, clips: Clips = None
+    ) -> ReadRequest:
+        request = self.reader.request(rows, prefetch, clips)
         served_at = self.disk.queue(request)
 
         def once_served(take: Callable[..., Any], *arguments: Any) -> Any:

@@ -15,6 +15,7 @@ from ppa.engine.buffers import BufferPool
 from ppa.engine.engine import Chunk, Engine, EngineOptions, StartedReads
 from ppa.engine.executors.threads import ThreadExecutor
 from ppa.engine.grouped_sampler import GroupedSampler, oversized_samples
+from ppa.engine.readers.base import touch
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sample_sizes import SampleSizes
@@ -96,7 +97,7 @@ class _ReadOnlyEngine(Engine):
 
     def fill(self, result: TaskResult, chunk: Chunk, started: StartedReads) -> CpuTimes:
         with self.scratch() as scratch:
-            started.reads.read(chunk.span, scratch)
+            touch(started.reads.read(chunk.span, scratch))
         return Counter()
 
 

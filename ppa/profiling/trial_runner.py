@@ -142,6 +142,7 @@ class TrialRunner:
             return True
         wanted = length.rows(timed=rate * built.rows / self._sample.outputs * self._seconds / 2)
         room = sys.maxsize if at_url else have + self._space.free_bytes() // built.bytes_total
+        room = sys.maxsize if room and scratch.has_paged_values(built.path) else room
         if (copies := min(math.ceil(wanted / built.rows), room)) * built.rows < length.rows():
             return False
         self._process.call(scratch.replicate_store, built.path, self._replica(built), copies)

@@ -13,6 +13,7 @@ from ppa.engine.steps import Sample
 from ppa.errors import InputError, unknown_name_text
 from ppa.ops.image_kernel import ImageFormat
 from ppa.pipeline.fields import Fields, ImageTensor, Unknown
+from ppa.pipeline.video import VideoTensor
 from ppa.pytorch.batch_tensors import BatchPath, BatchTensors
 from ppa.pytorch.find_images import TensorAtPath, find_images, name_of
 
@@ -52,7 +53,9 @@ class ImageConverter:
     def expect(self, formatted: Mapping[str, FusedImageOps], types: Fields | None = None) -> None:
         """Take note of the fields that the engine makes in `engine_format`, and of all types."""
         known = {name: it for name, it in (types or {}).items() if not isinstance(it, Unknown)}
-        self._is_image = {name: isinstance(kind, ImageTensor) for name, kind in known.items()}
+        self._is_image = {
+            name: isinstance(kind, ImageTensor | VideoTensor) for name, kind in known.items()
+        }
         self._is_image |= dict.fromkeys(formatted, True)
         left_out = any(is_image and it not in formatted for it, is_image in self._is_image.items())
         if self._insists and (left_out or not formatted):
@@ -61,14 +64,16 @@ class ImageConverter:
         for name, ops in formatted.items():
             if ops.normalize and self.engine_format.dtype == "uint8" != self._name:
                 factors = torch.from_numpy(ops.normalize.scale_and_bias(ops.output.channels or 0))
-                self._factors[name] = factors[:, :, None, None].to(self._device)
+                self._factors[name] = factors.view(2, -1, *[1] * len(ops.shape[1:])).to(
+                    self._device
+                )
 
     def finished(self, fields: Sample) -> Sample:
         """The engine's fields, once they are on the device, with their channels on axis 1."""
         fields = dict(fields)
         for name in self._formatted:
             if self._channels_last:
-                fields[name] = fields[name].permute(0, 3, 1, 2)
+                fields[name] = fields[name].movedim(-1, 1)
             if name in self._factors:  # in two steps, which round as the engine does
                 scale, bias = self._factors[name]
                 fields[name] = fields[name].mul(scale).add_(bias)

@@ -15,6 +15,7 @@ from ppa.pipeline import fields
 from ppa.pipeline.fields import Annotation, Fields, as_array
 from ppa.pipeline.objects import Boxes, Keypoints
 from ppa.pipeline.type_check import annotations_of
+from ppa.pipeline.video import VIDEO_TYPES, preview_frames
 
 SIDE = 256
 """A picture's longer side, in pixels."""
@@ -137,6 +138,7 @@ def pictures_of(
             yield _waveform(value)
         elif isinstance(kind, fields.Spectrogram) and len(value):
             yield Image.fromarray(_stretched(value.T[::-1])).resize((SIDE, SIDE // 2))
-        elif image := _as_image(value, normalize.get(name)):
-            typed = [(it, sample[field]) for field, it in annotations_of([name], types).items()]
-            yield _annotated(image, [*typed, *_torchvision_annotations(sample)], names)
+        for frame in preview_frames(value) if isinstance(kind, VIDEO_TYPES) else [value]:
+            if image := _as_image(frame, normalize.get(name)):
+                typed = [(it, sample[field]) for field, it in annotations_of([name], types).items()]
+                yield _annotated(image, [*typed, *_torchvision_annotations(sample)], names)

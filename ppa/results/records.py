@@ -101,6 +101,7 @@ class SplitRecord(TableRecord):
     rewrites: str = ""
     psnr_db: float | None = None
     worst_error: float | None = None
+    read_share: float = 1.0
 
     @property
     def variant(self) -> Variant:

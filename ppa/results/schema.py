@@ -15,7 +15,14 @@ def _read_script(name: str) -> str:
     return (resources.files("ppa.results") / "sql" / name).read_text(encoding="utf-8")
 
 
-_SCRIPTS = ("001_profiles", "002_jobs", "003_traces", "004_forecasts", "005_valid_json")
+_SCRIPTS = (
+    "001_profiles",
+    "002_jobs",
+    "003_traces",
+    "004_forecasts",
+    "005_valid_json",
+    "006_read_share",
+)
 MIGRATIONS: Sequence[str] = tuple(_read_script(f"{name}.sql") for name in _SCRIPTS)
 """A file's version is how many of these it has had. Only append, also when just a view changes."""
 

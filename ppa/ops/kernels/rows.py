@@ -90,7 +90,8 @@ def convert_pixels(call: KernelCall, parameters: Parameters) -> None:
     """Write `pixel * scale + bias`. A row's last vector overlaps the others.
 
     Parameters: the four of `copy_pixels`, the `WriteFormat`, whether the channels come first,
-    three scales and three biases. `work` needs room for a row, and 96 bytes.
+    three scales, three biases, and the bytes from one channel's plane to the next. `work` needs
+    room for a row, and 96 bytes.
     """
     height, width, channels = call.height, call.width, call.channels
     out, planar = WriteFormat(int(parameters[4]), parameters[5] != 0), parameters[6] != 0
@@ -98,7 +99,7 @@ def convert_pixels(call: KernelCall, parameters: Parameters) -> None:
     factors, spare = pointer_to(call.work, F32), call.work + 8 * _FACTOR_LANES
     for lane in range(2 * _FACTOR_LANES):
         factors[lane] = parameters[7 + 3 * (lane // _FACTOR_LANES) + lane % 3]
-    plane = size * int(parameters[3]) * width
+    plane = int(parameters[13])
     is_band = height < parameters[3]  # which has just been made, and is in the cache
 
     for y in range(height):

@@ -4,7 +4,7 @@
 -- because of the disk, so there only the CPU time counts.
 CREATE OR REPLACE VIEW _timings AS
 SELECT
-    t.*, offline_stages, bytes_per_sample, decompress_us,
+    t.*, offline_stages, bytes_per_sample, read_share, decompress_us,
     least(workers, r.cpus) AS cores,
     if(cache = 'cold', cpu_us, least(workers, r.cpus) * 1e6 / samples_per_s) AS core_us
 FROM _trials t JOIN _runs r USING (run_id) JOIN _splits USING (run_id, split, rewrites, codec)
@@ -56,7 +56,7 @@ WITH top AS (
         median(us) FILTER (cache = 'warm') AS warm_us_per_byte,
         median(us) FILTER (cache = 'cold') AS cold_us_per_byte
     FROM (
-        SELECT *, greatest(storage_us - decompress_us, 0) / bytes_per_sample AS us FROM _timings
+        SELECT *, greatest(storage_us - decompress_us, 0) / bytes_per_sample / read_share AS us FROM _timings
         WHERE executor != 'dataloader' AND offline_stages >= 0
         QUALIFY rank() OVER (PARTITION BY run_id, cache ORDER BY split = 'none', decompress_us) = 1
     )
@@ -72,10 +72,10 @@ WITH top AS (
         )) AS work_us,
         -- A codec's bytes cost as much to read as those of its split uncompressed.
         bytes_per_sample * coalesce(
-            plain.warm_read_us / raw_bytes_per_sample, warm_us_per_byte, cold_us_per_byte, 0
+            plain.warm_read_us / raw_bytes_per_sample, read_share * coalesce(warm_us_per_byte, cold_us_per_byte, 0)
         ) AS warm_guess_us,
         bytes_per_sample * coalesce(
-            plain.cold_read_us / raw_bytes_per_sample, cold_us_per_byte, warm_us_per_byte, 0
+            plain.cold_read_us / raw_bytes_per_sample, read_share * coalesce(cold_us_per_byte, warm_us_per_byte, 0)
         ) AS cold_guess_us,
         measured.warm_read_us, measured.cold_read_us
     FROM (SELECT *, unnest(string_split(executors, ',')) AS executor FROM _splits) s
@@ -90,7 +90,7 @@ WITH top AS (
 SELECT
     run_id, split, rewrites, codec, executor, ordinal, offline_stages, eligible, reason, rows_per_sample,
     bytes_per_sample, raw_bytes_per_sample, bytes_variation, cpu_variation, build_cpu_us,
-    psnr_db, worst_error,
+    psnr_db, worst_error, read_share,
     greatest(work_us + coalesce(warm_read_us, warm_guess_us + decompress_us), 1) AS warm_us,
     greatest(
         work_us + coalesce(cold_read_us, greatest(cold_guess_us + decompress_us, warm_read_us)), 1
@@ -164,9 +164,9 @@ WITH curve AS (
     SELECT
         split, rewrites, codec, executor, eligible,
         cpus * 1e6 / (if(cold, cold_us, warm_us) * coalesce(stretch, 1)) AS cpu_bound,
-        if(cold, disk_bytes_per_s / bytes_per_sample, NULL) AS bandwidth_bound,
+        if(cold, disk_bytes_per_s / bytes_per_sample / read_share, NULL) AS bandwidth_bound,
         if(cold, iops / rows_per_sample, NULL)::DOUBLE AS iops_bound,
-        copied_per_s / (raw_bytes_per_sample + written) AS memory_bound,
+        copied_per_s / (raw_bytes_per_sample * read_share + written) AS memory_bound,
         -- The curve already holds whatever was serial at the core counts that were timed.
         if(beyond, greatest(
             least(1e6 / nullif(gil_us, 0), memory_bound, 'inf'::DOUBLE), timed_cores * 1e6 / if(cold, cold_us, warm_us)

@@ -13,7 +13,7 @@ from ppa import machine
 from ppa.errors import InputError
 from ppa.progress import Progress
 from ppa.sources.bundled_specs import bundled_spec_text
-from ppa.sources.demo import images, pages, shapes, waves
+from ppa.sources.demo import images, pages, shapes, videos, waves
 from ppa.storage.durable import atomic_output
 
 MakeFile = Callable[[np.random.Generator], bytes]
@@ -46,6 +46,7 @@ DEMOS = {
     "speech-mp3": DemoDataset(_MP3, 200, "mp3", "MP3s of speech-like sound"),
     "speech-flac": (_FLACS := DemoDataset(_FLAC, 200, "flac", "FLACs of speech-like sound")),
     "speech": _FLACS,
+    "video": DemoDataset(videos.video, 24, "mp4", "videos of four seconds"),
     "signals": DemoDataset(waves.mains, 24, "h5", "recordings of mains voltage and current"),
     "segmentation": _SHAPES._replace(companions=(("masks/{number:04d}.png", shapes.class_mask),)),
     "detection": _SHAPES._replace(listing=shapes.coco_json),
