@@ -37,6 +37,8 @@ class ItemField:
 
     name: str
     kind: type
+    inside: ItemPath = ()
+    """Where the value is in the field, if that holds several."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,19 @@ def structure_of(item: Any, fields: Mapping[ItemPath, str], path: ItemPath = ())
     return parts if type(item) is dict else TypedMapping(type(item), parts)
 
 
+def with_fields_joined(structure: Any, names: Sequence[str], joined: str) -> Any:
+    """An item's structure once these fields travel as one tuple, in the field `joined`."""
+    if isinstance(structure, ItemField):
+        is_joined = structure.name in names
+        return ItemField(joined, object, (names.index(structure.name),)) if is_joined else structure
+    if isinstance(structure, TypedMapping):
+        return TypedMapping(structure.make, with_fields_joined(structure.contents, names, joined))
+    keys = container_keys(structure) or ()
+    parts = {key: with_fields_joined(structure[key], names, joined) for key in keys}
+    is_mapping = isinstance(structure, Mapping)
+    return parts if is_mapping else _sequence_like(structure, list(parts.values()))
+
+
 def as_tensor(value: Any) -> Any:
     """An array as a tensor, without a copy; and tensors of one shape, stacked."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -149,7 +164,7 @@ def to_item(sample: Sample, origin: TorchOrigin | None) -> Any:
 
     def restored(field: ItemField) -> Any:
         """ppa's ops give arrays, and its listings plain integers."""
-        value = sample[field.name]
+        value = value_at(sample[field.name], field.inside)
         if swapped and issubclass(field.kind, torch.Tensor) and isinstance(value, np.ndarray):
             return as_tensor(value).as_subclass(field.kind)
         was_numpy = issubclass(field.kind, np.integer) and type(value) is int

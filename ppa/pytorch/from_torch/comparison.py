@@ -60,7 +60,8 @@ class DatasetComparison:
         )
         self._sample_index = SampleIndex.from_source(self._pipeline)
         self._engine = Engine(self._pipeline, self._sample_index, EngineOptions(collates=False))
-        self._exact = layout.examples is None  # ppa's ops draw in their own way
+        # ppa's ops draw in their own way.
+        self._exact = layout.examples is None and layout.targets is None
         self.picklable = True
         """Whether a worker can send the samples."""
 
@@ -177,7 +178,7 @@ def _run_op(stage: Stage, value: Any) -> np.ndarray:
     return np.asarray(stage.apply(coerce(value, stage.accepts), draws))
 
 
-def _as_array(value: Any) -> np.ndarray:
+def as_ops_array(value: Any) -> np.ndarray:
     """An image as ppa's ops hold it: pixels with channels last, and floats with them first."""
     if isinstance(value, Image.Image):
         return np.atleast_3d(np.asarray(value))
@@ -186,11 +187,11 @@ def _as_array(value: Any) -> np.ndarray:
     return np.asarray(value.permute(1, 2, 0) if value.dtype == torch.uint8 else value)
 
 
-def _check_swap(op: Stage, given: Any, result: Any) -> bool:
+def op_matches(op: Stage, given: Any, result: Any) -> bool:
     """Whether the op gives the result's dtype, and what of its shape and values is not random."""
     if isinstance(op, Choice) or getattr(op, "expand", False):
         return True
-    ours, theirs = _run_op(op, _as_array(given)), _as_array(result)
+    ours, theirs = _run_op(op, as_ops_array(given)), as_ops_array(result)
     tolerance = 1 if theirs.dtype == np.uint8 else 1e-4 * max(1, np.abs(theirs).max())
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
@@ -214,7 +215,7 @@ def check_swaps(probe: DatasetProbe, layout: DatasetLayout, images: Sequence[Any
                 traced, values = [], [image]
             values += intermediate_values(chain[len(traced) :], values[-1])[1:]
             traced = chain
-            if not _check_swap(op, values[len(before)], values[-1]):
+            if not op_matches(op, values[len(before)], values[-1]):
                 raise DatasetMismatchError(f"{transform_name(replaced[0])} gave other values")
 
 

@@ -39,11 +39,17 @@ def _leaf_difference(ours: Any, theirs: Any, exact: bool) -> str | None:
     return "had other values" if exact and _contents(ours) != _contents(theirs) else None
 
 
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, list | np.ndarray) and getattr(value, "ndim", 1) > 0 and not len(value)
+
+
 def first_difference(ours: Any, theirs: Any, exact: bool = True, place: str = "item") -> str | None:
     """The first difference in words, such as "item[1] had other values". None if there is none.
 
     Without `exact`, only what random draws can't change is compared: types, dtypes and axes.
     """
+    if not exact and (_is_empty(ours) or _is_empty(theirs)):  # a crop may have left no object
+        return None
     if comparable_type(ours) is not comparable_type(theirs):
         return f"{place} had the class {type(ours).__name__}, not {type(theirs).__name__}"
     if isinstance(theirs, Mapping):

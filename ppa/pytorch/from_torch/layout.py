@@ -13,16 +13,16 @@ from ppa.pipeline.definitions import Source
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pipeline.python import Python
 from ppa.pipeline.sources import PythonSource
-from ppa.pytorch.from_torch.adapters import is_adapter
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.torch import DatasetPart, dataset_parts, merge_parts
 from ppa.pytorch.from_torch.libraries.torchvision import list_files, open_rgb
 from ppa.pytorch.from_torch.mixing import CollateSwap
 from ppa.pytorch.from_torch.probe import TransformSite, with_transform
 from ppa.pytorch.from_torch.stages import StageListBuilder, TransformChain
+from ppa.pytorch.from_torch.target_stages import TargetLayout, TargetStageBuilder
 from ppa.pytorch.from_torch.untransformed import Placeholder, Untransformed
 from ppa.pytorch.from_torch.views import ViewLayout
-from ppa.pytorch.item_structure import ItemPath
+from ppa.pytorch.item_structure import ItemPath, with_fields_joined
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class DatasetLayout:
     """A `tiny_example` of each transform's input, and of the result. None if none is swapped."""
     view_examples: Sequence[Sequence[Any]] = ()
     """The same for each view's own transforms."""
+    targets: TargetLayout | None = None
+    """In place of `examples`, if the transforms take masks, boxes and such with the image."""
     basic_swaps: bool = False
     mixing: CollateSwap | None = None
     default_collate: bool = False
@@ -95,6 +97,9 @@ def divided_transforms(dataset: Any, layout: DatasetLayout) -> tuple[list[Any], 
 
 def stages_for(dataset: Any, layout: DatasetLayout) -> StageListBuilder:
     """Builds the stages of a dataset that is not a `Subset` or a `ConcatDataset`."""
+    if layout.site and layout.targets:
+        names = [layout.fields[path] for path in layout.site.field_paths]
+        return TargetStageBuilder(dataset, layout.site, names, layout.targets)
     builder = StageListBuilder(layout.own_decoder, layout.basic_swaps)
     transforms, of_views = divided_transforms(dataset, layout)
     if layout.files:
@@ -141,8 +146,7 @@ def _summary(layout: DatasetLayout, builder: StageListBuilder) -> str:
     if builder.swapped:
         swapped = ", ".join(dict.fromkeys(builder.swapped))
         sentences.append(f"Swapped for ppa's ops: {swapped} (swap=False or --no-swap keeps them).")
-    calls = [(it.name, it.call) for it in builder.stages if isinstance(it, Python)]
-    if kept := [name for name, call in calls if not is_adapter(call)]:
+    if kept := builder.kept:
         sentences.append(f"Run as they are: {', '.join(kept)}.")
     if layout.stateful:
         sentences.append(
@@ -163,9 +167,12 @@ def make_pipeline(dataset: Any, layout: DatasetLayout, name: str = "pipeline") -
     if mixing:
         builder.add(mixing.op)
         builder.swapped.append(mixing.name)
+    structure = layout.structure
+    if isinstance(builder, TargetStageBuilder) and builder.joined:
+        structure = with_fields_joined(structure, builder.joined, builder.target_field)
     origin = TorchOrigin(
         dataset,
-        layout.structure,
+        structure,
         swapped=tuple(builder.swapped),
         summary=_summary(layout, builder),
         collate=data.default_collate if layout.default_collate else None,

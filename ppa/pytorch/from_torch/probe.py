@@ -24,7 +24,10 @@ from ppa.pytorch.from_torch.adapters import Nested, unchanged
 from ppa.pytorch.from_torch.difference import first_difference
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
-from ppa.pytorch.from_torch.libraries.torchvision import update_joint_transform
+from ppa.pytorch.from_torch.libraries.torchvision import (
+    has_images_without_objects,
+    update_joint_transform,
+)
 from ppa.pytorch.item_structure import ItemPath, argument_template, common_paths, value_at
 
 R = TypeVar("R")
@@ -104,6 +107,7 @@ class DatasetProbe:
     ) -> None:
         """With `timeout_s`, an item that takes longer kills the process: it may be deadlocked."""
         self.dataset, self.generators = dataset, RandomGenerators(dataset)
+        self._indices = indices
         self.tries: list[tuple[int, int]] = []
         """Each item's seed and index. A bad item is left out, for the loader to report or skip."""
         self.items: list[Any] = []
@@ -187,19 +191,24 @@ class DatasetProbe:
         expected = [digest(item, ()) for item in self.items]
         return self.untransformed(site.attribute, outside) == expected
 
-    def _possible_sites(self, attribute: str) -> Iterator[TransformSite]:
+    def _possible_sites(self, attribute: str, flattens: bool) -> Iterator[TransformSite]:
         results, keywords = self._trace_results(attribute)
         items = self.untransformed(attribute)
         arguments = [tuple(value_at(item, path) for path in results) for item in items]
-        inner = common_paths(arguments)
+        inner = common_paths(arguments) if flattens else [(n,) for n in range(len(results))]
         fields = tuple((*results[path[0]], *path[1:]) for path in inner)
         nested = None if fields == results else (argument_template(arguments[0], inner), (*inner,))
         for splits_compose in (True, False):
             yield TransformSite(attribute, results, fields, splits_compose, keywords, nested)
 
-    def find_transform(self) -> TransformSite | None:
-        """The dataset's transform, if it has one that can be applied outside it."""
+    def find_transform(self, flattens: bool = True) -> TransformSite | None:
+        """The dataset's transform, if it has one that can be applied outside it.
+
+        Without `flattens`, each of its arguments is one field, even if that is a container.
+        """
+        flattens = flattens and not has_images_without_objects(self.dataset, self._indices)
         for attribute in (name for name in _ATTRIBUTES if getattr(self.dataset, name, None)):
             with contextlib.suppress(Exception):  # whatever goes wrong, the dataset then runs whole
-                return next(filter(self._gives_same_items, self._possible_sites(attribute)))
+                sites = self._possible_sites(attribute, flattens)
+                return next(filter(self._gives_same_items, sites))
         return None

@@ -24,6 +24,8 @@ from ppa.pytorch.from_torch.libraries.torchvision import is_image_folder
 from ppa.pytorch.from_torch.mixing import find_mixing
 from ppa.pytorch.from_torch.probe import DatasetProbe, TransformSite
 from ppa.pytorch.from_torch.stages import intermediate_values, reads_exif, tiny_example
+from ppa.pytorch.from_torch.target_comparison import trace_targets
+from ppa.pytorch.from_torch.target_stages import TargetStageBuilder
 from ppa.pytorch.from_torch.views import ViewLayout, views_of_dataset, views_of_transform
 from ppa.pytorch.item_structure import ItemPath, common_paths, structure_of, value_at
 
@@ -50,6 +52,11 @@ class FromTorchOptions:
 def _all_equal(values: Sequence[Any]) -> bool:
     others = (it for it in values if it is not values[0])
     return all(DependencyScan(it).digests == DependencyScan(values[0]).digests for it in others)
+
+
+def _ending_at(paths: Sequence[ItemPath], ends: Sequence[ItemPath]) -> list[ItemPath]:
+    """The paths, with each of `ends` in place of all that go on from it."""
+    return list(dict.fromkeys(next((e for e in ends if it[: len(e)] == e), it) for it in paths))
 
 
 def _reason(error: Exception) -> str:
@@ -91,11 +98,13 @@ class LayoutSearch:
             fields, main, structure_of(self._items[0], in_item), views=views, **rest
         )
 
-    def _common_site(self, with_views: bool) -> tuple[TransformSite, ViewLayout | None] | None:
+    def _common_site(
+        self, with_views: bool, flattens: bool = True
+    ) -> tuple[TransformSite, ViewLayout | None] | None:
         """Where all the datasets keep equal transforms, and the views of any that call it twice."""
 
         def find(probe: DatasetProbe) -> tuple[TransformSite, ViewLayout | None] | None:
-            if site := probe.find_transform():
+            if site := probe.find_transform(flattens):
                 return site, None
             return views_of_dataset(probe) if with_views else None
 
@@ -120,6 +129,9 @@ class LayoutSearch:
             yield self._layout([(0,), (1,)], (0,), Image.Image(), files=True)
         elif self._options.split and (found := self._common_site(splits_views)):
             site, views = found
+            if site.nested and len(site.result_paths) > 1 and not {*site.field_paths} <= {*paths}:
+                # Such as a list of boxes, which the transform may shorten.
+                site, views = self._common_site(False, flattens=False) or found
             main = site.field_paths[0]
             example = value_at(first.untransformed(site.attribute)[0], main)
             if splits_views and not views and len(site.field_paths) == 1:
@@ -130,8 +142,8 @@ class LayoutSearch:
                 ]
                 yield self._layout([*site.result_paths, *others], main, example, views, site=site)
             # Any other transform that makes one value into several can't be a stage on one field.
-            elif set(site.field_paths) <= set(paths):
-                yield self._layout(paths, main, example, site=site)
+            elif set(site.field_paths) <= set(own := _ending_at(paths, site.field_paths[1:])):
+                yield self._layout(own, main, example, site=site)
         yield self._layout(paths, paths[0], value_at(item, paths[0]))
         yield self._layout([()], (), item, default_collate=True)
 
@@ -165,8 +177,10 @@ class LayoutSearch:
     def _swapped(self, layout: DatasetLayout) -> DatasetLayout | None:
         """The layout with ppa's ops, if any can be used. Raises if one differs."""
         probe, site = self._probes[0], layout.site
-        if layout.runs_whole or (site and len(site.field_paths) > 1):
+        if layout.runs_whole:
             return None
+        if site and len(site.field_paths) > 1:
+            return None if self._options.basic_swaps else self._swapped_with_targets(layout, site)
         dataset, (transforms, of_views) = probe.dataset, divided_transforms(probe.dataset, layout)
         if site:
             images = [value_at(item, layout.main) for item in probe.untransformed(site.attribute)]
@@ -190,6 +204,24 @@ class LayoutSearch:
         comparison.check_swaps(probe, layout, images)
         swapped = DatasetComparison(probe, layout)
         swapped.check_items()
+        return replace(layout, unstorable=swapped.unstorable())
+
+    def _swapped_with_targets(
+        self, layout: DatasetLayout, site: TransformSite
+    ) -> DatasetLayout | None:
+        """The same for transforms that take masks, boxes or keypoints with the image."""
+        probe, has_collate = self._probes[0], bool(self._options.collate or layout.default_collate)
+        if not (traces := trace_targets(probe, site)):
+            return None
+        layout = replace(layout, targets=traces.layout(stays_joined=has_collate))
+        builder = stages_for(probe.dataset, layout)
+        assert isinstance(builder, TargetStageBuilder)
+        if not builder.swapped:
+            return None
+        traces.check(builder.target_swaps)
+        swapped = DatasetComparison(probe, layout)
+        swapped.check_items()
+        swapped.check_seeding()
         return replace(layout, unstorable=swapped.unstorable())
 
     def best(self) -> DatasetLayout:

@@ -23,6 +23,7 @@ from ppa.pytorch.from_torch.adapters import (
     OpsWithFallback,
     Restoring,
     channels_last,
+    is_adapter,
     unchanged,
 )
 from ppa.pytorch.from_torch.basic_swaps import basic_swap_for
@@ -39,7 +40,7 @@ def transform_name(transform: Any) -> str:
     return callable_name(transform)
 
 
-def _pixel_mode(value: Any) -> str | None:
+def pixel_mode(value: Any) -> str | None:
     """An 8-bit image's mode, as a `python` stage's option `returns` spells it."""
     if isinstance(value, np.ndarray):
         return "rgb" if value.dtype == np.uint8 and value.shape[2:] == (3,) else None
@@ -87,7 +88,7 @@ class SwapRecord(NamedTuple):
     replaced: tuple[Any, ...]
 
 
-def _unique_name(name: str, stages: Sequence[Stage]) -> str:
+def unique_name(name: str, stages: Sequence[Stage]) -> str:
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
     taken = {NONE, PACKED, ORIGINAL, SOURCE, *(other.name for other in stages)}
     names = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 2)))
@@ -117,8 +118,13 @@ class StageListBuilder:
         self._done: list[Any] = []
         self._is_view = False
 
+    @property
+    def kept(self) -> list[str]:
+        """The stages whose transforms run as they are."""
+        return [it.name for it in self.stages if isinstance(it, Python) and not is_adapter(it.call)]
+
     def add(self, stage: Stage) -> None:
-        self.stages.append(stage.model_copy(update={"name": _unique_name(stage.name, self.stages)}))
+        self.stages.append(stage.model_copy(update={"name": unique_name(stage.name, self.stages)}))
 
     def add_originals(self, transforms: Sequence[Any], fields: Sequence[str]) -> None:
         given: dict[str, Any] = {"fields": fields} if len(fields) > 1 else {"field": fields[0]}
@@ -192,7 +198,7 @@ class StageListBuilder:
     def _add_swapped_if_pixels(self, chain: TransformChain) -> int:
         """Adds the first few ops as one stage that checks each image's mode. Returns how many."""
         ops, first = list[Stage](), chain
-        while chain.transforms and not self._basic and _pixel_mode(chain.examples[0]):
+        while chain.transforms and not self._basic and pixel_mode(chain.examples[0]):
             swap = self._swap_for(chain.transforms, chain.examples[0])
             if not swap or not (swap.op or ops):
                 break
@@ -200,7 +206,7 @@ class StageListBuilder:
                 break  # so that the fixed ones can be stored
             self._record(swap, chain)
             if swap.op:
-                ops.append(swap.op.model_copy(update={"name": _unique_name(swap.op.name, ops)}))
+                ops.append(swap.op.model_copy(update={"name": unique_name(swap.op.name, ops)}))
             chain = chain.after(swap.length)
         originals = tuple(first.transforms[: len(first.transforms) - len(chain.transforms)])
         if ops:
@@ -212,7 +218,7 @@ class StageListBuilder:
     def _stays_in_one_mode(self, chains: Sequence[TransformChain]) -> bool:
         """Whether every image is sure to have the mode of the chains' example, if they batch."""
         given = chains[0].examples[0]
-        if not _pixel_mode(given) or (self._basic and not isinstance(given, Image.Image)):
+        if not pixel_mode(given) or (self._basic and not isinstance(given, Image.Image)):
             return False
         return self._has_one_mode or all(map(self._all_swap, chains))
 
@@ -226,7 +232,7 @@ class StageListBuilder:
         return True
 
     def _convert_to_array(self, example: Any) -> None:
-        returns, self._is_array = _pixel_mode(example), True
+        returns, self._is_array = pixel_mode(example), True
         if isinstance(example, torch.Tensor):
             self.add(Python(channels_last, returns=returns))
         elif self.stages:

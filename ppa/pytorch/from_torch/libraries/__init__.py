@@ -35,7 +35,7 @@ def flatten_transforms(transform: Any) -> list[Any]:
     return [transform]
 
 
-def _is_altered(transform: Any) -> bool:
+def is_altered(transform: Any) -> bool:
     """Whether it has a hook, or a method or a table of its own in place of its class's."""
     if isinstance(transform, albumentations.Keyworded):
         transform = transform.transform
@@ -51,7 +51,7 @@ def swap_for(transforms: Sequence[Any], given: Any) -> TransformSwap | None:
         # ppa's op may lack an option, and another version of the library an attribute.
         with contextlib.suppress(NoMatchError, SpecError, AttributeError):
             swap: TransformSwap = library.swap_for(transforms, given, _ops_for)
-            return None if any(map(_is_altered, transforms[: swap.length])) else swap
+            return None if any(map(is_altered, transforms[: swap.length])) else swap
     return None
 
 
@@ -72,7 +72,7 @@ def mixing_op(transform: Any) -> Stage | None:
     for library in (torchvision_transforms, timm):
         with contextlib.suppress(NoMatchError, SpecError, AttributeError):
             op: Stage = library.mixing_op(transform)
-            return None if _is_altered(transform) else op
+            return None if is_altered(transform) else op
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torchvision.datasets import folder, vision
+from torchvision.datasets import CocoDetection, folder, vision
 
 from ppa.pipeline.sources import FileList
 from ppa.pytorch.from_torch.libraries.swaps import class_name_in
@@ -32,6 +32,15 @@ def list_files(parts: Sequence[DatasetPart], classes: list[str]) -> FileList:
     inside = os.path.join(root, "")
     samples = [(os.path.abspath(path).removeprefix(inside), int(n)) for path, n in listed]
     return FileList(path=root, samples=samples, classes=classes)
+
+
+def has_images_without_objects(dataset: Any, indices: np.ndarray) -> bool:
+    """Whether it is COCO wrapped for v2, whose targets then lack keys, however rarely."""
+    is_wrapped = type(dataset).__name__.startswith("Wrapped") and hasattr(dataset, "_wrapper")
+    if not (is_wrapped and isinstance(dataset, CocoDetection)):
+        return False
+    ids, objects = dataset.ids, dataset.coco.imgToAnns
+    return not all(objects.get(ids[index]) for index in indices.tolist())
 
 
 def open_rgb(data: bytes) -> Image.Image:

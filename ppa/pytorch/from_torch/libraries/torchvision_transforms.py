@@ -158,6 +158,15 @@ _ON_PIXELS: _Converters = _ON_ANY_IMAGE | {
         size=_size(it.size), max_size=it.max_size, **_filter(it, given)
     ),
     "RandomResizedCrop": _random_resized_crop,
+    "RandomResize": lambda it, given: resizing.RandomResize(
+        size=(it.min_size, it.max_size - 1), **_filter(it, given)
+    ),
+    "RandomShortestSize": lambda it, given: resizing.RandomShortestSize(
+        sizes=tuple(it.min_size), max_size=it.max_size, **_filter(it, given)
+    ),
+    "ScaleJitter": lambda it, given: resizing.ScaleJitter(  # its size is a width and a height
+        size=tuple(it.target_size)[::-1], scale=as_floats(it.scale_range), **_filter(it, given)
+    ),
     "Pad": lambda it, _: geometry.Pad(**_padding(it)),
     "Grayscale": lambda it, _: color.Grayscale(channels=it.num_output_channels),
     "RandomGrayscale": _random_grayscale,
