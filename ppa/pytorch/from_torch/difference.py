@@ -39,8 +39,10 @@ def _leaf_difference(ours: Any, theirs: Any, exact: bool) -> str | None:
     return "had other values" if exact and _contents(ours) != _contents(theirs) else None
 
 
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, list | np.ndarray) and getattr(value, "ndim", 1) > 0 and not len(value)
+def _one_has_no_rows(*values: Any) -> bool:
+    """Whether a crop may have left no object, whose labels albumentations then gives as `[]`."""
+    are_rows = all(isinstance(it, list | np.ndarray) and getattr(it, "ndim", 1) for it in values)
+    return are_rows and not all(map(len, values))
 
 
 def first_difference(ours: Any, theirs: Any, exact: bool = True, place: str = "item") -> str | None:
@@ -48,7 +50,7 @@ def first_difference(ours: Any, theirs: Any, exact: bool = True, place: str = "i
 
     Without `exact`, only what random draws can't change is compared: types, dtypes and axes.
     """
-    if not exact and (_is_empty(ours) or _is_empty(theirs)):  # a crop may have left no object
+    if not exact and _one_has_no_rows(ours, theirs):
         return None
     if comparable_type(ours) is not comparable_type(theirs):
         return f"{place} had the class {type(ours).__name__}, not {type(theirs).__name__}"

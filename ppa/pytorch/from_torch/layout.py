@@ -98,8 +98,8 @@ def divided_transforms(dataset: Any, layout: DatasetLayout) -> tuple[list[Any], 
 def stages_for(dataset: Any, layout: DatasetLayout) -> StageListBuilder:
     """Builds the stages of a dataset that is not a `Subset` or a `ConcatDataset`."""
     if layout.site and layout.targets:
-        names = [layout.fields[path] for path in layout.site.field_paths]
-        return TargetStageBuilder(dataset, layout.site, names, layout.targets)
+        given = [layout.fields[path] for path in layout.site.field_paths]
+        return TargetStageBuilder(dataset, layout.site, given, layout.targets)
     builder = StageListBuilder(layout.own_decoder, layout.basic_swaps)
     transforms, of_views = divided_transforms(dataset, layout)
     if layout.files:

@@ -107,7 +107,8 @@ class DatasetProbe:
     ) -> None:
         """With `timeout_s`, an item that takes longer kills the process: it may be deadlocked."""
         self.dataset, self.generators = dataset, RandomGenerators(dataset)
-        self._indices = indices
+        self.targets_differ = has_images_without_objects(dataset, indices)
+        """Whether its targets are known to differ in their keys, though no probed one may."""
         self.tries: list[tuple[int, int]] = []
         """Each item's seed and index. A bad item is left out, for the loader to report or skip."""
         self.items: list[Any] = []
@@ -130,6 +131,14 @@ class DatasetProbe:
     def varies(self) -> bool:
         """Whether the same seeds give other items: it has state, or a generator out of reach."""
         return first_difference(self._take(self.dataset, copy_item), self.items) is not None
+
+    @property
+    def draws(self) -> bool:
+        """Whether reading an item draws from a generator."""
+        with temporary_seed(self.generators):
+            before = self.generators.snapshot()
+            self.dataset[self.tries[0][1]]
+            return self.generators.drawn_from(before) is not None
 
     @property
     def has_state(self) -> bool:
@@ -206,9 +215,8 @@ class DatasetProbe:
 
         Without `flattens`, each of its arguments is one field, even if that is a container.
         """
-        flattens = flattens and not has_images_without_objects(self.dataset, self._indices)
         for attribute in (name for name in _ATTRIBUTES if getattr(self.dataset, name, None)):
             with contextlib.suppress(Exception):  # whatever goes wrong, the dataset then runs whole
-                sites = self._possible_sites(attribute, flattens)
+                sites = self._possible_sites(attribute, flattens and not self.targets_differ)
                 return next(filter(self._gives_same_items, sites))
         return None

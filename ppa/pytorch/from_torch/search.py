@@ -106,7 +106,10 @@ class LayoutSearch:
         def find(probe: DatasetProbe) -> tuple[TransformSite, ViewLayout | None] | None:
             if site := probe.find_transform(flattens):
                 return site, None
-            return views_of_dataset(probe) if with_views else None
+            if with_views and (found := views_of_dataset(probe)):
+                return found
+            site = probe.find_transform(flattens=False) if flattens and probe.draws else None
+            return (site, None) if site else None
 
         if not (first := find(self._probes[0])):
             return None
@@ -128,10 +131,13 @@ class LayoutSearch:
         if self._has_files and common_paths([item]) == [(0,), (1,)]:
             yield self._layout([(0,), (1,)], (0,), Image.Image(), files=True)
         elif self._options.split and (found := self._common_site(splits_views)):
-            site, views = found
-            if site.nested and len(site.result_paths) > 1 and not {*site.field_paths} <= {*paths}:
-                # Such as a list of boxes, which the transform may shorten.
+            (site, views), in_fields = found, paths
+            # Each argument is one field if a transform may change its length, as of a list of
+            # boxes. A dataset that draws nothing does as well whole, since its items can be stored.
+            is_misfit = not views and len(site.result_paths) > 1 and {*site.field_paths} - {*paths}
+            if is_misfit and (first.targets_differ or first.draws):
                 site, views = self._common_site(False, flattens=False) or found
+                in_fields = _ending_at(paths, site.field_paths[1:])
             main = site.field_paths[0]
             example = value_at(first.untransformed(site.attribute)[0], main)
             if splits_views and not views and len(site.field_paths) == 1:
@@ -142,8 +148,8 @@ class LayoutSearch:
                 ]
                 yield self._layout([*site.result_paths, *others], main, example, views, site=site)
             # Any other transform that makes one value into several can't be a stage on one field.
-            elif set(site.field_paths) <= set(own := _ending_at(paths, site.field_paths[1:])):
-                yield self._layout(own, main, example, site=site)
+            elif set(site.field_paths) <= set(in_fields):
+                yield self._layout(in_fields, main, example, site=site)
         yield self._layout(paths, paths[0], value_at(item, paths[0]))
         yield self._layout([()], (), item, default_collate=True)
 
@@ -216,8 +222,8 @@ class LayoutSearch:
         layout = replace(layout, targets=traces.layout(stays_joined=has_collate))
         builder = stages_for(probe.dataset, layout)
         assert isinstance(builder, TargetStageBuilder)
-        if not builder.swapped:
-            return None
+        if not builder.swapped and len(builder.kept) <= len(traces.originals):
+            return None  # and it is split no further either
         traces.check(builder.target_swaps)
         swapped = DatasetComparison(probe, layout)
         swapped.check_items()

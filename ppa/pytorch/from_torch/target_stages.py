@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ppa.ops.composite import Maybe
+from ppa.ops.mask import Mask
 from ppa.pipeline.definitions import Stage
 from ppa.pipeline.kinds import Composite, GeometricMap
 from ppa.pipeline.python import Python
@@ -216,7 +217,7 @@ class TargetStageBuilder(StageListBuilder):
         self.swapped += names
         self.target_swaps.append(swap)
         self._add_on_target(f"target_before_{names[0]}", swap.effects[0].before)
-        if swap.geometric:
+        if swap.geometric and self._examples[swap.place].contents:
             self._declare(swap.effects[0].fill)
         if swap.op:
             self.add(swap.op)
@@ -260,4 +261,6 @@ class TargetStageBuilder(StageListBuilder):
             ops = [it for it in self.stages if isinstance(it, TargetOp)][-len(calls) :]
             self.stages = [it for it in self.stages if all(it is not op for op in ops)]
             call = functools.partial(_as_narrow_array, dtype)
-            self._add_on_target("target_dtype", call, replace(self._type, loaded_dtype=dtype))
+            self._add_on_target(
+                "target_dtype", call, Mask(image=self._image_field, loaded_dtype=dtype)
+            )

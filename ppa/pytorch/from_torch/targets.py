@@ -103,16 +103,10 @@ class Target(Annotation):
 
     rules: Any = None
     fill: float = 0
-    loaded_dtype: str | None = None
-    """For a single mask that is an array by now."""
 
     @classmethod
     def convert(cls, value: Any) -> Any:
         return value
-
-    @property
-    def batch_dtype(self) -> str | None:
-        return self.loaded_dtype
 
     def move(self, value: Any, window: ImageWindow) -> Any:
         return self.follow(value, [window])
@@ -129,7 +123,7 @@ class TargetOp(Map, in_specs=False):
 
     call: Any = Field(exclude=True)
     gives: Any = Field(None, exclude=True)
-    """The `Target` that the field is from here on, if that changes."""
+    """The field's type from here on, if that changes."""
 
     def output(self, value: FieldType) -> FieldType:
         kind: FieldType = self.gives or value

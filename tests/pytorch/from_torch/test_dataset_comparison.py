@@ -52,20 +52,20 @@ def aligned(pipeline, store=None):
 
 
 def test_masks_move_with_their_images_online_and_from_a_store():
-    pipeline = ppa.from_torch(scenes())
+    pipeline = ppa.from_torch(scenes(), swap=False)
     assert [stage.name for stage in pipeline.stages] == ["resize", "random_horizontal_flip"]
     assert aligned(pipeline) == aligned(pipeline, ppa.build(pipeline, "s", split="resize")) == 64
 
 
 def test_an_engine_that_loses_a_masks_type_is_found_out(monkeypatch):
-    trusted, own = ppa.from_torch(scenes()), python_step.owned_copy
+    trusted, own = ppa.from_torch(scenes(), swap=False), python_step.owned_copy
 
     def plain_copy(value):
         return value.clone().contiguous() if torch.is_tensor(value) else own(value)
 
     monkeypatch.setattr(python_step, "owned_copy", plain_copy)
     assert aligned(trusted) < 48
-    pipeline = ppa.from_torch(scenes())
+    pipeline = ppa.from_torch(scenes(), swap=False)
     assert (pipeline.stages, aligned(pipeline)) == ((), 64)
     assert "item[0] had the class Tensor, not Image" in pipeline.origin.summary
 

@@ -73,12 +73,22 @@ def array(transform, n):
 # Random transforms are made certain, since ppa seeds each sample in its own way.
 FLIPS = [v2.RandomHorizontalFlip(1), v2.RandomVerticalFlip(1), v2.RandomHorizontalFlip(0)]
 GEOMETRY = [*FLIPS, v2.CenterCrop(9), v2.Pad(1), v2.RandomRotation((30, 30))]
+ON_TARGETS = [
+    v2.Resize((7, 8), v2.InterpolationMode.NEAREST),  # whose pixels are the same in ppa
+    v2.Pad((1, 2), fill={tv_tensors.Mask: 255, "others": 7}),
+    v2.ConvertBoundingBoxFormat("XYWH"),
+    v2.SanitizeBoundingBoxes(labels_getter=None),
+]
+WIDE = {tv_tensors.Mask: torch.int64, "others": None}
 TRANSFORMS = {
     picture: (
         [*GEOMETRY, v1.Grayscale(3), v1.CenterCrop((8, 16)), lambda image: image.rotate(90)],
         [[v1.PILToTensor()], [v2.ToImage()], [np.array], [v1.ToTensor(), torch.round]],
     ),
-    scene: ([*GEOMETRY, v2.Resize((7, 8))], [[v2.ToDtype(torch.float32)], [v2.Identity()]]),
+    scene: (
+        [*GEOMETRY, *ON_TARGETS],
+        [[v2.ToDtype(torch.float32)], [v2.Identity()], [v2.ToDtype(WIDE), v2.ToPureTensor()]],
+    ),
     array: ([np.sqrt, np.flip, np.cumsum], [[np.copy], [np.copy, torch.from_numpy], [list]]),
 }
 
@@ -158,6 +168,7 @@ def test_ppa_gives_the_dataloaders_batches_with_and_without_a_store(seed):
     expected = epochs(generated_loader(seed))
     pipeline = ppa.from_torch(generated_loader(seed), quiet=True)
     assert "differed" not in pipeline.origin.summary
+    assert "No transform is swapped" not in pipeline.origin.summary
     assert pipeline.stages or has_lists(pipeline.origin.dataset)
     assert_identical(epochs(ppa.Loader(pipeline)), expected)
 

@@ -297,7 +297,7 @@ def test_randomness_inside_a_dataset_rules_out_every_store():
 
 def test_albumentations_is_split_and_its_own_generator_is_found():
     steps = [albumentations.CenterCrop(30, 30), albumentations.HorizontalFlip(p=0.5), ToTensorV2()]
-    pipeline = ppa.from_torch(Own(albumentations.Compose(steps), with_mask))
+    pipeline = ppa.from_torch(Own(albumentations.Compose(steps), with_mask), swap=False)
     assert [(s.stage, s.eligible) for s in ppa.check(pipeline).stages[1:3]] == [
         ("center_crop", True),
         ("horizontal_flip", False),

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
+from types import SimpleNamespace
 
 import albumentations as album
 import numpy as np
@@ -11,13 +12,15 @@ import scipy.stats
 import torch
 from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageOps
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import datasets, tv_tensors
 from torchvision.transforms import v2
 
 import ppa
 from conftest import assert_identical, real
 from pictures import picture
+from ppa.engine.inspection import inspect_stages
+from ppa.engine.sample_index import SampleIndex
 from ppa.pytorch.from_torch import convert, targets
 from ppa.pytorch.from_torch.libraries import torchvision_targets
 
@@ -90,6 +93,12 @@ def converted(given, kept=""):
     assert pipeline.origin.summary.startswith("Swapped"), pipeline.origin.summary
     assert pipeline.origin.summary.partition("Run as they are: ")[2].rstrip(".") == kept
     return pipeline
+
+
+def stored(pipeline, split):
+    """A store, built without rerunning each stage hundreds of times."""
+    inspected = inspect_stages(pipeline, SampleIndex.from_source(pipeline), reruns=False)
+    return ppa.build(inspected, split, split=split, quiet=True)
 
 
 def first_batch(pipeline, store=None):
@@ -175,7 +184,7 @@ def test_other_transforms_stay_in_the_middle_and_every_split_gives_the_same():
     loader = DataLoader(Scenes(segmented, [*steps, v2.RandomHorizontalFlip(1), *FLOATS]), 12)
     pipeline = assert_gives_the_same(loader, "pad_if_smaller, random_rotation")
     for split in ("packed", "pixels", "resize", "center_crop"):
-        store = ppa.build(pipeline, split, split=split, quiet=True)
+        store = stored(pipeline, split)
         assert_identical(first_batch(pipeline, store), first_batch(pipeline))
 
 
@@ -243,8 +252,12 @@ def test_a_swap_that_moves_masks_or_boxes_otherwise_is_found_out(monkeypatch, fa
         options = (fill, "centre") if fault == "masks" else (0, nearest)
         return targets.moved_masks(masks, windows, *options)
 
+    def wrong_crop(boxes, top, left, *size):
+        return v2.functional.crop(boxes, top + 1, left, *size)
+
     if fault == "boxes":
-        monkeypatch.setattr(torchvision_targets, "_clip_boxes", v2.RandomVerticalFlip(1))
+        functions = SimpleNamespace(**vars(v2.functional) | {"crop": wrong_crop})
+        monkeypatch.setattr(torchvision_targets, "functional", functions)
     else:
         monkeypatch.setattr(torchvision_targets, "moved_masks", wrong_masks)
     loader = listed(
@@ -255,6 +268,28 @@ def test_a_swap_that_moves_masks_or_boxes_otherwise_is_found_out(monkeypatch, fa
     pipeline = ppa.from_torch(loader, quiet=True)
     assert "gave other masks, boxes or labels" in pipeline.origin.summary
     assert not pipeline.origin.swapped
+
+
+def test_a_label_that_goes_through_the_transforms_can_still_be_mixed():
+    def labelled(transform, index):
+        return transform(Image.fromarray(scene(index)[0]), index % 3)
+
+    mix = v2.MixUp(num_classes=3)
+    dataset = Scenes(labelled, [v2.RandomResizedCrop(16), *FLOATS])
+    loader = DataLoader(dataset, 12, collate_fn=lambda items: mix(*default_collate(items)))
+    pipeline = converted(loader)
+    assert pipeline.batch_stages
+    torch.testing.assert_close(first_batch(pipeline)[1].sum(0), torch.full((3,), 4.0))
+
+
+@pytest.mark.slow
+def test_threads_and_spawned_workers_give_the_same():
+    steps = [v2.RandomResizedCrop(30), v2.SanitizeBoundingBoxes(), *FLOATS]
+    pipeline = converted(listed(Scenes(detected, steps)))
+    store = stored(pipeline, "pixels")
+    for options in ({"executor": "threads"}, {"executor": "processes", "start_method": "spawn"}):
+        batch = next(iter(ppa.Loader(pipeline, store, workers=1, **options)))
+        assert_identical(batch, first_batch(pipeline))
 
 
 def one_is_grey(transform, index):
@@ -287,7 +322,7 @@ def test_a_store_is_stale_once_a_stored_masks_fill_changes():
         steps = [v2.Pad(2, fill={tv_tensors.Mask: fill, "others": 0}), *FLOATS]
         return converted(listed(Scenes(segmented, steps)))
 
-    store = ppa.build(padded(255), "store", split="pad", quiet=True)
+    store = stored(padded(255), "pad")
     assert first_batch(padded(255), store)[0][1][0, 0] == 255
     with pytest.raises(ppa.Error, match="stale"):
         first_batch(padded(254), store)
@@ -320,7 +355,7 @@ def wrapped_coco(folder, annotations, steps):
 
 def test_wrapped_coco_with_an_image_that_has_no_object(coco):
     pipeline = assert_gives_the_same(wrapped_coco(*coco, [v2.ToImage(), *CERTAIN, FLOATS[1]]))
-    items = first_batch(pipeline, ppa.build(pipeline, "store", split="pixels", quiet=True))
+    items = first_batch(pipeline, stored(pipeline, "pixels"))
     assert_identical(items, first_batch(pipeline))
     assert items[38][1] == {"image_id": 38}
 
@@ -347,12 +382,12 @@ def test_wrapped_voc(tmp_path):
     loader = DataLoader(datasets.wrap_dataset_for_transforms_v2(dataset), 6)
     pipeline = assert_gives_the_same(loader)
     assert not pipeline.runs_users_code(1)
-    store = ppa.build(pipeline, "store", split="pixels", quiet=True)
+    store = stored(pipeline, "pixels")
     assert_identical(first_batch(pipeline, store), first_batch(pipeline))
 
 
 def keyworded(transform, index, form="pascal_voc", as_lists=False):
-    image, boxes, masks, classes = scene(index)
+    image, boxes, _, classes = scene(index)
     size = np.tile(image.shape[1::-1], 2)
     boxes = np.minimum(boxes, size - 1).astype(np.float32)
     points, (corners, ends) = boxes[:, 2:].copy(), np.hsplit(boxes, 2)
@@ -391,7 +426,7 @@ ALBUMENTATIONS = [
     ("form", "as_lists", "limits"),
     [
         ("pascal_voc", False, {"min_visibility": 0.4}),
-        ("coco", True, {"min_area": 40}),
+        pytest.param("coco", True, {"min_area": 40}, marks=pytest.mark.slow),
         ("yolo", False, {"min_area": 40, "check_each_transform": False}),
     ],
 )
@@ -400,8 +435,27 @@ def test_albumentations_with_masks_boxes_and_keypoints(form, as_lists, limits):
     dataset = Scenes(keyworded, transform, form=form, as_lists=as_lists)
     pipeline = assert_gives_the_same(listed(dataset), "center_crop", level=2.01 / 255 / min(STD))
     assert 0 < sum(len(dataset[it][1]["names"]) for it in range(12)) < 18
-    store = ppa.build(pipeline, "store", split="pixels", quiet=True)
+    store = stored(pipeline, "pixels")
     assert_identical(first_batch(pipeline, store), first_batch(pipeline))
+
+
+def with_two_points(transform, index):
+    made = transform(image=scene(index)[0], keypoints=[(3, 4), (25, 26)])
+    return made["image"], made["keypoints"]
+
+
+def test_a_list_of_keypoints_that_a_crop_may_shorten_is_one_value():
+    transform = album.Compose([album.RandomCrop(24, 24)], keypoint_params={"format": "xy"})
+    items = first_batch(converted(listed(Scenes(with_two_points, transform, count=60))))
+    assert {len(points) for _, points in items} >= {0, 1}
+
+
+def test_a_compose_with_boxes_is_split_even_if_nothing_in_it_is_swapped():
+    loader = listed(Scenes(keyworded, composed([album.LongestMaxSize(25), album.Transpose(p=1)])))
+    pipeline = ppa.from_torch(loader, quiet=True)
+    assert pipeline.origin.summary == "Run as they are: longest_max_size, transpose."
+    store = stored(pipeline, "longest_max_size")
+    assert_identical(first_batch(pipeline, store), next(iter(loader)))
 
 
 def with_mask(transform, index):
@@ -440,7 +494,7 @@ def test_albumentations_random_crops_drop_as_many_boxes():
 def test_a_store_from_before_these_swaps_still_opens(dataset, split):
     earlier = convert.from_torch(listed(dataset()), True, True, None, basic_swaps=True)
     assert not earlier.origin.swapped
-    store = ppa.build(earlier, "store", split=split, quiet=True)
+    store = stored(earlier, split)
     level = 1.01 if dataset().load is keyworded else 1.01 / 255
     assert_alike(
         first_batch(converted(listed(dataset())), store),

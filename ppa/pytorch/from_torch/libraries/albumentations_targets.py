@@ -33,7 +33,8 @@ from ppa.pytorch.item_structure import ItemPath, map_leaves, value_at
 
 _OPENCV_NEAREST = _OPENCV_CONSTANT = 0
 _OTHER_IMAGES = ("image", "images", "volume", "volumes", "mask3d", "masks3d")
-_MASK_DTYPES = ("uint8", "uint16", "int16", "int32", "int64", "float32", "float64")
+_MASK_DTYPES = ("uint8", "uint16", "int16", "int32", "float32", "float64")
+"""Not int64, which some of OpenCV's functions make int32."""
 _READ_ENCODED_LABELS = ("ConstrainedCoarseDropout", "Mosaic")
 
 

@@ -5,14 +5,14 @@ Boxes and keypoints go through torchvision's own functions, so they keep its for
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_leaves, tree_map  # how v2 itself takes its inputs apart
+from torch.utils._pytree import tree_map  # how v2 itself takes its inputs apart
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional
 
@@ -69,6 +69,21 @@ def _by_class(options: Any, kind: type) -> Any:
     return options[kind] if kind in options else options.get("others")
 
 
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    """As `tree_map`, which takes longer over the usual containers than a flip of their boxes."""
+    if type(value) is dict:
+        return {key: _map(function, it) for key, it in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map(function, it) for it in value)
+    is_leaf = isinstance(value, torch.Tensor | int | float | str)
+    return function(value) if is_leaf else tree_map(function, value)
+
+
+def _leaves(target: Any) -> list[Any]:
+    _map((found := list[Any]()).append, target)
+    return found
+
+
 def _content(value: Any) -> str | None:
     """Empty for a value that transforms pass by, and None for one that ppa can't move."""
     if type(value) is tv_tensors.Mask:
@@ -86,11 +101,11 @@ def _moved(value: Any, windows: Sequence[ImageWindow], fill: float) -> Any:
     is_mask, size = isinstance(value, tv_tensors.Mask), windows[0].image_size
     if not (is_mask or isinstance(value, _POINTS)):
         return value
-    if tuple(value.shape[-2:] if is_mask else value.canvas_size) != size:
+    if tuple(_pure(value).shape[-2:] if is_mask else value.canvas_size) != size:
         refuse_unusual("a mask or a canvas that is not of its image's size")
     moves = real_moves(windows)
     if is_mask and moves:
-        moved = moved_masks(value.numpy(), moves, fill, "torch")
+        moved = moved_masks(_pure(value).numpy(), moves, fill, "torch")
         return torch.from_numpy(moved).as_subclass(tv_tensors.Mask)
     for move in moves:
         if move.corner != (0, 0) or move.size != move.image_size:
@@ -107,8 +122,18 @@ def _clipped(value: Any) -> Any:
     return functional.clamp_bounding_boxes(value) if is_boxes else value
 
 
-def _clip_boxes(target: Any) -> Any:
-    return tree_map(_clipped, target)
+def _pure(value: Any) -> Any:
+    return value.as_subclass(torch.Tensor) if isinstance(value, tv_tensors.TVTensor) else value
+
+
+def _are_sane(boxes: Any, min_size: float, min_area: float) -> bool:
+    """Whether `SanitizeBoundingBoxes` is sure to keep them all."""
+    if boxes.format.name != "XYXY":
+        return False
+    corners = _pure(boxes).numpy().reshape(-1, 2, 2)
+    sides = corners[:, 1] - corners[:, 0]
+    inside = (corners >= 0).all() and (corners <= boxes.canvas_size[::-1]).all()
+    return bool(inside and (sides >= min_size).all() and (sides.prod(1) >= min_area).all())
 
 
 @dataclass(frozen=True)
@@ -131,18 +156,18 @@ class Rules(TargetRules):
 
     def _sanitized(self, transform: Any, target: Any) -> Any:
         """The original copies every mask, so it runs only if it has something to drop."""
-        found = [it for it in tree_leaves(target) if isinstance(it, tv_tensors.BoundingBoxes)]
-        limits = {name: getattr(_inner(transform), name) for name in ("min_size", "min_area")}
-        if len(found) == 1 and functional.sanitize_bounding_boxes(found[0], **limits)[1].all():
+        found = [it for it in _leaves(target) if isinstance(it, tv_tensors.BoundingBoxes)]
+        inner = _inner(transform)
+        if len(found) == 1 and _are_sane(found[0], inner.min_size, inner.min_area):
             return target
         return self._without_image(transform, target)
 
     def contents(self, target: Any) -> frozenset[str] | None:
-        found = set(map(_content, tree_leaves(target)))
+        found = set(map(_content, _leaves(target)))
         return None if None in found else frozenset(filter(None, found))
 
     def follow(self, target: Any, windows: Sequence[ImageWindow], fill: float) -> Any:
-        return tree_map(lambda value: _moved(value, windows, fill), target)
+        return _map(lambda value: _moved(value, windows, fill), target)
 
     def on_image(self, transform: Any, image: Any) -> Any:
         name, transform = _name(transform), _inner(transform)
@@ -167,14 +192,14 @@ class Rules(TargetRules):
         if name == "SanitizeBoundingBoxes":
             require(not callable(inner.labels_getter))  # which is the user's code
             return TargetEffects(after=functools.partial(self._sanitized, transform))
-        if name in (*_ON_TARGETS, "ToPureTensor") or (
-            name == "ToDtype" and isinstance(inner.dtype, dict)
-        ):
+        if name == "ToPureTensor":
+            return TargetEffects(after=functools.partial(_map, _pure))
+        if name in _ON_TARGETS or (name == "ToDtype" and isinstance(inner.dtype, dict)):
             return TargetEffects(after=functools.partial(self._without_image, transform))
         if name in _RESIZES and MASKS in contents:
             require("exact" not in str(inner.interpolation).lower())
         # These clip boxes even where their window is the whole image.
-        clip = _clip_boxes if POINTS in contents else None
+        clip = functools.partial(_map, _clipped) if POINTS in contents else None
         if name == "RandomResizedCrop":
             return TargetEffects(before=clip)
         if name == "CenterCrop":
