@@ -30,6 +30,10 @@ DTYPES = {tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others
 FLOATS = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def scene(index):
     """An image, and the boxes and masks of up to three objects. Some boxes pass its edge."""
     rng = np.random.default_rng(index)
@@ -116,7 +120,11 @@ def assert_alike(ours, theirs, level):
             assert_alike(*pair, level)
     elif isinstance(theirs, torch.Tensor | np.ndarray | Image.Image):
         assert not torch.is_tensor(theirs) or vars(ours) == vars(theirs)
-        is_mask, ours, theirs = type(theirs) is tv_tensors.Mask, np.array(ours), np.array(theirs)
+        is_mask, ours, theirs = (
+            type(theirs) is tv_tensors.Mask,
+            np.asarray(ours),
+            np.asarray(theirs),
+        )
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         is_image = ours.ndim > 2 and 3 in ours.shape and min(ours.shape[-3:-1]) > 2 and not is_mask
         tolerance = level if is_image and ours.dtype != np.int64 else 1e-4
@@ -157,7 +165,8 @@ def test_an_image_and_its_mask_are_batched_as_by_torch(resize):
 
 
 @pytest.mark.parametrize(
-    ("form", "dtype"), [("XYXY", torch.float32), ("XYWH", torch.int64), ("CXCYWH", torch.float64)]
+    ("form", "dtype"),
+    [("XYXY", torch.float32), slow("XYWH", torch.int64), slow("CXCYWH", torch.float64)],
 )
 def test_a_target_keeps_its_classes_formats_and_canvas(form, dtype):
     steps = [*CERTAIN, v2.RandomInvert(1), v2.ClampBoundingBoxes(), v2.SanitizeBoundingBoxes(8)]
@@ -196,6 +205,7 @@ def without_points(transform, index):
     return detected(call, 4 * index + 3)
 
 
+@pytest.mark.slow
 def test_the_detection_tutorials_transforms_keep_what_has_no_op():
     steps = [
         v2.ToImage(),
@@ -222,9 +232,9 @@ def painted(transform, index):
     "steps",
     [
         [v2.RandomResize(30, 34), v2.RandomCrop((36, 30), pad_if_needed=True, fill=0)],
-        [v2.ScaleJitter((60, 40), (0.5, 2)), v2.RandomHorizontalFlip()],
-        [v2.RandomShortestSize((30, 50, 70), 80), v2.RandomCrop(30, padding=(1, 9, 4, 2))],
-        [v2.RandomResizedCrop(40, scale=(0.3, 1))],
+        slow([v2.ScaleJitter((60, 40), (0.5, 2)), v2.RandomHorizontalFlip()]),
+        slow([v2.RandomShortestSize((30, 50, 70), 80), v2.RandomCrop(30, padding=(1, 9, 4, 2))]),
+        slow([v2.RandomResizedCrop(40, scale=(0.3, 1))]),
     ],
     ids=lambda it: type(it[0]).__name__,
 )
@@ -426,8 +436,8 @@ ALBUMENTATIONS = [
     ("form", "as_lists", "limits"),
     [
         ("pascal_voc", False, {"min_visibility": 0.4}),
-        pytest.param("coco", True, {"min_area": 40}, marks=pytest.mark.slow),
-        ("yolo", False, {"min_area": 40, "check_each_transform": False}),
+        slow("coco", True, {"min_area": 40}),
+        slow("yolo", False, {"min_area": 40, "check_each_transform": False}),
     ],
 )
 def test_albumentations_with_masks_boxes_and_keypoints(form, as_lists, limits):
@@ -470,6 +480,7 @@ def test_albumentations_segmentation_is_batched_as_by_torch():
     assert_gives_the_same(loader, level=1.01 / 255 / min(STD))
 
 
+@pytest.mark.slow
 def test_albumentations_random_crops_drop_as_many_boxes():
     steps = [
         album.RandomCrop(20, 20, p=0.8),
