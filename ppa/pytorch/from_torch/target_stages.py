@@ -73,7 +73,7 @@ def rules_and_transforms(dataset: Any, site: TransformSite) -> tuple[TargetRules
     if site.keywords:
         transform = getattr(dataset, site.attribute)
         return albumentations_targets.split(transform, site.keywords, site.nested)
-    return torchvision_targets.Rules(len(site.field_paths) > 2), site.transforms(dataset)
+    return torchvision_targets.TorchvisionRules(len(site.field_paths) > 2), site.transforms(dataset)
 
 
 @dataclass(frozen=True)

@@ -468,6 +468,16 @@ def test_a_compose_with_boxes_is_split_even_if_nothing_in_it_is_swapped():
     assert_identical(first_batch(pipeline, store), next(iter(loader)))
 
 
+def test_albumentations_keeps_its_fingerprint_once_called_and_in_another_process():
+    first, second = (Scenes(keyworded, composed([album.Transpose(p=1)] * 2)) for _ in range(2))
+    second[1]
+    for transform in second.transform:  # its order follows the process's hashes of strings
+        transform._key2func = dict(sorted(transform._key2func.items(), reverse=True))
+    assert (
+        len({ppa.from_torch(listed(it), quiet=True).fingerprint() for it in (first, second)}) == 1
+    )
+
+
 def with_mask(transform, index):
     image, _, _, classes = scene(index)
     made = transform(image=image, mask=np.dstack([classes, classes % 2]).astype(np.float32))

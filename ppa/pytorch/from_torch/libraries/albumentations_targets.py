@@ -89,7 +89,7 @@ def _moved_points(points: np.ndarray, are_boxes: bool, move: ImageWindow) -> Any
 
 
 @dataclass(frozen=True, eq=False)
-class Rules(TargetRules):
+class AlbumentationsRules(TargetRules):
     """albumentations': the target has the `values` by keyword, the image's `size`, and `given`."""
 
     keywords: tuple[str, ...]
@@ -218,7 +218,7 @@ class Rules(TargetRules):
 
 def split(
     compose: Any, keywords: Sequence[str], nested: tuple[Any, tuple[ItemPath, ...]] | None
-) -> tuple[Rules, list[Any]] | None:
+) -> tuple[AlbumentationsRules, list[Any]] | None:
     """The rules and the single transforms of a `Compose` that is called with these keywords."""
     if class_name(compose) != "Compose" or compose.p < 1 or compose.save_applied_params:
         return None
@@ -230,5 +230,7 @@ def split(
     if {"bboxes", "keypoints"} & set(roles.values()) - set(compose.processors):
         return None
     processors = tuple((type(it), it.params) for it in compose.processors.values())
-    rules = Rules(tuple(keywords[1:]), roles, processors, compose.is_check_shapes, nested)
+    rules = AlbumentationsRules(
+        tuple(keywords[1:]), roles, processors, compose.is_check_shapes, nested
+    )
     return rules, flatten_transforms(list(compose.transforms))

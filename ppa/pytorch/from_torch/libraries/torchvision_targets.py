@@ -137,7 +137,7 @@ def _are_sane(boxes: Any, min_size: float, min_area: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Rules(TargetRules):
+class TorchvisionRules(TargetRules):
     """torchvision's: the target is the transform's one other value, or a tuple of several."""
 
     has_several: bool
