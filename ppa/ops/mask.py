@@ -14,7 +14,7 @@ from ppa.errors import BadValueError, SpecError
 from ppa.ops.decoders import image_files
 from ppa.ops.decoders.jpeg import EncodedBytes
 from ppa.ops.kernels.borders import PADDING_MODES
-from ppa.ops.kernels.masks import move_masks
+from ppa.ops.kernels.masks import NEAREST_RULES, move_masks
 from ppa.ops.kernels.windows import MAX_PIXELS
 from ppa.pipeline.definitions import NonEmptyStr, number_between
 from ppa.pipeline.fields import (
@@ -35,6 +35,9 @@ class _PixelAnnotation(Annotation):
     """The base of the annotations whose last two axes are the image's height and width."""
 
     convertible = "biu"
+
+    nearest: str = "centre"
+    """One of `NEAREST_RULES`."""
 
     def for_image_size(self, height: int | None, width: int | None) -> Self:
         return replace(self, shape=(*self.shape[:-2], height, width))
@@ -57,7 +60,10 @@ class _PixelAnnotation(Annotation):
         masks = value.reshape(-1, *size)
         for kind, run in itertools.groupby(moves, type):
             same: list[Any] = list(run)
-            masks = (_warped if kind is ImageWarp else _windowed)(masks, same, self.padding)
+            if kind is ImageWarp:
+                masks = _warped(masks, same, self.padding)
+            else:
+                masks = _windowed(masks, same, self.padding, NEAREST_RULES.index(self.nearest))
         masks.resize((*value.shape[:-2], *masks.shape[1:]), refcheck=False)  # and not a view
         return masks
 
@@ -95,12 +101,14 @@ def _holds(dtype: Any, *numbers: int) -> bool:
     return all(limits.min <= number <= limits.max for number in numbers)
 
 
-def _windowed(masks: NDArray[Any], windows: Sequence[ImageWindow], fill: int) -> NDArray[Any]:
+def _windowed(
+    masks: NDArray[Any], windows: Sequence[ImageWindow], fill: int, rule: int
+) -> NDArray[Any]:
     table = [
         [
             (
                 *(it.image_size[axis], it.corner[axis], it.size[axis], it.output_size[axis]),
-                *(it.flipped_axis == axis, PADDING_MODES.index(it.padding_mode)),
+                *(it.flipped_axis == axis, PADDING_MODES.index(it.padding_mode), rule),
             )
             for it in windows
         ]

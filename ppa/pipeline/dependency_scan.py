@@ -168,7 +168,8 @@ class DependencyScan:
         if not self._contents and isinstance(value, (np.ndarray, torch.Tensor if torch else ())):
             return "array"
         if torch and isinstance(value, torch.Tensor):
-            flat = value.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8)
+            flat = value.detach().cpu().to_dense().reshape(-1).contiguous()
+            flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # an empty one may have 0
             return f"{value.dtype}{tuple(value.shape)}{_digest(flat.numpy())}"
         if not isinstance(value, np.ndarray):
             return None
@@ -192,8 +193,10 @@ class DependencyScan:
             return self._describe((value.__func__, value.__self__))
         for attribute in filter(_is_generator, attributes.values()):
             self._describe(attribute)
-        if type(value).__module__.startswith("albumentations"):
-            attributes.pop("params", None)  # what its last call drew
+        if any(it.__module__.startswith("albumentations") for it in type(value).__mro__):
+            # What its last call left, and a table whose order differs between processes.
+            for name in ("params", "label_manager", "is_sequence_input", "_key2func"):
+                attributes.pop(name, None)
             return self._describe((type(value), attributes))
         try:  # what pickle would keep, which leaves out open files and the like
             kept = value.__reduce_ex__(4)

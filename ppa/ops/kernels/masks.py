@@ -9,6 +9,18 @@ from ppa.native import kernel, subroutine
 from ppa.ops.kernels.borders import source_index
 from ppa.ops.kernels.windows import Integers
 
+NEAREST_RULES = ("centre", "torch", "opencv")
+"""Which pixel a resized one shows: that under its centre, or in those libraries its corner."""
+
+
+@subroutine
+def _nearest(at: int, taken: int, made: int, rule: int) -> int:
+    if rule == 0:
+        return (2 * at + 1) * taken // (2 * made)
+    if rule == 1:  # each library's own rounding decides the ties
+        return min(int(np.float32(at) * (np.float32(taken) / np.float32(made))), taken - 1)
+    return min(int(at * (1 / (made / taken))), taken - 1)
+
 
 @subroutine
 def _find_sources(windows: Integers, sources: NDArray[np.int32]) -> tuple[int, int]:
@@ -23,8 +35,8 @@ def _find_sources(windows: Integers, sources: NDArray[np.int32]) -> tuple[int, i
             length, first, taken = windows[op, 0], windows[op, 1], windows[op, 2]
             made, flipped, mode = windows[op, 3], windows[op, 4], windows[op, 5]
             at = made - 1 - at if flipped else at
-            if taken != made:  # the pixel that lies under its centre
-                at = (2 * at + 1) * taken // (2 * made)
+            if taken != made:
+                at = _nearest(at, taken, made, windows[op, 6])
             at = source_index(first + at, length, mode)
             if at < 0:
                 break
@@ -53,7 +65,7 @@ def move_masks(
     """Apply several windows to each of a stack of masks, in one pass.
 
     `windows` is axes × ops × (length, first pixel, pixels taken, pixels made, flipped, padding
-    mode). `sources` is scratch memory, as long as the output's height and width together.
+    mode, nearest rule). `sources` is scratch memory, as long as the output's two sides together.
     """
     rows, columns = sources[: out.shape[1]], sources[out.shape[1] :]
     _find_sources(windows[0], rows)
