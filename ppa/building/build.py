@@ -11,6 +11,7 @@ from ppa.advice.query import AdviceQuery
 from ppa.building.staleness import refresh_code_fingerprints, with_store_swaps
 from ppa.building.store_folder import read_manifest
 from ppa.building.update import BuildOptions, StoreUpdate
+from ppa.engine.document_groups import documents_of, list_samples
 from ppa.errors import Error, InputError, StoreError
 from ppa.flags import Quantity, StrPath, database_path, parse_optional
 from ppa.pipeline.pipeline import Pipeline
@@ -19,7 +20,6 @@ from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy, parse_shares
 from ppa.progress import Progress
 from ppa.results.database import LOCK_TIMEOUT_S
 from ppa.results.run import Run, find_run
-from ppa.sources.dispatch import list_source
 from ppa.storage.locations import Location, storage_path
 from ppa.store.manifest import Manifest
 from ppa.store.store import Store
@@ -119,10 +119,10 @@ def build(
 
     progress.begin("Listing the source")
     refresh_code_fingerprints(pipeline)
-    listing = list_source(pipeline).stamped_for(None)
+    listing = list_samples(pipeline).stamped_for(None)
     for note in listing.notes:
         progress.note(note)
-    query = AdviceQuery(dataset_size=len(listing))
+    query = AdviceQuery(dataset_size=len(documents_of(listing)))
     advised = (run.advised or advise(run, query).best.strategy) if run and needs_advice else None
     strategy = request.resolve(pipeline, advised, folder)
     if run and advised:

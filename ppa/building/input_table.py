@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ppa.building.staleness import files_held_open
+from ppa.engine.document_groups import documents_of
 from ppa.pipeline.pipeline import Pipeline
 from ppa.sources.file_hashes import FileChange, FileState, compare_with_disk, file_status
 from ppa.sources.listing import SourceListing
@@ -106,6 +107,7 @@ def held_file_change(table: pa.Table, pipeline: Pipeline, manifest: Manifest) ->
 
 def landmarks(pipeline: Pipeline, listing: SourceListing) -> pa.Table:
     """Some files from all over a large source, and their folders, which show additions."""
+    listing = documents_of(listing)
     if len(listing) <= LARGE_SOURCE_SAMPLES or listing.is_remote:
         return from_files(())
     paths = set(listing.paths(np.linspace(0, len(listing) - 1, _LANDMARK_SAMPLES, dtype=np.int64)))

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,9 @@ from ppa.store.writer import encode_record_batch
 _SMALL_BYTES, _MANY_SAMPLES = 64 * 1024, 2048
 """Many small samples are built in processes: the GIL would bind, and sending them is cheap."""
 
+Failures = dict[tuple[int, str], SampleError]
+"""By a source sample's position, and its key or that of the bad document in it."""
+
 
 @dataclass
 class EncodedChunk:
@@ -51,7 +55,7 @@ class EncodedChunk:
     batch: pa.RecordBatch | None = None
     positions: list[int] = field(default_factory=list)
     """The source sample of each of the batch's rows."""
-    failures: dict[int, SampleError] = field(default_factory=dict)
+    failures: Failures = field(default_factory=dict)
     inputs: list[InputFile] = field(default_factory=list)
     """The files that users' code opened."""
 
@@ -109,17 +113,22 @@ class ChunkEncoder:
         done = EncodedChunk(len(run.rows), request.bytes)
         columns = request.read(slice(None), allocate_bytes)
         rows: list[tuple[int, dict[str, FlatValue]]] = []
+        root, bad = os.path.join(self._sample_index.root, ""), list[SampleError]()
+        run = replace(run, bad_documents=bad)
         for place, position in enumerate(run.rows.tolist()):
             try:
                 with self._watching(position, done):
                     made = run.serialized(columns, place, self._serialize)
             except SampleError as error:
-                done.failures[position] = error.with_traceback(None)
+                key = self._sample_index.catalog.key(position)
+                done.failures[position, key] = error.with_traceback(None)
             except BadValueError as error:
                 raise InputError(f"{self._offline.split.name}: {error}. Split elsewhere.") from None
             else:
                 rows += made
                 done.positions += [position] * len(made)
+            done.failures |= {(position, it.sample.removeprefix(root)): it for it in bad}
+            bad.clear()
         if rows:
             ids, samples = zip(*rows, strict=True)
             tables = {
@@ -188,5 +197,6 @@ class OfflineRun:
     def wants_processes(self, pilot: list[EncodedChunk], samples: int) -> bool:
         stop, stored = self.split.offline_stages, np.mean([done.bytes_stored for done in pilot])
         holds_gil = stored < _SMALL_BYTES or any(s.holds_gil for s in self.pipeline.stages[:stop])
-        worth_it = holds_gil and self.workers > 1 and samples >= _MANY_SAMPLES
+        are_many = samples >= _MANY_SAMPLES or self.pipeline.packing is not None
+        worth_it = holds_gil and self.workers > 1 and are_many
         return samples > len(pilot) and (worth_it or self.runs_users_code)

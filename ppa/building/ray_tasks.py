@@ -10,7 +10,6 @@ import pickle
 import platform
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -36,18 +35,16 @@ _builder_by_token: dict[Location, ShardBuilder] = {}
 
 
 class _TaskInput(NamedTuple):
-    """The samples that one task builds. The source's record reader is sent once, in the builder."""
+    """The samples that one task builds."""
 
     listing: SourceListing
-    rows: Positions | None
     stamps: UInt64s
     cuts: Positions
 
 
 def _task_input(builder: ShardBuilder, plan: ShardPlan) -> _TaskInput:
     own = builder.offline.listing.take(plan.positions)
-    rows = own.records.rows if own.records else None
-    return _TaskInput(replace(own, records=None), rows, builder.stamps[plan.positions], plan.cuts)
+    return _TaskInput(own, builder.stamps[plan.positions], plan.cuts)
 
 
 class _CancellableProgress(Progress):
@@ -102,9 +99,7 @@ def _build_shard(
         make_importable(sent[0])
         _builder_by_token[token] = pickle.loads(sent[1])
     whole, tally = _builder_by_token[token], BuildTally(max_rejects, _CancellableProgress(token))
-    if (records := whole.offline.listing.records) and share.rows is not None:
-        records = replace(records, rows=share.rows)
-    own = whole.on(replace(share.listing, records=records), share.stamps)
+    own = whole.on(share.listing, share.stamps)
     return own.write([ShardPlan(np.arange(len(share.listing)), share.cuts)], tally), tally
 
 
@@ -138,7 +133,8 @@ class RayShardScheduler:
                 for done in self._ray.wait(list(running), timeout=_POLL_S)[0]:
                     made, theirs = self._result(done)
                     positions = running.pop(done).positions
-                    tally.add(theirs.built, {positions[n]: e for n, e in theirs.rejects.items()})
+                    rejects = {(positions[n], key): it for (n, key), it in theirs.rejects.items()}
+                    tally.add(theirs.built, rejects)
                     tally.inputs += theirs.inputs
                     shards += made
         finally:

@@ -167,7 +167,8 @@ class SampleRecomputer:
                 if made != _value_summaries(old):
                     again = _rows_of(encode(np.array([position]))(), position, with_values=True)
                     if made == _value_summaries(again) and not self._are_close(again, old, part):
-                        found[position] = chunk.failures.get(position)
+                        errors = (it for (at, _), it in chunk.failures.items() if at == position)
+                        found[position] = next(errors, None)
         return found
 
     def _shard_of(self, row: Row) -> Location:
@@ -181,8 +182,10 @@ class SampleRecomputer:
         for new, old in zip(made, stored, strict=True):
             shard = storage_path(self._shard_of(old))
             for field in part.fields:
-                # The release that wrote format 1 kept some numbers in other types.
-                if manifest.version > 1 and new[f"{field}.dtype"] != old[f"{field}.dtype"]:
+                # The release that wrote format 1 kept some numbers in other types, and tokens
+                # may be stored narrow or not.
+                dtypes = {it[f"{field}.dtype"].replace("int32:<u2", "<i4") for it in (new, old)}
+                if manifest.version > 1 and len(dtypes) > 1:
                     return False
                 data = old.get(field)  # for a video, what stands for it
                 data = data or shard.read_range(old[f"{field}.offset"], old[f"{field}.length"])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ppa.building.staleness import offline_dependencies, offline_library_versions
@@ -22,9 +23,12 @@ from ppa.storage.durable import matches_checksum
 from ppa.storage.locations import Location, is_url
 from ppa.store.manifest import Manifest
 from ppa.store.shard_rows import map_arrow_file, map_files, read_shard_metadata, write_rows_file
-from ppa.store.writer import STAMP_COLUMN, write_arrow_file
+from ppa.store.writer import KEY_COLUMN, STAMP_COLUMN, write_arrow_file
 
 ShardMetadata = Mapping[str, str]
+
+INCOMPLETE = " (less its bad documents)"
+"""In a shard, it ends the key of such a group, so that each build tries and reports those again."""
 
 
 class SampleStamps:
@@ -107,6 +111,7 @@ class ReusableShards:
         for path, rows in _shards_with([metadata], self.shards):
             positions = stamps.positions(rows)
             good = (positions >= 0) & missing[positions] & ~np.isin(positions, self.outdated)
+            good &= ~np.asarray(pc.ends_with(rows[KEY_COLUMN], INCOMPLETE))
             if good.all():
                 yield path
             elif good.any() and matches_checksum(path):

@@ -8,11 +8,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ppa.building import input_table
-from ppa.building.offline import EncodedChunk, OfflineRun
+from ppa.building.offline import EncodedChunk, Failures, OfflineRun
+from ppa.building.shard_reuse import INCOMPLETE
 from ppa.engine.draws import UInt64s
-from ppa.errors import Error, SampleError
+from ppa.errors import Error
 from ppa.progress import Progress
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
@@ -35,15 +37,15 @@ class BuildTally:
     """None stops at the first bad sample."""
     progress: Progress = field(default_factory=Progress)
     built: int = 0
-    rejects: dict[int, SampleError] = field(default_factory=dict)
+    rejects: Failures = field(default_factory=dict)
     inputs: list[pa.Table] = field(default_factory=list)
 
-    def add(self, samples: int, failures: Mapping[int, SampleError]) -> None:
+    def add(self, samples: int, failures: Failures) -> None:
         """Count source samples that went through the stages. Raises if too many have failed."""
-        for position, error in failures.items():
+        for sample, error in failures.items():
             if self.max_rejects is None:
                 raise error
-            self.rejects[position] = error
+            self.rejects[sample] = error
             if len(self.rejects) > self.max_rejects:
                 raise Error(
                     f"more than {format_count(self.max_rejects, 'sample')} failed, so something "
@@ -127,5 +129,9 @@ class ShardBuilder:
                 tally.inputs.append(input_table.from_files(chunk.inputs))
             if chunk.batch is not None:
                 keys = self.offline.listing.catalog.keys.take(chunk.positions)
+                if incomplete := {it for it, _ in chunk.failures} & set(chunk.positions):
+                    marks = [INCOMPLETE if it in incomplete else "" for it in chunk.positions]
+                    nothing = pa.scalar("", keys.type)
+                    keys = pc.binary_join_element_wise(keys, pa.array(marks, keys.type), nothing)
                 batch = chunk.batch.add_column(0, KEY_COLUMN, keys)
                 yield batch.add_column(2, STAMP_COLUMN, pa.array(self.stamps[chunk.positions]))

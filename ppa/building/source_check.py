@@ -20,12 +20,12 @@ from ppa.building.page_checksums import SPOT_CHECK_PAGES
 from ppa.building.recompute import MAX_AT_ONCE, SPOT_CHECK_SAMPLES, SampleRecomputer, call_isolated
 from ppa.building.shard_reuse import SampleStamps, with_store_stamps
 from ppa.building.staleness import check_code, dataset_state_change, stale_store_error
+from ppa.engine.document_groups import list_samples
 from ppa.engine.workers.process_pool import WorkerDiedError, WorkerTimeoutError
 from ppa.errors import InputError, ReadError, StoreError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.sources import FileList, Files, PythonSource
 from ppa.sources.catalog import Positions, SampleCatalog, string_array
-from ppa.sources.dispatch import list_source
 from ppa.sources.file_hashes import FOLDER, FileChange, compare_with_disk
 from ppa.sources.listing import FileField, SourceListing
 from ppa.sources.paths.held_out import is_only_purpose, purpose_of
@@ -138,10 +138,12 @@ class _SourceComparison:
             self._doubts.append(doubt)
             self._all_in_doubt = True
         large = self._manifest.source_samples > input_table.LARGE_SOURCE_SAMPLES
+        if self._pipeline.packing:  # its samples are groups, and only many documents get landmarks
+            large = bool(pc.any(table["landmark"]).as_py())
         in_place = not _has_moved(self._pipeline, self._store)
         if large and in_place and input_table.landmarks_unchanged(table):
             return None if self._inputs_absent else self._spot_check()
-        listing = with_store_stamps(list_source(self._pipeline), self._manifest)
+        listing = with_store_stamps(list_samples(self._pipeline), self._manifest)
         index, suspects = self._store.rows, np.arange(0)
         positions = np.asarray(index["position"])
         if not listing.has_digest(self._manifest.listing):
@@ -158,6 +160,10 @@ class _SourceComparison:
 
     def _compare_catalog(self, catalog: SampleCatalog, positions: Positions) -> str | None:
         index, manifest = self._store.rows, self._manifest
+        if self._pipeline.packing and (
+            positions.min() < 0 or len(catalog) != manifest.source_samples
+        ):
+            return "documents have been added, removed or changed"
         if len(gone := np.flatnonzero(positions < 0)):
             return f"the source lacks {os.fsdecode(index[KEY_COLUMN][gone[0]].as_py())}"
         if len(catalog) != manifest.source_samples:
@@ -176,7 +182,7 @@ class _SourceComparison:
     def _spot_check(self) -> str | None:
         """Recompute some samples of a large source without listing it, if its type allows that."""
         source, store, index = self._pipeline.source, self._store, self._store.index
-        if not isinstance(source, Files | FileList | PythonSource):
+        if self._pipeline.packing or not isinstance(source, Files | FileList | PythonSource):
             return None
         count = _LARGE_SOURCE_DOUBT_SAMPLES if self._all_in_doubt else SPOT_CHECK_SAMPLES
         rows = np.random.default_rng(0).choice(len(store), min(count, len(store)), replace=False)

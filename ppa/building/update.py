@@ -20,6 +20,7 @@ from ppa.building.source_check import check_against_source
 from ppa.building.staleness import dataset_state_change, files_held_open, stage_change
 from ppa.building.store_folder import ExistingStore
 from ppa.building.store_writer import StoreWriter, splits_in_use, write_final_inputs
+from ppa.engine.document_groups import documents_of
 from ppa.engine.inspection import inspect_stages, inspection_warnings
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sample_index import SampleIndex
@@ -72,9 +73,10 @@ class StoreUpdate:
         """
         self._tally, limit = BuildTally(progress=self.progress), self.options.max_rejects
         if self.options.skip_bad:
-            self._tally.max_rejects = parse_reject_limit("--max-rejects", limit, len(self.listing))
+            records = len(documents_of(self.listing))
+            self._tally.max_rejects = parse_reject_limit("--max-rejects", limit, records)
         self._rewritten = self._with_rewrites(self.pipeline)
-        refuse_store_in_empty_class(self.listing, self.folder)
+        refuse_store_in_empty_class(documents_of(self.listing), self.folder)
         self.pipeline.fingerprint()
         self.listing.digest()  # a source that can't be read is then no failure to write
         try:
@@ -146,7 +148,7 @@ class StoreUpdate:
         if not (same_source or self.options.allow_drop):
             dropped = DroppedSamples(old.source_samples - len(self.listing), old.source_samples)
             if old_keys is not None:
-                dropped = DroppedSamples.between(old_keys, self.listing.catalog.keys)
+                dropped = DroppedSamples.not_in(self.listing, old_keys)
             dropped.refuse_if_large(self.folder, "the source no longer has them")
 
         self.progress.begin("Checking the store")
@@ -240,7 +242,8 @@ class StoreUpdate:
             return
         rejected = pa.array([os.fsencode(it.key) for it in new.rejects], pa.large_binary())
         new_keys = pa.concat_arrays([ExistingStore(self.folder, new).source_keys(), rejected])
-        dropped = DroppedSamples.between(old_keys, new_keys)
+        compare = DroppedSamples.between_groups if self.pipeline.packing else DroppedSamples.between
+        dropped = compare(old_keys, new_keys)
         if not self.options.allow_drop:
             dropped.refuse_if_large(self.folder, "the stages now leave them out")
         if dropped.count:

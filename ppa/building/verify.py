@@ -16,11 +16,11 @@ from ppa.building.shard_reuse import SampleStamps, with_store_stamps
 from ppa.building.source_check import check_against_source
 from ppa.building.store_folder import ExistingStore
 from ppa.building.update import BuildOptions, StoreUpdate
+from ppa.engine.document_groups import list_samples
 from ppa.errors import InputError, ReadError, SpecError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.sources import PythonSource
 from ppa.progress import Progress
-from ppa.sources.dispatch import list_source
 from ppa.sources.listing import SourceListing
 from ppa.storage.locations import Location, storage_path
 from ppa.storage.read_pool import threaded_map
@@ -82,7 +82,7 @@ def verify(
             "repair it."
         )
     try:
-        listing = list_source(pipeline) if pipeline else None
+        listing = list_samples(pipeline) if pipeline else None
     except (InputError, ReadError):  # a store may be used without its source
         if given or repair:
             raise
@@ -120,8 +120,9 @@ def _repair(
 ) -> int:
     """Rebuild what is damaged or changed, unless the store is the only copy of some sample."""
     keys, rejects = store.source_keys(), len(store.manifest.rejects)
-    lost = keys is not None and DroppedSamples.between(keys, listing.catalog.keys).count
-    if lost or len(listing) < store.manifest.source_samples:
+    lost = keys is not None and DroppedSamples.not_in(listing, keys).count
+    may_regroup = keys is not None and pipeline.packing
+    if lost or (len(listing) < store.manifest.source_samples and not may_regroup):
         raise InputError(
             f"the source lacks samples that {store.path} holds, and a repair would drop them. "
             "Restore them, or if they are meant to go, delete the damaged shards and run `ppa "
@@ -149,6 +150,8 @@ def _describe_source_changes(
 ) -> str:
     if store.is_damaged(store.manifest.index):
         return "it has changed"
+    if pipeline.packing:
+        return "documents have been added, removed or changed"
     positions = SampleStamps(pipeline, listing, store.manifest.offline_stages).positions(store.rows)
     stale = pc.unique(store.rows[KEY_COLUMN].filter(positions < 0)).cast("large_binary")
     listed = np.asarray(pc.is_in(stale, listing.catalog.keys.cast("large_binary")))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppa.engine.compile import compile_plan
+from ppa.engine.document_groups import documents_of, list_samples, samples_holding
 from ppa.engine.engine import Engine, EngineOptions
 from ppa.engine.exif_check import find_ignored_rotations
 from ppa.engine.explain import PlanLine, explain_plan
@@ -18,7 +19,6 @@ from ppa.engine.workers import watchdog
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import splits_of
-from ppa.sources.dispatch import list_source
 from ppa.sources.listing import SourceListing
 
 
@@ -61,23 +61,24 @@ class Check:
 @watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
 def check(pipeline: Pipeline, samples: int) -> Check:
     """Try the pipeline on so many samples, spread over its source."""
-    listing = list_source(pipeline)
+    listing = list_samples(pipeline)
     pipeline = inspect_stages(pipeline, SampleIndex.from_source(pipeline, listing), reruns=True)
-    spread = np.linspace(0, len(listing) - 1, min(samples, len(listing))).astype(np.int64)
-    tried = profile_stages(pipeline, listing.take(spread))
-    eligible = [split.objection is None for split in splits_of(pipeline)[1:]]
+    count = min(samples_holding(listing, samples), len(listing))
+    spread = np.linspace(0, len(listing) - 1, count).astype(np.int64)
+    tried = profile_stages(pipeline, chosen := listing.take(spread))
+    eligible = [split.allowed(allow_frozen=False) for split in splits_of(pipeline)[1:]]
     plan = compile_plan(pipeline, pipeline.start, output=None if pipeline.recounting(0) else {})
     if pipeline.batch_stages:
-        good = listing.take(spread[tried.good])
+        good = tried.good_part(chosen)
         run_in_subprocess(lambda: _load_a_batch(pipeline, good), pipeline.start_method)
     said = inspection_warnings(pipeline) | find_ignored_rotations(pipeline, listing)
     return Check(
         name=pipeline.name,
         fingerprint=pipeline.fingerprint(),
-        source_samples=len(listing),
+        source_samples=len(documents_of(listing)),
         classes=list(listing.catalog.classes),
-        sampled=len(spread),
-        outputs_per_sample=tried.outputs_per_sample,
+        sampled=len(documents_of(chosen)),
+        outputs_per_sample=tried.outputs_per_sample * (len(chosen) / len(documents_of(chosen))),
         stages=[
             CheckedStage(**cost._asdict(), eligible=stores)
             for cost, stores in zip(tried.costs(pipeline), eligible, strict=True)

@@ -27,6 +27,7 @@ from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import BadValueError, SampleError
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pipeline.lazy import LazyValue
+from ppa.pipeline.packing import DOCUMENTS
 from ppa.pipeline.pipeline import Inspection, Pipeline
 from ppa.pipeline.python import Python, StageTraits
 from ppa.pipeline.strategy import SOURCE
@@ -81,10 +82,11 @@ def _inspect(pipeline: Pipeline, sample_index: SampleIndex, reruns: bool) -> Ins
         for row in rows.tolist():
             with contextlib.suppress(SampleError), ThreadActivity(sample_index, [row]):
                 (read[row],) = sample_index.read_samples(np.array([row]), labelled)
-        samples = list(read.values())
+        samples, origins, storable = list(read.values()), list(read), reruns
+        if pipeline.before_packing(start) is not None:
+            samples, origins = _single_documents(samples, origins)
         if not pipeline.runs_users_code(start, 0):
             traits[SOURCE] = StageTraits(unstorable=_unstorable(samples))
-        storable, origins = reruns, list(read)
         for place in range(start, len(pipeline.stages)):
             for stage in pipeline.between(place, place + 1):
                 inspector = _StageInspector(pipeline, place, sample_index, samples, origins)
@@ -101,6 +103,20 @@ def _inspect(pipeline: Pipeline, sample_index: SampleIndex, reruns: bool) -> Ins
         made = (it for it in values if not isinstance(it, LazyValue))
         ragged[field] = differing_axes(numbers_among(made))
     return Inspection(traits, ragged)
+
+
+def _single_documents(groups: list[Sample], rows: list[int]) -> tuple[list[Sample], list[int]]:
+    """A few documents of these groups, each as a group of its own, and the row that it is from."""
+    taken = [
+        ({DOCUMENTS: [(key, number, _without_views(fields))]}, row)
+        for group, row in zip(groups, rows, strict=True)
+        for key, number, fields in group[DOCUMENTS][: SAMPLES // len(groups)]
+    ]
+    return [group for group, _ in taken], [row for _, row in taken]
+
+
+def _without_views(sample: Sample) -> Sample:
+    return {name: bytes(it) if isinstance(it, memoryview) else it for name, it in sample.items()}
 
 
 def _unstorable(samples: list[Sample]) -> str | None:
@@ -131,10 +147,7 @@ class _StageInspector:
         self._plan = compile_plan(pipeline, place, place + 1, seeding=seeding)
         self._sample_index, self._origins = sample_index, origins
         self.origins_made = origins
-        self._samples = [
-            {k: bytes(v) if isinstance(v, memoryview) else v for k, v in sample.items()}
-            for sample in samples
-        ]
+        self._samples = list(map(_without_views, samples))
         self._draws = self._plan.draw(0, 0, np.arange(len(samples), dtype=np.uint64))
         self._generator: str | None = None
 

@@ -58,17 +58,26 @@ def _page(stage: "HtmlText", data: bytes) -> str:
     return _decoded(stage.name, data, "cp1252")
 
 
-@functools.lru_cache(maxsize=8)
-def _encoder(name: str, max_length: int | None, _contents: str | None) -> Callable[[str], Any]:
-    library = import_extra("tokenizers", "text")
-    kind = library.Tokenizer
+def _load_tokenizer(name: str) -> Any:
+    kind = import_extra("tokenizers", "text").Tokenizer
     try:
-        tokenizer = kind.from_file(name) if os.path.isabs(name) else kind.from_pretrained(name)
+        return kind.from_file(name) if os.path.isabs(name) else kind.from_pretrained(name)
     except Exception as error:  # the library raises nothing narrower
         raise InputError(
             f"the tokenizer {name} can't be loaded ({str(error).splitlines()[0]}). "
             "Name a tokenizer.json file, or a model that this machine can download."
         ) from None
+
+
+@functools.lru_cache(maxsize=8)
+def _first_known(name: str, tokens: tuple[str, ...], _contents: str | None) -> int | None:
+    numbers = map(_load_tokenizer(name).token_to_id, tokens)
+    return next((number for number in numbers if number is not None), None)
+
+
+@functools.lru_cache(maxsize=8)
+def _encoder(name: str, max_length: int | None, _contents: str | None) -> Callable[[str], Any]:
+    library, tokenizer = import_extra("tokenizers", "text"), _load_tokenizer(name)
     if hasattr(tokenizer, "compile"):  # from version 1.0
         cut = library.Truncation(max_length=max_length) if max_length else None
         return functools.partial(tokenizer.compile().encode, padding=None, truncation=cut)
@@ -168,13 +177,21 @@ class Tokenize(Map):
         local = os.path.isabs(self.tokenizer)
         return super().identity() | ({"tokenizer": file_digest(self.tokenizer)} if local else {})
 
+    @property
+    def _contents(self) -> str | None:
+        return file_digest(self.tokenizer) if os.path.isabs(self.tokenizer) else None
+
+    def number_of(self, *tokens: str) -> int | None:
+        """The number of the first of these tokens that the tokenizer has."""
+        return _first_known(self.tokenizer, tokens, self._contents)
+
     def apply(self, text: str, draws: Draws) -> NDArray[np.int32]:
-        contents = file_digest(self.tokenizer) if os.path.isabs(self.tokenizer) else None
         try:
             text.encode()
         except UnicodeError as error:  # half of a surrogate pair, as JSON may hold
             raise BadValueError(f"it is not valid Unicode ({error})") from None
-        return np.array(_encoder(self.tokenizer, self.max_length, contents)(text).ids, np.int32)
+        encode = _encoder(self.tokenizer, self.max_length, self._contents)
+        return np.array(encode(text).ids, np.int32)
 
 
 class Embed(Map):
@@ -200,7 +217,7 @@ class Embed(Map):
         return self
 
     def output(self, value: FieldType) -> FieldType:
-        return Embeddings((None, self.width))
+        return Embeddings((value.shape[0], self.width))
 
     def identity(self) -> dict[str, Any]:
         table = {"table": file_digest(self.table)} if self.table else {}

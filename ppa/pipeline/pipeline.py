@@ -13,6 +13,7 @@ from ppa.pipeline.definitions import Source, Stage, WorkKind
 from ppa.pipeline.fields import Fields
 from ppa.pipeline.grouping import grouping_among
 from ppa.pipeline.kinds import BatchMap
+from ppa.pipeline.packing import Pack
 from ppa.pipeline.parsing import errors_under, parse_source, parse_stage
 from ppa.pipeline.paths import absolute_path
 from ppa.pipeline.python import Python, StageTraits
@@ -198,6 +199,17 @@ class Pipeline:
         """The stages from `start` on that change the number of samples."""
         return [stage.name for stage in self.stages[max(start, 0) :] if stage.stage_kind != "map"]
 
+    @property
+    def packing(self) -> Pack | None:
+        """The stage that packs documents, for which the source is read in groups of them."""
+        return next((stage for stage in self.stages if isinstance(stage, Pack)), None)
+
+    def before_packing(self, start: int) -> tuple[Stage, ...] | None:
+        """All the stages that run on documents. None unless a sample at `start` is a group."""
+        if self.packing is None or start > (place := self.stages.index(self.packing)):
+            return None
+        return self.stages[:place]
+
     def barring_threads(self, start: int) -> str | None:
         """The first stage from `start` on that can run only in processes."""
         if start < 0 and isinstance(self.source, PythonSource):
@@ -230,8 +242,9 @@ class Pipeline:
     def recipe(self, after: int | None = None) -> list[dict[str, Any]]:
         """All that decides a sample's value after `after` stages: the source, then each op."""
         stages = self.stages + self.batch_stages if after is None else self.stages[: max(after, 0)]
-        parts: tuple[Source | Stage, ...] = (self.source, *stages)
-        return [{part.key: part.identity()} for part in parts]
+        groups = {"groups of": list(self.packing.group_size)} if self.packing else {}
+        source = {self.source.key: self.source.identity() | groups}
+        return [source, *({stage.key: stage.identity()} for stage in stages)]
 
     def fingerprint(self, after: int | None = None) -> str:
         """A digest of `recipe(after)`, the same in every process."""
@@ -257,6 +270,8 @@ def _parse_stages(given: Sequence[Any]) -> tuple[Stage, ...]:
                     f"{stage.name} works on single samples, but {stages[-1].name} has made batches "
                     "of them. Move it before that stage."
                 )
+            if isinstance(stage, Pack) and any(isinstance(it, Pack) for it in stages):
+                raise SpecError(f"{stage.name}: the documents are packed already. Remove it.")
         taken[stage.name] = "an earlier stage"
         stages.append(stage)
     return tuple(stages)

@@ -7,6 +7,8 @@ from ppa.pipeline.grouping import grouping_among
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, PACKED, SOURCE
 
+UNPACKED = "only windows that are stored can be counted and fully shuffled"
+
 
 @dataclass(frozen=True)
 class Split:
@@ -18,10 +20,14 @@ class Split:
     freezes: str | None = None
     """The first random stage among them, if there is one."""
     unstorable: str | None = None
+    unpacked: bool = False
+    """It keeps groups of documents, although the windows that they fill could be stored."""
 
     @property
     def objection(self) -> str | None:
         """Why the split is never recommended; None if it can be."""
+        if self.unpacked and not self.unstorable:
+            return UNPACKED
         if self.freezes is None:
             return self.unstorable
         return f"it would freeze {self.freezes}, so every epoch would get the same augmentation"
@@ -47,6 +53,10 @@ def splits_of(pipeline: Pipeline) -> list[Split]:
         if grouping and (online := pipeline.recounting(split.offline_stages)):
             why = f"{grouping.name} needs the number of samples, and {online[0]} would run online"
             splits[n] = replace(split, unstorable=split.unstorable or why)
+    if pipeline.packing:
+        place = [split.name for split in splits].index(pipeline.packing.name)
+        if splits[place].objection is None:
+            splits[1:place] = [replace(split, unpacked=True) for split in splits[1:place]]
     return splits
 
 

@@ -5,6 +5,7 @@ import math
 
 from ppa import machine
 from ppa.advice.advice import Advice, ConfirmationResult
+from ppa.engine.document_groups import list_samples
 from ppa.engine.inspection import inspect_stages
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.workers import watchdog
@@ -18,7 +19,6 @@ from ppa.profiling.sample import choose_sample
 from ppa.profiling.trial import TrialConfig
 from ppa.profiling.trial_runner import TrialRunner, open_workspace
 from ppa.progress import Progress
-from ppa.sources.dispatch import list_source
 from ppa.stats import median_with_interval
 from ppa.storage.locations import is_url
 from ppa.units import format_rate
@@ -69,7 +69,7 @@ def confirm_advice(
     if setting.store.latency_s and best.split != NONE and not is_url(scratch):
         return _untimed("the store is at a URL, so --scratch has to name one")
     try:
-        listing = list_source(pipeline)
+        listing = list_samples(pipeline)
     except InputError:
         return _untimed(f"the profiled source, {pipeline.source.path}, is not here")
     opaque = best.executor == "dataloader" or (NONE in best.shares and listing.records)

@@ -15,7 +15,7 @@ from ppa.pipeline.splits import find_split, splits_of
 from ppa.units import parse_size, parse_time
 
 MAX_WORKERS = 1024
-_NARROWED_AXES = ("codecs", "cache", "workers", "executors")
+_NARROWED_AXES = ("codecs", "cache", "workers", "executors", "splits")
 """The axes of which the planner times only the promising values, unless the user lists them."""
 
 
@@ -92,7 +92,7 @@ class ProfileOptions:
         for name, hint in cls.__annotations__.items():
             for parse in getattr(hint, "__metadata__", ()) if name in values else ():
                 values[name] = parse(flags.flag_name(name), values[name])
-        given = tuple(axis for axis in _NARROWED_AXES if axis in values)
+        given = tuple(axis for axis in _NARROWED_AXES if values.get(axis) is not None)
         values["budget_s"] = flags.parse_value("--budget", parse_time, values.pop("budget"))
         if (disk := values.pop("disk", None)) is not None:
             values["disk_bytes_per_s"], values["iops"] = flags.parse_disk("--disk", disk)

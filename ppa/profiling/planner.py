@@ -10,6 +10,7 @@ from ppa.advice.choice import choose_best
 from ppa.advice.query import AdviceQuery
 from ppa.advice.scenario import DiskModel
 from ppa.flags import DiskRating
+from ppa.pipeline.splits import UNPACKED
 from ppa.pipeline.strategy import NONE, ORIGINAL, SHARD_BYTES, Strategy
 from ppa.profiling.options import ProfileOptions
 from ppa.profiling.trial import TrialConfig
@@ -78,7 +79,8 @@ class TrialPlanner:
         for key, cost in self._costs.items():
             frozen = "freeze" in (cost.reason or "") and options.allow_frozen
             unasked_codec = cost.codec != "none" and "codecs" not in options.given
-            if unasked_codec or not (cost.eligible or frozen):
+            asked = cost.reason == UNPACKED and "splits" in options.given
+            if unasked_codec or not (cost.eligible or frozen or asked):
                 continue
             layouts = itertools.product(options.shard_sizes, options.shuffles or ["full"])
             for size, shuffle in [(SHARD_BYTES, "full")] if cost.in_source else layouts:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppa import machine
+from ppa.engine.document_groups import samples_holding
 from ppa.engine.video import excerpt_share
 from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.splits import Split, splits_of
@@ -59,7 +60,8 @@ def set_up_profile(
     probes += process.call(local_probes.probe_memory, options.cores, probe_s)
 
     progress.describe("Measuring each stage")
-    count = options.samples or _affordable_samples(space, listing, timed, options, probes)
+    asked = options.samples and samples_holding(listing, options.samples)
+    count = asked or _affordable_samples(space, listing, timed, options, probes)
     tried = choose_sample(listing, count, options.seed)
     sample, costs = space.profile_sample(tried, workers=options.cores)
     local, brief_s = sample.local, options.budget_s / 30

@@ -5,6 +5,7 @@ import random
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from ppa.engine.document_groups import documents_of, list_samples
 from ppa.engine.exif_check import find_ignored_rotations
 from ppa.engine.inspection import inspect_stages, inspection_warnings
 from ppa.engine.sample_index import SampleIndex
@@ -21,7 +22,6 @@ from ppa.profiling.trial import TrialConfig
 from ppa.profiling.trial_runner import ProfileWorkspace, TrialRunner, open_workspace
 from ppa.progress import Progress
 from ppa.results.run import Run
-from ppa.sources.dispatch import list_source
 
 GRACE_S = 8.0
 """How far the first round may run past the budget, for trials beyond each split's first."""
@@ -33,7 +33,7 @@ _ROUND_S, _TRIAL_OVERHEAD_S, _USUAL_BATCHES = 1.0, 0.12, 9
 def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress: Progress) -> Run:
     """Profile a pipeline, saving to the results file `db` as it goes."""
     progress.begin("Listing the source")
-    listing = list_source(pipeline)
+    listing = list_samples(pipeline)
     for note in listing.notes:
         progress.note(note)
     log = ProfileRunLog(db, "profile", pipeline, options)
@@ -44,16 +44,17 @@ def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress:
         setup = set_up_profile(space, listing, options, progress)
         sample, failures = setup.sample, setup.sample.failures
         warnings = inspection_warnings(pipeline) | find_ignored_rotations(pipeline, sample.local)
+        records, good = len(documents_of(listing)), len(documents_of(sample.local))
         with log.running(
             *setup.stages,
             *setup.splits,
             *setup.probes,
             *setup.findings,
-            findings.judge_samples(failures, len(sample.local) + len(failures)),
+            findings.judge_samples(failures, good + len(failures)),
             *findings.judge_pipeline(pipeline, warnings),
             options=json.dumps(asdict(options)),
-            source_samples=len(listing),
-            outputs_per_sample=sample.outputs_per_sample,
+            source_samples=records,
+            outputs_per_sample=sample.outputs_per_sample * (len(listing) / records),
             sampled=len(sample.local),
             bad_samples=len(failures),
             same_disk=setup.same_disk,

@@ -71,7 +71,7 @@ class ProfileWorkspace:
         if sample.is_remote:  # warm trials need it where the page cache can hold it
             local = self.process.call(remote_probes.download_sample, sample, self.folder)
         stages = self.process.call(profile_stages, self.pipeline, local, **options)
-        good = sample.take(stages.good), local.take(stages.good)
+        good = stages.good_part(sample), stages.good_part(local)
         return ProfiledSample(*good, stages.outputs_per_sample, stages.failures), stages
 
 
