@@ -4,28 +4,32 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from ppa.engine.buffers import Lend
-from ppa.engine.collate import as_lists, collate, widened
+from ppa.engine.collate import as_lists, collate, loaded_dtype, widened
 from ppa.engine.draws import UInt64s, derive_seed
 from ppa.engine.fused import FusedImageOps
+from ppa.engine.plan import Plan
 from ppa.engine.python_step import explain_user_error
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
+from ppa.engine.stacking import ArrayForm, stack_into, uniform_fields
 from ppa.engine.steps import CpuTimes, Sample, copy_if_view
 from ppa.errors import BadValueError, Error, InputError, SampleError
-from ppa.pipeline.fields import Fields
+from ppa.pipeline.fields import ANY, Fields
 from ppa.pipeline.pipeline import Pipeline
 from ppa.sources.catalog import Positions
 
 _TASK_BYTES = 8 * 2**20
 """What a task reads when its rows may expand. It is all in memory at once."""
+_COPIED_BYTES, _COPIED_ROWS = 4 * 2**20, 512
+"""A task that only copies makes batches up to this size, or its Python would be most of the cost."""
 Outputs = list[tuple[int, Sample]]
 """The samples that one row has given, each with its id."""
 
@@ -76,7 +80,7 @@ Batches = Generator[tuple[TaskResult, list[LoadedBatch]], None, None]
 
 @dataclass(frozen=True)
 class Batcher:
-    """Makes one batch of each task, on the worker that loads it. Each row gives one sample."""
+    """Makes the batch of each task, on the worker that loads it. Each row gives one sample."""
 
     pipeline: Pipeline
     sample_index: SampleIndex
@@ -85,6 +89,7 @@ class Batcher:
     collates: bool
     """False leaves the samples single, for the caller's own collate function."""
     lend: Lend
+    plans: Sequence[Plan] = ()
 
     @functools.cached_property
     def _types(self) -> Fields:
@@ -97,6 +102,25 @@ class Batcher:
         known = {name: kind.ragged_axes for name, kind in types if kind.ragged_axes_are_known}
         return {**seen, **known}
 
+    @functools.cached_property
+    def stacked(self) -> dict[str, ArrayForm]:
+        """The fields whose stored arrays go into the batch a chunk at a time, as they are there."""
+        as_arrays = self.collates and not any(it.takes_lists for it in self.pipeline.batch_stages)
+        forms = uniform_fields(self.sample_index, self.plans) if self.plans and as_arrays else {}
+        return {
+            name: ArrayForm(shape, loaded_dtype(dtype, self._types.get(name, ANY)))
+            for name, (shape, dtype) in forms.items()
+            if not self._ragged.get(name)
+        }
+
+    @functools.cached_property
+    def only_stacks(self) -> bool:
+        """Whether no stage runs, and `stacked` is all that there is to ppa's own batches."""
+        pipeline, parts = self.pipeline, self.sample_index.parts
+        has_work = pipeline.batch_stages or any(plan.steps or plan.fused for plan in self.plans)
+        are_all = self.stacked and all(part.fields == len(self.stacked) for part in parts)
+        return bool(are_all and not (has_work or pipeline.origin))
+
     @property
     def image_bytes(self) -> int:
         """What the fused kernels write for one sample."""
@@ -104,15 +128,25 @@ class Batcher:
         return sum(math.prod(shape) * itemsize for shape, itemsize in sizes)
 
     def task_size(self, batch_size: int, sample_bytes: float) -> int:
-        """How many rows a task should have."""
-        return batch_size
+        """How many rows a task should have: a batch's, or those of several small batches."""
+        if not self.only_stacks:
+            return batch_size
+        size = sum(math.prod(form.shape) * form.dtype.itemsize for form in self.stacked.values())
+        return batch_size * max(min(_COPIED_BYTES // size, _COPIED_ROWS) // batch_size, 1)
 
     def allocate(self, result: TaskResult) -> None:
-        """Provide the arrays that the fused kernels write into."""
+        """Provide the arrays that the fused kernels and `stack` write into."""
         result.outputs = [[]] * len(result.rows)
         for name, ops in self.fused.items():
             shape = (len(result.rows), *ops.shape)
             result.fields[name] = self.lend(name, shape, np.dtype(ops.format.dtype))
+        for name, form in self.stacked.items():
+            result.fields[name] = self.lend(name, (len(result.rows), *form.shape), form.dtype)
+
+    def stack(self, result: TaskResult, slots: Positions, columns: dict[str, Any]) -> None:
+        """Move those of a chunk's columns that need no step from `columns` into the batch."""
+        for name in self.stacked:
+            stack_into(result.fields[name], slots, columns.pop(name))
 
     def finish(self, result: TaskResult) -> None:
         """Once every row is loaded: add the labels, collate the rest, and run the batch stages."""
@@ -126,7 +160,8 @@ class Batcher:
             self._to_samples(result)
             return
         others = self.collate([made[0][1] for made in result.outputs if made])
-        result.fields |= self._labels(result.rows) | others
+        others |= {name: result.fields.pop(name) for name in self.stacked}
+        result.fields |= self._labels(result.rows) | dict(sorted(others.items()))
         result.outputs = []
         self._run_batch_stages(result.fields, ids, result)
 
@@ -138,6 +173,8 @@ class Batcher:
             samples = [sample for ((_, sample),) in result.outputs]
             reached = EpochCursor(result.task.offset + len(result.rows))
             batches = [LoadedBatch(result.rows, result.fields, samples, reached)]
+            if self.only_stacks:
+                batches = _cut_into_batches(result, batch_size, drop_last)
             result.fields, result.outputs = {}, []  # so that only the caller holds the buffers
             del samples
             yield result, batches
@@ -185,6 +222,16 @@ class Batcher:
             result.spent[self.pipeline.work_of(stage)] += time.thread_time_ns() - started
 
 
+def _cut_into_batches(result: TaskResult, size: int, drop_last: bool) -> list[LoadedBatch]:
+    batches, count = [], len(result.rows)
+    for first in range(0, count - (size - 1 if drop_last else 0), size):
+        rows = result.rows[first : first + size]
+        fields = {name: array[first : first + size] for name, array in result.fields.items()}
+        reached = EpochCursor(result.task.offset + first + len(rows))
+        batches.append(LoadedBatch(rows, fields, [], reached))
+    return batches
+
+
 class _WaitingSample(NamedTuple):
     """A sample that waits for its batch to fill."""
 
@@ -200,7 +247,13 @@ class RegroupingBatcher(Batcher):
     Workers give single samples, and the loader's own process cuts their stream into batches.
     """
 
+    @functools.cached_property
+    def stacked(self) -> dict[str, ArrayForm]:
+        return {}
+
     def task_size(self, batch_size: int, sample_bytes: float) -> int:
+        if self.pipeline.before_packing(self.sample_index.start) is not None:
+            return 1  # a group of documents fills several batches
         return int(np.clip(_TASK_BYTES / sample_bytes, 1, batch_size))
 
     def finish(self, result: TaskResult) -> None:

@@ -58,7 +58,7 @@ def _promoted(values: list[Any], stack: Stack) -> NDArray[Any] | None:
     return None
 
 
-def _loaded_dtype(dtype: np.dtype[Any], kind: FieldType) -> np.dtype[Any]:
+def loaded_dtype(dtype: np.dtype[Any], kind: FieldType) -> np.dtype[Any]:
     wider = kind.batch_dtype
     return np.dtype(wider) if wider and np.can_cast(dtype, wider) else dtype
 
@@ -66,7 +66,7 @@ def _loaded_dtype(dtype: np.dtype[Any], kind: FieldType) -> np.dtype[Any]:
 def widened(sample: Sample, types: Fields) -> Sample:
     """A single sample, with each array in the dtype that it has in a batch."""
     return sample | {
-        name: value.astype(_loaded_dtype(value.dtype, kind), copy=False)
+        name: value.astype(loaded_dtype(value.dtype, kind), copy=False)
         for name, kind in types.items()
         if kind.batch_dtype and isinstance(value := sample.get(name), np.ndarray)
     }
@@ -123,7 +123,7 @@ def _padded(
 ) -> Sample:
     shapes = np.array([array.shape for array in arrays], np.int64)
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}  # [] is float
-    dtype = _loaded_dtype(np.result_type(*dtypes).newbyteorder("="), kind)
+    dtype = loaded_dtype(np.result_type(*dtypes).newbyteorder("="), kind)
     padding = 0 if kind.padding < 0 and dtype.kind != "i" else kind.padding
     out = lend(field, (len(arrays), *shapes.max(axis=0).tolist()), dtype)
     for slot, array in zip(out, arrays, strict=True):

@@ -95,9 +95,12 @@ class GroupedListing(SourceListing):
         assert self.records is not None
         return self.records
 
-    def stamped_for(self, digest: str | None) -> SourceListing:
-        documents = self.reader.documents.stamped_for(digest)
+    def with_documents(self, documents: SourceListing) -> Self:
+        """The same groups, of another listing of the same documents."""
         return replace(self, records=replace(self.reader, documents=documents))
+
+    def stamped_for(self, digest: str | None) -> SourceListing:
+        return self.with_documents(self.reader.documents.stamped_for(digest))
 
     @functools.cached_property
     def stamps(self) -> Hashes:

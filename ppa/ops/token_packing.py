@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from ppa.errors import InputError
 from ppa.ops.text import Tokenize
@@ -82,13 +82,13 @@ class PackTokens(Pack):
     length: Annotated[Count, number_between(1, 2**24)] = 1024
     method: Literal["join", "best_fit"] = "join"
     """`join` cuts wherever a window is full. `best_fit` cuts only what is longer than a window."""
-    end_of_text: Literal[False] | TokenNumber | NonEmptyStr | None = Field(
-        None, description="a token's number or its text, or false for none"
+    end_of_text: TokenNumber | NonEmptyStr | None = Field(
+        "auto", description="a token's number or its text, or null for none"
     )
-    """By default, that of the tokenizer. A document that ends with it gets no second one."""
+    """`auto` is that of the tokenizer. A document that ends with it gets no second one."""
     pad: TokenNumber | None = Field(None, description="a token's number")
     """By default the end-of-text token, or 0 if there is none."""
-    segments: Annotated[bool, Field(strict=True)] | None = Field(None, description="true or false")
+    segments: StrictBool | None = Field(None, description="true or false")
     """Whether to add `<field>_segment_ids` and `<field>_positions`. By default, for `best_fit`."""
     group: Count | None = Field(None, description="a number of documents")
     """How many are packed together. By default, as many as fill about 128 windows."""
@@ -103,10 +103,6 @@ class PackTokens(Pack):
     def _has_segments(self) -> bool:
         return self.method == "best_fit" if self.segments is None else self.segments
 
-    def identity(self) -> dict[str, Any]:
-        end = {} if self.end_of_text is None else {"end_of_text": str(self.end_of_text)}
-        return super().identity() | end  # as text, since False and 0 are equal
-
     def window_types(self, field: str) -> Fields:
         places = (f"{field}_segment_ids", f"{field}_positions") if self._has_segments else ()
         types = {field: Tokens((self.length,)), f"{field}_length": TokenCount()}
@@ -117,16 +113,16 @@ class PackTokens(Pack):
         return coerce(np.empty(0, np.int32) if is_empty else value, self.accepts)
 
     def _end_token(self, earlier: Sequence[Stage]) -> int | None:
-        if self.end_of_text is False or isinstance(self.end_of_text, int):
-            return None if self.end_of_text is False else self.end_of_text
-        remedy = "Give it end_of_text with that token's number, or false to add none."
+        if not isinstance(given := self.end_of_text, str):
+            return given
+        remedy = "Give it end_of_text with that token's number, or null to add none."
         tokenizers = [it for it in earlier if isinstance(it, Tokenize)]
         if not tokenizers:
             raise InputError(f"{self.name} has no tokenizer to ask what ends a text. {remedy}")
-        spellings = [self.end_of_text] if self.end_of_text else END_TOKENS
+        spellings = END_TOKENS if given == "auto" else [given]
         if (number := tokenizers[-1].number_of(*spellings)) is not None:
             return number
-        wanted = f'token "{self.end_of_text}"' if self.end_of_text else "usual end-of-text token"
+        wanted = "usual end-of-text token" if given == "auto" else f'token "{given}"'
         raise InputError(f"{self.name}: {tokenizers[-1].tokenizer} has no {wanted}. {remedy}")
 
     def pack(

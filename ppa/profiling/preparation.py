@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppa import machine
-from ppa.engine.document_groups import samples_holding
+from ppa.engine.document_groups import documents_of, samples_holding
 from ppa.engine.video import excerpt_share
 from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.splits import Split, splits_of
@@ -55,7 +55,7 @@ def set_up_profile(
     else:
         probes = process.call(local_probes.probe_store, space.folder, probe_s, space.free_bytes())
     if listing.is_remote:
-        some = choose_sample(listing, remote_probes.PROBED_SAMPLES, options.seed)
+        some = choose_sample(documents_of(listing), remote_probes.PROBED_SAMPLES, options.seed)
         probes += process.call(remote_probes.probe_source, some, options.trial_s)
     probes += process.call(local_probes.probe_memory, options.cores, probe_s)
 

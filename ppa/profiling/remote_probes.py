@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ppa.engine.document_groups import GroupedListing, documents_of
 from ppa.results.records import ProbeRecord
 from ppa.sources.catalog import string_array
 from ppa.sources.listing import FileField, SourceListing
@@ -96,6 +97,9 @@ def probe_source(sample: SourceListing, seconds: float) -> list[ProbeRecord]:
 
 def download_sample(sample: SourceListing, folder: Path) -> SourceListing:
     """The sample with each object, or range of one, copied to a file of its own in `folder`."""
+
+    if isinstance(sample, GroupedListing):
+        return sample.with_documents(download_sample(documents_of(sample), folder))
 
     def download(number: int, spans: FileField) -> FileField:
         if spans.statuses is None:  # its files are local
