@@ -29,7 +29,7 @@ from ppa.sources.catalog import Positions
 _TASK_BYTES = 8 * 2**20
 """What a task reads when its rows may expand. It is all in memory at once."""
 _COPIED_BYTES, _COPIED_ROWS = 4 * 2**20, 512
-"""A task that only copies makes batches up to this size, or its Python would be most of the cost."""
+"""A task that only copies makes several batches, up to this. Else Python is most of the cost."""
 Outputs = list[tuple[int, Sample]]
 """The samples that one row has given, each with its id."""
 

@@ -128,7 +128,9 @@ class _TrialScheduler:
             if cramped := findings.judge_shared_memory(config, batch_size * self._output_bytes):
                 self._log.save(cramped)
                 continue
-            trial_s = self._trial_s(config, batch_size / rate)
+            in_groups = self._space.pipeline.before_packing(split.offline_stages) is not None
+            task_size = 1 / split.rows_per_sample if in_groups else batch_size
+            trial_s = self._trial_s(config, task_size / rate)
             build_bytes, build_s = self._build_cost(strategy)
             # The first trials of a round leave time to be repeated in the rounds still due.
             fits = rounds_due * (_ROUND_S + booked_s + trial_s) + build_s <= self._left_s(number)

@@ -159,3 +159,14 @@ def test_the_profile_recommends_stored_windows_whatever_the_disk(with_bad_docume
     slow_disk = ppa.recommend(run, disk="1MB/s", dataset_size=10**9)
     assert slow_disk.best.split in ("none", "pack_tokens")
     assert text_in([only_batch(pipeline, ppa.build(pipeline, "store", on_error="skip"))]) == rest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["files", "parquet"])
+def test_a_corpus_on_s3_is_profiled_and_packed_into_a_store_there(s3, tmp_path, form):
+    source = write_corpus(tmp_path / "corpus", tokens := documents(), form)
+    pipeline = packing(source, group=None).with_data(s3.upload("corpus", "corpus"))
+    assert ppa.recommend(ppa.profile(pipeline, budget="4s")).best.split == "pack_tokens"
+    store = ppa.build(pipeline, f"{s3.url}/store", split="pack_tokens")
+    assert text_in([only_batch(pipeline, store)]) == joined(tokens)
+    assert sorted(text_in(ppa.Loader(pipeline, store, shuffle="block"))) == sorted(joined(tokens))
