@@ -17,6 +17,8 @@ from ppa.engine.draws import UInt64s, derive_seed
 from ppa.engine.fused import FusedImageOps
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import explain_user_error
+from ppa.engine.readers.memory import MemoryReader
+from ppa.engine.readers.shards import ShardReader
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
 from ppa.engine.stacking import ArrayForm, stack_into, uniform_fields
@@ -129,7 +131,9 @@ class Batcher:
 
     def task_size(self, batch_size: int, sample_bytes: float) -> int:
         """How many rows a task should have: a batch's, or those of several small batches."""
-        if not self.only_stacks:
+        readers = (part.reader for it in self.sample_index.members for part in it.parts)
+        are_cached = all(isinstance(it, ShardReader | MemoryReader) for it in readers)
+        if not (self.only_stacks and are_cached):  # a disk or a server is slower than the Python
             return batch_size
         size = sum(math.prod(form.shape) * form.dtype.itemsize for form in self.stacked.values())
         return batch_size * max(min(_COPIED_BYTES // size, _COPIED_ROWS) // batch_size, 1)

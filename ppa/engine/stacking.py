@@ -31,7 +31,7 @@ def _common_form(layout: ValueLayout) -> ArrayForm | None:
 
 def uniform_fields(sample_index: SampleIndex, plans: Sequence[Plan]) -> dict[str, ArrayForm]:
     """The fields that are stored as arrays of one shape and dtype, and that no plan works on."""
-    if not (stores := [] if sample_index.store is None else [sample_index.store]):
+    if len(stores := sample_index.stores) < len(sample_index.members):
         return {}
     stored = set.intersection(*(set(part.fields) for it in stores for part in it.manifest.parts))
     for plan in plans:

@@ -201,6 +201,16 @@ def test_tokens_are_stored_in_two_bytes_and_load_as_int64(tmp_path):
         ppa.Loader(packed, store)
 
 
+def test_stores_of_windows_are_mixed_by_weight(tmp_path):
+    for token in (1, 2):
+        pipeline = packing(write_corpus(tmp_path / f"corpus{token}", [[token] * 15] * 40))
+        ppa.build(pipeline, f"store{token}", split="pack_tokens")
+    loader = ppa.Loader(pipeline, {"store1": 3, "store2": 1}, batch_size=12, drop_last=True)
+    firsts = torch.cat([batch["text"][:, 0] for batch in loader])
+    assert len(firsts) == 12 * len(loader) == 72
+    assert abs((firsts == 1).sum() - 54) <= 1
+
+
 def test_real_chapters_come_back_from_their_windows():
     from tokenizers import ByteLevelBPETokenizer
 
