@@ -80,6 +80,8 @@ from .ops.mask import Mask as Mask
 from .ops.mixup import CutMix as CutMix
 from .ops.mixup import MixUp as MixUp
 from .ops.normalize import Normalize as Normalize
+from .ops.numpy_files import DecodeNumpy as DecodeNumpy
+from .ops.numpy_files import UnpackNpz as UnpackNpz
 from .ops.resizing import RandomResizedCrop as RandomResizedCrop
 from .ops.resizing import Resize as Resize
 from .ops.signal import DecodeHdf5 as DecodeHdf5
@@ -90,6 +92,7 @@ from .ops.text import Embed as Embed
 from .ops.text import HtmlText as HtmlText
 from .ops.text import Tokenize as Tokenize
 from .ops.timm_augment import TimmAugment as TimmAugment
+from .ops.token_packing import PackTokens as PackTokens
 from .ops.video import DecodeVideo as DecodeVideo
 from .ops.video import RandomClip as RandomClip
 from .ops.video import UniformClip as UniformClip

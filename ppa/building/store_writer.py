@@ -122,8 +122,8 @@ class StoreWriter:
             parts=parts,
             inputs=write_final_inputs(self._folder, inputs),
             rejects=[
-                RejectedSample(key=catalog.key(position), stage=error.stage, reason=error.reason)
-                for position, error in sorted(self._tally.rejects.items())
+                RejectedSample(key=key, stage=error.stage, reason=error.reason)
+                for (_, key), error in sorted(self._tally.rejects.items())
             ],
         )
         confirm(manifest)

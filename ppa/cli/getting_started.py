@@ -16,7 +16,7 @@ from ppa.reporting.console import make_console, print_line
 
 _NAMES = (
     "images, imagenet, mae, jitter, resnet-v2, deit, simclr, dino, large-jpeg, large-png, text, "
-    "speech, speech-mp3, speech-flac, signals, video, segmentation or detection."
+    "language-model, speech, speech-mp3, speech-flac, signals, video, segmentation or detection."
 )
 _TASKS = (
     "Where the data fits several: classification, detection, instance-segmentation, segmentation, "

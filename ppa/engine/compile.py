@@ -73,7 +73,8 @@ def compile_plan(
             if frame is not kind:
                 fused[name] = FusedClipOps(last, frame, image_format, frame_count(kind) or 0)
     taken = {id(step) for ops in fused.values() for step in ops.steps}
-    return Plan(_fuse([step for step in steps if id(step) not in taken]), fused, tuple(swaps))
+    separate = _fuse([step for step in steps if id(step) not in taken])
+    return Plan(separate, fused, tuple(swaps), pipeline.before_packing(start))
 
 
 def fields_in_format(pipeline: Pipeline, start: int, wanted: ImageFormat) -> BatchFormat:

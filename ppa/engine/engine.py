@@ -5,7 +5,7 @@ import functools
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,7 +106,9 @@ class Engine:
         """The fields that come in `options.image_format`."""
         kind = Batcher if self.is_one_to_one else RegroupingBatcher
         lend = options.lend or BufferPool().lend
-        self.batcher = kind(pipeline, sample_index, fused, options.seed, options.collates, lend)
+        self.batcher = kind(
+            pipeline, sample_index, fused, options.seed, options.collates, lend, self.plans
+        )
         self._clips = [first_clips(pipeline, it) if options.stop is None else {} for it in starts]
         self._videos = [
             name for name, it in pipeline.fields().items() if isinstance(it, VIDEO_TYPES)
@@ -114,7 +116,8 @@ class Engine:
         self._scratch = deque[ScratchMemory]()
         # Only what a kernel has copied into the batch may outlive the scratch memory.
         self._reads_into_scratch = [
-            len(fused) == len(pipeline.fields()) and part.fields == len(pipeline.fields(start))
+            len(fused) + len(self.batcher.stacked) == len(pipeline.fields())
+            and part.fields == len(pipeline.fields(start))
             for part, start in zip(sample_index.parts, starts, strict=True)
         ]
 
@@ -167,9 +170,11 @@ class Engine:
         """Read a chunk, and run the plan on it."""
         clock, draws = time.thread_time_ns(), started.draws.take(chunk.span)
         run = self.plan_run(chunk.part, result.rows[chunk.slots], draws, spent)
+        run = replace(run, bad_documents=result.skipped) if self.options.skip_bad else run
         with self.scratch() as scratch, ThreadActivity(self.sample_index, run.rows):
             allocate = scratch if self._reads_into_scratch[chunk.part] else allocate_bytes
             columns = _read(run.plan, started.reads, chunk.span, allocate)
+            self.batcher.stack(result, chunk.slots, columns)
             spent["storage"] += time.thread_time_ns() - clock
             outputs = run.into_batch(columns, result.fields, chunk.slots, scratch)
         for slot, made in zip(chunk.slots.tolist(), outputs, strict=False):
@@ -284,6 +289,8 @@ class PlanRun:
     """What a user passes to skip bad samples."""
     videos: Sequence[str] = ()
     """The fields that may still be lazy after the last step."""
+    bad_documents: list[SampleError] | None = None
+    """If given, a group of documents goes on without its bad ones, which are added here."""
 
     def samples(self, columns: Mapping[str, Column], place: int) -> Outputs:
         """What the plan's steps make of the sample at `place`, each with its id."""
@@ -337,10 +344,14 @@ class PlanRun:
 
     def _run_steps(self, steps: Sequence[Step], sample: Sample, place: int) -> Outputs:
         current_activity().place = place
+        bad = None if self.bad_documents is None else list[SampleError]()
         try:
-            return list(self.plan.run(sample, self.draws, place, self.spent, steps))
+            made = list(self.plan.run(sample, self.draws, place, self.spent, steps, bad))
         except SampleError as error:
             raise self._named(error, place) from None
+        if bad and self.bad_documents is not None:
+            self.bad_documents.extend(self._named(error, place) for error in bad)
+        return made
 
     @contextlib.contextmanager
     def naming_sample(self, place: int) -> Iterator[None]:

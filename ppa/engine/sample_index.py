@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppa import machine
+from ppa.engine.document_groups import list_samples
 from ppa.engine.fused import Column
 from ppa.engine.readers.base import Reader
 from ppa.engine.readers.direct import DirectIoReader
@@ -23,7 +24,6 @@ from ppa.ops.video import streamed_fields
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import CACHED_SHARE, NONE, SOURCE
 from ppa.sources.catalog import Positions, SampleCatalog
-from ppa.sources.dispatch import list_source
 from ppa.sources.listing import FAULT_COLUMN, SourceListing
 from ppa.sources.paths.search import root_of
 from ppa.storage.block_cache import BlockCache
@@ -58,7 +58,7 @@ class SampleIndex:
 
     @classmethod
     def from_source(cls, pipeline: Pipeline, listing: SourceListing | None = None) -> "SampleIndex":
-        listing, read_pool = listing or list_source(pipeline), ReadThreadPool()
+        listing, read_pool = list_samples(pipeline, listing), ReadThreadPool()
         reader = SourceReader(listing, read_pool, None, streamed_fields(pipeline, pipeline.start))
         part = IndexPart(reader, pipeline.start, len(listing.spans))
         part_of = np.zeros(len(listing), np.int8)
@@ -141,7 +141,7 @@ class SampleIndex:
 
     def with_sample_path(self, error: SampleError, row: int, remedy: str) -> SampleError:
         """The error, naming the sample as its user would look for it."""
-        sample = os.path.join(self.root, self.catalog.key(row))
+        sample = os.path.join(self.root, error.sample or self.catalog.key(row))
         return SampleError(sample, error.stage, error.reason, remedy, error.traceback)
 
     def by_part(self, rows: Positions) -> Iterator[tuple[int, Positions]]:
@@ -225,7 +225,7 @@ def _in_source(
 ) -> tuple[SourceListing, Positions]:
     needs = f'{store.path} keeps samples at "none", so it needs its source'
     try:
-        listing = listing or list_source(pipeline)
+        listing = list_samples(pipeline, listing)
     except InputError as error:
         raise StoreError(f"{needs}, but {error}") from None
     places = find_ids(store.index.ids, listing.catalog.ids, np.argsort(listing.catalog.ids))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from ppa import machine
 from ppa.engine.buffers import ScratchMemory
 from ppa.engine.compile import compile_plan
+from ppa.engine.document_groups import GroupedListing, samples_holding
 from ppa.engine.python_step import Seeding, run_worker_init
 from ppa.engine.readers.base import stored_size
 from ppa.engine.sample_index import SampleIndex
@@ -26,6 +28,7 @@ from ppa.engine.workers.thread_pool import ThreadPool
 from ppa.errors import InputError, SampleError
 from ppa.pipeline.fields import describe
 from ppa.pipeline.lazy import Frames, StreamedFile, deferred_times
+from ppa.pipeline.packing import DOCUMENTS
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import SOURCE
 from ppa.pipeline.video import has_videos
@@ -81,6 +84,13 @@ class StageProfile:
         stored = self.bytes_out[:, done].sum()
         return float(self.bytes_used[:, done].sum() / stored) if stored else 1.0
 
+    def good_part(self, listing: SourceListing) -> SourceListing:
+        """Of the listing that was profiled, the samples and documents on which nothing failed."""
+        if not isinstance(good := listing.take(self.good), GroupedListing):
+            return good
+        root = os.path.join(listing.root, "")
+        return good.without({error.sample.removeprefix(root) for error in self.failures})
+
     def costs(self, pipeline: Pipeline) -> list[StageCost]:
         steps = [(SOURCE, "storage", bool(pipeline.traits_of(SOURCE).randomness))]
         steps += [(s.name, pipeline.work_of(s), pipeline.is_random(s)) for s in pipeline.stages]
@@ -100,10 +110,13 @@ class StageTimer:
         self._plans = [compile_plan(pipeline, *pair, seeding=Seeding(True)) for pair in ranges]
         self._names = [SOURCE, *(stage.name for stage in pipeline.stages)]
         self._has_videos = any(has_videos(pipeline.fields(end).values()) for _, end in ranges)
+        self._read_together = min(samples_holding(listing, _READ_TOGETHER), len(listing))
+        self.bad_documents: dict[str, SampleError] = {}
+        """Those that their groups have gone on without, by their paths."""
 
     def reading_us(self) -> float:
         """The CPU time of reading a sample, timed on many at once, as the engine reads them."""
-        positions = np.arange(min(len(self._sample_index), _READ_TOGETHER))
+        positions = np.arange(self._read_together)
         scratch = ScratchMemory()
         for _ in range(3):  # the last time, the files are cached and the memory is mapped
             scratch.reset()
@@ -153,9 +166,12 @@ class StageTimer:
         ids = [int(index.catalog.ids[position])]
         for plan in self._plans:
             spent, draws = Counter[str](), plan.draw(0, 0, np.array(ids, np.uint64))
+            bad = list[SampleError]()
             with self.naming_sample(position):
-                runs = (plan.run(sample, draws, n, spent) for n, sample in enumerate(samples))
+                runs = (plan.run(it, draws, n, spent, None, bad) for n, it in enumerate(samples))
                 made = [output for run in runs for output in run]
+            named = (index.with_sample_path(it, position, "Fix or remove it.") for it in bad)
+            self.bad_documents |= {error.sample: error for error in named}
             ids, samples = [number for number, _ in made], [sample for _, sample in made]
             yield spent.total(), samples
 
@@ -197,7 +213,9 @@ def _figures(timer: StageTimer, position: int) -> list[tuple[float, ...]]:
     return figures
 
 
-def _describe(samples: list[Sample]) -> str:
+def _describe(samples: list[Sample], are_groups: bool) -> str:
+    if are_groups:
+        samples = [fields for *_, fields in samples[0][DOCUMENTS]]
     if len(samples[0]) == 1:
         return ", ".join(map(describe, samples[0].values()))
     return ", ".join(f"{name}: {describe(value)}" for name, value in sorted(samples[0].items()))
@@ -235,10 +253,14 @@ def _profile_stages(
             break
     else:
         tried = f"all {len(listing)} samples tried"
-        if figures:
+        if figures and not timer.bad_documents:
             raise InputError(f"{tried} gave no output. Try more --samples.")
-        raise InputError(f"{tried} failed. The first: {failures[0]}")
-    examples = [_describe(made) for _, made in timer.steps(first)]
+        errors = [*timer.bad_documents.values(), *failures.values()]
+        raise InputError(f"{tried} failed. The first: {errors[0]}")
+    examples = [
+        _describe(made, pipeline.before_packing(done) is not None)
+        for done, (_, made) in enumerate(timer.steps(first))
+    ]
     deadline, read_before = time.monotonic() + seconds, machine.logical_bytes_read()
     shuffled = np.random.default_rng(0).permutation(len(listing)).tolist()
     if pipeline.runs_users_code():  # what it opens may serve only the thread that opened it
@@ -267,5 +289,6 @@ def _profile_stages(
         table[:, :, 4],
         float(table[:, 0, 1].mean() if pipeline.source.plain else source_bytes),
         examples,
-        [failures[position] for position in sorted(failures)],
+        [failures[position] for position in sorted(failures)]
+        + [timer.bad_documents[path] for path in sorted(timer.bad_documents)],
     )

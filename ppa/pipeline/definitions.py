@@ -14,7 +14,7 @@ from ppa.pipeline.fields import Bytes, FieldType
 
 WorkKind = Literal["storage", "decode", "transform", "augment"]
 """What a profile counts a stage's CPU time as."""
-StageKind = Literal["map", "filter", "expand", "batch"]
+StageKind = Literal["map", "filter", "expand", "pack", "batch"]
 
 _OPS: dict[str, type["Stage"]] = {}
 SOURCES: dict[str, type["Source"]] = {}

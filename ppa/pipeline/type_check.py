@@ -19,6 +19,7 @@ from ppa.pipeline.fields import (
 )
 from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap, ObjectFilter
 from ppa.pipeline.objects import Boxes, ObjectField
+from ppa.pipeline.packing import Pack
 from ppa.pipeline.python import Python
 from ppa.pipeline.video import Video, VideoTensor, applies_to_frames, type_after_frame_op
 
@@ -173,6 +174,9 @@ def _after_stage(stage: Stage, fields: Fields, default: str) -> Fields:
         return _after_python(stage, given, fields)
     if stage.fields:
         _check_several_fields(stage, given)
+    if isinstance(stage, Pack):
+        _output_type(stage, fields.get(given[0], ANY))  # which refuses any other type
+        return stage.window_types(given[0])
     if isinstance(stage, Fork):
         inner = [it for stages in stage.copies().values() for it in stages]
         return types_after(inner, types_after_copying(stage, fields, default), default)
@@ -225,7 +229,8 @@ def _output_type(stage: Stage, value: FieldType) -> FieldType:
         return type_after_frame_op(stage, value)
     if not isinstance(value, stage.accepts):
         raise SpecError(_misplaced(stage, value))
-    return replace(stage.output(value), guessed=value.guessed)
+    made = stage.output(value)
+    return replace(made, guessed=value.guessed or made.guessed)
 
 
 def _common_type(stage: Choice, ends: Sequence[FieldType | None]) -> FieldType:

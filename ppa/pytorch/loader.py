@@ -265,6 +265,7 @@ class Loader:
         epochs, stream = self._opened.epochs, self._opened.stream
         if isinstance(order := epochs.order(), EpochSampler):
             whole = order.drop_last and stream.engine.is_one_to_one
+            whole &= not stream.engine.batcher.only_stacks  # whose tasks hold several batches
             return order.tasks(start.epoch, stream.task_size, start.cursor.rows, whole), start
         if isinstance(order, GroupedSampler):  # by batches, which all ranks have as many of
             return order.tasks(start.epoch, start.batches), start

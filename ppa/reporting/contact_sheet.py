@@ -10,17 +10,18 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
+from ppa.engine.document_groups import list_samples
 from ppa.engine.stage_profile import StageTimer
 from ppa.engine.steps import Sample
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import Error, InputError, SampleError, os_error_text
 from ppa.ops.normalize import Normalize
 from ppa.pipeline.fields import describe
+from ppa.pipeline.packing import DOCUMENTS
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import SOURCE
 from ppa.reporting.sample_pictures import SIDE, pictures_of
 from ppa.sources.catalog import iter_strings
-from ppa.sources.dispatch import list_source
 from ppa.sources.listing import SourceListing
 from ppa.storage.durable import atomic_output
 
@@ -64,6 +65,8 @@ def sheet_cells(pipeline: Pipeline, listing: SourceListing) -> list[list[Cell]]:
     normalize = {pipeline.field_of(it): it for it in pipeline.stages if isinstance(it, Normalize)}
 
     def cell(sample: Sample, after: int) -> Cell:
+        if pipeline.before_packing(after) is not None:  # a group, whose first document is shown
+            sample = sample[DOCUMENTS][0][2]
         pictures = pictures_of(sample, types[after], normalize, listing.catalog.classes)
         text = "\n".join(itertools.starmap(_in_words, sample.items()))
         return Cell(_side_by_side(list(itertools.islice(pictures, _MAX_PICTURES))), text)
@@ -115,7 +118,7 @@ def _is_replaceable(path: Path) -> bool:
 
 def write_contact_sheet(pipeline: Pipeline, samples: int, path: Path) -> None:
     """Write the sheet of so many samples as a PNG, which replaces only an earlier sheet."""
-    listing = list_source(pipeline)
+    listing = list_samples(pipeline)
     count = min(samples, MAX_ROWS, len(listing))
     listing = listing.take(np.linspace(0, len(listing) - 1, count).astype(np.int64))
     rows = run_in_subprocess(lambda: sheet_cells(pipeline, listing), pipeline.start_method)

@@ -93,6 +93,10 @@ class RecordReader(abc.ABC):
         """Each sample's file, if reading it reads one that is known."""
         return []
 
+    def sizes(self) -> Positions | None:
+        """Roughly each record's bytes, if that is known without reading it."""
+        return None
+
     def named_files(self) -> Iterable[tuple[int, str]]:
         """The further files that records name, each with its sample's position."""
         return ()

@@ -159,6 +159,9 @@ def _from_tree(flat: ByteArray) -> Any:
 def serialize_value(value: Any) -> FlatValue:
     """Flatten a value for a store. Raises `BadValueError` if it would not come back the same."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
+        may_be_tokens = value.dtype == np.int32 and value.ndim == 1 and value.size
+        if may_be_tokens and value.min() >= 0 and value.max() < 2**16:
+            return _array(value.astype(np.uint16), "int32:")
         return _array(value)
     if isinstance(value, bytes | memoryview):
         return _serialize_bytes(value, "bytes")
@@ -191,6 +194,15 @@ def _parse_dtype(dtype: str) -> tuple[list[str], np.dtype[Any]]:
     return kind.split(), _parse_dtype(numbers)[1] if kind else np.dtype(numbers)
 
 
+def number_types(dtype: str) -> tuple[np.dtype[Any], np.dtype[Any]] | None:
+    """The types that an array's numbers are stored as and come back as. None for other values."""
+    words, stored = (["encoded"], np.dtype("u1")) if dtype in _ENCODED else _parse_dtype(dtype)
+    if words == ["int32"]:
+        return stored, np.dtype(np.int32)
+    is_array = words in ([], ["scalar"], ["torch", "Tensor"]) and stored.kind in "biufc"
+    return (stored, stored.newbyteorder("=")) if is_array else None
+
+
 def item_size(dtype: str) -> int:
     return 1 if dtype in _ENCODED else _parse_dtype(dtype)[1].itemsize
 
@@ -210,6 +222,8 @@ def deserialize_value(flat: ByteArray, dtype: str, shape: Sequence[int]) -> Any:
     array = flat.view(numbers).reshape(shape)
     if not words:
         return array
+    if words[0] == "int32":
+        return array.astype(np.int32)
     if words[0] == "pil":
         return Image.frombytes(words[1], (shape[1], shape[0]), flat.data)
     return array.copy()[()] if words[0] == "scalar" else _tensor(array.copy(), *words[1:])

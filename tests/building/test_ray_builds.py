@@ -12,7 +12,8 @@ import pytest
 
 import ppa
 import servers
-from conftest import STAGES, files_of, pipeline_on, run_ppa, write_photos
+from conftest import STAGES, files_of, ok, pipeline_on, run_ppa, write_photos
+from corpora import documents, packing, write_corpus
 
 pytestmark = pytest.mark.slow
 
@@ -194,3 +195,13 @@ def test_a_local_cluster_is_private_runs_a_notebooks_code_and_ends():
 def test_an_address_without_a_cluster_is_refused(pipeline, address, message):
     with pytest.raises(ppa.InputError, match=message):
         ppa.build(pipeline, "store", split="resize", ray=address, quiet=True)
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_json_lines_give_the_store_of_a_local_build(cluster, tmp_path, packs):
+    pipeline = packing(write_corpus(tmp_path / "corpus", documents(), "jsonl")).to_dict()
+    Path("spec.yaml").write_text(json.dumps(pipeline | {"stages": pipeline["stages"][: 2 + packs]}))
+    options = ["--split", "pack_tokens" if packs else "tokenize", "--shard-size", "5kB"]
+    ok("build", "spec.yaml", "--out", "on-ray", *options, "--ray", cluster)
+    ok("build", "spec.yaml", "--out", "local", *options)
+    assert files_of("on-ray") == files_of("local")

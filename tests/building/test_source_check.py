@@ -172,8 +172,8 @@ def test_a_stage_that_cannot_run_on_this_machine_leaves_its_store_usable(photos,
 
 def test_a_large_source_is_not_listed_while_its_landmarks_stand(large, monkeypatch):
     pipeline = built(pipeline_on(write_photos(Path("photos"))))
-    listed, list_source = [], source_check.list_source
-    monkeypatch.setattr(source_check, "list_source", lambda p: listed.append(p) or list_source(p))
+    listed, list_all = [], source_check.list_samples
+    monkeypatch.setattr(source_check, "list_samples", lambda p: listed.append(p) or list_all(p))
 
     def listings():
         listed.clear()

@@ -65,7 +65,7 @@ def test_every_flag_reaches_the_profile(pipeline, parsed, monkeypatch):
         "executors": ("processes",),
         "shard_sizes": (1000, 2000),
         "shuffles": ("block",),
-        "given": ("codecs", "cache", "workers", "executors"),
+        "given": ("codecs", "cache", "workers", "executors", "splits"),
         "allow_frozen": True,
         "allow_lossy": True,
         "rewrites": ("jpeg75",),

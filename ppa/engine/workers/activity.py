@@ -6,6 +6,7 @@ where it is. So the stage and the sample go into shared memory beforehand. `watc
 
 import faulthandler
 import fcntl
+import gc
 import itertools
 import mmap
 import os
@@ -16,6 +17,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppa.engine.workers.memory_files import create_memory_file
@@ -133,16 +135,27 @@ def refresh_board() -> None:
             activity.refresh()
 
 
+def _frame_of(thread: int) -> FrameType | None:
+    """Where a thread is. In Python 3.11, collecting garbage meanwhile can deadlock the process."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        if collects:
+            gc.enable()
+
+
 def _is_compiling(thread: int) -> bool:
     """Whether the thread is in Numba's compiler, which on a busy machine may take minutes."""
-    frame = sys._current_frames().get(thread)
+    frame = _frame_of(thread)
     frames = (it for it, _ in traceback.walk_stack(frame)) if frame else ()
     return any(it.f_globals.get("__name__") == "numba.core.dispatcher" for it in frames)
 
 
 def _stack_of(thread: int) -> str:
     """A thread's stack as text, from the user's outermost frame if there is one."""
-    frame = sys._current_frames().get(thread)
+    frame = _frame_of(thread)
     frames = list(traceback.extract_stack(frame, MAX_STACK_FRAMES)) if frame else []
     ours = [place for place, it in enumerate(frames) if it.filename.startswith(PACKAGE_DIR)]
     theirs = frames[ours[-1] + 1 :] if ours else frames

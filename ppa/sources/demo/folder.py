@@ -43,6 +43,7 @@ DEMOS = {
     "large-jpeg": DemoDataset(images.large_jpeg, 32, "jpg", "JPEGs of 4.5 megapixels"),
     "large-png": DemoDataset(images.large_png, 12, "png", "16-bit PNGs of 4.5 megapixels"),
     "text": DemoDataset(pages.page, 300, "html", "web pages in a made-up language"),
+    "language-model": DemoDataset(pages.document, 1000, "txt", "texts in a made-up language"),
     "speech-mp3": DemoDataset(_MP3, 200, "mp3", "MP3s of speech-like sound"),
     "speech-flac": (_FLACS := DemoDataset(_FLAC, 200, "flac", "FLACs of speech-like sound")),
     "speech": _FLACS,
@@ -88,6 +89,9 @@ def write_demo(name: str, folder: Path, generate: bool, progress: Progress) -> P
         if generate and name == "text":  # so that it needs no network
             _write_if_absent(folder / "generated-tokenizer.json", pages.tokenizer)
             text = re.sub("tokenizer: [^,]+", "tokenizer: generated-tokenizer.json", text)
+        if generate and name == "language-model":
+            _write_if_absent(folder / "generated-bpe.json", lambda: pages.tokenizer("</s>"))
+            text = text.replace("openai-community/gpt2", "generated-bpe.json")
         _write_if_absent(spec, text.encode)
     except OSError as error:
         raise InputError(

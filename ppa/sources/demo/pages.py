@@ -16,10 +16,17 @@ def _lexicon() -> list[str]:
     return ["".join(random.choice(syllables, random.integers(1, 5))) for _ in range(_WORDS)]
 
 
-def page(random: np.random.Generator) -> bytes:
-    def words(count: int | np.integer) -> str:
-        return " ".join(_lexicon()[rank % _WORDS] for rank in random.zipf(1.2, count).tolist())
+def _words(random: np.random.Generator, count: int | np.integer) -> str:
+    return " ".join(_lexicon()[rank % _WORDS] for rank in random.zipf(1.2, count).tolist())
 
+
+def document(random: np.random.Generator) -> bytes:
+    lines = (_words(random, random.integers(10, 80)) for _ in range(random.integers(1, 40)))
+    return ".\n".join(lines).encode()
+
+
+def page(random: np.random.Generator) -> bytes:
+    words = functools.partial(_words, random)
     menu = "".join(f'<li><a href="/{n}">{words(2)}</a></li>' for n in range(60))
     paragraphs = "".join(
         f"<p>{words(random.integers(10, 60))} <em>{words(2)}</em> {words(20)}.</p>\n"
@@ -32,11 +39,18 @@ def page(random: np.random.Generator) -> bytes:
     ).encode()
 
 
-def tokenizer() -> bytes:
+def tokenizer(*special: str) -> bytes:
     """A tokenizer.json whose merges spell the commoner half of the lexicon from the left."""
     prefixes = (word[:end] for word in _lexicon()[: _WORDS // 2] for end in range(2, len(word) + 1))
     merged = list(dict.fromkeys(prefixes))
-    tokens = ["[UNK]", *string.ascii_letters, *string.digits, *string.punctuation, *merged]
+    tokens = [
+        "[UNK]",
+        *string.ascii_letters,
+        *string.digits,
+        *string.punctuation,
+        *merged,
+        *special,
+    ]
     model = {
         "type": "BPE",
         "unk_token": tokens[0],

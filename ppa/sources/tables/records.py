@@ -44,6 +44,11 @@ class InMemoryCellReader(RecordReader):
             for field, column in zip(self.table.schema, self.table.columns, strict=True)
         }
 
+    def sizes(self) -> Positions:
+        if not (pa.types.is_large_string((cells := self.table[0]).type) or cells.type == "string"):
+            return np.full(len(cells), cells.nbytes // len(cells))
+        return np.array(pc.binary_length(cells).fill_null(0), np.int64)
+
     @property
     def _as_json(self) -> list[pa.Field]:
         return [field for field in self.table.schema if field.metadata == AS_JSON]
@@ -155,6 +160,10 @@ class RowGroupCellReader(RecordReader):
 
     def paths(self, positions: Positions) -> list[str]:
         return [self.row_groups[number].file.path for number in self.rows[positions, 0]]
+
+    def sizes(self) -> Positions:
+        means = [(it.bytes or it.file.status[0]) // max(it.rows, 1) for it in self.row_groups]
+        return np.array(means)[self.rows[:, 0]]
 
     def _named_files(self, number: int) -> dict[int, list[str]]:
         """By row, the files that a group's media cells name."""
