@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 COPIES = 40
 
 
-def make_data(shared_data: Path, folder: Path) -> Path:
+def make_data(shared_data: Path, folder: Path, times: int = 1) -> Path:
     """Each annotated photograph many times over. v2's own code fails on one with no object."""
     coco = json.loads((shared_data / "coco/instances.json").read_text())
     (folder / "images").mkdir(parents=True)
@@ -23,7 +23,7 @@ def make_data(shared_data: Path, folder: Path) -> Path:
         own = [it for it in coco["annotations"] if it["image_id"] == image["id"]]
         own = [it for it in own if not it["iscrowd"]]
         first = folder / "images" / f"{len(images)}.jpg"
-        for copy in range(COPIES if own else 0):
+        for copy in range(COPIES * times if own else 0):
             name = f"{len(images)}.jpg"
             if copy:
                 os.link(first, folder / "images" / name)

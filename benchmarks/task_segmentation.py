@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 COPIES, CROP = 40, 480
 
 
-def make_data(shared_data: Path, folder: Path) -> Path:
+def make_data(shared_data: Path, folder: Path, times: int = 1) -> Path:
     """Each photograph and its mask many times over, as links."""
     coco = json.loads((shared_data / "coco/instances.json").read_text())
     for name in ("images", "masks"):
@@ -34,7 +34,7 @@ def make_data(shared_data: Path, folder: Path) -> Path:
         photo, first = shared_data / "coco/images" / image["file_name"], f"{image['id']}-0"
         (folder / f"images/{first}.jpg").write_bytes(photo.read_bytes())
         mask.save(folder / f"masks/{first}.png")
-        for copy in range(1, COPIES):
+        for copy in range(1, COPIES * times):
             for path in (f"{folder}/images/{{}}.jpg", f"{folder}/masks/{{}}.png"):
                 os.link(path.format(first), path.format(f"{image['id']}-{copy}"))
     return folder

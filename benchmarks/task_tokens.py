@@ -48,25 +48,24 @@ def _pack_with_datasets(data: Path, tokenizer: Tokenizer) -> None:
     packed.save_to_disk(data / "packed")
 
 
-def make_data(shared_data: Path, folder: Path) -> Path:
+def make_data(shared_data: Path, folder: Path, times: int = 1) -> Path:
     """A folder with corpus.jsonl, tokenizer.json, and the corpus as `datasets` has packed it.
 
     Each document is a random choice of the chapters' paragraphs: about 20 million tokens in all.
     """
     data = folder / "tokens"
-    if (data / "packed" / "state.json").exists():
-        return data
     data.mkdir(parents=True, exist_ok=True)
     pages = sorted((shared_data / "html").rglob("*html"))
     texts = (ppa.HtmlText().apply(page.read_bytes(), np.empty(0)) for page in pages)
     paragraphs = [line for text in texts for line in text.splitlines()]
     random = np.random.default_rng(0)
     with (data / "corpus.jsonl").open("w") as corpus:
-        for count in np.ceil(random.lognormal(2.7, 1.0, DOCUMENTS)).astype(int):
+        for count in np.ceil(random.lognormal(2.7, 1.0, DOCUMENTS * times)).astype(int):
             chosen = random.integers(len(paragraphs), size=count)
             print(json.dumps({"text": "\n".join(paragraphs[n] for n in chosen)}), file=corpus)
     (tokenizer := _train_tokenizer(paragraphs)).save(str(data / "tokenizer.json"))
-    _pack_with_datasets(data, tokenizer)
+    if times == 1:
+        _pack_with_datasets(data, tokenizer)
     return data
 
 

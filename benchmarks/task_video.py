@@ -15,7 +15,7 @@ VIDEOS, SECONDS, RATE = 32, 10, 30
 FRAMES, STRIDE = 16, 4
 
 
-def make_data(shared_data: Path, folder: Path) -> Path:
+def make_data(shared_data: Path, folder: Path, times: int = 1) -> Path:
     """Cut ten-second videos from the shared clips, into a class folder for each.
 
     They keep their clip's size, 640×360 or 768×432, and play at 30 frames a second. They are H.264
@@ -41,19 +41,23 @@ def make_data(shared_data: Path, folder: Path) -> Path:
                 out.mux(stream.encode(copy))
             out.mux(stream.encode())
         partial.rename(path)
+        for copy in range(1, times):
+            path.with_stem(f"{number:03d}-{copy}").hardlink_to(path)
     return folder
 
 
 class RandomClips(Dataset):
-    """Seeks to the keyframe before a random clip, and converts only the clip's frames to RGB."""
+    """Seeks to the keyframe before a random clip, and converts only the clip's frames to RGB.
+
+    It is spared the resize that pipelines/video.yaml has only so that its frames can be stored.
+    """
 
     def __init__(self, data: Path) -> None:
         self.paths = sorted(data.glob("*/[!.]*.mp4"))
         self.classes = sorted({path.parent.name for path in self.paths})
         self.transform = v2.Compose(
             [
-                v2.Resize(256),  # on uint8 with the channels last, which is torch's fastest path
-                v2.RandomResizedCrop(224),
+                v2.RandomResizedCrop(224),  # on uint8 with the channels last: torch's fastest path
                 v2.RandomHorizontalFlip(),
                 v2.ToDtype(torch.float32, scale=True),
                 v2.Normalize([0.45] * 3, [0.225] * 3, inplace=True),

@@ -9,9 +9,9 @@ import functools
 import importlib
 import statistics
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import SPECS, arguments, interleave, log, paired, read_into_page_cache, save, spread
 from contender import Contender, started
@@ -20,19 +20,28 @@ from epochs import Epochs
 import ppa
 from ppa.pipeline.splits import splits_of
 
+
+class Task(NamedTuple):
+    """How a `task_NAME.py` is run."""
+
+    spec: str
+    batch_size: int
+    small_split: str
+    """One whose store still fits on the disk at ten times the samples."""
+
+
 TASKS = {
-    "segmentation": ("segmentation", 16),
-    "detection": ("detection", 8),
-    "video": ("video", 8),
-    "tokens": ("language-model", 32),
+    "segmentation": Task("segmentation", 16, "packed"),
+    "detection": Task("detection", 8, "packed"),
+    "video": Task("video", 8, "packed"),
+    "tokens": Task("language-model", 32, "pack_tokens"),
 }
-"""For each `task_NAME.py`, its bundled spec and its batch size."""
 MEMORY_EPOCHS = 6
 
 
 def pipeline_of(task: str, data: Path) -> ppa.Pipeline:
     module = importlib.import_module(f"task_{task}")
-    return getattr(module, "pipeline", functools.partial(ppa.load, SPECS[TASKS[task][0]]))(data)
+    return getattr(module, "pipeline", functools.partial(ppa.load, SPECS[TASKS[task].spec]))(data)
 
 
 def _counted(batches: Iterable[Any]) -> Iterator[list[range]]:
@@ -41,46 +50,61 @@ def _counted(batches: Iterable[Any]) -> Iterator[list[range]]:
         yield [range(len(next(iter(batch.values() if isinstance(batch, dict) else batch))))]
 
 
-def open_epochs(task: str, data: str, store: str | None, name: str, workers: int) -> Epochs:
-    batch_size, stock = TASKS[task][1], name == "dataloader"
-    if stock:
-        loader = importlib.import_module(f"task_{task}").stock_loader(
-            Path(data), batch_size, workers
-        )
-    else:
-        pipeline = pipeline_of(task, Path(data))
-        own = None if name.startswith("pick") else workers  # a pick has its own number
-        loader = ppa.Loader(pipeline, store, batch_size=batch_size, workers=own)
-    return Epochs(lambda: _counted(loader), 2 * workers if stock else 4 * workers + 2)
+def open_epochs(task: str, data: str, workers: int, options: dict[str, Any] | None) -> Epochs:
+    """A `ppa.Loader` with these options, or with None the stock loader."""
+    module, batch_size = importlib.import_module(f"task_{task}"), TASKS[task].batch_size
+    if options is None:
+        stock = module.stock_loader(Path(data), batch_size, workers)
+        return Epochs(lambda: _counted(stock), stock.prefetch_factor * workers)
+    options = {"batch_size": batch_size, "workers": workers} | options
+    loader = ppa.Loader(pipeline_of(task, Path(data)), **options)
+    return Epochs(lambda: _counted(loader), 4 * workers + 2)
 
 
 def profiles_pick(task: str, pipeline: ppa.Pipeline, folder: Path, workers: int) -> ppa.Strategy:
-    options = {"batch_size": TASKS[task][1], "scratch": folder, "db": folder / "ppa.duckdb"}
+    options = {"batch_size": TASKS[task].batch_size, "scratch": folder, "db": folder / "ppa.duckdb"}
     run = ppa.profile(pipeline, quiet=True, **options)
     return ppa.recommend(run, cpus=workers, exact=True).best.strategy
 
 
-def memory_by_epoch(maker: Any) -> list[int]:
-    with contextlib.closing(maker()) as loader:
-        return [loader.epoch() and loader.peak_bytes() for _ in range(MEMORY_EPOCHS)]
+def contender(task: str, data: Path, workers: int, options: dict[str, Any] | None) -> Contender:
+    return Contender("tasks", {"task": task, "data": data, "workers": workers, "options": options})
+
+
+def memory_by_epoch(make: Callable[[], Contender], epochs: int) -> list[int]:
+    with contextlib.closing(make()) as loader:
+        return [loader.epoch() and loader.peak_bytes() for _ in range(epochs)]
+
+
+def memory_by_size(task: str, args: argparse.Namespace, folder: Path) -> dict[str, int]:
+    """By the number of samples, the memory after a whole epoch."""
+    module, peaks = importlib.import_module(f"task_{task}"), {}
+    for times in (1, 10):
+        data = module.make_data(args.data, folder / f"data-{times}", times)
+        pipeline, split = pipeline_of(task, data), TASKS[task].small_split
+        store = ppa.build(pipeline, folder / f"store-{times}", split=split, quiet=True)
+        make = functools.partial(contender, task, data, args.workers, {"store": store.path})
+        (peaks[f"{len(store):,}"],) = memory_by_epoch(make, 1)
+    return peaks
 
 
 def compare(task: str, args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     data = importlib.import_module(f"task_{task}").make_data(args.data, folder / "data")
     pipeline = pipeline_of(task, data)
     pick = profiles_pick(task, pipeline, folder, args.workers)
-    stores: dict[str, Path | None] = {"dataloader": None, "none": None}
-    for split in (it.name for it in splits_of(pipeline)[1:] if it.objection is None):
-        stores[split] = ppa.build(pipeline, folder / split, split=split, quiet=True).path
-    if pick.split != "none":
-        ppa.build(pipeline, folder / "pick", strategy=pick, quiet=True)
-    stores["pick"] = stores["pick_again"] = None if pick.split == "none" else folder / "pick"
-
-    def contender(name: str) -> Contender:
-        setup = {"task": task, "data": data, "store": stores[name], "workers": args.workers}
-        return Contender("tasks", setup | {"name": name})
-
-    makers = {name: functools.partial(contender, name) for name in stores}
+    loaders: dict[str, dict[str, Any] | None] = {"dataloader": None, "none": {"store": None}}
+    for split in (it.name for it in splits_of(pipeline)[1:] if not (it.freezes or it.unstorable)):
+        store = ppa.build(pipeline, folder / split, split=split, quiet=True)
+        loaders[split] = {"store": store.path}
+    picked = loaders[pick.split]
+    if pick.codec != "none":
+        picked = {"store": ppa.build(pipeline, folder / "pick", strategy=pick, quiet=True).path}
+    reading = {"workers": pick.workers, "executor": pick.executor, "shuffle": pick.shuffle}
+    loaders["pick"] = loaders["pick_again"] = picked | reading
+    makers = {
+        name: functools.partial(contender, task, data, args.workers, options)
+        for name, options in loaders.items()
+    }
     with started(makers, lambda it: it.epoch()) as (contenders, _):
         timed = {
             name: lambda _, it=it: it.window(args.seconds)["samples_per_s"]
@@ -97,7 +121,7 @@ def compare(task: str, args: argparse.Namespace, folder: Path) -> dict[str, Any]
         "ratios": {f"{a} ÷ {b}": paired(rates[a], rates[b]) for a, b in pairs},
         "samples_per_s": {name: spread(values) for name, values in rates.items()},
         "peak_bytes": peaks,
-        "bytes_by_epoch": memory_by_epoch(makers[best]),
+        "bytes_by_epoch": memory_by_epoch(makers[best], MEMORY_EPOCHS),
     }
 
 
@@ -111,6 +135,8 @@ def main() -> None:
         log(task)
         with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
             results[task] = found = compare(task, args, Path(folder).resolve())
+        with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
+            found["bytes_by_samples"] = memory_by_size(task, args, Path(folder).resolve())
         print(f"{task}: the profile picked {found['pick']}")
         for name, ratio in found["ratios"].items():
             print(f"  {name}: {ratio['median']:.2f} ({ratio['low']:.2f}–{ratio['high']:.2f})")
@@ -119,6 +145,8 @@ def main() -> None:
                 f"  {name}: {rate['median']:,.0f} samples/s, {found['peak_bytes'][name] >> 20} MiB"
             )
         print(f"  MiB after each epoch: {[size >> 20 for size in found['bytes_by_epoch']]}")
+        for samples, size in found["bytes_by_samples"].items():
+            print(f"  {size >> 20} MiB with {samples} samples", flush=True)
     save(args.out, {"workers": args.workers, "tasks": results})
 
 

@@ -62,7 +62,8 @@ def _parse_stage(data: object) -> Stage:
         raise SpecError(unknown_name_text("stage", op, known))
     options = {} if entry[op] is None else entry[op]
     if not isinstance(options, Mapping):
-        option = next((key for key in known[op].model_fields if key not in _SHARED_OPTIONS), "name")
+        own = [key for key in known[op].model_fields if key not in _SHARED_OPTIONS]
+        option = min(own, key=lambda key: not key.startswith("size"), default="name")
         raise SpecError(f"{op}: name each option, as in {op}: {{{option}: {options!r:.40}}}.")
     beside = {key: value for key, value in entry.items() if key != op}
     with errors_under(op):
