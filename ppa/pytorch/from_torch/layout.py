@@ -44,6 +44,8 @@ class DatasetLayout:
     """The same for each view's own transforms."""
     targets: TargetLayout | None = None
     """In place of `examples`, if the transforms take masks, boxes and such with the image."""
+    has_tv_targets: bool = False
+    """The transforms take or give torchvision's masks, boxes or keypoints."""
     basic_swaps: bool = False
     mixing: CollateSwap | None = None
     default_collate: bool = False

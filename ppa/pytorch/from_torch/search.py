@@ -21,6 +21,7 @@ from ppa.pytorch.from_torch.layout import (
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
 from ppa.pytorch.from_torch.libraries.torchvision import is_image_folder
+from ppa.pytorch.from_torch.libraries.torchvision_targets import has_targets
 from ppa.pytorch.from_torch.mixing import find_mixing
 from ppa.pytorch.from_torch.probe import DatasetProbe, TransformSite
 from ppa.pytorch.from_torch.stages import intermediate_values, reads_exif, tiny_example
@@ -155,6 +156,10 @@ class LayoutSearch:
 
     def _verified(self, layout: DatasetLayout) -> DatasetLayout:
         """The layout, with all that comparing has shown. Raises if it gives other items."""
+        if layout.site and len(layout.site.field_paths) > 1:
+            probe = self._probes[0]
+            is_given = any(probe.untransformed(layout.site.attribute, has_targets))
+            layout = replace(layout, has_tv_targets=is_given or has_targets(probe.items))
         comparisons = [DatasetComparison(probe, layout) for probe in self._probes]
         for each in comparisons:
             each.check_items()

@@ -84,6 +84,11 @@ def _leaves(target: Any) -> list[Any]:
     return found
 
 
+def has_targets(values: Any) -> bool:
+    """Whether any of these nested values is a mask, boxes or keypoints."""
+    return any(isinstance(it, (tv_tensors.Mask, *_POINTS)) for it in _leaves(values))
+
+
 def _content(value: Any) -> str | None:
     """Empty for a value that transforms pass by, and None for one that ppa can't move."""
     if type(value) is tv_tensors.Mask:
