@@ -52,6 +52,11 @@ def find_annotations(source: Coco) -> tuple[str, str]:
         folder, name = os.path.split(source.path)
         if source.annotations:
             raise InputError(f"{source.path} is a file, so leave annotations out of the source.")
+        if source.split:
+            raise InputError(
+                f'{source.path} is the file of one part. For "{source.split}", make the '
+                "dataset's folder the source's path, or pass that as --data."
+            )
     elif not (name := source.annotations or ""):
         if not (names := coco_files(folder)):
             raise InputError(

@@ -330,3 +330,10 @@ def test_it_is_read_from_a_url(s3):
 def test_options_that_do_not_fit_are_refused(options):
     with pytest.raises(ppa.SpecError, match=next(iter(options))):
         ppa.Coco(path="set", **options)
+
+
+def test_a_split_of_one_file_asks_for_the_datasets_folder():
+    write_coco()
+    source = ppa.Coco(path="set/instances.json", split="val")
+    with pytest.raises(ppa.InputError, match="make the dataset's folder the source's path"):
+        samples_of(ppa.Pipeline(source=source, stages=["decode_image"]))
