@@ -18,8 +18,12 @@ RecipeEntry = dict[str, dict[str, Any]]
 """The source or a stage in a recipe: its options under its key."""
 
 
+_LOST_CLASSES = "ppa 0.1 stored its masks or boxes as plain tensors, which transforms do not move"
+
+
 def stale_store_error(folder: object, change: str) -> StoreError:
-    return StoreError(f"{folder} is stale: {change}. Undo that, or build with --overwrite.")
+    remedy = "Build it again" if change == _LOST_CLASSES else "Undo that, or build"
+    return StoreError(f"{folder} is stale: {change}. {remedy} with --overwrite.")
 
 
 def offline_dependencies(pipeline: Pipeline, offline_stages: int) -> list[CodeDependencies]:
@@ -79,6 +83,9 @@ def _recipe_changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[st
 
 def stage_change(pipeline: Pipeline, manifest: Manifest) -> str | None:
     """A change among the offline stages that makes the store stale."""
+    origin = pipeline.origin
+    if manifest.version == 1 and manifest.offline_stages >= 0 and origin and origin.has_tv_targets:
+        return _LOST_CLASSES
     return next((it for it, is_proof in _recipe_changes(pipeline, manifest) if is_proof), None)
 
 

@@ -9,6 +9,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ppa.engine.annotation_check import AnnotationCheck
 from ppa.engine.fused import FusedImageOps
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import PythonStep, Seeding, UserOpStep
@@ -118,11 +119,13 @@ class _Lowering:
     def _steps_of(self, stage: Stage, before: Fields, after: Fields) -> Iterator[Step]:
         default, work = self.pipeline.source.field, self.pipeline.work_of(stage)
         given = stage.inputs(default)
-        if isinstance(stage, UserOp):
-            op = self._op_step(stage.op, before, after)
-            yield UserOpStep(stage, work, given, after, self.seeding, op)
-        elif isinstance(stage, Python):
-            yield PythonStep(stage, work, given, after, self.seeding)
+        if isinstance(stage, Python):
+            check = AnnotationCheck.of(stage, self.pipeline, after)
+            if isinstance(stage, UserOp):
+                op = self._op_step(stage.op, before, after)
+                yield UserOpStep(stage, work, given, after, self.seeding, check, op)
+            else:
+                yield PythonStep(stage, work, given, after, self.seeding, check)
         elif isinstance(stage, Choice):
             branches = tuple(
                 _fuse(_detach_annotations(self.steps(it, before)))

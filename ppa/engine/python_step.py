@@ -8,6 +8,7 @@ from urllib.error import URLError
 
 import numpy as np
 
+from ppa.engine.annotation_check import AnnotationCheck
 from ppa.engine.draws import SampleDraws
 from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.steps import OpStep, Sample, Step, copy_if_view, copy_without, owned_copy, value_of
@@ -16,7 +17,6 @@ from ppa.pipeline.fields import Fields, Image, Raster, coerce, describe
 from ppa.pipeline.kinds import Draws
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python
-from ppa.pipeline.type_check import annotations_of
 from ppa.pipeline.user_code import user_traceback
 from ppa.pipeline.video import Video, VideoTensor
 
@@ -49,6 +49,7 @@ class PythonStep(Step):
     outputs: Fields
     """The types of all fields after it."""
     seeding: Seeding
+    annotation_check: AnnotationCheck
 
     @functools.cached_property
     def _generators(self) -> RandomGenerators:
@@ -73,6 +74,8 @@ class PythonStep(Step):
             raise
         except Exception as error:
             raise explain_user_error(self.stage.name, error) from None
+        for each in made:
+            self.annotation_check.run(sample, each)
         if on_draw and before and (generator := self._generators.drawn_from(before)):
             on_draw(self.stage, generator)
         return made
@@ -88,16 +91,7 @@ class PythonStep(Step):
         if stage.stage_kind == "expand":
             return [copy_without(sample, self.inputs) | self._as_fields(it) for it in result]
         made = {name: value for name, value in sample.items() if name not in self.inputs}
-        made |= self._as_fields(result)
-        for name, image in self._left_behind.items():
-            _require_same_size(sample[image], made.get(image), name)
-        return [made]
-
-    @functools.cached_property
-    def _left_behind(self) -> dict[str, str]:
-        """The annotations that the function is not given, each with its image, which it is."""
-        described = annotations_of(self.inputs, self.outputs).items()
-        return {name: str(kind.image) for name, kind in described if name not in self.inputs}
+        return [made | self._as_fields(result)]
 
     def _as_fields(self, result: Any) -> Sample:
         field = self.stage.field or self.inputs[0]
@@ -149,25 +143,6 @@ class UserOpStep(PythonStep):
             raise BadValueError(
                 f"what it returned does not have the type that its output() declares ({error})"
             ) from None
-
-
-def _possible_sizes(image: Any) -> set[tuple[int, ...]]:
-    """What may be an image's height and width, as its channels may come first or last."""
-    shape = tuple(image.size[::-1] if hasattr(image, "getpixel") else getattr(image, "shape", ()))
-    if len(shape) != 3:
-        return {shape} if len(shape) == 2 else set()
-    return {
-        size for size, channels in ((shape[:2], shape[2]), (shape[1:], shape[0])) if channels < 5
-    }
-
-
-def _require_same_size(before: Any, after: Any, annotation: str) -> None:
-    sizes = _possible_sizes(before), _possible_sizes(after)
-    if all(sizes) and sizes[0].isdisjoint(sizes[1]):
-        raise BadValueError(
-            f"it made {describe(after)} of {describe(before)}, which {annotation} can't follow; "
-            f"use ppa's ops to resize and crop, or give this stage {annotation} too, in fields"
-        )
 
 
 def explain_user_error(stage: str, error: Exception) -> Error:

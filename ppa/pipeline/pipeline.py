@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ppa.errors import InputError, SpecError
+from ppa.pipeline.annotation_order import check_masks_follow, check_objects
 from ppa.pipeline.definitions import Source, Stage, WorkKind
 from ppa.pipeline.fields import Fields
 from ppa.pipeline.grouping import grouping_among
@@ -38,6 +39,8 @@ class TorchOrigin:
     split: bool = True
     with_basic_swaps: "Callable[[Pipeline], Pipeline] | None" = None
     """Converts the dataset again, with only the swaps that stores of format 1 were built with."""
+    has_tv_targets: bool = False
+    """Its transforms work on torchvision's masks or boxes, whose classes format 1 did not keep."""
     loader: Any = None
     """The user's DataLoader, if that was given."""
     collate: Any = None
@@ -283,4 +286,7 @@ def _check_types(source: Source, stages: Sequence[Stage]) -> None:
         with errors_under("stages", position):
             after = types_after([stage], before, source.field)
             check_alignment(stage, stages[:position], before, after, source.field)
+            check_objects(stage, stages[:position], before, after, source.field)
         before = after
+    with errors_under("stages"):
+        check_masks_follow(source, stages, before)

@@ -254,7 +254,7 @@ def test_what_is_no_box_is_refused(boxes):
 
 def test_labels_that_do_not_match_the_boxes_in_number_are_a_bad_sample(table):
     fewer = ppa.Python(lambda labels: labels[1:], field="labels", name="fewer")
-    with pytest.raises(ppa.SampleError, match="1 boxes, but 0 rows in labels"):
+    with pytest.raises(ppa.SampleError, match=r"fewer failed: .*1 in boxes, 0 in labels"):
         only_batch(pipeline_of(table, fewer, "random_flip"))
 
 

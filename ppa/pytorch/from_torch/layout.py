@@ -177,6 +177,7 @@ def make_pipeline(dataset: Any, layout: DatasetLayout, name: str = "pipeline") -
         structure,
         swapped=tuple(builder.swapped),
         summary=_summary(layout, builder),
+        has_tv_targets=layout.has_tv_targets,
         collate=data.default_collate if layout.default_collate else None,
         batch_container=mixing.container if mixing else None,
         stack=data.default_collate,

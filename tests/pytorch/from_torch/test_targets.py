@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from types import SimpleNamespace
 
 import albumentations as album
@@ -522,3 +523,23 @@ def test_a_store_from_before_these_swaps_still_opens(dataset, split):
         list(map(dataset().__getitem__, range(12))),
         level,
     )
+
+
+def as_format_1(store):
+    path = Path(store) / "manifest.json"
+    manifest = json.loads(path.read_text()) | {"version": 1}
+    del manifest["checksum"]
+    path.write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("swap", [True, False])
+def test_a_store_of_format_1_is_refused_since_it_lost_the_classes_of_masks(swap):
+    dataset = Scenes(segmented, [v2.Resize((20, 20)), *FLOATS, v2.ToPureTensor()])
+    pipeline = ppa.from_torch(dataset, swap=swap, quiet=True)
+    as_format_1(stored(pipeline, "packed"))
+    with pytest.raises(ppa.StoreError, match=r"plain tensors.*Build it again with --overwrite"):
+        ppa.Loader(pipeline, "packed")
+    with pytest.raises(ppa.InputError, match="plain tensors"):
+        stored(pipeline, "packed")
+    store = ppa.build(pipeline, "packed", split="packed", overwrite=True, quiet=True)
+    assert first_batch(pipeline, store)[1].shape == (12, 20, 20)
