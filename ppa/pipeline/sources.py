@@ -130,6 +130,11 @@ class _AnnotatedSource(Source, in_specs=False):
     path: PathOption
     split: NonEmptyStr | None = Field(None, description="a part's name, such as val")
     """Which part to read, where the dataset has several. By default, the one for training."""
+    exif: Literal["apply", "ignore"] | None = None
+    """Whether the annotations are of photographs turned as their EXIF tags say.
+
+    By default each one's size must show that.
+    """
 
     def annotation_types(self) -> dict[str, FieldType]:
         return {}
@@ -211,7 +216,7 @@ class Yolo(ObjectSource):
     key = "yolo"
 
     exif: Literal["apply", "ignore"] = "apply"
-    """Whether the labels are of a photograph turned as its EXIF tag says, as in Ultralytics."""
+    """As in Ultralytics."""
 
 
 class MaskFolders(_AnnotatedSource):

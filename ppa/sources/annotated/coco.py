@@ -17,7 +17,13 @@ from ppa.pipeline.sources import Coco
 from ppa.sources.annotated import coco_json
 from ppa.sources.annotated.coco_json import CocoDocument, ImageId
 from ppa.sources.annotated.coco_layout import find_annotations, find_images
-from ppa.sources.annotated.image_headers import Size, coded_size, decoded_size, require_size
+from ppa.sources.annotated.image_headers import (
+    Size,
+    coded_size,
+    decoded_size,
+    require_same_turn,
+    require_size,
+)
 from ppa.sources.annotated.layout import below, refuse_unpaired
 from ppa.sources.annotated.objects import (
     BACKGROUND,
@@ -54,11 +60,13 @@ class CocoReader(ObjectReader):
 
     def image_size(self, position: int, image: EncodedBytes) -> Size:
         height, width = self.sizes[position].tolist()
-        if not (height and width):
-            return decoded_size(image, self.decoder) if self.decoder else coded_size(image)
-        if self.decoder:
+        has_size = bool(height and width)
+        if not self.decoder:
+            return (height, width) if has_size else coded_size(image)
+        if has_size:
             require_size(image, self.decoder, (height, width), self.path)
-        return height, width
+        require_same_turn(image, self.decoder, self.source.exif, has_size)
+        return (height, width) if has_size else decoded_size(image, self.decoder)
 
     def segmentation(self, outline: bytes, size: Size) -> Any:
         return coco_json.unpacked_outline(outline)

@@ -46,3 +46,26 @@ def require_size(data: EncodedBytes, decoder: DecodeImage, expected: Size, sourc
         other = "apply" if decoder.exif == "ignore" else "ignore"
         reason += f"; it has an EXIF rotation, so give {decoder.name} exif: {other}"
     raise BadValueError(reason)
+
+
+def require_same_turn(
+    data: EncodedBytes, decoder: DecodeImage, annotated: str | None, has_size: bool = True
+) -> None:
+    """Refuse a photograph with an EXIF rotation, unless it is decoded as it was annotated.
+
+    `annotated` is the source's `exif`. Without it, only a size that the rotation changes can tell.
+    """
+    orientation = image_files.exif_orientation(data, decoder.max_pixels)
+    if orientation == 1 or annotated == decoder.exif:
+        return
+    if annotated:
+        raise BadValueError(
+            f"it has an EXIF rotation, and its labels are for exif: {annotated}; give "
+            f"{decoder.name} that option, or if they are not, give the source exif: {decoder.exif}"
+        )
+    size = coded_size(data, decoder.max_pixels)
+    if not has_size or turned_size(size, orientation) == size:
+        raise BadValueError(
+            "it has an EXIF rotation, and nothing shows whether it was annotated before or after "
+            f"that; give the source and {decoder.name} both exif: apply, or both exif: ignore"
+        )

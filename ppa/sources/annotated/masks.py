@@ -11,7 +11,7 @@ from ppa.ops.decoders.jpeg import EncodedBytes
 from ppa.ops.image_decoding import DecodeImage
 from ppa.pipeline.sources import MaskFolders
 from ppa.sources.annotated import layout
-from ppa.sources.annotated.image_headers import coded_size, require_size
+from ppa.sources.annotated.image_headers import coded_size, require_same_turn, require_size
 from ppa.sources.annotated.layout import PartChooser, below, entry_named, folder_entries
 from ppa.sources.catalog import Positions, SampleCatalog, iter_strings, string_array
 from ppa.sources.listing import AnnotationReader, FileField, SourceListing, ignored_note
@@ -38,6 +38,7 @@ class MaskSizeCheck(AnnotationReader):
 
     image: str
     masks: FileField
+    exif: str | None
 
     def take(self, positions: Positions) -> Self:
         return replace(self, masks=self.masks.take(positions))
@@ -50,6 +51,7 @@ class MaskSizeCheck(AnnotationReader):
             except BadValueError as error:
                 raise BadValueError(f"{name}: {error}") from None
             require_size(files[self.image], self.decoder, size, name)
+            require_same_turn(files[self.image], self.decoder, self.exif)
         return {}
 
     def versions(self) -> Iterator[str]:
@@ -202,6 +204,6 @@ def list_masks(
         folders[0],
         (image_files, mask_files),
         notes=notes,
-        annotations=MaskSizeCheck(decoder, source.field, mask_files),
+        annotations=MaskSizeCheck(decoder, source.field, mask_files, source.exif),
         annotation_files=string_array(watched),
     )

@@ -14,7 +14,7 @@ from ppa.ops.decoders.image_files import exif_orientation
 from ppa.ops.decoders.jpeg import EncodedBytes
 from ppa.ops.image_decoding import DecodeImage
 from ppa.pipeline.sources import Yolo
-from ppa.sources.annotated.image_headers import Size, coded_size, turned_size
+from ppa.sources.annotated.image_headers import Size, coded_size, require_same_turn, turned_size
 from ppa.sources.annotated.layout import read_annotation_text
 from ppa.sources.annotated.objects import (
     BACKGROUND,
@@ -46,12 +46,8 @@ class YoloReader(ObjectReader):
         decoder, frame = self.decoder, self.source.exif
         limit = decoder.max_pixels if decoder else None
         size, orientation = coded_size(image, limit), exif_orientation(image, limit)
-        if decoder and decoder.exif != frame and orientation != 1:
-            raise BadValueError(
-                f"it has an EXIF rotation, and its labels are for exif: {frame}; give "
-                f"{decoder.name} that option, or if they are not, give the source exif: "
-                f"{decoder.exif}"
-            )
+        if decoder and orientation != 1:
+            require_same_turn(image, decoder, frame)
         return turned_size(size, orientation) if frame == "apply" else size
 
     def segmentation(self, outline: bytes, size: Size) -> Any:

@@ -17,6 +17,7 @@ from annotated_files import (
     coco_document,
     column,
     listed,
+    mask_file,
     picture,
     rebuilt,
     samples_of,
@@ -337,3 +338,19 @@ def test_a_split_of_one_file_asks_for_the_datasets_folder():
     source = ppa.Coco(path="set/instances.json", split="val")
     with pytest.raises(ppa.InputError, match="make the dataset's folder the source's path"):
         samples_of(ppa.Pipeline(source=source, stages=["decode_image"]))
+
+
+@pytest.mark.parametrize("kind", ["coco", "masks"])
+def test_an_upside_down_photograph_is_refused_until_the_spec_says_how_it_was_annotated(kind):
+    write_coco()
+    for number in (1, 2, 3):
+        mask_file(f"set/masks/{number}.png")
+    picture("set/images/1.jpg", orientation=3)
+    turning = [{"decode_image": {"exif": "apply"}}]
+    for stages in (["decode_image"], turning):
+        with pytest.raises(ppa.SampleError, match=r"1\.jpg.* annotated before or after"):
+            samples_of(annotated(kind, stages))
+    with pytest.raises(ppa.SampleError, match="labels are for exif: apply"):
+        samples_of(annotated(kind, exif="apply"))
+    upright, coded = annotated(kind, turning, exif="apply"), annotated(kind, exif="ignore")
+    assert samples_of(upright)[0]["image"].flip(0, 1).equal(samples_of(coded)[0]["image"])
