@@ -1,10 +1,14 @@
 """Checking that a video's container is whole. FFmpeg passes over a cut or a hole without a word."""
 
+import re
+
 from ppa.errors import BadValueError
 from ppa.pipeline.lazy import StreamedFile
 
 _MP4_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
 _MP4_MEDIA_BOXES = (b"moov", b"mdat", b"moof")
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+"""Of a box in an MP4 file, or a chunk in an AVI file."""
 _EBML, _SEGMENT, _CLUSTER = 0x1A45DFA3, 0x18538067, 0x1F43B675
 _MATROSKA_ELEMENTS = {
     *(_EBML, _SEGMENT, _CLUSTER, 0xEC, 0xBF),  # the last are padding and a checksum
@@ -49,15 +53,21 @@ def _damaged(at: int) -> BadValueError:
 
 
 def _mp4_size(file: StreamedFile) -> int:
-    """Where the last box with media ends. What follows, such as a camera's trailer, is no box."""
-    at = end = 0
+    """Where the last box with media ends. What follows, such as a camera's trailer, is no box.
+
+    Among fragments, up to their closing index, that is a hole: FFmpeg would miss all later ones.
+    """
+    at, end, is_fragmented = 0, 0, False
     while at + 8 <= file.size:
         header = file.read(at, 16)
-        length = int.from_bytes(header[:4])
+        length, name = int.from_bytes(header[:4]), header[4:8]
+        if is_fragmented and not _CHUNK_NAME.fullmatch(name):
+            raise _damaged(at)
         if (length := int.from_bytes(header[8:]) if length == 1 else length) < 8:
             break
-        at += length
-        end = at if header[4:8] in _MP4_MEDIA_BOXES else end
+        end = at + length if name in _MP4_MEDIA_BOXES else end
+        at += 8 if name in (b"moof", b"traf") else length
+        is_fragmented = name == b"moof" or (is_fragmented and name != b"mfra")
     return end
 
 
@@ -85,8 +95,29 @@ def _avi_size(file: StreamedFile) -> int:
     while at + 8 <= file.size and (header := file.read(at, 8)).startswith(b"RIFF"):
         if (length := int.from_bytes(header[4:], "little")) == 2**32 - 1:  # written to a pipe
             return 0
+        if at + 8 + length <= file.size:
+            _check_avi_frames(file, at + 12, at + 8 + length)
         at += 8 + length
     return at
+
+
+def _check_avi_frames(file: StreamedFile, at: int, end: int) -> None:
+    """Go from chunk to chunk. The header's frame count won't do: it includes empty frames."""
+    frames_end = 0
+    while at + 8 <= end:
+        header = file.read(at, 12)
+        name, length = header[:4], int.from_bytes(header[4:8], "little")
+        if not _CHUNK_NAME.fullmatch(name):
+            if at < frames_end:
+                raise _damaged(at)
+            return
+        if name == b"LIST" and header[8:] in (b"movi", b"rec "):
+            frames_end, length = max(frames_end, at + 8 + length), 4
+        elif name == b"idx1":  # FFmpeg may read only the frames that it lists
+            entries = file.read(at + 8, length)
+            if (hole := entries[::16].rstrip(b"\0").find(0)) >= 0:
+                raise _damaged(at + 8 + 16 * hole)
+        at += 8 + length + length % 2
 
 
 def _flv_size(file: StreamedFile, at: int) -> int:

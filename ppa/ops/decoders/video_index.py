@@ -112,6 +112,8 @@ def _scan(file: StreamedFile) -> FrameIndex:
         orientation = display_orientation(first)
         size = (first.width, first.height) if orientation[0] else (first.height, first.width)
         container, codec = video.container.format.name.partition(",")[0], video.codec
+        if container == "mov" and not all(it.size for it in video.stream.index_entries):
+            raise BadValueError("its table of frames is damaged")  # FFmpeg passes over those
         is_timed = container in _TIMED_CONTAINERS
         is_timed |= container in _ORDERED_CONTAINERS and not codec.has_b_frames
         by_packet = container in _FRAME_CONTAINERS and codec.codec.canonical_name in _FRAME_CODECS

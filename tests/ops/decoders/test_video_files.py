@@ -144,16 +144,40 @@ def test_a_file_that_is_cut_short_is_refused_whichever_frames_are_wanted(kind, s
         decode(video(kind)[: int(share * len(video(kind))) | 1])
 
 
-@pytest.mark.parametrize("kind", ["variable-rate-mkv", "vp9", "flv", "transport-stream"])
+@pytest.mark.parametrize(
+    "kind", ["variable-rate-mkv", "vp9", "flv", "transport-stream", "fragments", "mjpeg"]
+)
 def test_a_hole_that_would_lose_frames_is_refused(kind):
     data, third = video(kind), len(video(kind)) // 3
     with pytest.raises(BadValueError, match="damaged at byte"):
         decode(data[:third] + bytes(third) + data[2 * third :])
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "offset"),
+    [
+        ("b-frames", b"stsz", 200),
+        ("fragments", b"moof", -4),
+        ("fragments", b"traf", -4),
+        ("mpeg4-avi", b"idx1", 200),
+        ("b-frames-avi", b"movi", 4),
+    ],
+)
+def test_a_hole_in_a_table_of_frames_is_refused(kind, name, offset):
+    data, at = video(kind), video(kind).rindex(name) + offset
+    with pytest.raises(BadValueError, match="damaged"):
+        decode(data[:at] + bytes(32) + data[at + 32 :])
+
+
+def test_the_empty_frames_of_an_avi_file_are_no_damage():
+    data = encode_video(scene(4, COUNT), "avi", "mpeg4", times=UNEVEN)
+    assert_clips_are_exact(data, [0, 20])
+
+
 def test_a_live_recording_and_a_trailer_are_no_damage():
     live = encode_video(scene(4, 30), "matroska", muxing={"live": "1"})
-    for data in (live, video("b-frames") + b"camera notes", video("vp9") + bytes(99)):
+    padded = [video(kind) + bytes(99) for kind in ("vp9", "fragments", "mpeg4-avi")]
+    for data in (live, video("b-frames") + b"camera notes", *padded):
         assert_clips_are_exact(data, [0, 20])
 
 
