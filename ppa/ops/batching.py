@@ -87,7 +87,7 @@ class BatchByLength(Grouping):
         return edges
 
     def apply(self, batch: dict[str, Any], rng: np.random.Generator) -> Mapping[str, Any]:
-        """Check that the batch is what the lengths promised."""
+        """Check that the batch is what the lengths promised, and see that it has them."""
         values, lengths = batch.get(str(self.field)), batch.get(f"{self.field}_length")
         if isinstance(values, SampleList):  # which is not padded
             return {}
@@ -103,7 +103,9 @@ class BatchByLength(Grouping):
                 "longer than when it was measured. If a random stage changes lengths, set stretch "
                 "to its largest factor divided by its smallest"
             )
-        return {}
+        # Where the type does not say that lengths differ, collating gives none for equal ones.
+        missing = {f"{self.field}_length": np.full(len(values), longest, np.int64)}
+        return missing if lengths is None else {}
 
 
 class BatchByAspectRatio(Grouping):

@@ -414,3 +414,14 @@ def test_a_ctc_model_learns_to_transcribe_tones(tmp_path):
             optimizer.step()
             losses.append(loss.item())
     assert np.mean(losses[-len(loader) :]) < 0.1 * np.mean(losses[: len(loader)])
+
+
+def test_every_batch_has_lengths_even_if_few_samples_differ(tmp_path):
+    (folder := tmp_path / "arrays").mkdir()
+    for number in range(100):
+        np.save(folder / f"{number:02d}.npy", np.ones(6 if number == 98 else 5))
+    stages = ["decode_numpy", "batch_by_length"]
+    pipeline = ppa.Pipeline(source=ppa.Files(path=folder, field="x"), stages=stages)
+    for store in (None, ppa.build(pipeline, "store", split="decode_numpy")):
+        for batch in ppa.Loader(pipeline, store, batch_size=4):
+            assert batch["x_length"].tolist() == batch["x"].sum(1).tolist()
