@@ -16,7 +16,7 @@ from ppa.pipeline.parsing import parse_source
 from ppa.pipeline.pipeline import Inspection, Pipeline
 from ppa.pipeline.sources import PythonSource
 from ppa.pipeline.strategy import NONE
-from ppa.pytorch.opening import open_samples
+from ppa.pytorch.opening import open_samples, require_known_count
 from ppa.pytorch.options import Stores
 from ppa.storage.locations import Location, is_url, parse_location, storage_path
 from ppa.store.manifest import Manifest
@@ -49,6 +49,9 @@ def open_mixture(
                 f"{folders[0]} and {folder} can't be mixed, as they differ in {what}: "
                 f"{first[what]!r:.200} and {other[what]!r:.200}. Build them alike."
             )
+    for folder, (own, index), weight in zip(folders, opened, weights or (), strict=False):
+        if 0 < weight < sum(weights or ()):  # else it would be a share of rows, such as groups
+            require_known_count(own, index, f"a weight for {folder}")
     merged = _merged([it.inspection or Inspection() for it, _ in opened])
     index = MixedIndex.of([index for _, index in opened], weights)
     return replace(opened[0][0], inspection=merged), index

@@ -211,6 +211,14 @@ def test_stores_of_windows_are_mixed_by_weight(tmp_path):
     assert abs((firsts == 1).sum() - 54) <= 1
 
 
+def test_a_store_of_documents_takes_no_weight_since_it_has_no_count_of_windows(tmp_path):
+    pipeline = packing(write_corpus(tmp_path / "corpus", tokens := documents()))
+    stores = [ppa.build(pipeline, it, split=it).path for it in ("pack_tokens", "tokenize")]
+    with pytest.raises(ppa.Error, match=r'weight for \S+tokenize needs .* split="pack_tokens"'):
+        ppa.Loader(pipeline, dict.fromkeys(stores, 0.5))
+    assert sorted(text_in(ppa.Loader(pipeline, stores))) == sorted(2 * joined(tokens))
+
+
 def test_real_chapters_come_back_from_their_windows():
     from tokenizers import ByteLevelBPETokenizer
 
