@@ -108,7 +108,7 @@ def _check_avi_frames(file: StreamedFile, at: int, end: int) -> None:
         header = file.read(at, 12)
         name, length = header[:4], int.from_bytes(header[4:8], "little")
         if not _CHUNK_NAME.fullmatch(name):
-            if at < frames_end:
+            if at < frames_end or not frames_end:
                 raise _damaged(at)
             return
         if name == b"LIST" and header[8:] in (b"movi", b"rec "):

@@ -161,6 +161,7 @@ def test_a_hole_that_would_lose_frames_is_refused(kind):
         ("fragments", b"traf", -4),
         ("mpeg4-avi", b"idx1", 200),
         ("b-frames-avi", b"movi", 4),
+        ("b-frames-avi", b"movi", -8),
     ],
 )
 def test_a_hole_in_a_table_of_frames_is_refused(kind, name, offset):
