@@ -268,7 +268,8 @@ class CopyStep(Step):
         return field in self.copies or field in self.copies.values()
 
     def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
-        if taken := sample.keys() & self.copies:
+        gone = set() if self.keeps_originals else set(self.copies.values())
+        if taken := (sample.keys() - gone) & self.copies.keys():
             raise BadValueError(f'the sample has a field "{min(taken)}" already')
         made = dict(sample)
         for name, original in self.copies.items():
@@ -277,7 +278,7 @@ class CopyStep(Step):
                 made[name], made[original] = value.view(), value.view()
             else:
                 made[name] = owned_copy(value)
-        for original in () if self.keeps_originals else set(self.copies.values()):
+        for original in gone - self.copies.keys():
             del made[original]
         return [made]
 

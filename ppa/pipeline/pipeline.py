@@ -20,7 +20,12 @@ from ppa.pipeline.paths import absolute_path
 from ppa.pipeline.python import Python, StageTraits
 from ppa.pipeline.sources import FileList, PythonSource
 from ppa.pipeline.strategy import NONE, ORIGINAL, PACKED, SOURCE
-from ppa.pipeline.type_check import check_alignment, check_field_names, types_after
+from ppa.pipeline.type_check import (
+    check_alignment,
+    check_field_names,
+    check_label_is_free,
+    types_after,
+)
 
 MAX_STAGES = 100
 
@@ -287,6 +292,7 @@ def _check_types(source: Source, stages: Sequence[Stage]) -> None:
             after = types_after([stage], before, source.field)
             check_alignment(stage, stages[:position], before, after, source.field)
             check_objects(stage, stages[:position], before, after, source.field)
+            check_label_is_free(stage, source)
         before = after
     with errors_under("stages"):
         check_masks_follow(source, stages, before)

@@ -21,6 +21,7 @@ from ppa.pipeline.kinds import Choice, Composite, Fork, GeometricMap, ObjectFilt
 from ppa.pipeline.objects import Boxes, ObjectField
 from ppa.pipeline.packing import Pack
 from ppa.pipeline.python import Python
+from ppa.pipeline.sources import FileList
 from ppa.pipeline.video import Video, VideoTensor, applies_to_frames, type_after_frame_op
 
 _STORE_SUFFIXES = (".dtype", ".shape", ".checksum", ".offset", ".length")
@@ -42,6 +43,16 @@ def check_field_names(source: Source) -> None:
             raise SpecError(f'ppa uses the field name "{name}" itself. Choose another.')
     if clash := name_clash(source.types()):
         raise SpecError(f"{clash}. Give that field another name.")
+
+
+def check_label_is_free(stage: Stage, source: Source) -> None:
+    """Refuse a fork that makes a field `label`, if the source's classes go by that name."""
+    labelled = getattr(source, "labels", None) not in (None, "none") or isinstance(source, FileList)
+    if labelled and isinstance(stage, Fork) and "label" in stage.copies():
+        raise SpecError(
+            f'{stage.name}: the field name "label" is taken by the source\'s classes. Choose '
+            "another, or leave labels out of the source."
+        )
 
 
 def _geometric(stages: Iterable[Stage], default: str) -> list[GeometricMap]:
@@ -148,9 +159,9 @@ def forked_fields(fork: Fork, fields: Fields, default: str) -> dict[str, str]:
 def types_after_copying(fork: Fork, fields: Fields, default: str) -> Fields:
     """The fields once a fork has made its copies, and before its stages run on them."""
     copied, field = forked_fields(fork, fields, default), fork.inputs(default)[0]
-    if taken := sorted(copied.keys() & {*fields, "label", "index"}):
-        raise SpecError(f'{fork.name}: the field name "{taken[0]}" is taken. Choose another.')
     after = {name: it for name, it in fields.items() if fork.keep or name not in copied.values()}
+    if taken := sorted(copied.keys() & {*after, "index"}):
+        raise SpecError(f'{fork.name}: the field name "{taken[0]}" is taken. Choose another.')
     for copy in fork.copies():
         after[copy] = fields.get(field, ANY)
         for name, kind in annotations_of([field], fields).items():

@@ -101,3 +101,19 @@ def test_several_arrays_become_fields_that_other_ops_take(tmp_path):
         assert list(batch) == ["image", "target"]
         assert batch["target"].tolist() == [0, 1, 2, 3]
         np.testing.assert_array_equal(batch["image"][3], pixels(3, 8, 8)[2:6, 2:6])
+
+
+@pytest.mark.parametrize("names", [["image", "label"], ["label", "image"]])
+def test_arrays_may_be_called_label_and_as_the_sources_field(tmp_path, names):
+    (folder := tmp_path / "data" / "cats").mkdir(parents=True)
+    for n in range(4):
+        np.savez(folder / f"{n}.npz", image=pixels(n, 8, 8), label=n + 3)
+    stages = [{"unpack_npz": {"arrays": names}}, {"center_crop": {"size": 4}}]
+    pipeline = ppa.Pipeline(source=ppa.Files(path=folder, field="image"), stages=stages)
+    assert ppa.check(pipeline).failures == []
+    for split in (None, "packed", "unpack_npz", "center_crop"):
+        batch = only_batch(pipeline, split and ppa.build(pipeline, split, split=split))
+        assert batch["label"].tolist() == [3, 4, 5, 6]
+        np.testing.assert_array_equal(batch["image"][3], pixels(3, 8, 8)[2:6, 2:6])
+    with pytest.raises(ppa.SpecError, match="taken by the source's classes"):
+        ppa.Pipeline(source=ppa.Files(path=folder.parent, labels="folders"), stages=stages)

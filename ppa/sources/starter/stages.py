@@ -14,7 +14,6 @@ from ppa.storage.locations import storage_path
 _SPECS = {"image": "images", "audio": "speech-flac", "video": "video"}
 SEQUENCE_TASKS = {"speech": ("audio",), "language-model": ("text", "html")}
 """Each has a bundled spec of its name, and is for these media."""
-_TAKEN_FIELDS = ("array", "index", "label")
 
 
 def _first_file(listing: SourceListing) -> str | None:
@@ -36,7 +35,7 @@ def _signal_stages(path: str | None) -> str:
     return bundled_stages("signals")
 
 
-def _array_stages(path: str | None) -> str:
+def _array_stages(path: str | None, has_classes: bool) -> str:
     """A field for each array, if the first file has several."""
     names = []
     if path and path.lower().endswith(".npz"):
@@ -47,7 +46,8 @@ def _array_stages(path: str | None) -> str:
             raise InputError(f"{path} is no .npz file ({error}). Fix or remove it.") from None
     if len(names) < 2:
         return "stages:\n  - decode_numpy\n"
-    fields = {f"{name}_array" if name in _TAKEN_FIELDS else name: name for name in names}
+    taken = ("index", "label") if has_classes else ("index",)
+    fields = {f"{name}_array" if name in taken else name: name for name in names}
     return (
         f"stages:\n  - unpack_npz: {{arrays: {to_yaml(names if [*fields] == names else fields)}}}\n"
     )
@@ -57,8 +57,10 @@ def starter_stages(medium: str | None, task: str | None, listing: SourceListing 
     """The YAML of the key `stages`."""
     if medium is None or listing is None:
         return "stages: []\n"
-    if medium in ("signal", "array"):
-        return (_signal_stages if medium == "signal" else _array_stages)(_first_file(listing))
+    if medium == "signal":
+        return _signal_stages(_first_file(listing))
+    if medium == "array":
+        return _array_stages(_first_file(listing), listing.catalog.labels is not None)
     stages = bundled_stages(task if task and task in SEQUENCE_TASKS else _SPECS.get(medium, "text"))
     reader = "decode_text" if medium == "text" else "html_text"
     return re.sub("- (html|decode)_text.*", f"- {reader}", stages)

@@ -40,7 +40,7 @@ def test_npy_files_are_samples():
     assert (batch["array"].tolist(), batch["label"].tolist()) == ([[0] * 3, [1] * 3], [0, 1])
 
 
-@pytest.mark.parametrize(("name", "field"), [("y", "y"), ("label", "label_array")])
+@pytest.mark.parametrize(("name", "field"), [("y", "y"), ("label", "label"), ("array", "array")])
 def test_each_array_of_an_npz_file_becomes_a_field(name, field):
     save_arrays("set/a.npz", x=np.arange(2), **{name: np.ones(1)})
     assert "Each file is one sample" in ppa.init("set").notes[0]
