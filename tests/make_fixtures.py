@@ -28,12 +28,39 @@ from ppa.jobs.forecast.work import TensorSpec
 from ppa.jobs.ranks.trainers import RankTrainer
 from ppa.pipeline.definitions import SOURCES, registered_ops
 from training_jobs import record
+from videos import write_videos
 
 SPEC = """\
 name: fixture
 source: {type: files, path: photos, labels: folders}
 stages: [decode_image, resize: {size: 4}, center_crop: {size: 3}, random_crop: {size: 2}]
 """
+OTHER_STORES = {
+    "frames": """\
+source: {type: files, path: videos, field: video}
+stages: [decode_video, resize: {size: [2, 2]}, random_clip: {frames: 2}]
+""",
+    "windows": """\
+source: {type: table, path: tokens.jsonl, field: text}
+stages: [pack_tokens: {length: 4, end_of_text: 0, method: best_fit}, batch_by_length]
+""",
+}
+"""Specs whose stores have other layouts: pages of frames, narrow tokens, and recorded sizes."""
+
+
+def first_batch(spec, store):
+    loader = ppa.Loader(ppa.load(spec), store, seed=3, with_index=True)
+    return {name: value.tolist() for name, value in next(iter(loader)).items()}
+
+
+def build_other_stores(folder):
+    write_videos(Path("videos"), 2)
+    Path("tokens.jsonl").write_text('{"text": [1, 2, 3, 4, 5]}\n{"text": [70000, 6]}')
+    for (name, spec), split in zip(OTHER_STORES.items(), ("resize", "pack_tokens"), strict=True):
+        for place in (Path(), folder):
+            (place / f"{name}.yaml").write_text(spec)
+        ppa.build(f"{name}.yaml", folder / name, split=split)
+    return {name: first_batch(f"{name}.yaml", folder / name) for name in OTHER_STORES}
 
 
 def counts_in(db):
@@ -117,9 +144,9 @@ def main(kept):
         contextlib.chdir(place),
     ):
         run_everything(folder := Path(place, "fixture"))
-        loader = ppa.Loader(ppa.load("spec.yaml"), folder / "store", seed=3, with_index=True)
         expected = {
-            "batch": {name: value.tolist() for name, value in next(iter(loader)).items()},
+            "batch": first_batch("spec.yaml", folder / "store"),
+            "other_batches": build_other_stores(folder),
             "counts": counts_in(folder / "results.duckdb"),
             "rate": ppa.recommend().best.samples_per_s,
             "forecast": forecast_from(folder),

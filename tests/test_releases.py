@@ -9,7 +9,7 @@ from torchvision import datasets, transforms
 
 import ppa
 from conftest import ROOT
-from make_fixtures import counts_in, forecast_from, interface
+from make_fixtures import counts_in, first_batch, forecast_from, interface
 from ppa.results import schema
 
 
@@ -26,9 +26,10 @@ def test_no_public_name_argument_flag_or_spec_key_has_gone(old):
 
 def test_a_store_gives_the_same_batch(old):
     assert ppa.verify(old.folder / "store").ok
-    pipeline = ppa.load(old.folder / "spec.yaml")
-    loader = ppa.Loader(pipeline, old.folder / "store", seed=3, with_index=True, verify=True)
-    assert {name: value.tolist() for name, value in next(iter(loader)).items()} == old.batch
+    assert first_batch(old.folder / "spec.yaml", old.folder / "store") == old.batch
+    for name, batch in getattr(old, "other_batches", {}).items():
+        assert ppa.verify(old.folder / name).ok
+        assert first_batch(old.folder / f"{name}.yaml", old.folder / name) == batch
 
 
 def test_a_split_torch_dataset_keeps_the_fingerprint_that_its_stores_have():

@@ -44,6 +44,9 @@ class EpochOrder:
         self._given, self._skips = given, skips
         self._loader = pipeline.origin.loader if pipeline.origin else None
         self._source_size = sample_index.source_size
+        packs = pipeline.before_packing(sample_index.start) is not None
+        self._packing = pipeline.fingerprint(len(pipeline.stages)) if packs else ""
+        """A place within a group's windows holds only while the stages give the same ones."""
         indices = given.indices
         self.chosen = None if indices is None else subsets.rows_for_indices(sample_index, indices)
         """The rows that `indices` or `weights` have chosen."""
@@ -238,7 +241,7 @@ class EpochOrder:
         if (shuffle := self.shuffle) is not None and shuffle not in self._digests:
             order = self.order()
             assert not isinstance(order, TorchSamplerOrder)
-            self._digests[shuffle] = order.digest()
+            self._digests[shuffle] = order.digest() + self._packing
         return self._digests.get(shuffle)
 
     def settings(self, is_one_to_one: bool) -> dict[str, Any]:

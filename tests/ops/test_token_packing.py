@@ -173,6 +173,14 @@ def test_resuming_is_exact_after_any_batch(tmp_path, split, drop_last):
         assert same(list(resumed), batches[done:])
 
 
+def test_a_place_among_windows_of_another_length_is_refused(tmp_path):
+    corpus = write_corpus(tmp_path / "corpus", documents(20))
+    loader, other = (ppa.Loader(packing(corpus, length=n), batch_size=2) for n in (16, 20))
+    next(iter(loader))
+    with pytest.raises(ppa.InputError, match="samples would be lost"):
+        other.load_state_dict(loader.state_dict())
+
+
 def test_ranks_get_equal_steps_and_all_windows_between_them(tmp_path):
     pipeline = packing(write_corpus(tmp_path / "corpus", documents()))
     store = ppa.build(pipeline, "store", split="pack_tokens")

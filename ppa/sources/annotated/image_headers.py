@@ -14,6 +14,7 @@ Size = tuple[int, int]
 """Height and width."""
 
 _FIRST_SIDEWAYS_TAG = 5
+_PNG_TAG_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
 def coded_size(data: EncodedBytes, max_pixels: int | None = None) -> Size:
@@ -26,6 +27,14 @@ def coded_size(data: EncodedBytes, max_pixels: int | None = None) -> Size:
     return int(height), int(width)
 
 
+def orientation_of(data: EncodedBytes, max_pixels: int | None) -> int:
+    """The EXIF orientation. Pillow would decode a whole PNG to find that it has no such chunk."""
+    is_png = data[:4] == b"\x89PNG"
+    if is_png and not any(map(bytes(data).__contains__, _PNG_TAG_MARKS)):
+        return 1
+    return image_files.exif_orientation(data, max_pixels)
+
+
 def turned_size(size: Size, orientation: int) -> Size:
     return size[::-1] if orientation >= _FIRST_SIDEWAYS_TAG else size
 
@@ -34,7 +43,7 @@ def decoded_size(data: EncodedBytes, decoder: DecodeImage) -> Size:
     size = coded_size(data, decoder.max_pixels)
     if decoder.exif == "ignore":
         return size
-    return turned_size(size, image_files.exif_orientation(data, decoder.max_pixels))
+    return turned_size(size, orientation_of(data, decoder.max_pixels))
 
 
 def require_size(data: EncodedBytes, decoder: DecodeImage, expected: Size, source: str) -> None:
@@ -55,8 +64,7 @@ def require_same_turn(
 
     `annotated` is the source's `exif`. Without it, only a size that the rotation changes can tell.
     """
-    orientation = image_files.exif_orientation(data, decoder.max_pixels)
-    if orientation == 1 or annotated == decoder.exif:
+    if annotated == decoder.exif or (orientation := orientation_of(data, decoder.max_pixels)) == 1:
         return
     if annotated:
         raise BadValueError(

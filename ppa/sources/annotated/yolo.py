@@ -10,11 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppa.errors import BadValueError, InputError
-from ppa.ops.decoders.image_files import exif_orientation
 from ppa.ops.decoders.jpeg import EncodedBytes
 from ppa.ops.image_decoding import DecodeImage
 from ppa.pipeline.sources import Yolo
-from ppa.sources.annotated.image_headers import Size, coded_size, require_same_turn, turned_size
+from ppa.sources.annotated.image_headers import (
+    Size,
+    coded_size,
+    orientation_of,
+    require_same_turn,
+    turned_size,
+)
 from ppa.sources.annotated.layout import read_annotation_text
 from ppa.sources.annotated.objects import (
     BACKGROUND,
@@ -45,7 +50,7 @@ class YoloReader(ObjectReader):
     def image_size(self, position: int, image: EncodedBytes) -> Size:
         decoder, frame = self.decoder, self.source.exif
         limit = decoder.max_pixels if decoder else None
-        size, orientation = coded_size(image, limit), exif_orientation(image, limit)
+        size, orientation = coded_size(image, limit), orientation_of(image, limit)
         if decoder and orientation != 1:
             require_same_turn(image, decoder, frame)
         return turned_size(size, orientation) if frame == "apply" else size
