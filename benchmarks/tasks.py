@@ -36,7 +36,7 @@ TASKS = {
     "video": Task("video", 8, "packed"),
     "tokens": Task("language-model", 32, "pack_tokens"),
 }
-MEMORY_EPOCHS = 6
+MEMORY_READINGS, MEMORY_SECONDS = 8, 3.0
 
 
 def pipeline_of(task: str, data: Path) -> ppa.Pipeline:
@@ -71,9 +71,12 @@ def contender(task: str, data: Path, workers: int, options: dict[str, Any] | Non
     return Contender("tasks", {"task": task, "data": data, "workers": workers, "options": options})
 
 
-def memory_by_epoch(make: Callable[[], Contender], epochs: int) -> list[int]:
+def memory_over_epochs(make: Callable[[], Contender]) -> list[int]:
+    """After each of some windows, which last several epochs."""
     with contextlib.closing(make()) as loader:
-        return [loader.epoch() and loader.peak_bytes() for _ in range(epochs)]
+        return [
+            loader.window(MEMORY_SECONDS) and loader.peak_bytes() for _ in range(MEMORY_READINGS)
+        ]
 
 
 def memory_by_size(task: str, args: argparse.Namespace, folder: Path) -> dict[str, int]:
@@ -83,8 +86,8 @@ def memory_by_size(task: str, args: argparse.Namespace, folder: Path) -> dict[st
         data = module.make_data(args.data, folder / f"data-{times}", times)
         pipeline, split = pipeline_of(task, data), TASKS[task].small_split
         store = ppa.build(pipeline, folder / f"store-{times}", split=split, quiet=True)
-        make = functools.partial(contender, task, data, args.workers, {"store": store.path})
-        (peaks[f"{len(store):,}"],) = memory_by_epoch(make, 1)
+        with contextlib.closing(contender(task, data, args.workers, {"store": store.path})) as it:
+            peaks[f"{len(store):,}"] = it.epoch() and it.peak_bytes()
     return peaks
 
 
@@ -117,11 +120,11 @@ def compare(task: str, args: argparse.Namespace, folder: Path) -> dict[str, Any]
     pairs = [(best, "dataloader"), ("none", "dataloader"), ("pick", best), ("pick_again", "pick")]
     return {
         "best": best,
-        "pick": str(pick),
+        "pick": pick.strategy_id,
         "ratios": {f"{a} ÷ {b}": paired(rates[a], rates[b]) for a, b in pairs},
         "samples_per_s": {name: spread(values) for name, values in rates.items()},
         "peak_bytes": peaks,
-        "bytes_by_epoch": memory_by_epoch(makers[best], MEMORY_EPOCHS),
+        "bytes_over_epochs": memory_over_epochs(makers[best]),
     }
 
 
@@ -144,7 +147,7 @@ def main() -> None:
             print(
                 f"  {name}: {rate['median']:,.0f} samples/s, {found['peak_bytes'][name] >> 20} MiB"
             )
-        print(f"  MiB after each epoch: {[size >> 20 for size in found['bytes_by_epoch']]}")
+        print(f"  MiB over epochs: {[size >> 20 for size in found['bytes_over_epochs']]}")
         for samples, size in found["bytes_by_samples"].items():
             print(f"  {size >> 20} MiB with {samples} samples", flush=True)
     save(args.out, {"workers": args.workers, "tasks": results})

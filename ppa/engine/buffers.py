@@ -1,6 +1,8 @@
 """Memory for batches and for reads. Reusing it avoids a page fault for every 4 kB written."""
 
+import contextlib
 import math
+import mmap
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -56,6 +58,42 @@ def array_over(
     flat = np.frombuffer(memory, dtype, math.prod(shape))
     weakref.finalize(flat, give_back).atexit = False
     return flat.reshape(shape)
+
+
+class PooledMemory(mmap.mmap):
+    """The memory of an array from an `ImagePool`. Nothing else writes to it while that lives."""
+
+
+class ImagePool:
+    """Memory for single images whose sizes vary, which may wait in a queue of batches.
+
+    `malloc` would leave gaps between them that it never returns, so a loader would grow in every
+    epoch. Here each has a mapping of its own, which one of about its size then uses again.
+    """
+
+    _SMALL_BYTES, _SLACK = 2**20, 1.25
+
+    def __init__(self) -> None:
+        self._free = deque[PooledMemory](maxlen=MAX_SPARE)
+
+    def _take(self, size: int) -> PooledMemory:
+        for memory in reversed(tuple(self._free)):
+            if size <= len(memory) <= self._SLACK * size:
+                with contextlib.suppress(ValueError):  # another thread has taken it
+                    self._free.remove(memory)
+                    return memory
+        memory = PooledMemory(-1, size, mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # as NumPy does, for fewer page faults
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        """As `numpy.empty`."""
+        if (size := math.prod(shape) * np.dtype(dtype).itemsize) < self._SMALL_BYTES:
+            return np.empty(shape, dtype)
+        array: NDArray[Any] = np.ndarray(shape, dtype, memory := self._take(size))
+        weakref.finalize(array, self._free.append, memory).atexit = False
+        return array
 
 
 class ScratchMemory:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ppa.engine.annotation_check import AnnotationCheck
+from ppa.engine.buffers import ImagePool
 from ppa.engine.fused import FusedImageOps
 from ppa.engine.plan import Plan
 from ppa.engine.python_step import PythonStep, Seeding, UserOpStep
@@ -243,7 +244,7 @@ def _fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
             ops, ((name, given),) = _kernel_stages(run), run[0].inputs.items()
             kernel = ImageKernel(ops, _format_of(kind), isinstance(given, Image))
             work: WorkKind = "augment" if any(op.declared_random for op in ops) else "transform"
-            fused = FusedStep(ops[0], work, name, tuple(run), kernel)
+            fused = FusedStep(ops[0], work, name, tuple(run), kernel, ImagePool())
             replaced |= {id(step): [] for step in whole}
             replaced[id(run[-1])] = [fused]
             if isinstance(decoder := whole[0].stage, DecodeImage):

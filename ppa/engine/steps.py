@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppa.engine.buffers import ImagePool, PooledMemory
 from ppa.engine.draws import SampleDraws
 from ppa.errors import BadValueError, SampleError
 from ppa.ops.image_decoding import DecodeImage, decode_window
@@ -164,6 +165,7 @@ class FusedStep(Step):
     steps: tuple["OpStep | ChoiceStep", ...]
     """The separate ops, which deal with an image that needs padding or is at fault."""
     kernel: ImageKernel
+    pool: ImagePool
 
     def touches(self, field: str) -> bool:
         return field == self.field
@@ -181,10 +183,10 @@ class FusedStep(Step):
     def _run(self, sample: Sample, draws: SampleDraws, row: int) -> list[Sample]:
         own = self.own_draws(draws, row)
         if isinstance(region := sample[self.field], _PreparedRegion):
-            image = self.kernel.apply_at(region.address, region.prepared, own)
+            image = self.kernel.apply_at(region.address, region.prepared, own, self.pool.empty)
             return [sample | {self.field: image}]
         with contextlib.suppress(BadValueError):
-            if (made := self.kernel.apply(sample[self.field], own)) is not None:
+            if (made := self.kernel.apply(sample[self.field], own, self.pool.empty)) is not None:
                 return [sample | {self.field: made}]
         return _run_maps(self.steps, sample, draws, row)
 
@@ -315,4 +317,5 @@ def copy_if_view(value: Any) -> Any:
     """The value as a user may have it, and write to it. A view may be of the store's cache."""
     value = whole(value)
     is_view = isinstance(value, np.ndarray) and not value.flags.owndata
+    is_view = is_view and not isinstance(value.base, PooledMemory)
     return owned_copy(value) if is_view or isinstance(value, memoryview) else value

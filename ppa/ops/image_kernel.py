@@ -30,6 +30,8 @@ from ppa.pipeline.kinds import Choice, Draws, Map
 
 DrawTables = Mapping[str, FloatTable]
 """By stage name, a row of draws for each image."""
+Empty = Callable[[tuple[int, ...], str], NDArray[Any]]
+"""Gives an array of a shape and a dtype."""
 _NO_PROGRAM = np.zeros(1)
 
 
@@ -293,15 +295,19 @@ class ImageKernel:
             for slot, own in zip(slots.tolist(), draws[op.name], strict=True):
                 op.apply_in_place(planes[slot], own)
 
-    def apply(self, image: NDArray[Any], draws: DrawTables) -> NDArray[Any] | None:
+    def apply(
+        self, image: NDArray[Any], draws: DrawTables, empty: Empty = np.empty
+    ) -> NDArray[Any] | None:
         """The ops on one image, given one row of draws. None where `prepare` gives that."""
         if (prepared := self.prepare(np.array([image.shape]), draws)) is None:
             return None
-        return self.apply_at(image.ctypes.data, prepared, draws)
+        return self.apply_at(image.ctypes.data, prepared, draws, empty)
 
-    def apply_at(self, address: int, prepared: PreparedImages, draws: DrawTables) -> NDArray[Any]:
+    def apply_at(
+        self, address: int, prepared: PreparedImages, draws: DrawTables, empty: Empty = np.empty
+    ) -> NDArray[Any]:
         """As `apply`, for an image that has been prepared, and that the caller keeps alive."""
-        result = np.empty(self.output.shape(*prepared.shape), self.output.dtype)
+        result = empty(self.output.shape(*prepared.shape), self.output.dtype)
         out, slots = result.reshape(1, *result.shape), np.zeros(1, np.int64)
         writer = self.writer(prepared, out, lambda size: np.empty(size, np.uint8))
         write_batch(writer, prepared.windows, np.array([address]), slots)
