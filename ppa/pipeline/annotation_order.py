@@ -1,26 +1,19 @@
 """Refuses stages that would leave a source's masks unmoved, or its objects without their boxes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 
 from ppa.errors import SpecError
 from ppa.pipeline.definitions import Source, Stage
 from ppa.pipeline.fields import Annotation, Fields
-from ppa.pipeline.kinds import Composite, Fork, GeometricMap, ObjectFilter
+from ppa.pipeline.kinds import Fork, GeometricMap, ObjectFilter
 from ppa.pipeline.objects import Boxes, ObjectField
 from ppa.pipeline.sources import MaskFolders, ObjectSource
-from ppa.pipeline.type_check import annotations_of
+from ppa.pipeline.type_check import annotations_of, leaf_stages
 
 
 def _ops(stages: Iterable[Stage], default: str) -> Iterator[Stage]:
     """The ops among the stages and inside them."""
-    for stage in stages:
-        if isinstance(stage, Fork):
-            yield from _ops(chain.from_iterable(stage.copies().values()), default)
-        elif isinstance(stage, Composite):
-            yield from _ops(stage.inner(stage.inputs(default)[0]), default)
-        else:
-            yield stage.op
+    return (stage.op for stage in leaf_stages(stages, default))
 
 
 def check_objects(

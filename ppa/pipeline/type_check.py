@@ -66,14 +66,14 @@ def _geometric(stages: Iterable[Stage], default: str) -> list[GeometricMap]:
     return found
 
 
-def _misaligning(stages: Iterable[Stage], default: str) -> Iterator[Stage]:
-    """The ops, among the stages and inside them, that no annotation can follow."""
+def leaf_stages(stages: Iterable[Stage], default: str) -> Iterator[Stage]:
+    """The stages that hold no others, among these and inside them."""
     for stage in stages:
         if isinstance(stage, Fork):
-            yield from _misaligning(chain.from_iterable(stage.copies().values()), default)
+            yield from leaf_stages(chain.from_iterable(stage.copies().values()), default)
         elif isinstance(stage, Composite):
-            yield from _misaligning(stage.inner(stage.inputs(default)[0]), default)
-        elif stage.op.misaligns:
+            yield from leaf_stages(stage.inner(stage.inputs(default)[0]), default)
+        else:
             yield stage
 
 
@@ -82,7 +82,8 @@ def check_alignment(
 ) -> None:
     """Refuse a stage after which an image and its mask would no longer line up."""
     annotated = any(isinstance(kind, Annotation) for kind in after.values())
-    for other in _misaligning([*earlier, stage] if annotated else [], default):
+    so_far = leaf_stages([*earlier, stage] if annotated else [], default)
+    for other in (it for it in so_far if it.op.misaligns):
         for name in annotations_of(other.inputs(default), after):
             raise SpecError(f"{name} can't follow {other.name}, which {other.op.misaligns}.")
     boxes = [(kind.image, name) for name, kind in after.items() if isinstance(kind, Boxes)]

@@ -33,7 +33,7 @@ _GAP, _LINE, _LETTERS = 12, 16, 40
 """Pixels between cells and between lines of text, and the letters that a line holds."""
 
 
-class Cell(NamedTuple):
+class SheetCell(NamedTuple):
     """One sample after one stage: its picture if it has one, and its fields in words."""
 
     picture: Image.Image | None
@@ -58,26 +58,26 @@ def _in_words(name: str, value: Any) -> str:
     return f"{name}: {describe(value)}" + (f" {value[:40].tolist()}" if is_numbers else "")
 
 
-def sheet_cells(pipeline: Pipeline, listing: SourceListing) -> list[list[Cell]]:
+def sheet_cells(pipeline: Pipeline, listing: SourceListing) -> list[list[SheetCell]]:
     """A row for each sample, with a cell for the source and for each stage that it got through."""
-    timer, rows = StageTimer(pipeline, listing), list[list[Cell]]()
+    timer, rows = StageTimer(pipeline, listing), list[list[SheetCell]]()
     types = [pipeline.fields(after) for after in range(len(pipeline.stages) + 1)]
     normalize = {pipeline.field_of(it): it for it in pipeline.stages if isinstance(it, Normalize)}
 
-    def cell(sample: Sample, after: int) -> Cell:
+    def cell(sample: Sample, after: int) -> SheetCell:
         if pipeline.before_packing(after) is not None:  # a group, whose first document is shown
             sample = sample[DOCUMENTS][0][2]
         pictures = pictures_of(sample, types[after], normalize, listing.catalog.classes)
         text = "\n".join(itertools.starmap(_in_words, sample.items()))
-        return Cell(_side_by_side(list(itertools.islice(pictures, _MAX_PICTURES))), text)
+        return SheetCell(_side_by_side(list(itertools.islice(pictures, _MAX_PICTURES))), text)
 
     for position in range(len(listing)):
         rows.append(row := [])
         try:
             for after, (_, made) in enumerate(timer.steps(position)):
-                row.append(cell(made[0], after) if made else Cell(None, "no sample"))
+                row.append(cell(made[0], after) if made else SheetCell(None, "no sample"))
         except SampleError as error:
-            row.append(Cell(None, f"failed: {error.reason}"))
+            row.append(SheetCell(None, f"failed: {error.reason}"))
     return rows
 
 
@@ -86,7 +86,7 @@ def _wrapped(text: str, most: int) -> list[str]:
     return [line for part in plain.splitlines() for line in textwrap.wrap(part, _LETTERS)][:most]
 
 
-def _draw(headings: list[str], keys: list[str], rows: list[list[Cell]]) -> Image.Image:
+def _draw(headings: list[str], keys: list[str], rows: list[list[SheetCell]]) -> Image.Image:
     pitch, below = SIDE + _GAP, 3  # a cell's width, and the lines of text under a picture
     heights = [max((it.picture.height if it.picture else 0) for it in row) for row in rows]
     heights = [(height or SIDE // 2) + (below + 1) * _LINE + _GAP for height in heights]
