@@ -42,7 +42,7 @@ peers: pillow-simd
 	$(PYTHON) -m venv .peers
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 	  > "$$(.peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
-	.peers/bin/python -m pip install --quiet datasets ffcv litdata nvidia-dali-cuda130 webdataset
+	.peers/bin/python -m pip install --quiet ffcv litdata nvidia-dali-cuda130
 
 # The stamp records what the environment was made from and where: a moved one is stale too.
 install:
