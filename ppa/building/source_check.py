@@ -9,6 +9,7 @@ import contextlib
 import os
 import time
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +25,9 @@ from ppa.engine.document_groups import list_samples
 from ppa.engine.workers.process_pool import WorkerDiedError, WorkerTimeoutError
 from ppa.errors import InputError, ReadError, StoreError
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pipeline.sources import FileList, Files, PythonSource
+from ppa.pipeline.sources import DatasetFiles, FileList, Files, PythonSource
 from ppa.sources.catalog import Positions, SampleCatalog, string_array
+from ppa.sources.dataset_files import list_dataset_files
 from ppa.sources.file_hashes import FOLDER, FileChange, compare_with_disk
 from ppa.sources.listing import FileField, SourceListing
 from ppa.sources.paths.held_out import is_only_purpose, purpose_of
@@ -85,7 +87,7 @@ def _change_without_source(pipeline: Pipeline, store: Store) -> str | None:
 def _has_moved(pipeline: Pipeline, store: Store) -> bool:
     """Whether an option has changed that the fingerprint leaves out, such as the path."""
     built, now = store.manifest.pipeline["source"], pipeline.source.options()
-    return any(built.get(name) != now.get(name) for name in ("path", "root", "classes"))
+    return any(built.get(name) != now.get(name) for name in ("path", "root", "classes", "state"))
 
 
 class _SourceComparison:
@@ -182,7 +184,8 @@ class _SourceComparison:
     def _spot_check(self) -> str | None:
         """Recompute some samples of a large source without listing it, if its type allows that."""
         source, store, index = self._pipeline.source, self._store, self._store.index
-        if self._pipeline.packing or not isinstance(source, Files | FileList | PythonSource):
+        in_any_order = isinstance(source, Files | FileList | DatasetFiles | PythonSource)
+        if self._pipeline.packing or not in_any_order:
             return None
         count = _LARGE_SOURCE_DOUBT_SAMPLES if self._all_in_doubt else SPOT_CHECK_SAMPLES
         rows = np.random.default_rng(0).choice(len(store), min(count, len(store)), replace=False)
@@ -198,6 +201,11 @@ class _SourceComparison:
             listing = with_store_stamps(listing, self._manifest)
             if listing.stamps[0] != store.rows[STAMP_COLUMN][int(rows[0])].as_py():
                 self._doubts.append("what the source holds has changed")
+        elif isinstance(source, DatasetFiles):
+            listing = list_dataset_files(source, chosen.tolist())
+            if labels is not None and (labels != listing.catalog.labels).any():
+                return "a sample has another label"
+            listing = replace(listing, catalog=catalog)
         else:
             names = [source.samples[n][0] for n in chosen] if isinstance(source, FileList) else keys
             files = FileField(source.field, root := str(root_of(source.path)), string_array(names))
@@ -254,6 +262,10 @@ def _compare_with_source(
             doubts = [*doubts, "the worker that ran your code has crashed"]
         except WorkerTimeoutError:
             doubts = [*doubts, f"your code gave no sample to compare in {_WORKER_TIMEOUT_S:g} s"]
+    if not found and manifest.pipeline["source"].get("state") != getattr(
+        pipeline.source, "state", None
+    ):
+        doubts = [*doubts, "the dataset holds other values than at the build"]
     return found or _SourceFindings(_change_without_source(pipeline, store), doubts)
 
 

@@ -119,7 +119,7 @@ def _has_same_ops(pipeline: Pipeline, manifest: Manifest) -> bool:
 
 def with_store_swaps(pipeline: Pipeline, manifest: Manifest) -> Pipeline:
     """A torch dataset's pipeline with fewer swaps, if the store holds what the originals gave."""
-    convert = pipeline.origin and pipeline.origin.swap and pipeline.origin.with_basic_swaps
+    convert = pipeline.origin and pipeline.origin.with_basic_swaps
     if convert and not _has_same_ops(pipeline, manifest):
         with contextlib.suppress(InputError):
             if _has_same_ops(other := convert(pipeline), manifest):

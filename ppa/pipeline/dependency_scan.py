@@ -43,7 +43,7 @@ def _digest(data: Any) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
-def _is_users(file: str | None) -> bool:
+def is_users_file(file: str | None) -> bool:
     return file is not None and not file.startswith(_LIBRARIES) and "-packages/" not in file
 
 
@@ -58,7 +58,7 @@ def is_users_module(value: object) -> bool:
     if not isinstance(value, types.ModuleType):
         return False
     folders = vars(value).get("__path__") or [None]  # a folder without __init__.py has no file
-    return _is_users(vars(value).get("__file__") or next(iter(folders)))
+    return is_users_file(vars(value).get("__file__") or next(iter(folders)))
 
 
 def _is_generator(value: object) -> bool:
@@ -250,7 +250,9 @@ class DependencyScan:
             with contextlib.suppress(ValueError):  # a cell may be empty
                 if name != "__class__":
                     closed.append((name, cell.cell_contents))
-        if not _is_users(code.co_filename):  # a library's decorator may wrap the user's function
+        if not is_users_file(
+            code.co_filename
+        ):  # a library's decorator may wrap the user's function
             self.libraries.add(str(function.__module__))
             wrapped = self._describe(getattr(function, "__wrapped__", None))
             return f"{str(function.__module__).partition('.')[0]}.{function.__qualname__}{wrapped}"
@@ -295,6 +297,6 @@ def _imported(name: str, package: str | None) -> types.ModuleType | None:
     """A module that a function imports as it runs: the user's, or torch, which must be seeded."""
     with contextlib.suppress(ImportError, ValueError):
         name = importlib.util.resolve_name(name, package)
-        if name.startswith("torch") or _is_users(module_location(name.partition(".")[0])):
+        if name.startswith("torch") or is_users_file(module_location(name.partition(".")[0])):
             return importlib.import_module(name)
     return None

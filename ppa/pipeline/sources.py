@@ -51,6 +51,38 @@ class FileList(Source, in_specs=False):
         return hashlib.sha256(ascii((self.samples, self.classes)).encode()).hexdigest()[:16]
 
 
+class DatasetFiles(Source, in_specs=False):
+    """A source of the image files that a torch dataset opens, with its items' other values."""
+
+    key = "dataset_files"
+    plain = True
+
+    path: str = ""
+    files: tuple[str, ...]
+    """The fields that are files, of which `field` is the first."""
+    labels: bool
+    """Whether the field `label` is a whole number."""
+    items: Any = Field(repr=False, exclude=True)
+    """It has a length, `classes`, and `rows(indices)`, which gives dicts with paths for files."""
+
+    @functools.cached_property
+    def state(self) -> str:
+        """A digest of all that the dataset holds. While that stays, so does a large listing."""
+        from ppa.pipeline.dependency_scan import DependencyScan
+
+        digests = sorted(DependencyScan(self.items).digests.items())
+        return hashlib.sha256(ascii(digests).encode()).hexdigest()[:16]
+
+    def types(self) -> dict[str, FieldType]:
+        return dict.fromkeys(self.files, Bytes()) | {OTHER_FIELDS: ANY}
+
+    def options(self, *without: str) -> dict[str, Any]:
+        return super().options(*without) | ({} if "state" in without else {"state": self.state})
+
+    def identity(self) -> dict[str, Any]:
+        return self.options("path", "state")
+
+
 class WebDataset(Source):
     """Tar files, in which the members that share a name up to its first dot are one sample."""
 

@@ -6,7 +6,7 @@ import warnings
 from ppa.errors import Error, InputError, UnsplittableItemError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.python import Python
-from ppa.pipeline.sources import PythonSource
+from ppa.pipeline.sources import DatasetFiles, PythonSource
 from ppa.pytorch.samplers import current_dataset
 
 
@@ -28,7 +28,7 @@ def unsplit_pipeline(pipeline: Pipeline, error: Error) -> Pipeline | None:
 
     A failed stage counts too, since the dataset may catch what its transform raises.
     """
-    is_split = isinstance(pipeline.source, PythonSource) and pipeline.stages
+    is_split = isinstance(pipeline.source, PythonSource | DatasetFiles) and pipeline.stages
     if pipeline.origin is None or not (is_split or isinstance(error, UnsplittableItemError)):
         return None
     from ppa.pytorch.from_torch.convert import reconvert  # which loads torchvision

@@ -61,7 +61,7 @@ def _is_sequence(value: Any) -> bool:
     return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields"))
 
 
-def _sequence_like(example: Any, parts: list[Any]) -> Any:
+def sequence_like(example: Any, parts: list[Any]) -> Any:
     return type(example)(*parts) if hasattr(example, "_fields") else type(example)(parts)
 
 
@@ -72,7 +72,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: map_leaves(function, item) for key, item in value.items()}
     if _is_sequence(value):
-        return _sequence_like(value, [map_leaves(function, item) for item in value])
+        return sequence_like(value, [map_leaves(function, item) for item in value])
     return function(value)
 
 
@@ -110,7 +110,7 @@ def argument_template(item: Any, paths: Sequence[ItemPath], path: ItemPath = ())
         return Leaf("", isinstance(item, torch.Tensor))
     keys = container_keys(item) or ()
     parts = {key: argument_template(item[key], paths, (*path, key)) for key in keys}
-    return parts if isinstance(item, Mapping) else _sequence_like(item, list(parts.values()))
+    return parts if isinstance(item, Mapping) else sequence_like(item, list(parts.values()))
 
 
 def structure_of(item: Any, fields: Mapping[ItemPath, str], path: ItemPath = ()) -> Any:
@@ -121,7 +121,7 @@ def structure_of(item: Any, fields: Mapping[ItemPath, str], path: ItemPath = ())
     keys = container_keys(item) or ()
     parts = {key: structure_of(item[key], fields, (*path, key)) for key in keys}
     if not isinstance(item, Mapping):
-        return _sequence_like(item, list(parts.values()))
+        return sequence_like(item, list(parts.values()))
     if isinstance(item, defaultdict):
         return TypedMapping(defaultdict(item.default_factory).__or__, parts)
     return parts if type(item) is dict else TypedMapping(type(item), parts)
@@ -137,7 +137,7 @@ def with_fields_joined(structure: Any, names: Sequence[str], joined: str) -> Any
     keys = container_keys(structure) or ()
     parts = {key: with_fields_joined(structure[key], names, joined) for key in keys}
     is_mapping = isinstance(structure, Mapping)
-    return parts if is_mapping else _sequence_like(structure, list(parts.values()))
+    return parts if is_mapping else sequence_like(structure, list(parts.values()))
 
 
 def as_tensor(value: Any) -> Any:

@@ -6,6 +6,7 @@ from ppa.pipeline.pipeline import Pipeline
 from ppa.sources.annotated.coco import list_coco
 from ppa.sources.annotated.masks import list_masks
 from ppa.sources.annotated.yolo import list_yolo
+from ppa.sources.dataset_files import list_dataset_files
 from ppa.sources.files import list_file_list, list_files
 from ppa.sources.listing import SourceListing
 from ppa.sources.python import list_items
@@ -30,6 +31,8 @@ def list_source(pipeline: Pipeline) -> SourceListing:
             return list_files(source, decodable)
         case sources.FileList():
             return list_file_list(source)
+        case sources.DatasetFiles():
+            return list_dataset_files(source)
         case sources.WebDataset():
             return list_tars(source, decodable)
         case sources.Tfds():

@@ -8,6 +8,7 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,18 @@ from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
 from ppa.engine.steps import Sample, copy_if_view
 from ppa.errors import BadValueError, InputError
-from ppa.ops.image_decoding import DecodeAsImageFolder
 from ppa.pipeline.definitions import Stage
 from ppa.pipeline.fields import coerce
 from ppa.pipeline.kinds import Choice, Map
 from ppa.pipeline.strategy import SOURCE
 from ppa.pytorch.from_torch.difference import first_difference
-from ppa.pytorch.from_torch.layout import DatasetLayout, make_pipeline, stages_for
+from ppa.pytorch.from_torch.encoded_items import EncodedItems
+from ppa.pytorch.from_torch.layout import (
+    DatasetLayout,
+    make_pipeline,
+    stages_for,
+    untransformed_items,
+)
 from ppa.pytorch.from_torch.probe import DatasetProbe, temporary_seed
 from ppa.pytorch.from_torch.seeding import seeds_later_stage
 from ppa.pytorch.from_torch.stages import intermediate_values, transform_name
@@ -198,14 +204,22 @@ def op_matches(op: Stage, given: Any, result: Any) -> bool:
     return op.declared_random or bool(np.abs(ours - theirs.astype(np.float32)).max() <= tolerance)
 
 
+def _encoded_image(dataset: Any, index: int, layout: DatasetLayout) -> bytes:
+    if layout.decoding is None:
+        return Path(dataset.samples[index][0]).read_bytes()
+    items = untransformed_items([(dataset, np.array([index]))], layout)
+    data: bytes = EncodedItems(items, layout.decoding)[0][layout.fields[layout.main]]
+    return data
+
+
 def check_swaps(probe: DatasetProbe, layout: DatasetLayout, images: Sequence[Any]) -> None:
     """Each op that stands in for a transform must give its shape, and if fixed, its values."""
     swaps = stages_for(probe.dataset, layout).swaps
     for (_, index), image in zip(probe.tries, images, strict=True):
-        if layout.own_decoder:
-            with open(probe.dataset.samples[index][0], "rb") as file:
-                if not np.array_equal(_run_op(DecodeAsImageFolder(), file.read()), image):
-                    raise DatasetMismatchError(f"{file.name} was decoded to other values")
+        if layout.own_decoder and layout.main_decoder:
+            data = _encoded_image(probe.dataset, index, layout)
+            if not np.array_equal(_run_op(layout.main_decoder, data), image):
+                raise DatasetMismatchError(f"item {index} was decoded to other values")
         traced: list[Any] = []
         values = [image]
         for op, before, replaced in swaps:

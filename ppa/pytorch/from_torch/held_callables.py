@@ -18,7 +18,7 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
         yield from _global_names(inner) if isinstance(inner, types.CodeType) else ()
 
 
-def _variables(holder: Any) -> dict[str, Any]:
+def variables_of(holder: Any) -> dict[str, Any]:
     """An object's attributes, or the globals and enclosing variables that a function uses."""
     if not isinstance(holder, types.FunctionType):
         return dict(getattr(holder, "__dict__", {}))
@@ -29,7 +29,7 @@ def _variables(holder: Any) -> dict[str, Any]:
 
 
 def held_at(holder: Any, path: ItemPath) -> Any:
-    return value_at(_variables(holder), path)
+    return value_at(variables_of(holder), path)
 
 
 def _mapped(value: Any, path: ItemPath, replace: Callable[[ItemPath, Any], Any]) -> Any:
@@ -43,18 +43,24 @@ def _mapped(value: Any, path: ItemPath, replace: Callable[[ItemPath, Any], Any])
 def held_callables(holder: Any) -> list[Any]:
     """Those among its variables, and in its lists and dicts."""
     found: list[Any] = []
-    _mapped(_variables(holder), (), lambda _, value: found.append(value))
+    _mapped(variables_of(holder), (), lambda _, value: found.append(value))
     return found
 
 
 def with_callables_replaced(holder: Any, replace: Callable[[ItemPath, Any], Any]) -> Any:
     """A shallow copy that holds `replace(path, callable)` in place of each callable."""
-    variables = _mapped(_variables(holder), (), replace)
+    return with_variables(holder, _mapped(variables_of(holder), (), replace))
+
+
+def with_variables(holder: Any, changed: dict[str, Any]) -> Any:
+    """A shallow copy of an object or a function, with other values for some `variables_of` it."""
     if not isinstance(holder, types.FunctionType):
-        vars(other := copy.copy(holder)).update(variables)
+        vars(other := copy.copy(holder)).update(changed)
         return other
-    code = holder.__code__
+    code, variables = holder.__code__, variables_of(holder) | changed
     cells = tuple(types.CellType(variables.pop(name)) for name in code.co_freevars)
-    return types.FunctionType(
+    function = types.FunctionType(
         code, holder.__globals__ | variables, None, holder.__defaults__, cells
     )
+    function.__kwdefaults__ = holder.__kwdefaults__
+    return function

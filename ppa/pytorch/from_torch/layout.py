@@ -1,28 +1,38 @@
 """A dataset's layout, which is how it divides into a source and stages, and its pipeline."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from torch.utils import data
 
 from ppa.ops.image_decoding import DecodeAsImageFolder
-from ppa.pipeline.definitions import Source
+from ppa.pipeline.definitions import Source, Stage
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pipeline.python import Python
-from ppa.pipeline.sources import PythonSource
+from ppa.pipeline.sources import DatasetFiles, PythonSource
+from ppa.pytorch.from_torch.encoded_items import DeferredDecoding, EncodedItems, native_decoder
+from ppa.pytorch.from_torch.finishing import finishing_stage
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.torch import DatasetPart, dataset_parts, merge_parts
 from ppa.pytorch.from_torch.libraries.torchvision import list_files, open_rgb
 from ppa.pytorch.from_torch.mixing import CollateSwap
 from ppa.pytorch.from_torch.probe import TransformSite, with_transform
-from ppa.pytorch.from_torch.stages import StageListBuilder, TransformChain
+from ppa.pytorch.from_torch.rerouting import Finishing, Rerouted, Rerouting
+from ppa.pytorch.from_torch.stages import StageListBuilder, TransformChain, unique_name
 from ppa.pytorch.from_torch.target_stages import TargetLayout, TargetStageBuilder
 from ppa.pytorch.from_torch.untransformed import Placeholder, Untransformed
 from ppa.pytorch.from_torch.views import ViewLayout
 from ppa.pytorch.item_structure import ItemPath, with_fields_joined
+
+
+class ItemLayout(NamedTuple):
+    """The fields of an item, and its containers around them."""
+
+    fields: Mapping[ItemPath, str]
+    structure: Any
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,13 @@ class DatasetLayout:
     structure: Any
     files: bool = False
     """ppa reads the files of an `ImageFolder` itself."""
+    decoding: DeferredDecoding | None = None
+    """For any other dataset, how its images stay encoded until a first stage."""
     own_decoder: bool = False
+    rerouting: Rerouting | None = None
+    """If there is one, the rest of the layout is that of the `Rerouted` dataset."""
+    finished: ItemLayout | None = None
+    """If that one's items are suspended: the layout of the items that are made of them."""
     site: TransformSite | None = None
     views: ViewLayout | None = None
     examples: Sequence[Any] | None = None
@@ -61,6 +77,13 @@ class DatasetLayout:
     @property
     def runs_whole(self) -> bool:
         return not self.files and self.site is None
+
+    @property
+    def main_decoder(self) -> DecodeAsImageFolder | None:
+        """ppa's op that can decode the main field, if there is one."""
+        if self.decoding:
+            return native_decoder(self.decoding.decoders[self.fields[self.main]])
+        return DecodeAsImageFolder() if self.files else None
 
 
 def field_names(paths: Sequence[ItemPath], main: ItemPath, example: Any) -> dict[ItemPath, str]:
@@ -97,16 +120,31 @@ def divided_transforms(dataset: Any, layout: DatasetLayout) -> tuple[list[Any], 
     return layout.views.divide(transforms) if layout.views else (transforms, [])
 
 
+def _decoding_stages(layout: DatasetLayout) -> list[Stage]:
+    """The stages that decode the fields that the source leaves encoded, the main one last."""
+    main, stages = layout.fields[layout.main], list[Stage]()
+    decoders = layout.decoding.decoders if layout.decoding else {}
+    for name in sorted(decoders.keys() - {main}):
+        stages.append(
+            Python(decoders[name], name=unique_name(f"decode_{name}", stages), field=name)
+        )
+    if layout.files or main in decoders:
+        ours = layout.own_decoder and layout.main_decoder
+        stages.append(ours or Python(decoders.get(main, open_rgb), name="decode_image"))
+    return stages
+
+
 def stages_for(dataset: Any, layout: DatasetLayout) -> StageListBuilder:
     """Builds the stages of a dataset that is not a `Subset` or a `ConcatDataset`."""
     if layout.site and layout.targets:
         given = [layout.fields[path] for path in layout.site.field_paths]
-        return TargetStageBuilder(dataset, layout.site, given, layout.targets)
+        joint = TargetStageBuilder(dataset, layout.site, given, layout.targets)
+        joint.stages[:0] = _decoding_stages(layout)
+        return joint
     builder = StageListBuilder(layout.own_decoder, layout.basic_swaps)
     transforms, of_views = divided_transforms(dataset, layout)
-    if layout.files:
-        ours = layout.own_decoder
-        builder.add(DecodeAsImageFolder() if ours else Python(open_rgb, name="decode_image"))
+    for stage in _decoding_stages(layout):
+        builder.add(stage)
     if layout.examples is not None:
         builder.add_swapping(TransformChain(transforms, layout.examples))
     else:
@@ -123,26 +161,50 @@ def stages_for(dataset: Any, layout: DatasetLayout) -> StageListBuilder:
     return builder
 
 
-def _source(parts: list[DatasetPart], layout: DatasetLayout, returns: str | None) -> Source:
+class WatchedItems(PythonSource, in_specs=False):
+    """A source of items that were found by watching a dataset. No store of format 1 holds such."""
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"watched": True}
+
+
+def _each_once(parts: Sequence[DatasetPart], make: Callable[[Any], Any]) -> list[DatasetPart]:
+    """The parts, with what `make` gives for each dataset in its place."""
+    made = {id(dataset): make(dataset) for dataset, _ in merge_parts(parts)}
+    return [(made[id(dataset)], indices) for dataset, indices in parts]
+
+
+def untransformed_items(parts: list[DatasetPart], layout: DatasetLayout) -> Untransformed:
+    """The items that the source gives, before any of their decoding is deferred."""
     classes = [str(name) for name in getattr(parts[0][0], "classes", ())]
-    if layout.files:
-        return list_files(parts, classes)
     site, placeholder = layout.site, None
     if site:
-        placeholder, datasets = Placeholder(), (dataset for dataset, _ in merge_parts(parts))
-        copies = {id(it): with_transform(it, site.attribute, placeholder) for it in datasets}
-        parts = [(copies[id(dataset)], indices) for dataset, indices in parts]
+        placeholder = Placeholder()
+        parts = _each_once(parts, lambda it: with_transform(it, site.attribute, placeholder))
     starts = np.cumsum([0, *(len(indices) for _, indices in parts)]).tolist()
     result_paths = site.result_paths if site else ()
     calls = len(result_paths) if layout.views and layout.views.calls is None else 1
-    items = Untransformed(parts, starts, layout.fields, classes, placeholder, result_paths, calls)
-    return PythonSource(call=items.itself, field=layout.fields[layout.main], returns=returns)
+    return Untransformed(parts, starts, layout.fields, classes, placeholder, result_paths, calls)
+
+
+def _source(parts: list[DatasetPart], layout: DatasetLayout, returns: str | None) -> Source:
+    if layout.files:
+        return list_files(parts, [str(name) for name in getattr(parts[0][0], "classes", ())])
+    items, field = untransformed_items(parts, layout), layout.fields[layout.main]
+    if not (decoding := layout.decoding):
+        kind = WatchedItems if layout.rerouting else PythonSource
+        return kind(call=items.itself, field=field, returns=returns)
+    encoded = EncodedItems(items, decoding)
+    if not decoding.lists_files:
+        return WatchedItems(call=encoded.itself, field=field)
+    files, labels = sorted(decoding.decoders, key=field.__ne__), decoding.label_type is not None
+    return DatasetFiles(field=field, files=files, labels=labels, items=encoded)
 
 
 def _summary(layout: DatasetLayout, builder: StageListBuilder) -> str:
     sentences = list(layout.rejections)
     if layout.runs_whole:
-        why = "" if sentences else ": it has no transform, or does more to what that returns"
+        why = "" if sentences else ": it calls no transform that can run outside it"
         sentences.append(f"The dataset runs whole, as the source{why}.")
         sentences.append("Its items can be stored if they are not random.")
     if builder.swapped:
@@ -164,7 +226,9 @@ def _summary(layout: DatasetLayout, builder: StageListBuilder) -> str:
 
 def make_pipeline(dataset: Any, layout: DatasetLayout, name: str = "pipeline") -> Pipeline:
     """The pipeline that a layout describes. No item is read, and no transform called."""
-    parts = dataset_parts(dataset)
+    parts = own_parts = dataset_parts(dataset)
+    if rerouting := layout.rerouting:
+        parts = _each_once(parts, lambda it: Rerouted(it, rerouting))
     builder, mixing = stages_for(parts[0][0], layout), layout.mixing
     if mixing:
         builder.add(mixing.op)
@@ -172,6 +236,10 @@ def make_pipeline(dataset: Any, layout: DatasetLayout, name: str = "pipeline") -
     structure = layout.structure
     if isinstance(builder, TargetStageBuilder) and builder.joined:
         structure = with_fields_joined(structure, builder.joined, builder.target_field)
+    if rerouting and layout.finished:
+        finishing, swapped = Finishing.of(own_parts[0][0], rerouting), tuple(builder.swapped)
+        builder.add(finishing_stage(finishing, structure, swapped, layout.finished.fields))
+        structure = layout.finished.structure
     origin = TorchOrigin(
         dataset,
         structure,

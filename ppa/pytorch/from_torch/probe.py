@@ -33,6 +33,8 @@ from ppa.pytorch.item_structure import ItemPath, argument_template, common_paths
 R = TypeVar("R")
 
 PROBED_ITEMS = 16
+MAX_CALLS = 100
+"""A stand-in that is called more often runs the real transform, or a retry might never end."""
 _ATTRIBUTES = ("transform", "transforms", "augment", "augmentation", "augmentations", "tfms")
 
 
@@ -132,12 +134,23 @@ class DatasetProbe:
         """Whether the same seeds give other items: it has state, or a generator out of reach."""
         return first_difference(self._take(self.dataset, copy_item), self.items) is not None
 
+    def of_stand_in(self, dataset: Any, has_own_items: bool) -> "DatasetProbe":
+        """The probe of a dataset that is made from this one, with the same seeds and indices."""
+        other = copy.copy(self)
+        other.dataset = dataset
+        if has_own_items:
+            other.items = self._take(dataset, copy_item)
+        return other
+
     @property
     def draws(self) -> bool:
         """Whether reading an item draws from a generator."""
+        return self.draws_in(self.dataset)
+
+    def draws_in(self, dataset: Any) -> bool:
         with temporary_seed(self.generators):
             before = self.generators.snapshot()
-            self.dataset[self.tries[0][1]]
+            dataset[self.tries[0][1]]
             return self.generators.drawn_from(before) is not None
 
     @property
@@ -169,9 +182,11 @@ class DatasetProbe:
 
         Bare objects stand in for the results, so a dataset that does more to them fails here.
         """
-        calls = []
+        calls = list[tuple[list[object], tuple[str, ...]]]()
 
         def mark(*values: Any, **named: Any) -> Any:
+            if len(calls) > MAX_CALLS:
+                return getattr(self.dataset, attribute)(*values, **named)
             marks = [object() for _ in (*values, *named)]
             calls.append((marks, tuple(named)))
             return dict(zip(named, marks, strict=True)) if named else unchanged(*marks)
@@ -216,7 +231,7 @@ class DatasetProbe:
         Without `flattens`, each of its arguments is one field, even if that is a container.
         """
         for attribute in (name for name in _ATTRIBUTES if getattr(self.dataset, name, None)):
-            with contextlib.suppress(Exception):  # whatever goes wrong, the dataset then runs whole
+            with contextlib.suppress(Exception):  # it then can't be applied outside
                 sites = self._possible_sites(attribute, flattens and not self.targets_differ)
                 return next(filter(self._gives_same_items, sites))
         return None

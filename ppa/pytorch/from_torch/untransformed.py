@@ -56,6 +56,12 @@ def _containers_of(fields: tuple[ItemPath, ...]) -> list[tuple[ItemPath, set[Any
     return sorted(keys.items(), key=lambda container: len(container[0]))
 
 
+def has_shape(item: Any, fields: tuple[ItemPath, ...]) -> bool:
+    """Whether it has the containers that the fields were taken out of, and no more in them."""
+    found = ((_argument_at(item, at), keys) for at, keys in _containers_of(fields))
+    return all(set(container_keys(container) or ()) == keys for container, keys in found)
+
+
 class Placeholder:
     """A stand-in for a dataset's transform, which counts its calls and returns `PendingResult`s."""
 
@@ -70,7 +76,7 @@ class Placeholder:
         return dict(zip(named, results, strict=True)) if named else unchanged(*results)
 
 
-def _unsplittable(index: int, how: str) -> UnsplittableItemError:
+def unsplittable(index: int, how: str) -> UnsplittableItemError:
     return UnsplittableItemError(f"item {index} {how}. Pass whole=True to from_torch.")
 
 
@@ -89,11 +95,6 @@ class Untransformed:
     """Where each of the transform's results goes in an item."""
     calls: int = field(default=1, metadata=DERIVED)
     """How often the dataset calls its transform. More than once, it makes views of one image."""
-
-    def _has_usual_shape(self, item: Any) -> bool:
-        """Whether it has the containers that the fields were taken out of, and no more in them."""
-        found = ((_argument_at(item, at), keys) for at, keys in _containers_of(tuple(self.fields)))
-        return all(set(container_keys(container) or ()) == keys for container, keys in found)
 
     def _has_results_in_place(self, item: Any) -> bool:
         """Whether each of the transform's results is where it belongs, and nowhere else."""
@@ -115,7 +116,7 @@ class Untransformed:
         own = int(indices[index - self.starts[piece]])
         if self.placeholder:
             item = self._read_split(dataset, own, index, self.placeholder)
-        elif not self._has_usual_shape(item := dataset[own]):
+        elif not has_shape(item := dataset[own], tuple(self.fields)):
             return dict.fromkeys(self.fields.values(), WholeItem(item))
         return {name: _argument_at(item, path) for path, name in self.fields.items()}
 
@@ -126,20 +127,20 @@ class Untransformed:
             item = dataset[own]
         except (TypeError, AttributeError) as error:
             if placeholder.calls:
-                raise _unsplittable(index, f"{does_more} ({error})") from error
+                raise unsplittable(index, f"{does_more} ({error})") from error
             raise
         finally:
             calls, placeholder.calls = placeholder.calls, 0
         if calls != self.calls:
             usual = "once" if self.calls == 1 else f"{self.calls} times"
             how = f"calls the dataset's transform {calls} times, and those that were tried {usual}"
-            raise _unsplittable(index, how)
-        if not self._has_usual_shape(item):
-            raise _unsplittable(index, OTHER_SIZES)
+            raise unsplittable(index, how)
+        if not has_shape(item, tuple(self.fields)):
+            raise unsplittable(index, OTHER_SIZES)
         with contextlib.suppress(TypeError):  # a result stands where a container should
             if self._has_results_in_place(item):
                 return item
-        raise _unsplittable(index, does_more)
+        raise unsplittable(index, does_more)
 
     def itself(self) -> "Untransformed":
         """The function that a `PythonSource` calls to get this sequence."""

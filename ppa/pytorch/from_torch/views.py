@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppa.pipeline.dependency_scan import DependencyScan
+from ppa.pytorch.from_torch.call_graph import Branches
 from ppa.pytorch.from_torch.held_callables import held_at, with_callables_replaced
 from ppa.pytorch.from_torch.libraries import flatten_transforms
-from ppa.pytorch.from_torch.probe import DatasetProbe, TransformSite, temporary_seed
+from ppa.pytorch.from_torch.probe import MAX_CALLS, DatasetProbe, TransformSite, temporary_seed
 from ppa.pytorch.from_torch.untransformed import PendingResult
 from ppa.pytorch.item_structure import ItemPath, common_paths, value_at
 
@@ -32,6 +33,8 @@ class ViewLayout:
 
     def divide(self, transforms: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
         """The transforms that run once for an image, and those that then run for each view."""
+        if self.calls is None and isinstance(branches := transforms[0], Branches):
+            return list(branches.shared), [list(chain) for chain in branches.views]
         if self.calls is None:
             return [], [list(transforms) for _ in self.paths]
         *shared, maker = transforms
@@ -94,7 +97,9 @@ def views_of_dataset(probe: DatasetProbe) -> tuple[TransformSite, ViewLayout] | 
     """The views of a dataset that calls its `transform` several times on one image."""
     images: list[Any] = []
 
-    def call(image: Any) -> PendingResult:
+    def call(image: Any) -> Any:
+        if len(images) > MAX_CALLS:
+            return probe.dataset.transform(image)
         images.append(image)
         return PendingResult(None, len(images) - 1)
 

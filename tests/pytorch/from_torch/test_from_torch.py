@@ -236,11 +236,10 @@ def test_a_list_of_callables_and_a_dataset_without_transforms():
             transform(Image.fromarray(image)) if n < 3 else torch.ones(3, 32, 32),
             0,
         ),
-        lambda transform, image, _: [transform(Image.fromarray(image)) for _ in range(2)],
         lambda transform, image, _: (x := transform(Image.fromarray(image)), torch.is_tensor(x)),
     ],
 )
-def test_a_dataset_that_does_more_with_its_transform_runs_whole(apply):
+def test_a_lambda_that_does_more_with_its_transform_runs_whole(apply):
     pipeline = ppa.from_torch(dataset := Own(USUAL, apply))
     assert (kinds(pipeline), "runs whole" in pipeline.origin.summary) == ([], True)
     torch.testing.assert_close(list(only_batch(pipeline)), theirs(dataset), rtol=0, atol=0)
@@ -290,7 +289,11 @@ def test_a_subset_sampler_makes_a_subset(photos):
 
 
 def test_randomness_inside_a_dataset_rules_out_every_store():
-    pipeline = ppa.from_torch(Own(None, lambda _, image, index: (image, random.random())))
+    class Inline(Own):
+        def __getitem__(self, index):
+            return index, random.random()
+
+    pipeline = ppa.from_torch(Inline(None, None))
     with pytest.raises(ppa.InputError, match="would freeze the source"):
         ppa.build(pipeline, "store", split="packed")
 

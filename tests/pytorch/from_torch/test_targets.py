@@ -392,7 +392,7 @@ def test_wrapped_voc(tmp_path):
     dataset = datasets.VOCSegmentation(tmp_path, transforms=steps)
     loader = DataLoader(datasets.wrap_dataset_for_transforms_v2(dataset), 6)
     pipeline = assert_gives_the_same(loader)
-    assert not pipeline.runs_users_code(1)
+    assert not pipeline.runs_users_code([it.name for it in pipeline.stages].index("pixels") + 1)
     store = stored(pipeline, "pixels")
     assert_identical(first_batch(pipeline, store), first_batch(pipeline))
 

@@ -1,6 +1,7 @@
 """`from_torch` sees into transforms that make several views, and collate functions that mix."""
 
 import random
+from pathlib import Path
 
 import pytest
 import timm.data
@@ -12,7 +13,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import ppa
-from conftest import only_batch, pixels, same
+from conftest import only_batch, pixels, same, write_photos
 
 CROP = T.Compose([T.RandomResizedCrop(16), T.RandomApply([T.ColorJitter(0.4)]), T.ToTensor()])
 SMALL = T.Compose([T.RandomResizedCrop(8), T.RandomHorizontalFlip(), T.ToTensor()])
@@ -129,16 +130,25 @@ def test_an_item_whose_views_are_of_two_images_is_noticed():
     [
         lambda image: [CROP(image), (FIXED if random.random() < 1e-9 else CROP)(image)],
         lambda image: [CROP(image)] * 2,
-        lambda image: [
-            CROP(image),
-            (FIXED if isinstance(image, Image.Image) and image.height > 999 else CROP)(image),
-        ],
-        lambda image: [CROP(image), (FIXED if getattr(image, "height", 0) > 999 else CROP)(image)],
         lambda image: [CROP(image), CROP(image.rotate(90))],
     ],
 )
 def test_views_that_are_chosen_at_random_or_share_draws_run_as_they_are(photos, transform):
     assert "views" not in keys(ppa.from_torch(ImageFolder(photos, transform)))
+
+
+def test_a_rare_image_that_gets_other_views_is_not_taken_for_a_usual_one():
+    Image.new("RGB", (40, 999)).save(write_photos(Path("photos"), 99) / "cat" / "000b.jpg")
+
+    def views(image):
+        return [FIXED(image), FIXED(image) if image.height < 999 else FIXED(image) * 0]
+
+    dataset = ImageFolder("photos", views)
+    pipeline = ppa.from_torch(dataset)
+    assert "views" in keys(pipeline)
+    with pytest.warns(UserWarning, match="item 1 uses its transforms otherwise"):
+        batch = only_batch(pipeline)
+    torch.testing.assert_close(batch, next(iter(DataLoader(dataset, 999))))
 
 
 def mixing_loader(photos, collate):

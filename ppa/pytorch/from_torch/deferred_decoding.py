@@ -1,0 +1,236 @@
+"""Lets a dataset's code open and convert an image without doing so, and notes what it asked for.
+
+While `deferring`, functions such as `Image.open` return a `PendingImage`. The file's bytes can then
+be stored, and a `Decoder` does the same to them later. Stores' fingerprints hold the names of
+`Decoder`, `Step` and their fields.
+"""
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from PIL import Image
+
+OPEN, IMREAD = "PIL.Image.open", "cv2.imread"
+OPENERS = {
+    OPEN: Image.Image,
+    IMREAD: np.ndarray,
+    "torchvision.io.read_image": torch.Tensor,
+    "torchvision.io.decode_image": torch.Tensor,
+}
+"""The functions that decode a file, with the class of their results."""
+CONVERTERS = {
+    "PIL.ImageOps.exif_transpose": Image.Image,
+    **dict.fromkeys(("numpy.array", "numpy.asarray", "cv2.cvtColor", "cv2.resize"), np.ndarray),
+    "torch.from_numpy": torch.Tensor,
+}
+_METHODS = ("convert", "resize", "copy", "astype", "transpose", "permute", "float", "long", "div")
+_OPERATORS = ("__getitem__", "__truediv__", "__mul__", "__sub__")
+_SIZES = ("size", "width", "height", "shape")
+_CONSTANTS = (type(None), type(...), int, float, str, slice, type, np.dtype, torch.dtype)
+
+
+class Step(NamedTuple):
+    """A call on an image: of a function by its full name, or else of a method."""
+
+    name: str
+    arguments: tuple[Any, ...] = ()
+    keywords: tuple[tuple[str, Any], ...] = ()
+
+    def __call__(self, value: Any) -> Any:
+        if "." not in self.name:
+            return getattr(value, self.name)(*self.arguments, **dict(self.keywords))
+        return _function(self.name)(value, *self.arguments, **dict(self.keywords))
+
+
+def _function(name: str) -> Callable[..., Any]:
+    module, _, own = name.rpartition(".")
+    function: Callable[..., Any] = getattr(importlib.import_module(module), own)
+    return getattr(function, "ppa_original", function)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Makes of a file's bytes what a dataset's code makes of the file."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(self, data: Any) -> Any:
+        if isinstance(data, tuple):  # the dataset made this one itself, in another way
+            return data[0]
+        first, array = self.steps[0], np.frombuffer(bytearray(data), np.uint8)
+        if first.name == OPEN:
+            image = first(io.BytesIO(data))
+        elif first.name == IMREAD:
+            flags = (*first.arguments, *dict(first.keywords).values(), 1)[:1]  # IMREAD_COLOR
+            if (image := Step("cv2.imdecode", flags)(array)) is None:
+                raise ValueError("OpenCV can't decode it")
+        else:
+            image = first._replace(name="torchvision.io.decode_image")(torch.from_numpy(array))
+        return functools.reduce(lambda value, step: step(value), self.steps[1:], image)
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_constant, value))
+    return isinstance(value, _CONSTANTS) or type(value).__name__ == "ImageReadMode"
+
+
+@dataclass
+class Deferral:
+    """The state of reading one item while `deferring`."""
+
+    chosen: int | None
+    """Which of the item's files to leave undecoded, counted from 0. None for all."""
+    decodes: bool = False
+    """Whether to do all for real as well, so that the code sees sizes and errors."""
+    fails: bool = False
+    """Whether the first file is to seem damaged."""
+    opened: int = 0
+    refused: bool = False
+    """Whether the code has tried more than a `PendingImage` allows, even if it caught the error."""
+    images: list["PendingImage"] = field(default_factory=list)
+    thread: int = field(default_factory=threading.get_ident)
+
+    def refuse(self) -> NoReturn:
+        self.refused = True
+        raise TypeError("the image is not decoded yet")
+
+
+class _UnknownMode:
+    """A pending image's mode. It is "not RGB", so `if image.mode != "RGB"` goes on to convert."""
+
+    def __init__(self, deferral: Deferral) -> None:
+        self._deferral = deferral
+
+    def __eq__(self, other: object) -> bool:
+        return False if type(other) is str and other == "RGB" else self._deferral.refuse()
+
+    def __hash__(self) -> NoReturn:
+        self._deferral.refuse()
+
+
+class PendingImage:
+    """A token for an image that is not decoded: its file or its bytes, and the steps so far.
+
+    It allows only more steps, so code that looks at the pixels fails and is not misled.
+    """
+
+    def __init__(self, deferral: Deferral, source: str | bytes, steps: Any, kind: type, real: Any):
+        vars(self).update(_deferral=deferral, _source=source, _steps=steps, _kind=kind, _real=real)
+        deferral.images.append(self)
+
+    def ppa_recipe(self) -> tuple[str | bytes, tuple[Step, ...]]:
+        return self._source, self._steps
+
+    def ppa_then(self, name: str, /, *arguments: Any, **keywords: Any) -> "PendingImage":
+        step = Step(name, arguments, tuple(keywords.items()))
+        if not _is_constant((arguments, step.keywords)):
+            self._deferral.refuse()
+        steps = self._steps
+        if name == "convert" and steps[-1] == Step("mode") and arguments == ("RGB",):
+            steps = steps[:-1]
+        real, kind = step(self._real) if self._deferral.decodes else None, CONVERTERS.get(name)
+        return PendingImage(self._deferral, self._source, (*steps, step), kind or self._kind, real)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        kind: type = self._kind
+        return kind
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS and hasattr(self._kind, name):
+            return functools.partial(self.ppa_then, name)
+        if self._kind is Image.Image and name in ("load", "close"):
+            return getattr(self._real, name, lambda: None)
+        if self._deferral.decodes and name in _SIZES:
+            return getattr(self._real, name)
+        if self._kind is Image.Image and name == "mode":
+            vars(self)["_steps"] = (*self._steps, Step("mode"))  # which only `convert` takes back
+            return _UnknownMode(self._deferral)
+        return self._deferral.refuse()
+
+    def __enter__(self) -> "PendingImage":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        self._deferral.refuse()
+
+    __eq__ = __bool__ = __len__ = __iter__ = __hash__ = __setattr__ = __reduce_ex__ = _refuse
+
+
+for _name in _OPERATORS:
+    setattr(PendingImage, _name, functools.partialmethod(PendingImage.ppa_then, _name))
+
+
+def _file_or_bytes(given: Any) -> str | bytes | None:
+    """The path or the contents of what an opener was given. None if it has neither."""
+    if isinstance(given, str | os.PathLike):
+        return os.path.abspath(given)
+    if type(given) is io.BytesIO and not given.tell():
+        return given.getvalue()
+    is_file = type(given) is io.BufferedReader and type(given.raw) is io.FileIO
+    is_file = is_file and isinstance(given.name, str | os.PathLike) and not given.tell()
+    return os.path.abspath(given.name) if is_file else None
+
+
+def _opened(deferral: Deferral, name: str, given: Any, *arguments: Any, **keywords: Any) -> Any:
+    step, number = Step(name, arguments, tuple(keywords.items())), deferral.opened
+    deferral.opened += 1
+    source = _file_or_bytes(given) if deferral.chosen in (None, number) else None
+    if source is None or not _is_constant((arguments, step.keywords)):
+        return step(given)
+    if deferral.fails:
+        deferral.fails = False
+        return None if name == IMREAD else step(io.BytesIO() if name == OPEN else os.devnull)
+    if deferral.decodes and (real := step(given)) is None:
+        return None
+    return PendingImage(
+        deferral, source, (step,), OPENERS[name], real if deferral.decodes else None
+    )
+
+
+def _intercepting(deferral: Deferral, name: str, original: Any) -> Any:
+    def intercept(*arguments: Any, **keywords: Any) -> Any:
+        if arguments and type(arguments[0]) is PendingImage and name in CONVERTERS:
+            return arguments[0].ppa_then(name, *arguments[1:], **keywords)
+        if arguments and name in OPENERS and deferral.thread == threading.get_ident():
+            return _opened(deferral, name, *arguments, **keywords)
+        return original(*arguments, **keywords)
+
+    intercept.ppa_original = original  # type: ignore[attr-defined]
+    return intercept
+
+
+@contextlib.contextmanager
+def deferring(
+    deferral: Deferral, names: Collection[str], namespaces: Sequence[dict[str, Any]]
+) -> Iterator[None]:
+    """Intercepts these functions, in their modules and in namespaces that have imported them."""
+    replaced = list[tuple[dict[str, Any], str, Any]]()
+    try:
+        for name in names:
+            module, _, own = name.rpartition(".")
+            if original := getattr(sys.modules.get(module), own, None):
+                intercept = _intercepting(deferral, name, original)
+                for namespace in (vars(sys.modules[module]), *namespaces):
+                    if namespace.get(own) is original:
+                        replaced.append((namespace, own, original))
+                        namespace[own] = intercept
+        yield
+    finally:
+        deferral.thread = 0  # for a module that has imported a stand-in meanwhile
+        for namespace, own, original in replaced:
+            namespace[own] = original

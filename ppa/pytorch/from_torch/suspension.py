@@ -1,0 +1,173 @@
+"""Stops a dataset's `__getitem__` at a call, and later runs the rest of it on that call's result.
+
+The call may be several functions deep, as in a dataset that wraps another. Each of those goes on
+through its `Continuation`, innermost first, with the variables that were saved from it.
+"""
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ppa.pytorch.from_torch.continuation import (
+    Continuation,
+    NoContinuationError,
+    Position,
+    continuation_of,
+    only_returns,
+    position_in,
+)
+from ppa.pytorch.from_torch.object_paths import held_objects, object_at
+from ppa.pytorch.item_structure import ItemPath
+
+
+class Caller(NamedTuple):
+    """A running function, and the position of the call that it is in."""
+
+    frame: types.FrameType
+    position: Position
+
+
+def callers_of(frame: types.FrameType, outside: types.FrameType) -> list[Caller]:
+    """The functions from `frame` out to the one that `outside` called.
+
+    Any that only returns what the next one gives is left out, as is a retry with another index.
+    """
+    callers, position = list[Caller](), None
+    while frame is not outside:
+        position = position or position_in(frame)
+        if frame.f_code.co_name != "<listcomp>":  # which is part of its function from Python 3.12
+            if not (callers and only_returns(frame.f_code, position)):
+                callers.append(Caller(frame, position))
+            position = None
+        assert frame.f_back is not None
+        frame = frame.f_back
+    return callers
+
+
+@dataclass(frozen=True)
+class SuspendedFunction:
+    """Where one function is stopped, and where each variable that the rest of it needs is kept."""
+
+    path: ItemPath
+    """Where the dataset holds the function."""
+    positions: tuple[Position, ...]
+    """Of the calls that it has made to stand-ins, or else of its call of the next function."""
+    defined: frozenset[str]
+    saved: Mapping[str, str]
+    """By variable, the name of the field that keeps it."""
+    held: Mapping[str, ItemPath]
+    """The variables that are parts of the dataset, such as `self`."""
+
+    def continuation(self, code: types.CodeType) -> Continuation:
+        return continuation_of(code, self.positions, self.defined)
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a variable may differ between items, unlike a part of the dataset's machinery."""
+    return not (callable(value) or (hasattr(value, "__getitem__") and hasattr(value, "__dict__")))
+
+
+def plan_suspension(
+    dataset: Any, callers: Sequence[Caller], positions: tuple[Position, ...], taken: set[str]
+) -> tuple[SuspendedFunction, ...]:
+    """How to stop these functions of `dataset`. The innermost has made calls at `positions`.
+
+    No field gets a name that is `taken`.
+    """
+    objects, functions = held_objects(dataset), list[SuspendedFunction]()
+    for frame, position in callers:
+        code, variables = frame.f_code, frame.f_locals
+        paths = (at[0] for it, at in objects if _runs(it, code))
+        if (path := next(paths, None)) is None:
+            raise NoContinuationError(f"the dataset does not hold {code.co_name}")
+        own, defined = (position,) if functions else positions, frozenset(variables)
+        continuation, saved, held = continuation_of(code, own, defined), {}, {}
+        if functions and any(continuation.calls.values()):
+            raise NoContinuationError("the dataset is read in a loop")
+        for name in {*continuation.variables} - {*code.co_freevars}:
+            found = [at[0] for it, at in objects if it is variables[name]]
+            if found and (name == "self" or not _is_data(variables[name])):
+                held[name] = found[0]
+            else:
+                saved[name] = name
+        for name in sorted(saved):
+            while saved[name] in taken:
+                saved[name] += "_"
+            taken.add(saved[name])
+        saved, held = dict(sorted(saved.items())), dict(sorted(held.items()))
+        functions.append(SuspendedFunction(path, own, defined, saved, held))
+    return tuple(functions)
+
+
+def _runs(value: Any, code: types.CodeType) -> bool:
+    return isinstance(value, types.FunctionType) and value.__code__ is code
+
+
+class SuspensionPoint:
+    """Saves the variables of a dataset's running functions, if they are where a plan has them."""
+
+    def __init__(self, dataset: Any, plan: Sequence[SuspendedFunction]) -> None:
+        self._dataset, self._plan = dataset, plan
+
+    def save(
+        self, callers: Sequence[Caller], results: Mapping[Position, list[Any]]
+    ) -> tuple[list[Any], dict[str, Any]] | None:
+        """The results that the innermost function goes on with, and the variables by field.
+
+        None if this item has taken another way through the code.
+        """
+        if [it.position for it in callers] != [it.positions[-1] for it in self._plan]:
+            return None
+        saved = dict[str, Any]()
+        for (frame, _), function in zip(callers, self._plan, strict=True):
+            variables = frame.f_locals
+            needed = continuation_of(frame.f_code, function.positions, frozenset(variables))
+            if needed.variables != function.continuation(frame.f_code).variables:
+                return None
+            for name, path in function.held.items():
+                if variables[name] is not object_at(self._dataset, path):
+                    return None
+            saved |= {field: variables[name] for name, field in function.saved.items()}
+        frame, given = callers[0].frame, list[Any]()
+        for position, iterable in self._plan[0].continuation(frame.f_code).calls.items():
+            made = results.get(position, [])
+            count = len([*eval(iterable, frame.f_globals, frame.f_locals)]) if iterable else 1
+            if len(made) != count:
+                return None
+            given.append(made if iterable else made[0])
+        return given, saved
+
+
+@dataclass(frozen=True)
+class _Remainder:
+    """The rest of one function, with the variables that do not come from a sample."""
+
+    function: Callable[..., Any]
+    constants: dict[str, Any]
+    saved: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """The rest of a dataset's `__getitem__`. It gives the item, from what was saved of it."""
+
+    remainders: tuple[_Remainder, ...]
+
+    @classmethod
+    def of(cls, dataset: Any, plan: Sequence[SuspendedFunction]) -> "Resumption":
+        remainders = []
+        for function in plan:
+            original = object_at(dataset, function.path)
+            rest = function.continuation(original.__code__)
+            cells = zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
+            constants = {name: it.cell_contents for name, it in cells if name in rest.variables}
+            constants |= {name: object_at(dataset, at) for name, at in function.held.items()}
+            remainders.append(_Remainder(rest.function_like(original), constants, function.saved))
+        return cls(tuple(remainders))
+
+    def __call__(self, results: Sequence[Any], saved: Mapping[str, Any]) -> Any:
+        for rest in self.remainders:
+            variables = {name: saved[field] for name, field in rest.saved.items()}
+            results = [rest.function(*results, **variables, **rest.constants)]
+        return results[0]
