@@ -175,15 +175,20 @@ for _name in _OPERATORS:
     setattr(PendingImage, _name, functools.partialmethod(PendingImage.ppa_then, _name))
 
 
+def _absolute(path: Any) -> str:
+    """`abspath` alone would take `link/..` for the link's own folder."""
+    return str(os.path.realpath(path) if ".." in str(path) else os.path.abspath(path))
+
+
 def _file_or_bytes(given: Any) -> str | bytes | None:
     """The path or the contents of what an opener was given. None if it has neither."""
     if isinstance(given, str | os.PathLike):
-        return os.path.abspath(given)
+        return _absolute(given)
     if type(given) is io.BytesIO and not given.tell():
         return given.getvalue()
     is_file = type(given) is io.BufferedReader and type(given.raw) is io.FileIO
     is_file = is_file and isinstance(given.name, str | os.PathLike) and not given.tell()
-    return os.path.abspath(given.name) if is_file else None
+    return _absolute(given.name) if is_file else None
 
 
 def _opened(deferral: Deferral, name: str, given: Any, *arguments: Any, **keywords: Any) -> Any:

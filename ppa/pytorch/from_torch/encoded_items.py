@@ -25,12 +25,14 @@ from ppa.ops.image_decoding import DecodeAsImageFolder
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pytorch.from_torch import deferred_decoding as deferred
 from ppa.pytorch.from_torch.deferred_decoding import Decoder, Deferral, PendingImage, Step
+from ppa.pytorch.from_torch.difference import first_difference
 from ppa.pytorch.from_torch.probe import temporary_seed
 from ppa.pytorch.from_torch.untransformed import Untransformed, unsplittable
 from ppa.pytorch.item_structure import WholeItem, container_keys
 
 CHECKED_ROWS = 10_000
 """So many items are listed before a dataset's files are trusted to be all that it decodes."""
+_REPEATED_ROWS = 400
 _MAX_LISTED_NUMBERS = 1_000
 _OTHERWISE = "opens its image otherwise than those that were tried"
 _TO_RGB = (Step(deferred.OPEN), Step("convert", ("RGB",)))
@@ -231,10 +233,13 @@ def _listing(items: EncodedItems, indices: Sequence[int]) -> DeferredDecoding | 
     with contextlib.suppress(Exception):
         with log_python_accesses() as accesses:
             rows = list(items.rows(indices))
-        images = {row[name] for row in rows for name in items.decoding.decoders}
-        reads_more = {*map(os.path.abspath, data_paths_read(accesses, set()))} - images
+        images = {os.path.realpath(row[name]) for row in rows for name in items.decoding.decoders}
+        reads_more = {*map(os.path.realpath, data_paths_read(accesses, set()))} - images
         if reads_more or not all(_is_small(it) for row in rows for it in row.values()):
             return None
+        repeated = np.resize(indices, _REPEATED_ROWS).tolist()
+        if first_difference(list(items.rows(repeated)), (rows * _REPEATED_ROWS)[:_REPEATED_ROWS]):
+            return None  # it counts, or draws from a generator that is out of reach
         count, kinds = min(len(items), CHECKED_ROWS), set[type]()
         for row in items.rows(np.linspace(0, len(items) - 1, count).astype(int).tolist()):
             kinds.add(type(row.get("label")))

@@ -63,9 +63,11 @@ class SuspendedFunction:
         return continuation_of(code, self.positions, self.defined)
 
 
-def _is_data(value: Any) -> bool:
-    """Whether a variable may differ between items, unlike a part of the dataset's machinery."""
-    return not (callable(value) or (hasattr(value, "__getitem__") and hasattr(value, "__dict__")))
+def _is_attribute(dataset: Any, path: ItemPath) -> bool:
+    """Whether the path leads to what is the same for all items, unlike an entry of a list."""
+    value, holder = object_at(dataset, path), object_at(dataset, path[:-1])
+    is_entry = bool(path) and isinstance(holder, list | tuple | dict) and not callable(value)
+    return not is_entry and not isinstance(value, int | float | str | None)
 
 
 def plan_suspension(
@@ -86,8 +88,8 @@ def plan_suspension(
         if functions and any(continuation.calls.values()):
             raise NoContinuationError("the dataset is read in a loop")
         for name in {*continuation.variables} - {*code.co_freevars}:
-            found = [at[0] for it, at in objects if it is variables[name]]
-            if found and (name == "self" or not _is_data(variables[name])):
+            places = (path for it, paths in objects if it is variables[name] for path in paths)
+            if found := [it for it in places if _is_attribute(dataset, it)]:
                 held[name] = found[0]
             else:
                 saved[name] = name

@@ -27,6 +27,7 @@ import ppa
 from conftest import assert_identical, only_batch, pixels
 from ppa.building import input_table
 from ppa.errors import StoreError
+from ppa.pytorch.from_torch import convert
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 SIDE, COUNT = 16, 6
@@ -470,3 +471,39 @@ def test_spawned_workers_run_the_code_before_and_after():
     pipeline = ppa.from_torch(DoesMore(write_rows("photos")))
     spawned = only_batch(pipeline, workers=1, start_method="spawn")
     assert_identical(spawned, only_batch(pipeline, workers=0))
+
+
+class ChoosesUnseeded(Rows):
+    def __getitem__(self, index):
+        return self.prep(self.open(np.random.default_rng().integers(len(self))))
+
+
+def test_a_file_that_is_chosen_by_a_generator_out_of_reach_is_not_frozen():
+    pipeline = ppa.from_torch(ChoosesUnseeded(write_rows("photos", 20)))
+    loader = ppa.Loader(pipeline, shuffle=False)
+    assert not torch.equal(*loader, *loader)
+
+
+class UsesItsTables(Rows):
+    def __getitem__(self, index):
+        target, table = self.targets[index], self.table
+        return self.prep(self.open(index)) + target + table[0]
+
+
+def test_an_items_own_variables_are_stored_and_the_datasets_are_not():
+    held = {"targets": list(torch.arange(COUNT)), "table": torch.ones(9)}
+    dataset = UsesItsTables(write_rows("photos"), **held)
+    store = ppa.build(pipeline := ppa.from_torch(dataset), "store", split="packed", workers=1)
+    assert set(store[0]) == {"input", "target"}
+    assert_close(only_batch(pipeline, store), next(iter(DataLoader(dataset, 99))))
+
+
+@pytest.mark.parametrize(("kind", "swap"), [(Rows, False), (DoesMore, True), (InTry, True)])
+def test_a_store_of_the_dataset_as_format_1_had_it_still_opens(kind, swap):
+    fixed = T.Compose([T.CenterCrop(SIDE), T.ToTensor()])
+    dataset = kind(write_rows("photos"), prep=fixed)
+    then = convert.from_torch(dataset, swap, split=True, name=None, basic_swaps=True)
+    assert not then.stages
+    store = ppa.build(then, "store", split="packed", workers=1)
+    ours = only_batch(ppa.from_torch(dataset, swap=swap), store)
+    assert_identical(ours, next(iter(DataLoader(dataset, 99))))
