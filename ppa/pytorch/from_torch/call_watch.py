@@ -73,7 +73,7 @@ def _profiled_by(function: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.setprofile(before)
+        sys.setprofile(before if callable(before) else None)  # cProfile's can't be put back
 
 
 def watch_calls(probe: DatasetProbe) -> list[WatchedCall]:

@@ -14,15 +14,17 @@ import copy
 import functools
 import itertools
 import linecache
+import re
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 Position = tuple[int, int]
 """The line and the column at which a call ends in its file."""
 
 _OWN_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_PLAIN = (ast.Subscript, ast.Attribute, ast.Name, ast.Constant, ast.Tuple, ast.Load)
 _REFUSED = (ast.For, ast.While, ast.Match, ast.TryStar, ast.ExceptHandler, ast.BoolOp, *_OWN_SCOPES)
 
 
@@ -144,6 +146,38 @@ def _read_before_set(statements: Sequence[ast.stmt], assigned: frozenset[str]) -
     return read
 
 
+def _lookups_of(node: ast.AST, wanted: frozenset[str], fixed: set[str]) -> Iterator[ast.expr]:
+    """The outermost expressions like `row["label"]` and `self.labels[index]` in a node.
+
+    Each uses one of the `wanted` variables, and none but the `fixed` ones.
+    """
+    parts = list(ast.walk(node))
+    names = {it.id for it in parts if isinstance(it, ast.Name)}
+    is_lookup = isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Load)
+    if (
+        is_lookup
+        and names & wanted
+        and names <= fixed
+        and all(isinstance(it, _PLAIN) for it in parts)
+    ):
+        yield cast(ast.expr, node)
+        return
+    method = node.func if isinstance(node, ast.Call) else None
+    for child in ast.iter_child_nodes(node):
+        inner = child.value if child is method and isinstance(child, ast.Attribute) else child
+        yield from _lookups_of(inner, wanted, fixed)
+
+
+def _lookup_name(lookup: ast.expr) -> str:
+    """The last key or attribute in it."""
+    words: list[str] = ["value", *re.findall(r"(?<=['.])[a-zA-Z]\w*", ast.unparse(lookup))]
+    return words[-1]
+
+
+def _expression(node: ast.expr) -> types.CodeType:
+    return compile(ast.Expression(node), "<dataset>", "eval")
+
+
 class _Substitution(ast.NodeTransformer):
     def __init__(self, names: dict[ast.AST, str]) -> None:
         self._names = names
@@ -164,6 +198,8 @@ class Continuation:
     """Those calls. For one that is made in a list comprehension, what that iterates over."""
     variables: tuple[str, ...]
     """The function's own variables that it may need."""
+    lookups: dict[str, types.CodeType]
+    """Expressions that it takes the values of, like more variables: `_0_label` and so on."""
 
     def function_like(self, original: types.FunctionType) -> types.FunctionType:
         return types.FunctionType(self.code, original.__globals__)
@@ -171,11 +207,15 @@ class Continuation:
 
 @functools.lru_cache(64)
 def continuation_of(
-    code: types.CodeType, positions: tuple[Position, ...], defined: frozenset[str]
+    code: types.CodeType,
+    positions: tuple[Position, ...],
+    defined: frozenset[str],
+    looked_up: frozenset[str] = frozenset(),
 ) -> Continuation:
     """The rest of a function, from the statement with the last of the calls at `positions`.
 
-    `defined` are its variables that have a value by then.
+    `defined` are its variables that have a value by then. What it looks up in or with those in
+    `looked_up` is left to its caller.
     """
     definition = _definition(code)
     if not (ancestry := _ancestry(definition, positions[-1])):
@@ -186,15 +226,22 @@ def continuation_of(
         if inside := _ancestry(nested[-1], position):
             (*_, node), iterable = _replaced_node(inside)
             names[node] = f"_result_{len(names)}"
-            calls[position] = compile(ast.Expression(iterable), "", "eval") if iterable else None
+            calls[position] = _expression(iterable) if iterable else None
     _Substitution(names).visit(nested[-1])
     body = _statements_from(nested)
     if any(isinstance(it, ast.Global | ast.Nonlocal) for it in ast.walk(definition)):
         raise NoContinuationError(f"{code.co_name} sets a variable outside it")
-    variables = sorted(_read_before_set(body, frozenset()) & defined)
-    parameters = ", ".join([*names.values(), *variables])
+    results, block = list(names.values()), ast.Module(body, [])
+    variables = (it for it in ast.walk(block) if isinstance(it, ast.Name))
+    fixed = {*defined} - {it.id for it in variables if not isinstance(it.ctx, ast.Load)}
+    found = enumerate(_lookups_of(block, looked_up, fixed))
+    lookups = {f"_{number}_{_lookup_name(node)}": node for number, node in found}
+    _Substitution({node: name for name, node in lookups.items()}).visit(block)
+    needed = sorted(_read_before_set(body, frozenset()) & defined)
+    parameters = ", ".join([*results, *needed, *lookups])
     (function,) = ast.parse(f"def {code.co_name}({parameters}): pass").body
     assert isinstance(function, ast.FunctionDef)
     function.body = body
     module = compile(ast.Module([function], []), code.co_filename, "exec", dont_inherit=True)
-    return Continuation(list(_codes_in(module))[1], calls, tuple(variables))
+    expressions = {name: _expression(node) for name, node in lookups.items()}
+    return Continuation(list(_codes_in(module))[1], calls, tuple(needed), expressions)

@@ -2,7 +2,7 @@
 
 While `deferring`, functions such as `Image.open` return a `PendingImage`. The file's bytes can then
 be stored, and a `Decoder` does the same to them later. Stores' fingerprints hold the names of
-`Decoder`, `Step` and their fields.
+`Decoder`, `DecodingStep` and their fields.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ _SIZES = ("size", "width", "height", "shape")
 _CONSTANTS = (type(None), type(...), int, float, str, slice, type, np.dtype, torch.dtype)
 
 
-class Step(NamedTuple):
+class DecodingStep(NamedTuple):
     """A call on an image: of a function by its full name, or else of a method."""
 
     name: str
@@ -62,7 +62,7 @@ def _function(name: str) -> Callable[..., Any]:
 class Decoder:
     """Makes of a file's bytes what a dataset's code makes of the file."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[DecodingStep, ...]
 
     def __call__(self, data: Any) -> Any:
         if isinstance(data, tuple):  # the dataset made this one itself, in another way
@@ -72,7 +72,7 @@ class Decoder:
             image = first(io.BytesIO(data))
         elif first.name == IMREAD:
             flags = (*first.arguments, *dict(first.keywords).values(), 1)[:1]  # IMREAD_COLOR
-            if (image := Step("cv2.imdecode", flags)(array)) is None:
+            if (image := DecodingStep("cv2.imdecode", flags)(array)) is None:
                 raise ValueError("OpenCV can't decode it")
         else:
             image = first._replace(name="torchvision.io.decode_image")(torch.from_numpy(array))
@@ -129,15 +129,15 @@ class PendingImage:
         vars(self).update(_deferral=deferral, _source=source, _steps=steps, _kind=kind, _real=real)
         deferral.images.append(self)
 
-    def ppa_recipe(self) -> tuple[str | bytes, tuple[Step, ...]]:
+    def ppa_recipe(self) -> tuple[str | bytes, tuple[DecodingStep, ...]]:
         return self._source, self._steps
 
     def ppa_then(self, name: str, /, *arguments: Any, **keywords: Any) -> "PendingImage":
-        step = Step(name, arguments, tuple(keywords.items()))
+        step = DecodingStep(name, arguments, tuple(keywords.items()))
         if not _is_constant((arguments, step.keywords)):
             self._deferral.refuse()
         steps = self._steps
-        if name == "convert" and steps[-1] == Step("mode") and arguments == ("RGB",):
+        if name == "convert" and steps[-1] == DecodingStep("mode") and arguments == ("RGB",):
             steps = steps[:-1]
         real, kind = step(self._real) if self._deferral.decodes else None, CONVERTERS.get(name)
         return PendingImage(self._deferral, self._source, (*steps, step), kind or self._kind, real)
@@ -155,7 +155,10 @@ class PendingImage:
         if self._deferral.decodes and name in _SIZES:
             return getattr(self._real, name)
         if self._kind is Image.Image and name == "mode":
-            vars(self)["_steps"] = (*self._steps, Step("mode"))  # which only `convert` takes back
+            vars(self)["_steps"] = (
+                *self._steps,
+                DecodingStep("mode"),
+            )  # which only `convert` takes back
             return _UnknownMode(self._deferral)
         return self._deferral.refuse()
 
@@ -192,7 +195,7 @@ def _file_or_bytes(given: Any) -> str | bytes | None:
 
 
 def _opened(deferral: Deferral, name: str, given: Any, *arguments: Any, **keywords: Any) -> Any:
-    step, number = Step(name, arguments, tuple(keywords.items())), deferral.opened
+    step, number = DecodingStep(name, arguments, tuple(keywords.items())), deferral.opened
     deferral.opened += 1
     source = _file_or_bytes(given) if deferral.chosen in (None, number) else None
     if source is None or not _is_constant((arguments, step.keywords)):

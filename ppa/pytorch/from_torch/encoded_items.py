@@ -24,7 +24,7 @@ from ppa.errors import Error, ReadError, UnsplittableItemError
 from ppa.ops.image_decoding import DecodeAsImageFolder
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pytorch.from_torch import deferred_decoding as deferred
-from ppa.pytorch.from_torch.deferred_decoding import Decoder, Deferral, PendingImage, Step
+from ppa.pytorch.from_torch.deferred_decoding import Decoder, Deferral, PendingImage, DecodingStep
 from ppa.pytorch.from_torch.difference import first_difference
 from ppa.pytorch.from_torch.probe import temporary_seed
 from ppa.pytorch.from_torch.untransformed import Untransformed, unsplittable
@@ -35,14 +35,18 @@ CHECKED_ROWS = 10_000
 _REPEATED_ROWS = 400
 _MAX_LISTED_NUMBERS = 1_000
 _OTHERWISE = "opens its image otherwise than those that were tried"
-_TO_RGB = (Step(deferred.OPEN), Step("convert", ("RGB",)))
-_TURN = Step("PIL.ImageOps.exif_transpose")
+_TO_RGB = (DecodingStep(deferred.OPEN), DecodingStep("convert", ("RGB",)))
+_TURN = DecodingStep("PIL.ImageOps.exif_transpose")
 
 
 def native_decoder(decoder: Decoder) -> DecodeAsImageFolder | None:
     """ppa's op that gives the same pixels, if there is one."""
     steps = decoder.steps
-    steps = steps[:-1] if steps[-1] in (Step("numpy.array"), Step("numpy.asarray")) else steps
+    steps = (
+        steps[:-1]
+        if steps[-1] in (DecodingStep("numpy.array"), DecodingStep("numpy.asarray"))
+        else steps
+    )
     if tuple(step for step in steps if step != _TURN) != _TO_RGB:
         return None
     return DecodeAsImageFolder(exif="apply") if _TURN in steps else DecodeAsImageFolder()
@@ -212,7 +216,7 @@ def _traced(items: EncodedItems, indices: Sequence[int]) -> DeferredDecoding:
         gc.collect()
     if any(it() is not None for it in images) or any(it != found[0] for it in found):
         raise ValueError("it caches its images, or decodes each in its own way")
-    if any(Step("mode") in decoder.steps for decoder in found[0].values()):
+    if any(DecodingStep("mode") in decoder.steps for decoder in found[0].values()):
         raise ValueError("it does not only convert an image of another mode")
     return replace(decoding, decoders=found[0])
 

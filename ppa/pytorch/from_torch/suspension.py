@@ -4,11 +4,15 @@ The call may be several functions deep, as in a dataset that wraps another. Each
 through its `Continuation`, innermost first, with the variables that were saved from it.
 """
 
+import contextlib
+import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ppa.engine.random_generators import RandomGenerators
+from ppa.errors import BadValueError
 from ppa.pytorch.from_torch.continuation import (
     Continuation,
     NoContinuationError,
@@ -19,6 +23,7 @@ from ppa.pytorch.from_torch.continuation import (
 )
 from ppa.pytorch.from_torch.object_paths import held_objects, object_at
 from ppa.pytorch.item_structure import ItemPath
+from ppa.store.values import serialize_value
 
 
 class Caller(NamedTuple):
@@ -54,13 +59,14 @@ class SuspendedFunction:
     positions: tuple[Position, ...]
     """Of the calls that it has made to stand-ins, or else of its call of the next function."""
     defined: frozenset[str]
+    looked_up: frozenset[str]
     saved: Mapping[str, str]
     """By variable, the name of the field that keeps it."""
     held: Mapping[str, ItemPath]
     """The variables that are parts of the dataset, such as `self`."""
 
     def continuation(self, code: types.CodeType) -> Continuation:
-        return continuation_of(code, self.positions, self.defined)
+        return continuation_of(code, self.positions, self.defined, self.looked_up)
 
 
 def _is_attribute(dataset: Any, path: ItemPath) -> bool:
@@ -68,6 +74,39 @@ def _is_attribute(dataset: Any, path: ItemPath) -> bool:
     value, holder = object_at(dataset, path), object_at(dataset, path[:-1])
     is_entry = bool(path) and isinstance(holder, list | tuple | dict) and not callable(value)
     return not is_entry and not isinstance(value, int | float | str | None)
+
+
+def _variables_of(frame: types.FrameType, continuation: Continuation) -> dict[str, Any]:
+    """A running function's variables, with the values that its continuation looks up."""
+    own, lookups = dict(frame.f_locals), continuation.lookups.items()
+    return own | {name: eval(code, frame.f_globals, own) for name, code in lookups}
+
+
+def _can_be_stored(values: Any) -> bool:
+    with contextlib.suppress(BadValueError):
+        return bool(serialize_value(values))
+    return False
+
+
+def _to_look_up(frame: types.FrameType, positions: tuple[Position, ...]) -> frozenset[str]:
+    """The variables in whose place it is better to save what the rest looks up with them.
+
+    A row of a table can't be stored, and an item's index changes when a row is inserted.
+    """
+    code, variables, chosen = frame.f_code, dict(frame.f_locals), frozenset[str]()
+    continuation = functools.partial(continuation_of, code, positions, frozenset(variables))
+    generators = RandomGenerators(None)
+    for name in continuation().variables:
+        is_argument = name in code.co_varnames[1 : code.co_argcount]
+        if name == "self" or (_can_be_stored([variables[name]]) and not is_argument):
+            continue
+        with contextlib.suppress(Exception):  # a look-up may be in a branch that never runs
+            before, rest = generators.snapshot(), continuation(chosen | {name})
+            values = _variables_of(frame, rest)
+            is_plain = _can_be_stored([values[it] for it in rest.lookups])
+            if name not in rest.variables and is_plain and not generators.drawn_from(before):
+                chosen |= {name}
+    return chosen
 
 
 def plan_suspension(
@@ -79,12 +118,14 @@ def plan_suspension(
     """
     objects, functions = held_objects(dataset), list[SuspendedFunction]()
     for frame, position in callers:
-        code, variables = frame.f_code, frame.f_locals
+        code = frame.f_code
         paths = (at[0] for it, at in objects if _runs(it, code))
         if (path := next(paths, None)) is None:
             raise NoContinuationError(f"the dataset does not hold {code.co_name}")
-        own, defined = (position,) if functions else positions, frozenset(variables)
-        continuation, saved, held = continuation_of(code, own, defined), {}, {}
+        own, defined = (position,) if functions else positions, frozenset(frame.f_locals)
+        looked_up, held = _to_look_up(frame, own), {}
+        continuation, variables = continuation_of(code, own, defined, looked_up), frame.f_locals
+        saved = {name: name.split("_", 2)[2] for name in continuation.lookups}
         if functions and any(continuation.calls.values()):
             raise NoContinuationError("the dataset is read in a loop")
         for name in {*continuation.variables} - {*code.co_freevars}:
@@ -98,7 +139,7 @@ def plan_suspension(
                 saved[name] += "_"
             taken.add(saved[name])
         saved, held = dict(sorted(saved.items())), dict(sorted(held.items()))
-        functions.append(SuspendedFunction(path, own, defined, saved, held))
+        functions.append(SuspendedFunction(path, own, defined, looked_up, saved, held))
     return tuple(functions)
 
 
@@ -123,9 +164,13 @@ class SuspensionPoint:
             return None
         saved = dict[str, Any]()
         for (frame, _), function in zip(callers, self._plan, strict=True):
-            variables = frame.f_locals
-            needed = continuation_of(frame.f_code, function.positions, frozenset(variables))
-            if needed.variables != function.continuation(frame.f_code).variables:
+            rest = function.continuation(frame.f_code)
+            now = replace(function, defined=frozenset(frame.f_locals)).continuation(frame.f_code)
+            if (now.variables, [*now.lookups]) != (rest.variables, [*rest.lookups]):
+                return None
+            try:
+                variables = _variables_of(frame, rest)
+            except Exception:  # the dataset may not have got as far as that look-up
                 return None
             for name, path in function.held.items():
                 if variables[name] is not object_at(self._dataset, path):

@@ -74,6 +74,7 @@ AFTER = [
     "extra += image.width",
     "for k in range(n):\n    x = x * 2",
     "n += i",
+    "n += len(self.paths[i].name) + int(self.paths[i].stem)",
     "pass",
 ]
 

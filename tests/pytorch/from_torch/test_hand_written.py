@@ -1,6 +1,7 @@
 """Datasets split as people write them: whatever they call, and whatever they do around it."""
 
 import contextlib
+import cProfile
 import functools
 import io
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 import albumentations as A
 import cv2
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from albumentations.pytorch import ToTensorV2
@@ -507,3 +509,24 @@ def test_a_store_of_the_dataset_as_format_1_had_it_still_opens(kind, swap):
     store = ppa.build(then, "store", split="packed", workers=1)
     ours = only_batch(ppa.from_torch(dataset, swap=swap), store)
     assert_identical(ours, next(iter(DataLoader(dataset, 99))))
+
+
+class ReadsItsRowLater(Rows):
+    def __getitem__(self, index):
+        row = self.table.iloc[index]
+        image = self.prep(Image.open(row.path).convert("RGB")).half()
+        return image, torch.tensor(row["label"]), self.rows[index][0].endswith("0.jpg")
+
+
+def test_what_is_looked_up_after_the_transform_is_stored_in_place_of_the_row_and_its_index():
+    rows, (new,) = write_rows("photos"), write_rows("photos", 1, first=10)
+    for own, count in ((rows, COUNT), ([new, *rows], 1)):
+        dataset = ReadsItsRowLater(own, table=pd.DataFrame(own, columns=["path", "label"]))
+        store = ppa.build(pipeline := ppa.from_torch(dataset), "store", split="packed", workers=1)
+        assert store.outcome.built == count
+        assert_close(only_batch(pipeline, store), next(iter(DataLoader(dataset, 99))))
+
+
+def test_it_splits_alike_under_a_profiler():
+    with cProfile.Profile():
+        assert ppa.from_torch(Rows(write_rows("photos"))).stages
