@@ -24,7 +24,7 @@ from ppa.errors import Error, ReadError, UnsplittableItemError
 from ppa.ops.image_decoding import DecodeAsImageFolder
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pytorch.from_torch import deferred_decoding as deferred
-from ppa.pytorch.from_torch.deferred_decoding import Decoder, Deferral, PendingImage, DecodingStep
+from ppa.pytorch.from_torch.deferred_decoding import Decoder, DecodingStep, Deferral, PendingImage
 from ppa.pytorch.from_torch.difference import first_difference
 from ppa.pytorch.from_torch.probe import temporary_seed
 from ppa.pytorch.from_torch.untransformed import Untransformed, unsplittable
