@@ -9,11 +9,16 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from ppa.wording import spell, translate
+
 
 class Error(Exception):
     """The base of every error that ppa raises on purpose. By itself, it says that work failed."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return translate(super().__str__())
 
 
 class InputError(Error):
@@ -61,6 +66,10 @@ class BadValueError(Error):
         self.traceback = traceback
         """Through the user's own code, if the fault arose there."""
 
+    def __str__(self) -> str:
+        """The reason as it was written, since a worker can't tell who will read it."""
+        return str(self.args[0])
+
 
 class SampleError(Error):
     """A stage can't work on one sample."""
@@ -78,7 +87,7 @@ class SampleError(Error):
         self.remedy, self.traceback = remedy, traceback
 
     def __str__(self) -> str:
-        said = f"{self.sample}: {self.stage} failed: {self.reason}. {self.remedy}"
+        said = translate(f"{self.sample}: {self.stage} failed: {self.reason}. {self.remedy}")
         return f"{said}\n{self.traceback}".rstrip()
 
 
@@ -110,11 +119,12 @@ def unknown_name_text(what: str, name: object, valid: Iterable[str]) -> str:
     names = list(valid)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(names)}."
-    return f'{what} "{name}" is not known. {hint}'
+    return f'{spell(what)} "{name}" is not known. {hint}'
 
 
 def require_int(name: str, value: object, least: int = 1) -> int:
     """Return `value` as an int, or refuse it by `name`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        wanted = f"a whole number of at least {least}"
+        raise InputError(f"{spell(name)} must be {wanted}, not {value!r}.")
     return int(value.__index__())

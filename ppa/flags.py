@@ -1,6 +1,6 @@
 """Options that a command shares with its Python function: declaring them, and parsing values.
 
-A parser's error names the flag.
+A parser's error names the flag, or for a Python caller its argument.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 from ppa.errors import InputError, require_int, unknown_name_text
 from ppa.units import parse_number, parse_rate
+from ppa.wording import spell
 
 T = TypeVar("T")
 
@@ -75,7 +76,7 @@ def parse_value(flag: str, parse: Callable[[Any], T], value: Any) -> T:
     try:
         return parse(value)
     except ValueError as error:
-        raise InputError(f"{flag} {error}.") from None
+        raise InputError(f"{spell(flag)} {error}.") from None
 
 
 def parse_optional(flag: str, parse: Callable[[Any], T], value: Any) -> T | None:
@@ -104,7 +105,7 @@ def parse_list(flag: str, value: CommaList, parse: Callable[[Any], T]) -> tuple[
         value = [item.strip() for item in value.split(",") if item.strip()]
     items = tuple(dict.fromkeys(map(parse, value if isinstance(value, Iterable) else [value])))
     if not items:
-        raise InputError(f"{flag} is empty. Give at least one value, or leave it out.")
+        raise InputError(f"{spell(flag)} is empty. Give at least one value, or leave it out.")
     return items
 
 

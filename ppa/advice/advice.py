@@ -21,6 +21,7 @@ from ppa.results.run import Run
 from ppa.stats import Estimate
 from ppa.tabular import Row, TabularResult
 from ppa.units import format_number
+from ppa.wording import translate
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,8 @@ def advise(run: Run, query: AdviceQuery) -> Advice:
         objective=objective.name,
         mix=mix,
         flips=[] if untimed else winners_by_disk_speed(search),
-        assumptions=[*setting.assumptions(run), *objective.assumptions()],
-        findings=findings,
+        assumptions=list(map(translate, (*setting.assumptions(run), *objective.assumptions()))),
+        findings=[finding.translated() for finding in findings],
         question=query,
         setting=setting,
     )
@@ -213,7 +214,7 @@ def _findings(
     if is_risky and query.objective == "speed" and not query.weights:
         name = fastest.strategy_id
         message = f"{name} may be faster, but it would leave the CPU little to spare."
-        remedy = f"To time it, profile with --codecs none,{fastest.codec} and this --disk."
+        remedy = f'To time it, profile with --codecs "none,{fastest.codec}" and this --disk.'
         yield Finding("risky_codec", "fired", message, remedy)
     if timed := best.beyond_cores:
         figures = f"The figures for {best.workers} cores"

@@ -9,6 +9,7 @@ from ppa.advice.candidate import Candidate
 from ppa.advice.choice import find_winner
 from ppa.advice.search import CandidateSearch
 from ppa.units import format_count, format_number, format_rate
+from ppa.wording import spell
 
 SCANNED_DISK_RATES = tuple(10.0**power for power in range(6, 12))
 """Disk speeds that are always tried, since one split may win at both ends and not between."""
@@ -74,9 +75,9 @@ def explain_missed_target(search: CandidateSearch, fastest: Candidate, target: f
     cores = setting.cpus + bisect.bisect_left(counts, wanted, key=lambda n: bounds(n)["cpu"])
     short_by = {kind: wanted / rate for kind, rate in bounds(cores).items() if rate < wanted}
     disk = setting.disk_of(fastest.blend[0][0])
-    needs = [f"{format_count(cores, 'core')} (--cpus)"] if cores > setting.cpus else []
+    needs = [f"{format_count(cores, 'core')} ({spell('--cpus')})"] if cores > setting.cpus else []
     if "bandwidth" in short_by:
-        needs.append(f"{format_rate(disk.bytes_per_s * short_by['bandwidth'])} (--disk)")
+        needs.append(f"{format_rate(disk.bytes_per_s * short_by['bandwidth'])} ({spell('--disk')})")
     if "iops" in short_by:
         needs.append(f"{format_number(disk.iops * short_by['iops'])} reads a second (--iops)")
     if short_by.keys() & {"cpu", "serial"}:

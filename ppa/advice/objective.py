@@ -6,6 +6,7 @@ from ppa.advice.candidate import Candidate
 from ppa.advice.query import AdviceQuery
 from ppa.advice.scenario import TrainingScenario
 from ppa.units import format_count
+from ppa.wording import spell
 
 _MONTH_S = 30 * 86400
 
@@ -44,7 +45,7 @@ class Objective:
         """Sentences that state the epochs and prices on which the scores rest."""
         query = self._query
         if self.name in ("time", "cost"):
-            yield f"{format_count(query.epochs, 'epoch')} (--epochs)."
+            yield f"{format_count(query.epochs, 'epoch')} ({spell('--epochs')})."
         if self.name == "cost":
             yield (
                 f"A core costs {query.cpu_price:g} an hour (--cpu-price), and a GB "

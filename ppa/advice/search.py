@@ -11,6 +11,7 @@ from ppa.advice.query import AdviceQuery
 from ppa.advice.split_costs import SplitCost
 from ppa.pipeline.strategy import NONE, ORIGINAL, SHUFFLES, Strategy, Variant
 from ppa.units import format_size
+from ppa.wording import translate
 
 MIN_SPEEDUP = 1.05
 """What another shuffle mode, shard size or worker count must surely gain to replace the first."""
@@ -126,9 +127,9 @@ class CandidateSearch:
             reason = "its output is not exact"
         elif limit and candidate.bytes_total > limit:
             needs = format_size(candidate.bytes_total)
-            reason = f"it needs {needs}, over --storage {format_size(limit)}"
+            reason = translate(f"it needs {needs}, over --storage {format_size(limit)}")
         elif candidate.cache == "memory" and held > setting.ram_bytes:
-            reason = f"it needs --ram {format_size(held)} to hold its samples"
+            reason = translate(f"it needs --ram {format_size(held)} to hold its samples")
         else:
             return candidate
         return replace(candidate, eligible=False, reason=reason)

@@ -17,6 +17,7 @@ from ppa.cli import getting_started, jobs, predictions, profiles, saved_runs, st
 from ppa.cli.shared import format_examples
 from ppa.errors import Error, os_error_text
 from ppa.reporting.console import make_console, print_line
+from ppa.wording import audience
 
 INTERRUPTED = 130
 TRACEBACK_VARIABLE = "PPA_TRACEBACK"
@@ -92,6 +93,7 @@ def _exit_despite_stuck_threads(status: int) -> None:
 
 def run_command(arguments: list[str]) -> int:
     """Run a command in this process, print any error in one line, and return the exit status."""
+    was, audience.on_command_line = audience.on_command_line, True
     try:
         status = _run_app(arguments)
         sys.stdout.flush()
@@ -107,6 +109,8 @@ def run_command(arguments: list[str]) -> int:
             traceback.print_exc()
         _print_error(_error_message(error))
         return error.exit_status if isinstance(error, Error) else 1
+    finally:
+        audience.on_command_line = was
 
 
 def main() -> None:

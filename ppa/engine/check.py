@@ -20,6 +20,7 @@ from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import splits_of
 from ppa.sources.listing import SourceListing
+from ppa.wording import translate
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def check(pipeline: Pipeline, samples: int) -> Check:
         plan=explain_plan(plan, pipeline),
         fused=[step.stage.name for ops in plan.fused.values() for step in ops.steps],
         reordered=list(plan.swaps),
-        notes=[*listing.notes, *map(" ".join, said.values())],
+        notes=list(map(translate, (*listing.notes, *map(" ".join, said.values())))),
         failures=[str(failure) for failure in tried.failures],
     )
 

@@ -183,10 +183,7 @@ class Engine:
     def plan_run(
         self, part: int, rows: Positions, draws: SampleDraws, spent: CpuTimes
     ) -> "PlanRun":
-        remedy = 'on_error="skip"' if self.options.stop is None else "--on-error skip"
-        return PlanRun(
-            self.plans[part], self.sample_index, rows, draws, spent, remedy, self._videos
-        )
+        return PlanRun(self.plans[part], self.sample_index, rows, draws, spent, self._videos)
 
     def _fill_or_substitute(self, result: TaskResult, slot: int, spent: CpuTimes) -> None:
         """Load one sample, or if it is bad, another that depends only on it, the seed and epoch."""
@@ -285,8 +282,6 @@ class PlanRun:
     rows: Positions
     draws: SampleDraws
     spent: CpuTimes
-    skip_option: str
-    """What a user passes to skip bad samples."""
     videos: Sequence[str] = ()
     """The fields that may still be lazy after the last step."""
     bad_documents: list[SampleError] | None = None
@@ -362,7 +357,7 @@ class PlanRun:
             raise self._named(error, place) from None
 
     def _named(self, error: SampleError, place: int) -> SampleError:
-        remedy = f"Fix it, or pass {self.skip_option}."
+        remedy = "Fix it, or pass --on-error skip."
         return self.sample_index.with_sample_path(error, self.rows[place], remedy)
 
     def serialized(

@@ -40,6 +40,7 @@ from ppa.storage.locks import LocalLock
 from ppa.storage.read_pool import threaded_map
 from ppa.store.index import SIZE_COLUMN
 from ppa.store.store import Store
+from ppa.wording import spell
 
 _MEASURING_EPOCH = -1
 """Whose draws the sizes are taken with. It is no real epoch, so that none is a special case."""
@@ -151,7 +152,7 @@ class SampleSizes:
             if announce and len(places) >= _MANY_SAMPLES:
                 logging.getLogger("ppa").warning(
                     f"ppa is measuring {len(places):,} samples for {self._stage.name}. "
-                    "`ppa build` records their sizes in a store."
+                    + spell("`ppa build` records their sizes in a store.")
                 )
             chunks = np.split(rows[places], range(_CHUNK_SAMPLES, len(places), _CHUNK_SAMPLES))
             make = functools.partial(self._measurer, index, index.parts[part].offline_stages)

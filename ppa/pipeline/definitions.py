@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ppa.errors import SpecError, unknown_name_text
 from ppa.pipeline.fields import Bytes, FieldType
+from ppa.wording import spell_value
 
 WorkKind = Literal["storage", "decode", "transform", "augment"]
 """What a profile counts a stage's CPU time as."""
@@ -92,7 +93,7 @@ class Definition(BaseModel):
         else:
             if wanted := cls.model_fields[option].description:
                 reason = f"must be {wanted}"
-            message = f'option "{option}" {reason}, not {options[option]!r:.80}.'
+            message = f'option "{option}" {reason}, not {spell_value(options[option]):.80}.'
         return SpecError(f"{cls.key}: {message}", (option,))
 
     def options(self, *without: str) -> dict[str, Any]:

@@ -165,7 +165,7 @@ class Pipeline:
     def with_data(self, path: str | os.PathLike[str]) -> "Pipeline":
         """The same pipeline on another path."""
         if self.origin or isinstance(self.source, FileList):
-            raise InputError("a torch dataset brings its own data. Leave --data out.")
+            raise InputError("a torch dataset brings its own data. Leave out --data.")
         given = {name: getattr(self.source, name) for name in self.source.model_fields_set}
         source = type(self.source)(**{**given, "path": absolute_path(path)})
         return replace(self, source=source, data_path=source.path)

@@ -13,6 +13,7 @@ from ppa.pipeline.paths import absolute_path
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import find_split, splits_of
 from ppa.units import parse_size, parse_time
+from ppa.wording import spell
 
 MAX_WORKERS = 1024
 _NARROWED_AXES = ("codecs", "cache", "workers", "executors", "splits")
@@ -29,7 +30,7 @@ def _among(valid: tuple[str, ...]) -> Any:
 
 def _parse_workers(flag: str, value: Quantity) -> int:
     if (count := flags.parse_count(flag, value)) > MAX_WORKERS:
-        raise InputError(f"{flag} takes at most {MAX_WORKERS}, not {count}.")
+        raise InputError(f"{spell(flag)} takes at most {MAX_WORKERS}, not {count}.")
     return count
 
 
@@ -45,8 +46,8 @@ def _parse_cpus(flag: str, value: Quantity) -> int:
     if (count := flags.parse_count(flag, value)) > machine.usable_cpus() or not machine.can_pin():
         cause = f"has only {machine.usable_cpus()}" if machine.can_pin() else "can't pin a process"
         raise InputError(
-            f"{flag} {count} can't be timed, since this machine {cause}. "
-            f"Profile without it, then ask `ppa recommend {flag} {count}`."
+            f"--cpus {count} can't be timed, since this machine {cause}. "
+            f"Profile without it, then ask `ppa recommend --cpus {count}`."
         )
     return count
 

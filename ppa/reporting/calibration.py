@@ -1,6 +1,5 @@
 """Printing the results of `ppa calibrate` and `ppa learn` in the terminal."""
 
-import shlex
 from pathlib import Path
 
 from rich.console import Console
@@ -13,13 +12,14 @@ from ppa.jobs.forecast.resources.learn import Learnt
 from ppa.reporting.console import make_table, print_line
 from ppa.tabular import Row
 from ppa.units import format_count
+from ppa.wording import spell_command
 
 _MOST_OPERATORS = 16
 
 
 def _print_next_step(out: Console, flag: str, path: Path, default: str) -> None:
-    named = "" if path == Path(default) else f" {flag} {shlex.quote(str(path))}"
-    print_line(out, f"Next: ppa forecast resnet50{named}")
+    named = [] if path == Path(default) else [flag, str(path)]
+    print_line(out, f"Next: {spell_command('ppa', 'forecast', 'resnet50', *named)}")
 
 
 def _cells(row: Row) -> list[str]:

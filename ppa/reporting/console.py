@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ppa.wording import translate
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PIPE_WIDTH = 160
 
@@ -26,7 +28,7 @@ def make_console(*, stderr: bool = False) -> Console:
 
 def print_line(out: Console, text: object = "", style: str = "") -> None:
     """Print text and leave its wrapping to the terminal, so that a path can be copied whole."""
-    out.print(Text(escape_controls(text), style), soft_wrap=True)
+    out.print(Text(escape_controls(translate(str(text))), style), soft_wrap=True)
 
 
 def make_table(

@@ -127,7 +127,7 @@ def write_contact_sheet(pipeline: Pipeline, samples: int, path: Path) -> None:
     (notes := PngInfo()).add_text("Software", _SIGNATURE)
     try:
         if not _is_replaceable(path):
-            raise InputError(f"{path} is no contact sheet, so it stays. Name another with --out.")
+            raise InputError(f"{path} is no contact sheet, so it stays. Name another file.")
         with atomic_output(path) as partial:
             sheet.save(partial, "PNG", pnginfo=notes)
     except OSError as error:

@@ -12,6 +12,7 @@ from ppa.reporting.console import make_console, make_table, print_line
 from ppa.results.database import db_flag
 from ppa.tabular import Row
 from ppa.units import format_count, format_duration, format_number, format_rate, format_size
+from ppa.wording import spell_command
 
 _STEPS = {"train": "training step", "eval": "evaluation step", "load": "step"}
 _FORMATTERS = {"%": "{:.0f}%".format, "B": format_size, "B/s": format_rate}
@@ -153,7 +154,7 @@ def _next_steps(job: Diagnosis) -> list[str]:
     if not (rank := job.ranks[0])["spec"]:
         which = f" ({rank['dataset']})" if rank["dataset"] else ""
         lines.append(f"# FUNCTION takes no arguments, and returns the dataset{which}.")
-    profile, recommend = commands
+    profile, recommend = (spell_command(*shlex.split(it)) for it in commands)
     if keeps_up or job.traces or rank["gpus"]:
         return [*lines, profile, recommend]
     # A split that only just meets the target would take from the model the cores that it needs.
@@ -190,7 +191,7 @@ def print_job(out: Console, job: Diagnosis) -> None:
         if names := [finding.rule for finding in job.findings if finding.status == status]:
             print_line(out, f"{title}: {', '.join(names)}.")
     print_line(out, "\nNext:", "bold")
-    for line in (*summary.next_steps, shlex.join(["ppa", "report", job.run_id, *db_flag(job.db)])):
+    for line in (*summary.next_steps, spell_command("ppa", "report", job.run_id, *db_flag(job.db))):
         print_line(out, f"  {line}")
 
 

@@ -1,10 +1,10 @@
 """The commands and Python calls that ppa's output suggests typing next."""
 
 import math
-import shlex
 from pathlib import Path
 
 from ppa.results.database import db_flag
+from ppa.wording import spell_command
 
 
 def format_load_call(spec: str, data: str | None, swap: bool) -> str:
@@ -15,4 +15,4 @@ def format_load_call(spec: str, data: str | None, swap: bool) -> str:
 
 
 def format_recommend_command(target: float, db: Path) -> str:
-    return shlex.join(["ppa", "recommend", "--target", str(math.ceil(target)), *db_flag(db)])
+    return spell_command("ppa", "recommend", "--target", str(math.ceil(target)), *db_flag(db))

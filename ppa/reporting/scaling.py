@@ -13,7 +13,7 @@ from ppa.tabular import Row
 from ppa.units import format_count, format_number, format_size
 
 _TIMES = ("step", "interval", "fwd+bwd", "update", "exposed", "hidden")
-_OUTCOME = ("memory", "efficiency", "limit", "samples/s", "--target")
+_OUTCOME = ("memory", "efficiency", "limit", "samples/s", "target")
 _HEADERS = ("method", "ranks", "batch", "basis", *_TIMES, *_OUTCOME)
 _WORDS = ("method", "basis", "limit")
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from ppa.reporting import labels
 from ppa.reporting.labels import candidate_label, format_interval
 from ppa.reporting.next_steps import format_load_call
 from ppa.units import format_count, format_number, format_rate, format_size, format_time
+from ppa.wording import spell_command, translate
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ def summarize_advice(advice: Advice) -> AdviceSummary:
     rows = _rows(advice)
     return AdviceSummary(
         headline=_headline(advice),
-        details=list(_details(advice)),
+        details=list(map(translate, _details(advice))),
         rows=[row for row in rows if row.eligible or row.basis == "measured"],
-        exclusions=list(_exclusions(rows)),
-        asides=list(_asides(advice)),
+        exclusions=list(map(translate, _exclusions(rows))),
+        asides=list(map(translate, _asides(advice))),
         next_steps=list(_next_steps(advice)),
     )
 
@@ -182,7 +182,7 @@ def _build_and_load_steps(advice: Advice) -> Iterator[str]:
             "--on-error": about.bad_samples and "skip",
         }
         words = [str(word) for pair in flags.items() if pair[1] for word in pair]
-        command = shlex.join(["ppa", "build", spec, *words, *([] if swap else ["--no-swap"])])
+        command = spell_command("ppa", "build", spec, *words, *([] if swap else ["--no-swap"]))
         yield command if about.spec_path else f"ppa.build(pipeline, {out!r}, strategy=advice.best)"
         arguments.append(f"store={out!r}")
     if best.executor == "dataloader":

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from ppa.pipeline.strategy import Variant
+from ppa.wording import translate
 
 RunStatus = Literal["running", "finished", "interrupted", "failed"]
 
@@ -173,3 +174,8 @@ class Finding(TableRecord):
     status: Literal["fired", "passed", "not_applicable"]
     message: str
     remedy: str | None = None
+
+    def translated(self) -> "Finding":
+        """The finding in the words of this process's user, who may not be the one who saved it."""
+        remedy = self.remedy and translate(self.remedy)
+        return Finding(self.rule, self.status, translate(self.message), remedy)

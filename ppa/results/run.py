@@ -79,7 +79,7 @@ class Run(TabularResult):
             splits=[SplitRecord(**row) for row in rows("_splits", "ordinal, rewrites, codec")],
             trials=[TrialRecord(**row) for row in rows("_trials", "trial") if not row["disturbed"]],
             probes=[ProbeRecord(**row) for row in rows("_probes", "medium, pattern, concurrency")],
-            findings=[Finding(**row) for row in rows("_findings", "rule")],
+            findings=[Finding(**row).translated() for row in rows("_findings", "rule")],
             strategies=rows("strategies", "strategy_id, cache"),
             costs=rows("costs", "ordinal, rewrites, codec != 'none', codec, executor DESC"),
             speedups=rows("speedups", "offline_stages, rewrites, executor, cores"),

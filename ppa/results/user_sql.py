@@ -19,7 +19,7 @@ def run_sql(path: Path, query: str, *, write: bool) -> pa.Table:
     with (database.open_for_writing if write else database.open_for_reading)(path) as connection:
         try:
             if not connection.extract_statements(query):
-                raise InputError('the query is empty. Try: ppa sql "FROM strategies"')
+                raise InputError('the query is empty. Try `ppa sql "FROM strategies"`.')
             if not write and not _only_reads(connection, query):
                 raise InputError("this statement is not a query. Pass --write to run it.")
             result = connection.sql(query)

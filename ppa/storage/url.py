@@ -19,6 +19,7 @@ from ppa.storage.client import AZURE, HTTP, S3, AccessDeniedError, ShortReadErro
 from ppa.storage.interface import FolderLock, R, StoragePath, T
 from ppa.storage.lease import ObjectLease
 from ppa.storage.read_pool import LARGE_READS_IN_FLIGHT, SMALL_READS_IN_FLIGHT, threaded_map
+from ppa.wording import spell
 
 REQUEST_BYTES = 4 * 2**20
 """What one request fetches of an object that is read from end to end."""
@@ -229,7 +230,8 @@ class Url(StoragePath):
     def refuse_if_read_only(self, flag: str) -> None:
         if self.scheme not in _WRITABLE:
             raise InputError(
-                f"{flag} {self} can only be read. Name a folder, or a URL in S3, GCS or Azure."
+                f"{spell(flag)} {self} can only be read. "
+                "Name a folder, or a URL in S3, GCS or Azure."
             )
 
     def write_bytes(self, data: bytes) -> None:

@@ -184,15 +184,15 @@ def test_a_target_gets_the_cheapest_strategy_and_the_fewest_cores(run):
 
 def test_a_target_out_of_reach_says_what_it_would_need(run):
     message = fired(ppa.recommend(run, target=35_000, disk="1GB/s"))["target"]
-    assert "4 cores (--cpus) and 8.75 GB/s (--disk)" in message
+    assert "4 cores (`cpus`) and 8.75 GB/s (`disk`)" in message
 
 
 def test_storage_is_a_hard_limit(run, tmp_path):
     advice = ppa.recommend(run, storage="20GB")
     assert advice.best.split == "none"
-    assert by_split(advice)["resize"].reason == "it needs 25 GB, over --storage 20 GB"
+    assert by_split(advice)["resize"].reason == "it needs 25 GB, over storage=20 GB"
     stored_only = plant(tmp_path / "a.duckdb", {k: SPLITS[k] for k in ("packed", "resize")})
-    with pytest.raises(ppa.InputError, match=r"nearest is packed, but it needs 10 GB, over --stor"):
+    with pytest.raises(ppa.InputError, match=r"nearest is packed, but it needs 10 GB, over stor"):
         ppa.recommend(stored_only, storage="1GB")
 
 
@@ -212,7 +212,7 @@ def test_no_mix_on_a_grid_beats_the_one_found(run, cpus, disk, storage):
 def test_a_mix_uses_up_cpu_and_disk_together_and_is_picked_only_on_request(run):
     advice = ppa.recommend(run, disk="250MB/s")
     assert len(advice.best.shares) == 1
-    assert "--mix considers it" in summarize_advice(advice).asides[0]
+    assert "mix=True considers it" in summarize_advice(advice).asides[0]
     best = ppa.recommend(run, disk="250MB/s", mix=True).best
     assert best.shares["resize"] == approx(3 / 7.75, abs=0.005)  # where the two bounds meet
     assert best.samples_per_s == approx(1582, rel=0.02)
@@ -245,8 +245,8 @@ def test_a_copied_results_file_is_all_that_recommend_needs(run):
         ("cpu_price", "nan"),
     ],
 )
-def test_nonsense_names_its_flag(run, option, value):
-    with pytest.raises(ppa.InputError, match=f"^--{option.replace('_', '-')} "):
+def test_nonsense_names_its_argument(run, option, value):
+    with pytest.raises(ppa.InputError, match=f"^`{option}` "):
         ppa.recommend(run, **{option: value})
 
 

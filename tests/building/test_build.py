@@ -39,7 +39,7 @@ def test_a_mix_keeps_each_share_at_its_split(pipeline):
 
 
 def test_a_split_that_freezes_augmentation_must_be_asked_for(pipeline):
-    with pytest.raises(ppa.InputError, match=r"would freeze random_crop.*--allow-frozen"):
+    with pytest.raises(ppa.InputError, match=r"would freeze random_crop.*allow_frozen=True"):
         ppa.build(pipeline, "store", split="random_flip")
     loader = ppa.Loader(
         pipeline,
@@ -78,7 +78,7 @@ def test_a_folder_that_is_not_ours_is_left_alone(pipeline, tmp_path):
 def test_another_store_is_replaced_only_on_request(pipeline, tmp_path):
     ppa.build(pipeline, "store", split="packed")
     before = files_of(tmp_path / "store")
-    with pytest.raises(ppa.StoreError, match="--overwrite"):
+    with pytest.raises(ppa.StoreError, match="overwrite=True"):
         ppa.build(pipeline, "store", split="resize")
     ppa.build(pipeline, "store", split="packed")
     assert files_of(tmp_path / "store") == before
@@ -126,7 +126,7 @@ def test_skipping_has_a_cap(tmp_path):
     pipeline = pipeline_on(folder := write_photos(tmp_path / "photos", 6))
     for number in range(11):
         (folder / f"cat/bad{number}.jpg").write_bytes(b"no")
-    with pytest.raises(ppa.Error, match=r"more than 10 samples failed.*--max-rejects"):
+    with pytest.raises(ppa.Error, match=r"more than 10 samples failed.*`max_rejects`"):
         ppa.build(pipeline, "store", split="resize", on_error="skip")
     store = ppa.build(pipeline, "store", split="resize", on_error="skip", max_rejects="70%")
     assert (len(store), len(ppa.Loader(pipeline, store, batch_size=1))) == (6, 6)

@@ -242,7 +242,7 @@ def test_a_datasets_changed_attribute_passes_only_if_every_sample_is_the_same(mo
     dataset.labels[33] = 1
     with pytest.raises(ppa.StoreError, match=r"item 33 now comes out otherwise.*its parameters"):
         ppa.Loader(pipeline, "store", verify=False)
-    with pytest.raises(ppa.StoreError, match=r"stale.*--overwrite"):
+    with pytest.raises(ppa.StoreError, match=r"stale.*overwrite=True"):
         built(pipeline, "packed")
     monkeypatch.setattr(source_check, "_ROUTINE_S", 0)
     monkeypatch.setattr(source_check, "_DOUBT_S", 0)

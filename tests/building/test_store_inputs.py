@@ -133,7 +133,7 @@ def test_blanks_never_replace_the_samples_of_files_that_have_gone():
     build(pipeline := ppa.from_torch(Pictures(or_blank)))
     before = files_of("store")
     shutil.rmtree("pictures")
-    with pytest.raises(ppa.StoreError, match=r"60 are gone.*--allow-drop"):
+    with pytest.raises(ppa.StoreError, match=r"60 are gone.*allow_drop=True"):
         build(pipeline)
     assert files_of("store") == before
     assert build(pipeline, allow_drop=True) == 60

@@ -52,7 +52,7 @@ def test_a_large_share_is_dropped_only_on_request(tmp_path, index_is_lost):
         (store.path / store.manifest.index.name).unlink()
     before = files_of("store")
     shutil.rmtree("photos/dog")
-    with pytest.raises(ppa.StoreError, match=r"drop 8 of its 24 samples.*--allow-drop"):
+    with pytest.raises(ppa.StoreError, match=r"drop 8 of its 24 samples.*allow_drop=True"):
         ppa.build(pipeline, "store", **BUILD)
     assert files_of("store") == before
     store = ppa.build(pipeline, "store", allow_drop=True, **BUILD)
@@ -116,7 +116,7 @@ def test_shards_that_cannot_serve_are_removed_before_room_is_needed(pipeline, mo
 def test_a_damaged_manifest_is_replaced_on_request(pipeline, text):
     ppa.build(pipeline, "store", **BUILD)
     Path("store/manifest.json").write_text(text)
-    with pytest.raises(ppa.StoreError, match=r"damaged.*--overwrite"):
+    with pytest.raises(ppa.StoreError, match=r"damaged.*overwrite=True"):
         ppa.build(pipeline, "store", **BUILD)
     store = ppa.build(pipeline, "store", overwrite=True, **BUILD)
     assert same(only_batch(pipeline, store), only_batch(pipeline))

@@ -73,5 +73,5 @@ def test_recomputing_finds_a_change_that_no_fingerprint_can(photos, monkeypatch)
     assert ppa.verify("store", pipeline).ok
     monkeypatch.setenv("BY", "3")
     assert len(ppa.verify("store", pipeline, samples=20).differing) == 20
-    with pytest.raises(ppa.InputError, match="--spec"):
+    with pytest.raises(ppa.InputError, match="`pipeline`"):
         ppa.verify("store", repair=True)

@@ -136,7 +136,7 @@ def test_an_inexact_store_is_repaired_as_it_was_and_never_taken_for_another(smoo
         ({"split": "resize", "rewrites": "grey"}, "and then grayscale"),
         ({"split": "packed", "rewrites": "jpeg90"}, "8-bit pixels at the split"),
         ({"split": "packed=0.5,resize=0.5", "rewrites": "jpeg90"}, "not to a mix"),
-        ({"rewrites": "jpeg90"}, "Give --split too"),
+        ({"rewrites": "jpeg90"}, "Give `split` too"),
     ],
 )
 def test_a_rewrite_that_does_not_fit_is_refused_before_anything_is_written(

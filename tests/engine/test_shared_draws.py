@@ -45,7 +45,7 @@ def test_fields_of_different_sizes_share_no_window():
     ("op", "options"), [(ppa.RandomCrop, {"size": 9}), (ppa.RandomFlip, {})], ids=["crop", "flip"]
 )
 def test_two_stages_that_would_part_an_image_from_its_mask_must_be_meant(op, options):
-    with pytest.raises(ppa.SpecError, match=r"fields: \[image, mask\]"):
+    with pytest.raises(ppa.SpecError, match=r"fields=\[image, mask\]"):
         pipeline_of(op(**options), op(field="mask", name="other", **options))
     meant = pipeline_of(op(**options), op(field="mask", name="other", independent=True, **options))
     batch = only_batch(meant)

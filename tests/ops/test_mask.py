@@ -101,7 +101,7 @@ def test_a_mask_follows_after_a_function_of_the_users_and_into_each_view(table):
         (["decode_mask", {"random_flip": {"field": "mask"}}], "Apply it to image"),
         (["decode_mask", {"color_jitter": {"field": "mask"}}], "gets a mask"),
         ([{"decode_mask": {"image": "imgae"}}], 'Did you mean "image"'),
-        ([{"decode_mask": {"fill": 300, "dtype": "uint8"}}], "dtype: int32"),
+        ([{"decode_mask": {"fill": 300, "dtype": "uint8"}}], 'dtype="int32"'),
     ],
 )
 def test_a_spec_that_would_misalign_or_change_a_mask_is_refused(table, stages, message):

@@ -81,13 +81,13 @@ def test_every_flag_reaches_the_profile(pipeline, parsed, monkeypatch):
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ({"batch_size": None}, "--batch-size must be a whole number"),
-        ({"budget": None}, "--budget takes"),
-        ({"seed": -1}, "--seed must be a whole number of at least 0"),
-        ({"workers": "1,2000"}, "--workers takes at most 1024"),
-        ({"shard_sizes": ""}, "--shard-sizes is empty"),
+        ({"batch_size": None}, "`batch_size` must be a whole number"),
+        ({"budget": None}, "`budget` takes"),
+        ({"seed": -1}, "`seed` must be a whole number of at least 0"),
+        ({"workers": "1,2000"}, "`workers` takes at most 1024"),
+        ({"shard_sizes": ""}, "`shard_sizes` is empty"),
         ({"codecs": "lz5"}, 'Did you mean "lz4"'),
-        ({"cpus": 4096}, "ppa recommend --cpus 4096"),
+        ({"cpus": 4096}, r"ppa.recommend\(cpus=4096"),
     ],
 )
 def test_a_bad_value_is_refused_by_its_flag(pipeline, argument, message):

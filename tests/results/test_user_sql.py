@@ -37,7 +37,7 @@ def count(view):
     ],
 )
 def test_only_queries_run_without_write(run, tmp_path, statement):
-    with pytest.raises(ppa.InputError, match=r"--write|SQL failed"):
+    with pytest.raises(ppa.InputError, match=r"write=True|SQL failed"):
         ppa.sql(statement)
     assert [path.name for path in tmp_path.iterdir()] == ["ppa.duckdb"]
     assert count("trials") == len(run.trials)

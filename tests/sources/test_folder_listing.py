@@ -66,7 +66,7 @@ def test_folders_for_training_and_testing_are_no_classes(tmp_path):
 
 
 def test_a_missing_or_empty_folder_is_named(tmp_path):
-    with pytest.raises(ppa.InputError, match=r"nowhere does not exist.*--data"):
+    with pytest.raises(ppa.InputError, match=r"nowhere does not exist.*ppa.load's data"):
         ppa.check(pipeline_on("nowhere"))
     with pytest.raises(ppa.InputError, match="holds no samples: there are no files"):
         ppa.check(pipeline_on(tmp_path))

@@ -61,7 +61,7 @@ class ModelFile(FrozenModel):
             fault = f"can't be read as a {cls.NAME}: {os_error_text(error)}"
         except _DAMAGED:
             fault = f"is damaged, or is not a {cls.NAME}"
-        raise InputError(f"{path} {fault}. Make one with: {cls.MADE_BY}")
+        raise InputError(f"{path} {fault}. Make one with `ppa {cls.MADE_BY}`.")
 
     @classmethod
     def check_writable(cls, path: Path) -> None:

@@ -17,6 +17,7 @@ from ppa.progress import Progress
 from ppa.results.recorder import RunWriter
 from ppa.tabular import Row, TabularResult
 from ppa.units import format_count, format_number, format_rate, format_size
+from ppa.wording import spell
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,12 @@ def _assumptions(measured: ScalingMeasurements) -> list[str]:
         lines.append(f"There is room for {room}, so more are predicted.")
         for method in options.methods:
             if link := measured.link(method):
-                source = "--link" if options.link_bytes_per_s else "as probed"
+                source = spell("--link") if options.link_bytes_per_s else "as probed"
                 delay = format_number(1e6 * link.latency_s)
                 hop = f"{format_rate(link.bytes_per_s)} and {delay} µs"
                 lines.append(f"For {method}, each hop has {hop} ({source}).")
         if not options.link_bytes_per_s and not measured.links:
-            lines.append("No link could be probed, so nothing is predicted. Give --link.")
+            lines.append(spell("No link could be probed, so nothing is predicted. Give --link."))
     return [*lines, f"A target is for one node, of up to {options.ranks_per_node} ranks."]
 
 

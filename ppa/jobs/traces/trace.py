@@ -64,7 +64,7 @@ def _trace_paths(paths: Sequence[Path]) -> list[Path]:
             raise InputError(f"{path} holds no .json or .json.gz file. Name the traces.")
         found += inside or [path]
     if not found:
-        raise InputError("name a file from torch.profiler, as in: ppa trace trace.json")
+        raise InputError("name a file from torch.profiler, as in `ppa trace trace.json`.")
     return found
 
 

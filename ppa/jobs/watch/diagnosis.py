@@ -147,6 +147,7 @@ def diagnose_job(
     settings = json.loads(record.options)["settings"] | dict(rules.settings)
     findings = replace(rules, settings=settings).evaluate(job)
     findings += [Finding(**it) for it in saved if it["rule"] not in rules.rules]
+    findings = [finding.translated() for finding in findings]
     replayed_s = {row["scenario"]: row["step_ms"] / 1000 for row in tables["replays"]}
     throughput = job_throughput(job, replayed_s.get(NO_WAIT_SCENARIO))
     return Diagnosis(record.run_id, db, record, throughput, findings, **tables)

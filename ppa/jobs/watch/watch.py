@@ -23,6 +23,7 @@ from ppa.jobs.watch.hooks import installer
 from ppa.jobs.watch.rules.rule_set import RuleSet
 from ppa.jobs.watch.signals import forwarding_signals
 from ppa.jobs.watch.watched_run import WatchedRun, WatchOptions
+from ppa.wording import spell_command
 
 _STARTUP = Path(__file__).parent / "startup"
 _WATCHER_EXIT_S = 20
@@ -86,14 +87,14 @@ class Watch:
             self._report(self.diagnosis)
         except (Exception, KeyboardInterrupt) as error:
             with contextlib.suppress(OSError):
-                again = f"ppa diagnose {self.run_id} --db {shlex.quote(str(self._options.db))}"
+                again = spell_command("ppa", "diagnose", self.run_id, "--db", str(self._options.db))
                 self._report(f"{str(error) or 'Interrupted.'} The record is kept. Run: {again}")
 
     def run(self, words: Sequence[str | os.PathLike[str]] | str) -> Self:
         """Run a command to its end, and record it."""
         command = shlex.split(words) if isinstance(words, str) else list(map(str, words))
         if not command:
-            raise InputError("name the job's command, as in: ppa watch -- python train.py")
+            raise InputError("name the job's command, as in `ppa watch -- python train.py`.")
         if not shutil.which(command[0]):
             remedy = "Put python before it." if command[0].endswith(".py") else "Check its name."
             raise InputError(f"{command[0]} is not a program that can be run. {remedy}")

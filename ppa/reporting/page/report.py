@@ -26,6 +26,7 @@ from ppa.results import database
 from ppa.results.records import BaseRunRecord
 from ppa.results.run import Run
 from ppa.storage.durable import atomic_output
+from ppa.wording import translate
 
 _SIGNATURE = b'<meta name="generator" content="ppa">'
 _ASSETS = resources.files(__package__) / "assets"
@@ -51,6 +52,7 @@ def _render(template: str, charts: list[Chart], *scripts: str, **values: Any) ->
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=lambda value: translate(value) if type(value) is str else value,
     )
     environment.filters["config_value"] = format_config_value
     return environment.get_template(template).render(

@@ -21,6 +21,7 @@ from ppa.sources.starter.detect import DetectedSource, detect_source
 from ppa.sources.starter.stages import SEQUENCE_TASKS, starter_stages
 from ppa.sources.starter.yaml_values import to_yaml
 from ppa.storage.locations import is_url
+from ppa.wording import translate
 
 TASKS = ("classification", *ANNOTATION_TASKS, *SEQUENCE_TASKS)
 
@@ -48,8 +49,8 @@ def _list_detected(found: DetectedSource, task: str | None) -> SourceListing | N
         notes += ("Each file is one sample. To take its rows as samples, use a python source.",)
     if not task and len(found.tasks) > 1:
         default, *others = found.tasks
-        notes += (f"The spec is for {default}. The data also fits --task {', '.join(others)}.",)
-    return replace(listing, notes=notes)
+        notes += (f"The spec is for {default}. Other values of --task fit: {', '.join(others)}.",)
+    return replace(listing, notes=tuple(map(translate, notes)))
 
 
 def _for_task(found: DetectedSource, path: str, task: str | None) -> DetectedSource:

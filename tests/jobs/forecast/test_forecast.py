@@ -108,7 +108,7 @@ def test_resources_name_their_setting_and_warn_outside_it(tmp_path):
             "warnings"
         ]
     )
-    assert all(it in outside for it in ("on steady", "--ranks 16", "its arithmetic", "ppa learn"))
+    assert all(it in outside for it in ("on steady", "ranks=16", "its arithmetic", "ppa.learn"))
 
 
 def test_the_loader_is_told_whether_the_bursts_leave_it_its_cores(tmp_path):
@@ -130,7 +130,7 @@ def test_the_loader_is_told_whether_the_bursts_leave_it_its_cores(tmp_path):
 @pytest.mark.slow
 def test_the_command_gives_the_answer_first_and_saves_it(tmp_path):
     done = run_ppa("forecast", "lenet")
-    assert (done.returncode, done.stderr.split(": ")[-1]) == (2, "ppa calibrate\n")
+    assert (done.returncode, done.stderr.split(" with ")[-1]) == (2, "`ppa calibrate`.\n")
     constant_time_profile(100, 1, name="[red]G").write(tmp_path / "g.json")
     (tmp_path / "own.py").write_text(
         "import torch\n"
@@ -151,12 +151,12 @@ def test_the_command_gives_the_answer_first_and_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch_size": 0}, "--batch-size must be"),
+        ({"batch_size": 0}, "`batch_size` must be"),
         ({"optimizer": "adma"}, 'Did you mean "adam"'),
-        ({"link": "100"}, "--link takes"),
+        ({"link": "100"}, "`link` takes"),
         ({"model": "resnet"}, 'Did you mean "resnet50"'),
         ({"predictor": "ppa-device.json"}, "not a resource predictor"),
-        ({"device_profile": "nowhere.json"}, "Make one with: ppa calibrate"),
+        ({"device_profile": "nowhere.json"}, "Make one with `ppa.calibrate`"),
     ],
 )
 def test_bad_input_names_its_cause(tmp_path, options, message):

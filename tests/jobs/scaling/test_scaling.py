@@ -103,7 +103,7 @@ def test_a_dead_rank_ends_the_others():
     [
         ("resnet5", {}, 'Did you mean "resnet50"'),
         ("lenet", {"methods": "ring"}, "allreduce, p2p"),
-        ("lenet", {"latency": "5us"}, "describes a --link"),
+        ("lenet", {"latency": "5us"}, "describes a `link`"),
         ("m.py:wrong", {"ranks": 1}, r"must return \(model, inputs, loss\)"),
     ],
 )

@@ -222,9 +222,9 @@ def test_two_nodes_under_torchrun_merge_on_one_clock_and_name_their_straggler():
     ("command", "options", "message"),
     [
         ("train.py", {}, "Put python before it"),
-        ("touch ran", {"interval": "1ms"}, "--interval must be 50ms"),
+        ("touch ran", {"interval": "1ms"}, "`interval` must be 50ms"),
         ("touch ran", {"settings": "input_bound.share=1"}, "is not known"),
-        ("touch ran", {"db": "no/such/file"}, "Name another --db"),
+        ("touch ran", {"db": "no/such/file"}, "Name another `db`"),
     ],
 )
 def test_bad_input_is_refused_before_the_job_starts(command, options, message, tmp_path):

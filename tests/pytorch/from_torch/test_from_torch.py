@@ -363,7 +363,7 @@ def test_a_scripts_dataset_is_profiled_beside_its_own_dataloader_with_each_execu
         *(("resize", executor, "measured") for executor in ("threads", "processes", "dataloader")),
     ]
     assert rows[0]["workers"] in ppa.recommend().run.options["workers"]
-    assert "--spec" in ppa.recommend(confirm=True).confirmation.reason
+    assert "`pipeline`" in ppa.recommend(confirm=True).confirmation.reason
 
 
 @pytest.mark.slow

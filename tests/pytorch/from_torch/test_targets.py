@@ -537,7 +537,7 @@ def test_a_store_of_format_1_is_refused_since_it_lost_the_classes_of_masks(swap)
     dataset = Scenes(segmented, [v2.Resize((20, 20)), *FLOATS, v2.ToPureTensor()])
     pipeline = ppa.from_torch(dataset, swap=swap, quiet=True)
     as_format_1(stored(pipeline, "packed"))
-    with pytest.raises(ppa.StoreError, match=r"plain tensors.*Build it again with --overwrite"):
+    with pytest.raises(ppa.StoreError, match=r"plain tensors.*Build it again with overwrite"):
         ppa.Loader(pipeline, "packed")
     with pytest.raises(ppa.InputError, match="plain tensors"):
         stored(pipeline, "packed")

@@ -232,12 +232,12 @@ def test_an_image_of_another_size_is_a_bad_sample_that_can_be_skipped():
 def test_annotations_of_a_turned_photograph_need_it_turned():
     write_coco()
     picture("set/images/1.jpg", (WIDTH, HEIGHT), orientation=6)
-    with pytest.raises(ppa.SampleError, match=r"1\.jpg.* so give decode_image exif: apply"):
+    with pytest.raises(ppa.SampleError, match=r"1\.jpg.* so give decode_image exif=.apply"):
         samples_of(annotated("coco"))
     turning = annotated("coco", [{"decode_image": {"exif": "apply"}}])
     assert samples_of(turning)[0]["image"].shape[:2] == (HEIGHT, WIDTH)
     picture("set/images/1.jpg", orientation=6)
-    with pytest.raises(ppa.SampleError, match="so give decode_image exif: ignore"):
+    with pytest.raises(ppa.SampleError, match=r"so give decode_image exif=.ignore"):
         samples_of(turning)
 
 
@@ -350,7 +350,7 @@ def test_an_upside_down_photograph_is_refused_until_the_spec_says_how_it_was_ann
     for stages in (["decode_image"], turning):
         with pytest.raises(ppa.SampleError, match=r"1\.jpg.* annotated before or after"):
             samples_of(annotated(kind, stages))
-    with pytest.raises(ppa.SampleError, match="labels are for exif: apply"):
+    with pytest.raises(ppa.SampleError, match=r"labels are for exif=.apply"):
         samples_of(annotated(kind, exif="apply"))
     upright, coded = annotated(kind, turning, exif="apply"), annotated(kind, exif="ignore")
     assert samples_of(upright)[0]["image"].flip(0, 1).equal(samples_of(coded)[0]["image"])

@@ -139,7 +139,7 @@ def test_labels_with_no_image_and_images_with_no_labels_at_all_are_refused():
 def test_labels_are_of_the_photograph_as_it_is_shown(orientation, size):
     labelled()
     picture("set/images/a.jpg", size, orientation)
-    with pytest.raises(ppa.SampleError, match=r"a\.jpg: .*labels are for exif: apply"):
+    with pytest.raises(ppa.SampleError, match=r"a\.jpg: .*labels are for exif=.apply"):
         samples_of(annotated("yolo"))
     assert column(annotated("yolo", [{"decode_image": {"exif": "apply"}}]), "boxes") == [IN_PIXELS]
     assert column(annotated("yolo", exif="ignore"), "boxes")[0][0][0] == size[1] / 4

@@ -35,7 +35,7 @@ def test_coco_gives_a_spec_for_detection_on_the_training_part(place):
         write_coco(coco_document(count), f"set/annotations/instances_{part}.json", f"set/{part}")
     notes, _, batch = started(place)
     assert [it["labels"].tolist() for it in batch["targets"]] == [[1, 3], [], [3]]
-    assert "also fits --task instance-segmentation, segmentation." in notes
+    assert "fit: instance-segmentation, segmentation." in notes
 
 
 def test_coco_gives_a_spec_for_either_kind_of_segmentation():

@@ -62,7 +62,7 @@ def test_speech_is_batched_by_length_on_request():
     for number in range(3):
         sound = waves.speech(np.random.default_rng(number), kind="FLAC", rate=16_000, seconds=1)
         write(f"set/{number}.flac", sound)
-    assert "also fits --task speech" in ppa.init("set", "plain.yaml").notes[0]
+    assert "values of `task` fit: speech" in ppa.init("set", "plain.yaml").notes[0]
     ppa.init("set", task="speech")
     assert ppa.load("pipeline.yaml").to_dict()["stages"][-1].keys() == {"batch_by_length"}
     assert sum(len(it["audio"]) for it in ppa.Loader(ppa.load("pipeline.yaml"))) == 3

@@ -53,7 +53,7 @@ def test_a_table_gives_the_same_however_it_was_saved(name):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_a_table_that_is_not_utf8_needs_its_encoding(encoding):
     path = write("t.csv", CLEAN.encode(encoding))
-    with pytest.raises(ppa.InputError, match=r"not UTF-8.*encoding: cp1252"):
+    with pytest.raises(ppa.InputError, match=r'not UTF-8.*encoding="cp1252"'):
         read(path)
     assert read(path, labels="label", extras=["n"], encoding=encoding) == EXPECTED
 
@@ -162,7 +162,7 @@ def with_stray_marks(separator):
 @pytest.mark.parametrize("separator", ",;\t")
 def test_stray_quotation_marks_join_no_rows(separator):
     texts, content = with_stray_marks(separator)
-    with pytest.raises(ppa.InputError, match=r"t\.csv:72: .* to line 152.*quoted: false"):
+    with pytest.raises(ppa.InputError, match=r"t\.csv:72: .* to line 152.*quoted=False"):
         read(write("t.csv", content))
     assert read("t.csv", quoted=False)["text"] == texts
     assert len(read("t.csv", quoted=True)["text"]) == 120
@@ -190,7 +190,7 @@ def test_quotation_marks_in_a_tsv_without_quoting_are_text():
     [
         ('text,n\na,1\n"open,2\nb,3\n', r"t\.csv:3: a quotation mark opens"),
         ('text,n\n"x\ny",1\na, b,2\n', r"t\.csv:4: this row has 3 cells"),
-        ("a,1\nb,2\n", r'"text".*no header row.*header: \['),
+        ("a,1\nb,2\n", r'"text".*no header row.*header=\['),
         ("a,1\nb,2\ntext,n\nc,3\n", r"t\.csv:1: this looks like a sample"),
         ("text,text\na,b\n", '2 columns called "text"'),
         ("text,n\n", "has no rows"),
@@ -239,7 +239,7 @@ def assert_reads_or_asks(path, texts, quoted):
     try:
         got = read(path, extras=["n"])
     except ppa.InputError as error:
-        if "quoted: " not in str(error):
+        if "quoted=" not in str(error):
             raise
         got = read(path, extras=["n"], quoted=quoted)
     assert got == {"text": texts, "n": list(range(len(texts)))}

@@ -56,7 +56,7 @@ class KernelEstimate(NamedTuple):
 class DeviceProfile(ModelFile):
     """A device's kernel-time models and host overheads, which can be used on any machine."""
 
-    NAME, VERSION, MADE_BY = "device profile", 1, "ppa calibrate"
+    NAME, VERSION, MADE_BY = "device profile", 1, "calibrate"
 
     name: str
     is_gpu: bool
@@ -78,7 +78,7 @@ class DeviceProfile(ModelFile):
         """Read the named profile, or else the one in this folder."""
         if path is None and not Path(DEFAULT_PROFILE_FILE).exists():
             fault = f"there is no device profile here ({DEFAULT_PROFILE_FILE})"
-            raise InputError(f"{fault}. Make one with: {cls.MADE_BY}")
+            raise InputError(f"{fault}. Make one with `ppa {cls.MADE_BY}`.")
         return cls.read(Path(path or DEFAULT_PROFILE_FILE))
 
     @classmethod

@@ -97,7 +97,7 @@ def leave_family_out_errors(
 class ResourcePredictor(ModelFile):
     """Predicts a training step's CPU, memory and network use from its operator graph."""
 
-    NAME, VERSION, MADE_BY = "resource predictor", 1, "ppa learn"
+    NAME, VERSION, MADE_BY = "resource predictor", 1, "learn"
 
     setting: TrainingSetup
     models: int

@@ -11,6 +11,7 @@ from ppa.jobs.forecast.resources.predictor import ResourcePredictor
 from ppa.jobs.forecast.resources.step_graph import StepGraph
 from ppa.tabular import Row
 from ppa.units import format_count, format_number
+from ppa.wording import spell_command
 
 _QUANTITY_NAMES = {
     "calls": "number of operators",
@@ -39,10 +40,10 @@ def _warnings(
     predictor: ResourcePredictor, graph: StepGraph, options: ForecastOptions, differences: list[str]
 ) -> Iterator[str]:
     if differences:
+        setting = ("--ranks", str(options.ranks), "--method", options.method)
         yield (
             f"The forecast is for a job {' and '.join(differences)}, and these figures are not. "
-            "On its machine, run: "
-            f"ppa learn --adapt bundled --ranks {options.ranks} --method {options.method}"
+            f"On its machine, run: {spell_command('ppa', 'learn', '--adapt', 'bundled', *setting)}"
         )
     if options.optimizer != "sgd":
         yield "They were learnt with SGD, which keeps less state than this optimiser."

@@ -47,8 +47,8 @@ def _parse_threshold(name: str, value: flags.Quantity) -> float:
             return number
     if name.endswith(("_s", "_bytes")):
         parse = parse_time if name.endswith("_s") else parse_size
-        return flags.parse_value(f"--set {name}", parse, value)
-    raise InputError(f'--set {name} takes a number, such as 20, not "{value}".')
+        return flags.parse_value(f"the threshold {name}", parse, value)
+    raise InputError(f'the threshold {name} takes a number, such as 20, not "{value}".')
 
 
 def _threshold_pairs(settings: Thresholds) -> dict[str, flags.Quantity]:

@@ -19,7 +19,7 @@ def test_one_table_may_hold_several_operators_and_devices(tmp_path):
         (64, 1000),
         (240, 500),
     ]
-    with pytest.raises(ppa.InputError, match=r"A 1 and B 1\. Choose one with --device"):
+    with pytest.raises(ppa.InputError, match=r"A 1 and B 1\. Choose one with `device`"):
         ppa.calibrate(table, quiet=True)
     made = ppa.calibrate(table, device="b", quiet=True)
     assert made.operators == ppa.sql("SELECT * EXCLUDE (run_id) FROM calibrations").to_pylist()

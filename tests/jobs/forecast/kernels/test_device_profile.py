@@ -92,7 +92,7 @@ def test_only_a_profile_is_replaced_and_only_a_whole_one_is_read(tmp_path, from_
         (text.replace('"version":1', '"version":2'), "Upgrade ppa"),
         (text.replace('"lowest":[', '"lowest":[1,'), "damaged"),
         (text.replace('"latency_us":', '"latency_us":-'), "damaged"),
-        (json.dumps(json.loads(text) | {"kinds": {}}), "Make one with: ppa calibrate"),
+        (json.dumps(json.loads(text) | {"kinds": {}}), "Make one with `ppa.calibrate`"),
     ]:
         path.write_text(broken)
         with pytest.raises(ppa.InputError, match=message):

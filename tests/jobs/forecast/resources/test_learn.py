@@ -43,7 +43,7 @@ def test_collecting_on_real_ranks_resumes_after_ctrl_c(tmp_path):
     [
         ({"ranks": 999}, "would share"),
         ({"models": 2}, "at least 4"),
-        ({"adapt": "nowhere.json"}, "Make one with: ppa learn"),
+        ({"adapt": "nowhere.json"}, "Make one with `ppa.learn`"),
     ],
 )
 def test_bad_input_is_refused_before_any_rank_starts(options, message):
