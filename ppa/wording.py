@@ -30,8 +30,8 @@ audience = Audience()
 
 HOLE = "\0"
 """Stands for a value that is formatted into a message."""
-SWITCHES = ("allow-drop", "allow-frozen", "allow-lossy", "confirm", "exact", "mix", "overwrite")
-SWITCHES += ("remove", "repair", "write")
+SWITCHES = ["allow-drop", "allow-frozen", "allow-lossy", "confirm", "exact", "mix", "overwrite"]
+SWITCHES += ["remove", "repair", "write"]
 """The flags that take no value."""
 ARGUMENTS = {"spec": "pipeline", "set": "settings", "rule": "rules"}
 """The flags whose Python argument has another name."""

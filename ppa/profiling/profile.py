@@ -14,6 +14,7 @@ from ppa.engine.workers import watchdog
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy
 from ppa.profiling import findings
+from ppa.profiling.lines.findings import is_worth_timing, judge_lines
 from ppa.profiling.options import ProfileOptions
 from ppa.profiling.planner import MAX_ROUNDS, SCREENING_ROUNDS, TrialPlanner
 from ppa.profiling.preparation import ProfileSetup, set_up_profile, write_rate
@@ -26,6 +27,7 @@ from ppa.results.run import Run
 GRACE_S = 8.0
 """How far the first round may run past the budget, for trials beyond each split's first."""
 
+_LINES_S = 2.0
 _ROUND_S, _TRIAL_OVERHEAD_S, _USUAL_BATCHES = 1.0, 0.12, 9
 
 
@@ -45,11 +47,17 @@ def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress:
         sample, failures = setup.sample, setup.sample.failures
         warnings = inspection_warnings(pipeline) | find_ignored_rotations(pipeline, sample.local)
         records, good = len(documents_of(listing)), len(documents_of(sample.local))
+        lines = []
+        if is_worth_timing(pipeline, setup.stages):
+            progress.describe("Timing the dataset's lines")
+            given = setup.stages[0].random, min(options.budget_s / 40, _LINES_S), options.seed
+            lines = space.process.run_stages(judge_lines, pipeline, *given)
         with log.running(
             *setup.stages,
             *setup.splits,
             *setup.probes,
             *setup.findings,
+            *lines,
             findings.judge_samples(failures, good + len(failures)),
             *findings.judge_pipeline(pipeline, warnings),
             options=json.dumps(asdict(options)),

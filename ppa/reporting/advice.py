@@ -10,6 +10,7 @@ from ppa.pipeline.strategy import CACHES
 from ppa.reporting import labels
 from ppa.reporting.console import make_table, print_line
 from ppa.reporting.summary import summarize_advice
+from ppa.results.records import LINE_RULES
 from ppa.results.run import Run
 from ppa.tabular import Row
 from ppa.units import format_number, format_size, format_time
@@ -30,12 +31,14 @@ def print_advice(out: Console, advice: Advice, measurements: bool = False) -> No
     _print_rewrites(out, summary.rows)
     if measurements:
         _print_measurements(out, advice.run)
+    if advice.run.line_report:
+        print_line(out, f"\n{advice.run.line_report}")
 
     print_line(out)
     for line in summary.asides:
         print_line(out, line)
     for finding in advice.findings:
-        if finding.status == "fired":
+        if finding.status == "fired" and finding.rule not in LINE_RULES:
             print_line(out, f"! {finding.message} {finding.remedy or ''}".rstrip(), "yellow")
     print_line(out, f"\nFrom {advice.run.about.label}, assuming:", "dim")
     for assumption in advice.assumptions:

@@ -7,6 +7,8 @@ from ppa.pipeline.strategy import Variant
 from ppa.wording import translate
 
 RunStatus = Literal["running", "finished", "interrupted", "failed"]
+LINES, SLOWEST_LINE, SPLIT_CHANGE = LINE_RULES = ("lines", "slowest_line", "split_change")
+"""The rules of the findings on a torch dataset's own code. They quote it, in several lines."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,9 @@ from ppa.errors import Error, InputError
 from ppa.pipeline.strategy import Strategy
 from ppa.results import database
 from ppa.results.records import (
+    LINES,
+    SLOWEST_LINE,
+    SPLIT_CHANGE,
     Finding,
     ProbeRecord,
     ProfileRunRecord,
@@ -97,6 +100,18 @@ class Run(TabularResult):
     def options(self) -> Row:
         """The options of `profile`, with its defaults filled in."""
         return dict(json.loads(self.about.options))
+
+    @property
+    def slowest_line(self) -> str | None:
+        """The dataset's slowest line in a sentence, if its own code was timed line by line."""
+        return next((it.message for it in self.findings if it.rule == SLOWEST_LINE), None)
+
+    @property
+    def line_report(self) -> str:
+        """The dataset's costly lines and any change that lets it split, or else an empty string."""
+        found = (it for it in self.findings if it.status != "not_applicable")
+        shown = (it for it in found if it.rule in (LINES, SPLIT_CHANGE))
+        return "\n\n".join(f"{it.message}\n{it.remedy or ''}".rstrip() for it in shown)
 
     def _rows(self) -> list[Row]:
         return [{"run_id": self.run_id, **row} for row in self.strategies]

@@ -23,7 +23,7 @@ from ppa.reporting.page.stage_cards import stage_cards, stages_sql
 from ppa.reporting.page.winners import winner_map_data, winners_sql
 from ppa.reporting.summary import summarize_advice
 from ppa.results import database
-from ppa.results.records import BaseRunRecord
+from ppa.results.records import LINE_RULES, BaseRunRecord
 from ppa.results.run import Run
 from ppa.storage.durable import atomic_output
 from ppa.wording import translate
@@ -70,7 +70,8 @@ def _profile_page(run: Run, advice: Advice | None) -> str:
     with database.open_for_reading(run.db) as connection:
         charts = ProfileCharts(run, styles, connection).charts()
     values: Json = {"run": run, "about": run.about, "config": run_config(run), "advice": advice}
-    values |= {"findings": (advice or run).findings, "stages_sql": stages_sql(run)}
+    findings = [it for it in (advice or run).findings if it.rule not in LINE_RULES]
+    values |= {"findings": findings, "stages_sql": stages_sql(run)}
     values["cards"] = stage_cards(run, advice.best if advice else None)
     if not advice:
         return _render("profile.html", charts, why_no_advice=why_no_advice(run), **values)
