@@ -169,7 +169,7 @@ def is_sentence(string: str) -> bool:
 
 @functools.cache
 def _sources() -> list[bytes]:
-    paths = Path(__file__).parent.rglob("*.py")
+    paths = (path for path in Path(__file__).parent.rglob("*.py") if path != Path(__file__))
     return [path.read_bytes() for path in paths if path.parent.name != "cli"]
 
 

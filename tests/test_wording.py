@@ -142,7 +142,8 @@ def test_what_is_formatted_into_a_message_is_never_rewritten(strings, caller, na
     reworded = [text for _, text, _ in strings if wording.is_sentence(text) and spell(text) != text]
     assert len(reworded) > 8
     for text in (it for it in reworded if f"exif: {HOLE}" not in it):  # that value is ppa's own
-        assert translate(text.replace(HOLE, name)) == spell(text).replace(HOLE, name)
+        said = translate(text.replace(HOLE, name))
+        assert said == spell(text).replace(HOLE, name) == translate(said)
 
 
 def test_one_fault_is_told_to_each_caller_in_their_own_words(pipeline, tmp_path, capfd):
@@ -160,9 +161,9 @@ def test_one_fault_is_told_to_each_caller_in_their_own_words(pipeline, tmp_path,
 
 
 def test_a_command_is_told_where_an_argument_without_a_flag_goes(on_command_line):
-    from ppa.pytorch.from_torch.untransformed import _unsplittable
+    from ppa.pytorch.from_torch.untransformed import unsplittable
 
-    assert "to ppa.from_torch, in the function that makes the" in str(_unsplittable(3, "differs"))
+    assert "to ppa.from_torch, in the function that makes the" in str(unsplittable(3, "differs"))
 
 
 def test_an_option_is_spelt_as_the_pipeline_was_written(photos, tmp_path):

@@ -34,7 +34,7 @@ def find_definition(module: ast.Module, code: CodeType) -> ast.FunctionDef:
         node
         for node in ast.walk(module)
         if isinstance(node, ast.FunctionDef)
-        and (node.decorator_list or [node])[0].lineno == code.co_firstlineno
+        and min([node.lineno, *(it.lineno for it in node.decorator_list)]) == code.co_firstlineno
     )
 
 
