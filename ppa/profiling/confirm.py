@@ -22,13 +22,14 @@ from ppa.progress import Progress
 from ppa.stats import median_with_interval
 from ppa.storage.locations import is_url
 from ppa.units import format_rate
+from ppa.wording import translate
 
 ROUNDS = 5
 _TRIAL_S = 1.0
 
 
 def _untimed(reason: str) -> ConfirmationResult:
-    return ConfirmationResult(None, None, reason)
+    return ConfirmationResult(None, None, translate(reason))
 
 
 def _hardware_obstacle(advice: Advice) -> str | None:
