@@ -152,6 +152,7 @@ def pytest_collection_finish():
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PPA_DB", raising=False)
+    monkeypatch.setattr("ppa.wording.audience.has_spec", False)
 
 
 @pytest.fixture(scope="session")

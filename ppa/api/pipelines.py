@@ -12,6 +12,7 @@ from ppa.errors import InputError
 from ppa.flags import CommaList, Flag, Quantity, StrPath, database_path
 from ppa.reporting.progress import show_progress
 from ppa.units import parse_time
+from ppa.wording import audience
 
 if TYPE_CHECKING:
     from ppa.advice.advice import Advice
@@ -162,7 +163,10 @@ def profile(
     pipeline = as_pipeline(pipeline)
     options = ProfileOptions.of(pipeline, **arguments)
     with show_progress(quiet) as progress:
-        return run_profile(pipeline, options, database_path(db), progress)
+        run = run_profile(pipeline, options, database_path(db), progress)
+        if run.line_report and not audience.on_command_line:  # which prints it with the advice
+            progress.note(run.line_report)
+    return run
 
 
 def _without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:

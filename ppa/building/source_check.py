@@ -38,6 +38,7 @@ from ppa.storage.locations import is_url
 from ppa.store.store import Store
 from ppa.store.writer import KEY_COLUMN, STAMP_COLUMN
 from ppa.units import format_count
+from ppa.wording import spell
 
 _ROUTINE_S = 0.25
 """After so long, no further sample is recomputed and no further file is read."""
@@ -304,6 +305,6 @@ def check_against_source(
     elif found.doubts and verify:
         warnings.warn(
             f"{store.path} may differ from its source: {'; '.join(found.doubts)}, and not every "
-            "sample could be compared. `ppa build` brings it up to date.",
+            "sample could be compared. " + spell("`ppa build` brings it up to date."),
             stacklevel=4,
         )

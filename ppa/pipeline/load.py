@@ -9,12 +9,14 @@ from ppa.pipeline.paths import absolute_path, paths_relative_to
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.user_code import import_module
 from ppa.pipeline.yaml_document import YamlDocument
+from ppa.wording import audience
 
 _KEYS = ("name", "source", "stages", "imports")
 
 
 def load_spec(path: Path, data: str | os.PathLike[str] | None = None) -> Pipeline:
     """The spec's pipeline. `data` replaces its source's path."""
+    audience.has_spec = True
     document = YamlDocument(path)
     try:
         pipeline = _pipeline(document.data, path)

@@ -209,7 +209,7 @@ def _summary(layout: DatasetLayout, builder: StageListBuilder) -> str:
         sentences.append("Its items can be stored if they are not random.")
     if builder.swapped:
         swapped = ", ".join(dict.fromkeys(builder.swapped))
-        sentences.append(f"Swapped for ppa's ops: {swapped} (swap=False or --no-swap keeps them).")
+        sentences.append(f"Swapped for ppa's ops: {swapped} (swap=False keeps them).")
     if kept := builder.kept:
         sentences.append(f"Run as they are: {', '.join(kept)}.")
     if layout.stateful:
