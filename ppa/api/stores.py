@@ -1,7 +1,7 @@
 """The public functions that build, verify and clean up after stores."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, overload
 
 from ppa import flags, machine
 from ppa.api.pipelines import as_pipeline
@@ -12,12 +12,21 @@ if TYPE_CHECKING:
     from ppa.advice.candidate import Candidate
     from ppa.building.build import BuiltStore
     from ppa.building.clean import Leftover
+    from ppa.building.export.export import Export
     from ppa.building.verify import Verification
     from ppa.pipeline.pipeline import Pipeline
     from ppa.pipeline.strategy import Strategy
 
 
-@flags.declares_flags
+@overload
+def build(
+    pipeline: "Pipeline | StrPath", out: StrPath, *, format: None = None, **options: Any
+) -> "BuiltStore": ...
+@overload
+def build(
+    pipeline: "Pipeline | StrPath", out: StrPath, *, format: str, **options: Any
+) -> "Export": ...
+@flags.declares_flags  # type: ignore[misc]
 def build(
     pipeline: "Pipeline | StrPath",
     out: StrPath,
@@ -26,6 +35,9 @@ def build(
     split: Annotated[
         str | Mapping[str, float] | None,
         Flag("SPLIT", "A split, or a mix such as packed=0.4,resize=0.6; else the latest advice."),
+    ] = None,
+    format: Annotated[
+        str | None, Flag("NAME", "webdataset or parquet, for your own loader; else a store.")
     ] = None,
     rewrites: Annotated[
         str | None, Flag("A+B", "Inexact ones for that split, such as cap256+jpeg90.")
@@ -54,13 +66,14 @@ def build(
     ] = None,
     db: StrPath | None = None,
     quiet: bool = False,
-) -> "BuiltStore":
+) -> "BuiltStore | Export":
     """Run the offline stages, and keep their output in the folder or at the URL `out`.
 
     Without `strategy` or `split`, it builds what the pipeline's latest profile recommends.
     What the folder already holds of this store is kept. `workers` is how many build.
     `allow_drop` lets an update remove more than a tenth of the store's samples.
     `ray` is the address of a cluster to build on, or "local" to start one.
+    With `format`, "webdataset" or "parquet", it writes such files in place of a store.
     """
     from ppa.building.build import StrategyRequest, build
     from ppa.building.update import BuildOptions
@@ -73,6 +86,12 @@ def build(
     options = BuildOptions(workers, skip_bad, max_rejects, allow_frozen, overwrite, allow_drop, ray)
     with show_progress(quiet) as progress:
         pipeline = as_pipeline(pipeline)
+        if format is not None:
+            from ppa.building.export.export import export
+            from ppa.building.export.formats import FORMATS
+
+            name = flags.parse_choice("--format", format, FORMATS)
+            return export(pipeline, parse_location(out), name, request, options, progress)
         store = build(pipeline, parse_location(out), request, options, progress)
         if store.outcome.predicted and store.outcome.built:
             progress.begin("Timing the store")

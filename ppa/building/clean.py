@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ppa.building.export.folder import EXPORT_MARKER, unfinished_files
 from ppa.building.store_folder import partial_files, unlisted_files
 from ppa.errors import Error, InputError, StoreError
 from ppa.sources.paths.walk import STORE_MARKER
@@ -47,6 +48,10 @@ def _leftovers_in(place: Location) -> Iterator[tuple[Location, str]]:
                 with contextlib.suppress(StoreError):  # without its manifest, nothing can be judged
                     for path in unlisted_files(place):
                         yield path, "of an unfinished build, which would resume from it"
+    elif (place / EXPORT_MARKER).is_file():
+        with storage_path(place / EXPORT_MARKER).lock().held(wait=False) as idle:
+            if idle:
+                yield from ((path, "of an unfinished export") for path in unfinished_files(place))
     elif isinstance(place, Path) and _is_abandoned_results_file(place):
         yield place, "a results file that was being made"
 
@@ -55,7 +60,8 @@ def _candidate_paths(folder: Location) -> list[Location]:
     if isinstance(folder, Url):  # where one listing finds every marker
         folder.refuse_if_read_only("the URL")
         keys = (key for key in folder.find() if key.count("/") <= 2)
-        markers = (folder / key for key in keys if key.endswith((SCRATCH_MARKER, STORE_MARKER)))
+        names = SCRATCH_MARKER, STORE_MARKER, EXPORT_MARKER
+        markers = (folder / key for key in keys if key.endswith(names))
         return sorted({marker.parent for marker in markers})
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the one that ppa worked in.")

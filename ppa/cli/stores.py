@@ -18,6 +18,7 @@ commands = shared.CommandGroup("Build and look after")
 @commands.add(
     "ppa build pipelines/images.yaml --data photos --out store --split resize",
     "ppa build spec.yaml --out s3://bucket/store --ray auto",
+    "ppa build spec.yaml --out shards --format webdataset",
 )
 @shared.with_flags_of(ppa.build)
 def build(
@@ -31,10 +32,14 @@ def build(
     **options: Any,
 ) -> None:
     """Run the offline stages over the whole source, and store their output. It resumes."""
+    from ppa.reporting.export import print_export
     from ppa.reporting.next_steps import format_load_call
     from ppa.reporting.stores import build_json, print_build
 
     store = ppa.build(ppa.load(spec, data, swap=not no_swap), out, db=db, **options)
+    if options["format"] is not None:
+        show(as_json, vars(store), print_export, store)
+        return
     if as_json:
         shared.print_json(build_json(store))
         return

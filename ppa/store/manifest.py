@@ -1,12 +1,13 @@
 """The manifest: what a store holds and what made it. It is written last."""
 
+import contextlib
 import json
 from typing import Any
 
 import xxhash
 from pydantic import BaseModel
 
-from ppa.errors import StoreError
+from ppa.errors import Error, StoreError
 from ppa.pipeline.strategy import Strategy
 from ppa.storage import durable
 from ppa.storage.locations import Location, storage_path
@@ -15,6 +16,9 @@ from ppa.store.seek_tables import seek_column
 FORMAT = "ppa-store"
 VERSION = 2
 MANIFEST_NAME = "manifest.json"
+EXPORT_FORMAT = "ppa-export"
+EXPORT_INFO_NAME = "_info.json"
+"""What an export has in place of a manifest. Readers of Parquet pass over a name with "_"."""
 
 
 class DamagedManifestError(StoreError):
@@ -26,6 +30,14 @@ def damaged_manifest_error(folder: Location) -> DamagedManifestError:
         f"{folder / MANIFEST_NAME} is damaged, or not ppa's. Restore it, or if the folder is a "
         "store, build it again with --overwrite."
     )
+
+
+def read_export_info(folder: Location) -> dict[str, Any] | None:
+    """The description of the export that the folder holds, if it holds one."""
+    with contextlib.suppress(OSError, Error, ValueError, KeyError, TypeError):
+        info: dict[str, Any] = json.loads((folder / EXPORT_INFO_NAME).read_bytes())
+        return info if info["made_by"] == EXPORT_FORMAT else None
+    return None
 
 
 def _checksum(data: dict[str, Any]) -> str:
@@ -137,6 +149,11 @@ class Manifest(BaseModel, frozen=True):
             if not all(durable.FINISHED_NAME.fullmatch(file.name) for file in manifest.files):
                 raise ValueError("a store's files lie in its folder")
         except OSError as error:
+            if info := read_export_info(folder):
+                raise StoreError(
+                    f"{folder} is an export in the format {info.get('format')}, for a loader of "
+                    "your own, and not a store. To load it with ppa, build it without a format."
+                ) from None
             raise StoreError(
                 f"{folder} is not a finished store ({MANIFEST_NAME}: {error.strerror}). "
                 "Run `ppa build`."
