@@ -3,9 +3,11 @@ import io
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -21,6 +23,7 @@ from typer.testing import CliRunner
 import ppa
 from conftest import ROOT, encoded, files_of, pipeline_on, pixels, real, write_photos
 from ppa.cli.main import app
+from videos import video_pipeline, write_videos
 
 FORMATS = ["webdataset", "parquet"]
 
@@ -188,6 +191,29 @@ def test_real_files_keep_their_bytes(spec, data, split, member):
     samples = from_tars(export)
     assert len(samples) > 1
     assert all(it[member] == (real(data) / key).read_bytes() for key, it in samples.items())
+
+
+def test_a_videos_frames_are_one_array():
+    pipeline = video_pipeline(write_videos(Path("videos"), 2), ["decode_video"])
+    expected = stored_by_key(ppa.build(pipeline, "store", split="decode_video"))
+    samples = from_tars(ppa.build(pipeline, "tars", split="decode_video", format="webdataset"))
+    ppa.build(pipeline, "table", split="decode_video", format="parquet")
+    assert len(rows := from_parquet("table")) == 2
+    for key, row in rows.items():
+        for frames in (np.load(io.BytesIO(row["video"])), samples[key]["npy"]):
+            np.testing.assert_array_equal(frames, expected[key]["video"], strict=True)
+
+
+def test_windows_of_tokens_are_exported_and_groups_of_documents_are_not():
+    Path("tokens.jsonl").write_text('{"text": [1, 2, 3, 4, 5]}\n{"text": [70000, 6]}')
+    pipeline = ppa.load(shutil.copy(ROOT / "tests/fixtures/0.2/windows.yaml", "."))
+    store = ppa.build(pipeline, "store", split="pack_tokens")
+    ppa.build(pipeline, "out", split="pack_tokens", format="parquet")
+    windows = pq.read_table("out")["text"].to_pylist()
+    assert windows == [store[number]["text"].tolist() for number in range(len(store))]
+    assert len(windows) > 1
+    with pytest.raises(ppa.InputError, match="Split at pack_tokens"):
+        ppa.build(replace(pipeline, batch_stages=()), "groups", split="packed", format="parquet")
 
 
 @pytest.mark.parametrize("name", FORMATS)

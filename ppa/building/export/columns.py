@@ -108,8 +108,9 @@ def _data_form(value: Any) -> ColumnForm:
     with contextlib.suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
         column = pa.array([value])
         if "struct<>" not in str(column.type) and _is_same(column[0].as_py(), value):
-            kind = "text" if isinstance(value, str) else "data"
-            return ColumnForm(kind, "txt" if kind == "text" else "json", column.type)
+            if isinstance(value, str):
+                return ColumnForm("text", "txt", column.type)
+            return ColumnForm("data", arrow_type=column.type)
     return ColumnForm("data")
 
 

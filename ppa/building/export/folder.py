@@ -98,9 +98,10 @@ class ExportFolder:
             described.unlink()
         for path in self._shards():
             path.unlink()
+        moves = ((f".ppa-{number}.partial", name) for number, name in enumerate(names))
+        list(self._folder.map_reads(lambda it: self._rename(*it), moves, large=True))
+        self._rename(_STAGED_INFO, EXPORT_INFO_NAME)
 
-        def rename(number: int) -> None:
-            (self._folder / f".ppa-{number}.partial").replace(self._folder / names[number])
-
-        list(self._folder.map_reads(rename, range(len(names)), large=True))
-        (self._folder / _STAGED_INFO).replace(described)
+    def _rename(self, staged: str, name: str) -> None:
+        target: Any = self._folder / name
+        (self._folder / staged).replace(target)
