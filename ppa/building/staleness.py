@@ -53,7 +53,7 @@ def _differing_keys(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return sorted(name for name in old | new if old.get(name) != new.get(name))
 
 
-def _is_same_python(manifest: Manifest) -> bool:
+def is_same_python(manifest: Manifest) -> bool:
     """Whether this minor version of Python built the store, so that bytecode can be compared."""
     return manifest.versions["python"].split(".")[:2] == platform.python_version().split(".")[:2]
 
@@ -71,7 +71,7 @@ def _recipe_changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[st
                 continue
             (options,), (new_options,) = was.values(), now.values()
             changed = _differing_keys(options.get("code", {}), new_options.get("code", {}))
-            if changed and _is_same_python(manifest):
+            if changed and is_same_python(manifest):
                 may_be_state = not number and bool(pipeline.origin) and changed == [PARAMETERS]
                 # Format 1 took an open file's own state for a parameter.
                 own = definitions[number]
@@ -163,6 +163,6 @@ def check_code(pipeline: Pipeline, manifest: Manifest, folder: object) -> list[s
         for part in used_before
         if (names := _differing_keys(part.code, part.current_dependencies().code))
     ]
-    if functions and not _is_same_python(manifest):
+    if functions and not is_same_python(manifest):
         doubts.append("it was built with another version of Python, whose bytecode differs")
     return doubts + list(filter(None, [library_changes(manifest)]))

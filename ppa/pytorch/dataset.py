@@ -30,6 +30,7 @@ from ppa.pytorch import opening
 from ppa.pytorch.changes import ChangeDetector, current_pipeline, unsplit_pipeline, warn_unsplit
 from ppa.pytorch.distributed import RankInfo, resolve_ranks
 from ppa.pytorch.item_structure import to_item
+from ppa.pytorch.without_source.pipelines import StoreArguments, pipeline_to_load
 from ppa.sources.catalog import Positions
 
 _QUICK_CHECK_S, _CHECKING_SHARE = 0.02, 0.05
@@ -84,8 +85,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
     After `set_epoch`, its first read gets that epoch's, and each further one draws anew.
 
     Args:
-        pipeline: From `ppa.load` or `ppa.from_torch`.
+        pipeline: From `ppa.load` or `ppa.from_torch`. With a store it may be None, or the torch
+            dataset that the store was built from, even if its files are not on this machine.
         store: A folder or URL from `ppa.build`. With None, every stage runs online.
+        transform: Without a pipeline, that dataset's whole transform. Its online part may differ.
+        target_transform: Likewise, that of an `ImageFolder`.
         seed: With the epoch, it decides every random draw.
         on_error: "skip" gives another sample in place of one that a stage fails on.
         verify: Check each value's checksum as it is read.
@@ -95,9 +99,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: Pipeline | torch.utils.data.Dataset[Any] | None = None,
         store: StrPath | None = None,
         *,
+        transform: Any = None,
+        target_transform: Any = None,
         seed: int = 0,
         on_error: str = "fail",
         verify: bool = True,
@@ -116,8 +122,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
         """In shared memory, since a DataLoader's workers have copies of all else."""
         self._ranks: RankInfo | None = None
         """Those of the process that sent it to a worker, which has joined no process group."""
+        given = pipeline_to_load(pipeline, store, StoreArguments(transform, target_transform))
         # One that stands in for a collate function is left to that of the user's DataLoader.
-        if (pipeline := current_pipeline(pipeline)).batch_stages and not pipeline.origin:
+        if (pipeline := current_pipeline(given)).batch_stages and not pipeline.origin:
             raise InputError(
                 f"{pipeline.batch_stages[0].name} works on batches, and ppa.Dataset gives single "
                 "samples. Use ppa.Loader, or move that work into your collate function."

@@ -140,6 +140,19 @@ def with_fields_joined(structure: Any, names: Sequence[str], joined: str) -> Any
     return parts if is_mapping else sequence_like(structure, list(parts.values()))
 
 
+def with_field_kinds(structure: Any, examples: Mapping[str, Any]) -> Any:
+    """An item's structure once these fields hold values like the examples."""
+    if isinstance(structure, ItemField):
+        name = structure.name
+        kind = type(examples[name]) if torch.is_tensor(examples.get(name)) else object
+        return ItemField(name, kind) if name in examples else structure
+    if isinstance(structure, TypedMapping):
+        return TypedMapping(structure.make, with_field_kinds(structure.contents, examples))
+    keys = container_keys(structure) or ()
+    parts = {key: with_field_kinds(structure[key], examples) for key in keys}
+    return parts if isinstance(structure, Mapping) else sequence_like(structure, [*parts.values()])
+
+
 def as_tensor(value: Any) -> Any:
     """An array as a tensor, without a copy; and tensors of one shape, stacked."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":

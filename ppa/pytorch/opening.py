@@ -1,19 +1,32 @@
 """Opening a pipeline's source or store, as `Loader` and `Dataset` both do."""
 
+import warnings
+
 from ppa import flags
 from ppa.building.source_check import check_against_source
-from ppa.building.staleness import with_store_rewrites
+from ppa.building.staleness import check_code, with_store_rewrites
 from ppa.engine.inspection import inspect_stages
 from ppa.engine.sample_index import SampleIndex
-from ppa.errors import InputError, UncountedError, UnsplittableItemError
+from ppa.errors import InputError, StoreError, UncountedError, UnsplittableItemError
 from ppa.flags import StrPath
 from ppa.ops.text import require_tables
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pytorch.changes import unsplit_pipeline, warn_unsplit
+from ppa.pytorch.without_source.manifest_stages import StoredSource
 from ppa.storage.block_cache import BlockCache
 from ppa.storage.locations import is_url
 from ppa.store.store import Store
 from ppa.units import parse_size
+
+
+def _check_without_source(pipeline: Pipeline, source: StoredSource, store: Store) -> None:
+    """Check a pipeline that was made for a store, and compare any transforms of the user's."""
+    if source.manifest.index != store.manifest.index:
+        raise StoreError(f"{store.path} is not the store that this pipeline was read from.")
+    has_code = pipeline.origin is not None and pipeline.origin.layout is not None
+    if has_code and (doubts := check_code(pipeline, store.manifest, store.path)):
+        message = f"{store.path} may differ from what your transforms give: {'; '.join(doubts)}."
+        warnings.warn(message, stacklevel=4)
 
 
 def open_samples(
@@ -26,7 +39,10 @@ def open_samples(
     else:
         built = Store(store, verify)
         pipeline = with_store_rewrites(pipeline, built.manifest, built.path)
-        check_against_source(pipeline, built, verify, start_method)
+        if isinstance(pipeline.source, StoredSource):
+            _check_without_source(pipeline, pipeline.source, built)
+        else:
+            check_against_source(pipeline, built, verify, start_method)
         sample_index = SampleIndex.from_store(pipeline, built)
     try:
         inspected = inspect_stages(pipeline, sample_index, reruns=False, start_method=start_method)

@@ -106,6 +106,8 @@ class Manifest(BaseModel, frozen=True):
     """The table of the files that it was made from. Format 1 has none."""
     sizes: str | None = None
     """If the index has the sizes that batches are grouped by: a digest of how they were taken."""
+    origin: dict[str, Any] | None = None
+    """If it is from `from_torch`: all that loading it needs of the dataset, other than code."""
 
     @property
     def shards(self) -> list[StoreFile]:
