@@ -4,7 +4,7 @@ import warnings
 
 from ppa import flags
 from ppa.building.source_check import check_against_source
-from ppa.building.staleness import check_code, with_store_rewrites
+from ppa.building.staleness import check_code, stage_change, with_store_rewrites
 from ppa.engine.inspection import inspect_stages
 from ppa.engine.sample_index import SampleIndex
 from ppa.errors import InputError, StoreError, UncountedError, UnsplittableItemError
@@ -23,8 +23,14 @@ def _check_without_source(pipeline: Pipeline, source: StoredSource, store: Store
     """Check a pipeline that was made for a store, and compare any transforms of the user's."""
     if source.manifest.index != store.manifest.index:
         raise StoreError(f"{store.path} is not the store that this pipeline was read from.")
-    has_code = pipeline.origin is not None and pipeline.origin.layout is not None
-    if has_code and (doubts := check_code(pipeline, store.manifest, store.path)):
+    if pipeline.origin is None or pipeline.origin.layout is None:
+        return
+    if change := stage_change(pipeline, store.manifest):
+        raise StoreError(
+            f"{store.path} is stale: {change}. Pass the whole transform, with its stored part as "
+            "it was, or build the store again where the source is."
+        )
+    if doubts := check_code(pipeline, store.manifest, store.path):
         message = f"{store.path} may differ from what your transforms give: {'; '.join(doubts)}."
         warnings.warn(message, stacklevel=4)
 

@@ -150,24 +150,17 @@ def test_every_kind_of_value_comes_back_exactly():
     assert str(pq.read_table("table").schema.field("Depth Map").type).endswith("uint16>>")
 
 
-@pytest.mark.parametrize(
-    ("usual", "rare", "read"),
-    [
-        (None, "x", "x"),
-        (1, 0.5, 0.5),
-        (1, "x", '"x"'),
-        ([], [[1]], [[1]]),
-        ({}, {"a": 1}, '{"a": 1}'),
-    ],
-)
-def test_a_rare_type_gives_all_shards_a_schema_that_holds_it(usual, rare, read):
-    items = [{"value": usual} for _ in range(60)]
-    last = ppa.build(of_items(items), "first", split="packed", format="parquet")
-    key = list(from_parquet(last.path))[-1]
-    items[int(key.split()[1])] = {"value": rare}
-    export = ppa.build(of_items(items), "out", split="packed", format="parquet", shard_size=300)
+def test_a_rare_type_gives_all_shards_a_schema_that_holds_it():
+    usual = {"value": None, "number": 1, "mixed": 1, "lists": [], "empty": {}}
+    rare = {"value": "x", "number": 0.5, "mixed": "x", "lists": [[1]], "empty": {"a": 1}}
+    items = [usual] * 60
+    ppa.build(of_items(items), "first", split="packed", format="parquet")
+    key = list(from_parquet("first"))[-1]
+    items[int(key.split()[1])] = rare
+    export = ppa.build(of_items(items), "out", split="packed", format="parquet", shard_size=900)
     assert len({pq.read_schema(path).to_string() for path in export.files}) == 1 < len(export.files)
-    assert (len(rows := from_parquet("out")), rows[key]["value"]) == (60, read)
+    assert len(rows := from_parquet("out")) == 60
+    assert rows[key] == rare | {"mixed": '"x"', "empty": '{"a": 1}', "key": key}
     assert sorted(os.listdir("out")) == [".ppa-export", "_info.json", *export.shards]
 
 

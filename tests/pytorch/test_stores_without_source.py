@@ -63,6 +63,14 @@ class DoesMore(Listed):
         return {"x": image * 2 - 1, "y": int(self.rows[index][1])}
 
 
+class GivesBlanks(Listed):
+    def open(self, index):
+        try:
+            return super().open(index)
+        except OSError:
+            return Image.new("RGB", (32, 32))
+
+
 class Twice(Listed):
     def __getitem__(self, index):
         image = self.open(index)
@@ -181,12 +189,13 @@ def test_an_image_folders_store_keeps_its_decoder_and_its_dataloaders_settings()
     [
         (Listed, steps, "packed", "store"),
         (Named, steps, "resize", "store"),
+        (GivesBlanks, steps, "resize", "store"),
         (Twice, steps, "decode_image", "store"),
         (Inline, lambda: None, "packed", "store"),
         (Listed, lambda: T.Compose([invert, steps()]), "resize", "store"),
         (Listed, lambda: steps(invert), "resize", "transform"),
         (Masked, joint, "resize", "transform"),
-        (Keywords, keyworded, "packed", "transform"),
+        pytest.param(Keywords, keyworded, "packed", "transform", marks=pytest.mark.slow),
         (DoesMore, steps, "resize", "dataset"),
     ],
 )
@@ -205,7 +214,7 @@ def test_a_hand_written_dataset_gives_the_same_batches(kind, transform, split, e
             epochs(store="store")
 
 
-@pytest.mark.parametrize("make", [folder, Listed])
+@pytest.mark.parametrize("make", [folder, pytest.param(Listed, marks=pytest.mark.slow)])
 def test_online_transforms_may_change_and_stored_ones_may_not(make):
     changed = [
         steps(T.ColorJitter(0.4), invert),
@@ -241,6 +250,7 @@ def test_the_transforms_of_views_may_change_but_not_their_number():
         epochs(store="store", transform=TwoViews(steps(), 3))
 
 
+@pytest.mark.slow
 def test_a_changed_transform_of_a_mask_still_moves_it_with_its_image():
     def whole(*more):
         return v2.Compose([v2.Resize((24, 24)), *more, v2.ToImage()])
@@ -262,6 +272,21 @@ def test_a_dataset_may_move_but_not_list_other_samples():
     Path("rows.csv").write_text(rows)
     with pytest.raises(ppa.StoreError, match="code has changed"):
         epochs(Named(steps()), "store")
+
+
+def test_joined_folders_must_still_be_plain_and_alike():
+    def joined(second):
+        return data.ConcatDataset([folder(steps()), second])
+
+    unlike, other_loader = joined(folder(steps(invert))), joined(folder(steps(), loader=Image.open))
+    expected = travel(same := joined(folder(steps())), "resize")
+    assert_identical(epochs(same, "store"), expected)
+    for dataset, message in [
+        (unlike, "different transforms"),
+        (other_loader, "plain ImageFolders"),
+    ]:
+        with pytest.raises(ppa.StoreError, match=message):
+            epochs(dataset, "store")
 
 
 def test_what_a_store_cannot_keep_is_asked_for():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
 
+from ppa.building.staleness import stage_change, with_store_rewrites
 from ppa.errors import InputError, SpecError, StoreError
 from ppa.flags import StrPath
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
@@ -98,17 +99,41 @@ def pipeline_of_dataset(given: Any, store: StrPath) -> Pipeline:
     return from_torch(given, make.record.swap, make.record.split, None, make=make)
 
 
+def _is_as_built(pipeline: Pipeline, manifest: Manifest) -> bool:
+    """Whether a recorded layout needed no change, so that reading items would find it again."""
+    from ppa.pytorch.without_source.record import digest_of, single_transforms
+
+    assert pipeline.origin is not None
+    assert manifest.origin is not None
+    digests = list(map(digest_of, single_transforms(*pipeline.origin.layout)))
+    return digests == manifest.origin["transforms"] and _fits(pipeline, manifest)
+
+
+def _fits(pipeline: Pipeline, manifest: Manifest) -> bool:
+    with contextlib.suppress(StoreError):
+        return not stage_change(with_store_rewrites(pipeline, manifest, ""), manifest)
+    return False
+
+
 def _of_dataset_read_or_not(given: Any, store: StrPath) -> Pipeline:
+    """The dataset's pipeline: from the record, or if it has changed and can be read, from items."""
     from ppa.pytorch.from_torch.convert import from_torch
 
-    built = Manifest.read(parse_location(store)).origin or {}
+    manifest = Manifest.read(parse_location(store))
+    swap, split = (bool((manifest.origin or {}).get(it, True)) for it in ("swap", "split"))
     try:
-        return from_torch(given, built.get("swap", True), built.get("split", True), None)
-    except InputError as error:
+        recorded = pipeline_of_dataset(given, store)
+    except InputError as unusable:
         try:
-            return pipeline_of_dataset(given, store)
-        except StoreError as unusable:
-            raise unusable from error
+            return from_torch(given, swap, split, None)
+        except InputError as unreadable:
+            raise unusable from unreadable
+    if not _is_as_built(recorded, manifest):
+        # A dataset that gives blanks for missing files can be read, but is then split otherwise.
+        with contextlib.suppress(InputError):
+            if _fits(read := from_torch(given, swap, split, None), manifest):
+                return read
+    return recorded
 
 
 def _stand_in_loader(

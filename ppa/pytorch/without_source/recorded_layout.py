@@ -31,6 +31,8 @@ from ppa.pytorch.from_torch.layout import (
     stages_for,
     view_names,
 )
+from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
+from ppa.pytorch.from_torch.libraries.torchvision import is_image_folder
 from ppa.pytorch.from_torch.search import FromTorchOptions
 from ppa.pytorch.from_torch.stages import (
     intermediate_values,
@@ -161,6 +163,19 @@ def _with_lines_moved(dataset: Any, layout: DatasetLayout, built: Sequence[int])
     return replace(layout, rerouting=replace(layout.rerouting, suspension=moved))
 
 
+def _require_alike(dataset: Any, layout: DatasetLayout) -> None:
+    """Only the first of several joined datasets gives the stages, and a folder runs no code."""
+    parts = [part for part, _ in merge_parts(dataset_parts(dataset))]
+    if layout.files and not all(map(is_image_folder, parts)):
+        raise _NeedsSourceError("it was built from plain ImageFolders")
+    stages = (
+        (records.single_transforms(it, layout), layout.files and it.target_transform)
+        for it in parts
+    )
+    if len(parts) > 1 and len(set(map(records.digest_of, stages))) > 1:
+        raise _NeedsSourceError("the joined datasets now have different transforms")
+
+
 def _for_transform_alone(layout: DatasetLayout) -> DatasetLayout:
     """The layout of an `AbsentDataset`, which has one transform and no code of its own."""
     if layout.runs_whole:
@@ -224,6 +239,7 @@ class RecordedConversion:
         if len(dataset) != (built := self.manifest.source_samples):
             raise _NeedsSourceError(f"the dataset has {len(dataset):,} items, and had {built:,}")
         try:
+            _require_alike(dataset, layout)
             layout = _with_lines_moved(dataset, layout, self.record.first_lines)
             layout = _with_transforms(dataset, layout, self.record.transforms)
             pipeline = make_pipeline(dataset, layout, name)
