@@ -159,7 +159,8 @@ def test_a_rare_type_gives_all_shards_a_schema_that_holds_it():
     items[int(key.split()[1])] = rare
     export = ppa.build(of_items(items), "out", split="packed", format="parquet", shard_size=900)
     assert len({pq.read_schema(path).to_string() for path in export.files}) == 1 < len(export.files)
-    assert len(rows := from_parquet("out")) == 60
+    rows = from_parquet("out")
+    assert len(rows) == 60
     assert rows[key] == rare | {"mixed": '"x"', "empty": '{"a": 1}', "key": key}
     assert sorted(os.listdir("out")) == [".ppa-export", "_info.json", *export.shards]
 
@@ -191,7 +192,8 @@ def test_a_videos_frames_are_one_array():
     expected = stored_by_key(ppa.build(pipeline, "store", split="decode_video"))
     samples = from_tars(ppa.build(pipeline, "tars", split="decode_video", format="webdataset"))
     ppa.build(pipeline, "table", split="decode_video", format="parquet")
-    assert len(rows := from_parquet("table")) == 2
+    rows = from_parquet("table")
+    assert len(rows) == 2
     for key, row in rows.items():
         for frames in (np.load(io.BytesIO(row["video"])), samples[key]["npy"]):
             np.testing.assert_array_equal(frames, expected[key]["video"], strict=True)
