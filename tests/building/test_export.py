@@ -264,9 +264,9 @@ def test_a_bad_sample_leaves_the_older_export_whole_or_is_named():
         ({"split": "none"}, "one split"),
         ({"split": "packed=0.5,resize=0.5"}, "one split"),
         ({"split": "random_crop"}, "would freeze"),
-        ({"split": "packed", "ray": "local"}, "--ray"),
+        ({"split": "packed", "ray": "local"}, "Leave `ray` out"),
         ({"split": "packed", "format": "parqet"}, 'Did you mean "parquet"'),
-        ({}, "no --split was given"),
+        ({}, "no `split` was given"),
     ],
 )
 def test_what_cannot_be_exported_is_refused_before_a_folder_is_made(pipeline, options, message):

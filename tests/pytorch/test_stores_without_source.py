@@ -386,7 +386,7 @@ def test_no_class_or_function_that_a_record_names_is_run(planted):
         ({"class": ["planted_code", "run"]}, "imports nothing"),
         ({"class": [__name__, "leave_a_file"]}, "no part of an item"),
         ({"class": ["subprocess", "Popen"]}, "no part of an item"),
-        (record("Step", name="planted_code.run"), "no step of decoding"),
+        (record("DecodingStep", name="planted_code.run"), "no step of decoding"),
         (record("Restoring", transform=None, kind=None), "not known"),
         (record("ItemField", name="image", kind=None, call="planted_code:run"), "call"),
         ({"stage": {"python": {"call": "planted_code:run"}}}, "no op of ppa's"),

@@ -17,7 +17,7 @@ from torchvision.io import ImageReadMode
 
 from ppa.errors import InputError
 from ppa.pipeline.definitions import Stage
-from ppa.pytorch.from_torch.deferred_decoding import Decoder, Step, is_known_step
+from ppa.pytorch.from_torch.deferred_decoding import Decoder, DecodingStep, is_known_step
 from ppa.pytorch.without_source.manifest_stages import parse_built_in
 from ppa.store.values import deserialize_value, serialize_value
 
@@ -40,7 +40,7 @@ def _is_record(kind: Any) -> bool:
         return False
     acts = {"__call__", "__getitem__", "__post_init__"} & vars(kind).keys()
     holds = dataclasses.is_dataclass(kind) or _is_named_tuple(kind)
-    return holds and (not acts or kind in (Step, Decoder))
+    return holds and (not acts or kind in (DecodingStep, Decoder))
 
 
 def to_plain(value: Any) -> Any:
@@ -101,9 +101,9 @@ def _record(name: str, fields: Mapping[str, Any]) -> Any:
     if kind is None:
         raise ValueError(f"{name} is not known")
     record = kind(**{key: from_plain(it) for key, it in fields.items()})
-    if kind is Step and not is_known_step(record.name):
+    if kind is DecodingStep and not is_known_step(record.name):
         raise ValueError(f"{record.name} is no step of decoding")
-    if kind is Decoder and {*map(type, record.steps)} != {Step}:
+    if kind is Decoder and {*map(type, record.steps)} != {DecodingStep}:
         raise ValueError("a decoder has only steps")
     return record
 
