@@ -120,6 +120,7 @@ class StoreWriter:
             classes=list(catalog.classes),
             index=_manifest_entry(write_index(self._folder, schema, self._index(made))),
             parts=parts,
+            origin=self._pipeline.origin_record(len(self._listing)) if reusable else None,
             inputs=write_final_inputs(self._folder, inputs),
             rejects=[
                 RejectedSample(key=key, stage=error.stage, reason=error.reason)

@@ -174,7 +174,8 @@ class StoreUpdate:
         changes: dict[str, object] = {"strategy": self.strategy.to_dict()}
         if old.version > 1:
             tables = [*reusable.inputs, input_table.landmarks(self.pipeline, self.listing)]
-            changes["pipeline"] = old.pipeline | {"source": self.pipeline.to_dict()["source"]}
+            changes["pipeline"] = self.pipeline.to_dict()
+            changes["origin"] = self.pipeline.origin_record(old.source_samples)
             changes["inputs"] = write_final_inputs(self.folder, tables)
         if (new := old.model_copy(update=changes)) != old:
             new.write(self.folder)

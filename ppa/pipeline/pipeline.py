@@ -66,6 +66,12 @@ class TorchOrigin:
     """Its items depend on those read before, so workers would repeat each other's."""
     state: Mapping[str, str] = field(default_factory=dict)
     """Digests of all that the dataset held, by which a change is noticed."""
+    layout: Any = None
+    """The dataset that the stages were taken from, and its `DatasetLayout`."""
+    make: Any = None
+    """What `from_torch` made the pipeline with. None if it was read from a store's manifest."""
+    record: "Callable[[Pipeline, int], dict[str, Any] | None] | None" = None
+    """Gives what a store of so many samples keeps of all this."""
 
     @property
     def workers(self) -> int | None:
@@ -246,6 +252,11 @@ class Pipeline:
             "source": {"type": self.source.key, **self.source.options()},
             "stages": [stage.to_spec() for stage in (*self.stages, *self.batch_stages)],
         }
+
+    def origin_record(self, samples: int) -> dict[str, Any] | None:
+        """What a store keeps of its torch dataset, to be loaded without that."""
+        exact, origin = self.rewritten.exact if self.rewritten else self, self.origin
+        return origin.record(exact, samples) if origin and origin.record else None
 
     def recipe(self, after: int | None = None) -> list[dict[str, Any]]:
         """All that decides a sample's value after `after` stages: the source, then each op."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
+from torch.utils import data
 
 from ppa import flags
 from ppa.engine.draws import derive_seed
@@ -24,6 +25,7 @@ from ppa.pytorch.image_format import ImageConverter
 from ppa.pytorch.loader_state import EpochPosition
 from ppa.pytorch.opened_pipeline import OpenedPipeline
 from ppa.pytorch.options import OrderOptions, ReadOptions, Stores
+from ppa.pytorch.without_source.pipelines import StoreArguments, pipeline_to_load
 
 
 class Loader:
@@ -34,9 +36,13 @@ class Loader:
     `drop_last` and samplers are the defaults.
 
     Args:
-        pipeline: From `ppa.load` or `ppa.from_torch`, or a `ppa.Pipeline`.
+        pipeline: From `ppa.load` or `ppa.from_torch`, or a `ppa.Pipeline`. With a store it may
+            be None, or the store's torch dataset or DataLoader, even if its files are absent.
         store: A folder or URL from `ppa.build`. With None, every stage runs online. A dict of
             stores and their weights mixes them, and a list joins them.
+        transform: Without a pipeline, that dataset's whole transform. Its online part may differ.
+        target_transform: Likewise, that of an `ImageFolder`.
+        collate_fn: Likewise, the DataLoader's.
         batch_size: Samples in a batch; by default 64. With `batch_by_length` it is the most, and
             by default its `max_total` is the only limit.
         shuffle: True or "full" for a permutation, "block" for large reads through a buffer, False
@@ -75,9 +81,12 @@ class Loader:
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: Pipeline | data.Dataset[Any] | data.DataLoader[Any] | None = None,
         store: StrPath | Stores | None = None,
         *,
+        transform: Any = None,
+        target_transform: Any = None,
+        collate_fn: Any = None,
         batch_size: int | None = None,
         shuffle: bool | Literal["full", "block"] | None = None,
         seed: int = 0,
@@ -103,6 +112,9 @@ class Loader:
         world_size: int | None = None,
         even: bool = True,
     ) -> None:
+        has_order = any(it is not None for it in (shuffle, indices, weights))
+        arguments = StoreArguments(transform, target_transform, collate_fn, True, has_order)
+        pipeline = pipeline_to_load(pipeline, store, arguments)
         self.seed = require_int("seed", seed, least=0)
         self.device = device_transfer.resolve_device(device)
         self.skipped = 0

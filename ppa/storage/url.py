@@ -248,6 +248,11 @@ class Url(StoragePath):
         source = descriptor_path(staged)
         request(self.text, "put_file", source, self._encoded, before=lambda: staged.seek(0))
 
+    def replace(self, target: Any) -> None:
+        """Move the object, as `Path.replace` does. The server copies it."""
+        self._request("cp_file", target._encoded)
+        self.unlink()
+
     def unlink(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # a try whose reply was lost has removed it
             self._request("rm_file")

@@ -1,5 +1,6 @@
 """Converts a dataset or DataLoader to a pipeline, and converts it again once it has changed."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from ppa.pytorch.from_torch.layout import make_pipeline
 from ppa.pytorch.from_torch.libraries.torch import WorkerInit, check_dataset, check_loader
 from ppa.pytorch.from_torch.search import FromTorchOptions
 from ppa.pytorch.samplers import current_dataset, sampled_dataset
+from ppa.pytorch.without_source.record import record_of
 
 
 def _own_collate(loader: Any) -> Any:
@@ -24,8 +26,17 @@ def _state(dataset: Any, mixing_collate: Any) -> dict[str, str]:
     return DependencyScan(dataset if mixing_collate is None else (dataset, mixing_collate)).digests
 
 
+def _by_reading_items(dataset: Any, options: FromTorchOptions, name: str) -> Pipeline:
+    return make_pipeline(dataset, find_layout(dataset, options), name)
+
+
 def from_torch(
-    given: Any, swap: bool, split: bool, name: str | None, basic_swaps: bool = False
+    given: Any,
+    swap: bool,
+    split: bool,
+    name: str | None,
+    basic_swaps: bool = False,
+    make: Callable[[Any, FromTorchOptions, str], Pipeline] = _by_reading_items,
 ) -> Pipeline:
     """The pipeline for a dataset or DataLoader. Without `split`, the dataset runs whole."""
     loader = given if isinstance(given, data.DataLoader) else None
@@ -47,7 +58,7 @@ def from_torch(
         swaps_collate=swap and loader is not None and loader.batch_sampler is not None,
         batch_size=getattr(loader, "batch_size", None),
     )
-    pipeline = make_pipeline(dataset, find_layout(dataset, options), name or type(dataset).__name__)
+    pipeline = make(dataset, options, name or type(dataset).__name__)
     assert pipeline.origin is not None
     mixes = pipeline.origin.batch_container is not None
     origin = replace(
@@ -58,6 +69,8 @@ def from_torch(
         collate=pipeline.origin.collate if collate is None or mixes else collate,
         with_basic_swaps=_with_basic_swaps,
         worker_init=worker_init,
+        make=make,
+        record=record_of,
         state=_state(dataset, collate if mixes else None),
     )
     return replace(pipeline, origin=origin)
@@ -65,7 +78,7 @@ def from_torch(
 
 def reconvert_if_changed(pipeline: Pipeline) -> Pipeline:
     """The pipeline itself, or a new one if its dataset has changed since `from_torch` read it."""
-    if (origin := pipeline.origin) is None:
+    if (origin := pipeline.origin) is None or origin.make is None:
         return pipeline
     dataset = current_dataset(origin)
     collate = None if origin.collate is data.default_collate else origin.collate
@@ -85,5 +98,5 @@ def reconvert(pipeline: Pipeline, split: bool, basic_swaps: bool = False) -> Pip
     origin = pipeline.origin
     assert origin is not None
     given = origin.dataset if origin.loader is None else origin.loader
-    converted = from_torch(given, origin.swap, split, pipeline.name, basic_swaps)
+    converted = from_torch(given, origin.swap, split, pipeline.name, basic_swaps, origin.make)
     return replace(converted, spec_path=pipeline.spec_path)

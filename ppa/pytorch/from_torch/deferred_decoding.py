@@ -52,6 +52,10 @@ class DecodingStep(NamedTuple):
         return _function(self.name)(value, *self.arguments, **dict(self.keywords))
 
 
+def is_known_step(name: str) -> bool:
+    return name in (*OPENERS, *CONVERTERS, *_METHODS, *_OPERATORS)
+
+
 def _function(name: str) -> Callable[..., Any]:
     module, _, own = name.rpartition(".")
     function: Callable[..., Any] = getattr(importlib.import_module(module), own)

@@ -253,6 +253,7 @@ def make_pipeline(dataset: Any, layout: DatasetLayout, name: str = "pipeline") -
         unstorable=layout.unstorable,
         start_method=layout.start_method,
         stateful=layout.stateful,
+        layout=(dataset, layout),
     )
     source = _source(parts, layout, builder.source_returns)
     return Pipeline(name=name, source=source, stages=builder.stages, origin=origin)

@@ -52,7 +52,7 @@ class _Token:
         return object.__getattribute__(self, name)
 
 
-def _traced(maker: Any, place: ItemPath) -> ViewLayout:
+def trace_views(maker: Any, place: ItemPath) -> ViewLayout:
     """The views that `maker` gives, at `place` in an item. Raises if it does anything else."""
     looks: list[str] = []
     tokens, inputs = [_Token(looks)], list[int]()
@@ -83,7 +83,7 @@ def views_of_transform(
     """The views that the last transform makes, if it only calls other transforms that it holds."""
     with contextlib.suppress(Exception), temporary_seed(probe.generators):
         draws, state = probe.generators.snapshot(), DependencyScan(transforms[-1]).digests
-        views = _traced(transforms[-1], place)
+        views = trace_views(transforms[-1], place)
         # One that draws or counts may make other views of a later image.
         if (
             not probe.generators.drawn_from(draws)
