@@ -10,13 +10,15 @@ from ppa.advice.candidate import Candidate
 from ppa.advice.query import AdviceQuery
 from ppa.building.staleness import refresh_code_fingerprints, with_store_swaps
 from ppa.building.store_folder import read_manifest
+from ppa.building.stream_update import StreamUpdate
 from ppa.building.update import BuildOptions, StoreUpdate
 from ppa.engine.document_groups import documents_of, list_samples
+from ppa.engine.spooling import needs_spool
 from ppa.errors import Error, InputError, StoreError
 from ppa.flags import Quantity, StrPath, database_path, parse_optional
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import splits_of
-from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy, parse_shares
+from ppa.pipeline.strategy import NONE, ORIGINAL, PACKED, Strategy, parse_shares
 from ppa.progress import Progress
 from ppa.results.database import LOCK_TIMEOUT_S
 from ppa.results.run import Run, find_run
@@ -59,8 +61,13 @@ class StrategyRequest:
     db: StrPath | None
     """The results file, whose latest profile of the pipeline advises if nothing else is given."""
 
-    def resolve(self, pipeline: Pipeline, advised: Strategy | None, folder: Location) -> Strategy:
-        """The strategy to build. A store in `folder` keeps its way of being read."""
+    def resolve(
+        self, pipeline: Pipeline, advised: Strategy | None, folder: Location, earliest: str
+    ) -> Strategy:
+        """The strategy to build. A store in `folder` keeps its way of being read.
+
+        `earliest` is the first split that the source allows.
+        """
         chosen = getattr(self.strategy, "strategy", self.strategy) or advised
         if self.strategy is not None and self.split is not None:
             raise InputError("give build a strategy or a split, not both.")
@@ -77,7 +84,7 @@ class StrategyRequest:
         if not isinstance(chosen, Strategy):
             raise InputError(f"strategy takes a candidate such as advice.best, not {chosen!r:.80}.")
         if chosen.split == ORIGINAL:  # the nearest that a store comes to it
-            chosen = Strategy.at(NONE)
+            chosen = Strategy.at(earliest)
         size = parse_optional("--shard-size", parse_size, self.shard_size) or chosen.shard_bytes
         codec, shuffle = self.codec or chosen.codec, self.shuffle or chosen.shuffle
         return replace(chosen, codec=codec, shuffle=shuffle, shard_bytes=max(1, round(size)))
@@ -119,19 +126,24 @@ def build(
 
     progress.begin("Listing the source")
     refresh_code_fingerprints(pipeline)
-    listing = list_samples(pipeline).stamped_for(None)
-    for note in listing.notes:
+    listing = None if needs_spool(pipeline) else list_samples(pipeline).stamped_for(None)
+    for note in listing.notes if listing else ():
         progress.note(note)
-    query = AdviceQuery(dataset_size=len(documents_of(listing)))
+    query = AdviceQuery(dataset_size=listing and len(documents_of(listing)))
     advised = (run.advised or advise(run, query).best.strategy) if run and needs_advice else None
-    strategy = request.resolve(pipeline, advised, folder)
+    strategy = request.resolve(pipeline, advised, folder, NONE if listing else PACKED)
     if run and advised:
         progress.note(f"Building {strategy.strategy_id}, as run {run.run_id} recommends.")
     predicted = _predict(run, query, strategy) if run else None
     if predicted and strategy.executor is None:
         strategy = replace(strategy, executor=predicted.executor)
 
-    built = StoreUpdate(pipeline, listing, folder, strategy, options, progress).run()
+    if listing:
+        built = StoreUpdate(pipeline, listing, folder, strategy, options, progress).run()
+    else:
+        built = StreamUpdate(pipeline, folder, strategy, options, progress).run()
     store, batch_size = BuiltStore(folder), run.options["batch_size"] if run else None
+    if run and not listing:  # only now is its length known
+        predicted = _predict(run, AdviceQuery(dataset_size=store.manifest.source_samples), strategy)
     store.outcome = BuildOutcome(built, time.monotonic() - started, predicted, batch_size)
     return store

@@ -19,6 +19,7 @@ from ppa.building.staleness import offline_library_versions
 from ppa.engine.draws import hash_ids
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sampler import block_shuffle
+from ppa.engine.spooling import summary_of
 from ppa.errors import Error, InputError
 from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.pipeline import Pipeline
@@ -113,6 +114,7 @@ class StoreWriter:
             pipeline=self._pipeline.to_dict(),
             listing=self._listing.digest(),
             members=self._pipeline.source.members(),
+            stream=summary.state if (summary := summary_of(self._listing)) else None,
             strategy=self._strategy.to_dict(),
             versions=machine.library_versions(),
             source_samples=len(self._listing),

@@ -71,14 +71,10 @@ class StoreUpdate:
 
         `damaged` names files that must not be reused, although their sizes are right.
         """
-        self._tally, limit = BuildTally(progress=self.progress), self.options.max_rejects
-        if self.options.skip_bad:
-            records = len(documents_of(self.listing))
-            self._tally.max_rejects = parse_reject_limit("--max-rejects", limit, records)
+        self._tally = BuildTally(progress=self.progress)
         self._rewritten = self._with_rewrites(self.pipeline)
-        refuse_store_in_empty_class(documents_of(self.listing), self.folder)
         self.pipeline.fingerprint()
-        self.listing.digest()  # a source that can't be read is then no failure to write
+        self._prepare()
         try:
             before = self._manifest_time()
             with store_folder.lock_for_build(self.folder, self.progress) as self._confirm_lock:
@@ -94,6 +90,18 @@ class StoreUpdate:
             ) from error
         return self._tally.built
 
+    def _prepare(self) -> None:
+        """The checks that need the listing, and no lock."""
+        if self.options.skip_bad:
+            limit, records = self.options.max_rejects, len(documents_of(self.listing))
+            self._tally.max_rejects = parse_reject_limit("--max-rejects", limit, records)
+        refuse_store_in_empty_class(documents_of(self.listing), self.folder)
+        self.listing.digest()  # a source that can't be read is then no failure to write
+
+    def _source_inputs(self) -> pa.Table:
+        """The source's own rows in the store's table of inputs."""
+        return input_table.landmarks(self.pipeline, self.listing)
+
     def _with_rewrites(self, pipeline: Pipeline) -> Pipeline:
         """Apply the strategy's rewrites, having checked that its splits are allowed."""
         for name, _ in self.strategy.shares:
@@ -105,6 +113,10 @@ class StoreUpdate:
         return path.stat().st_mtime_ns if path.exists() else None
 
     def _build(self, damaged: Collection[str], rebuilt_meanwhile: bool) -> None:
+        self._build_over(*self._existing(rebuilt_meanwhile), damaged)
+
+    def _existing(self, rebuilt_meanwhile: bool) -> tuple[Manifest | None, bool]:
+        """The folder's manifest, and whether to overwrite its store. Raises if that is another."""
         old, overwrite = None, self.options.overwrite
         try:
             old = store_folder.read_manifest(self.folder)
@@ -117,7 +129,9 @@ class StoreUpdate:
                 f"{self.folder} holds a store {mismatch}. Name a new folder, or pass --overwrite."
             )
         # When several ranks overwrite one store, only the first to get the lock does.
-        overwrite = overwrite and bool(mismatch or not rebuilt_meanwhile)
+        return old, overwrite and bool(mismatch or not rebuilt_meanwhile)
+
+    def _build_over(self, old: Manifest | None, overwrite: bool, damaged: Collection[str]) -> None:
         if overwrite or old is None:
             self._write(ReusableShards(may_resume=not overwrite), old)
         else:
@@ -129,14 +143,21 @@ class StoreUpdate:
         built, path = old.chosen_strategy(), old.pipeline["source"].get("path", "")
         if built.stored_as != self.strategy.stored_as:
             return f"of another strategy ({built.strategy_id})"
-        if path != self.pipeline.source.path and not self.listing.has_digest(old.listing):
+        if path != self.pipeline.source.path and not self._has_samples_of(old):
             return f"of another source ({path})"
-        change = stage_change(self._rewritten, old)
-        if not change and (change := dataset_state_change(self._rewritten, old)):
+        change = stage_change(self._rewritten, old) or self._state_change(old)
+        return change and f"that is stale: {change}"
+
+    def _has_samples_of(self, old: Manifest) -> bool:
+        return self.listing.has_digest(old.listing)
+
+    def _state_change(self, old: Manifest) -> str | None:
+        """A change in a torch dataset's attributes that changes its samples."""
+        if change := dataset_state_change(self._rewritten, old):
             with contextlib.suppress(StoreError):
                 check_against_source(self._rewritten, Store(self.folder))
                 return None  # a loader would accept it
-        return change and f"that is stale: {change}"
+        return change
 
     def _update(self, old: Manifest, damaged: Collection[str]) -> None:
         """Bring a store of this pipeline and strategy up to date."""
@@ -152,7 +173,7 @@ class StoreUpdate:
             dropped.refuse_if_large(self.folder, "the source no longer has them")
 
         self.progress.begin("Checking the store")
-        reusable = self._reuse_check().of_store(store, self.options.allow_drop)
+        reusable = self._reusable(store)
         del store  # which would keep the old index mapped while that is replaced
         rejects_allowed = len(old.rejects) <= (self._tally.max_rejects or 0)
         if same_source and rejects_allowed and not (damaged or reusable.change):
@@ -165,6 +186,9 @@ class StoreUpdate:
             self.progress.note(f"{self.folder} is out of date: {reusable.change}.")
         self._write(reusable, old, old_keys)
 
+    def _reusable(self, store: ExistingStore) -> ReusableShards:
+        return self._reuse_check().of_store(store, self.options.allow_drop)
+
     def _reuse_check(self) -> ReuseCheck:
         split = max(splits_in_use(self._rewritten, self.strategy), key=lambda it: it.offline_stages)
         return ReuseCheck(self._rewritten, self.listing, self.folder, split)
@@ -173,7 +197,7 @@ class StoreUpdate:
         """Record what has changed around a store that is right, so that opening it stays quick."""
         changes: dict[str, object] = {"strategy": self.strategy.to_dict()}
         if old.version > 1:
-            tables = [*reusable.inputs, input_table.landmarks(self.pipeline, self.listing)]
+            tables = [*reusable.inputs, self._source_inputs()]
             changes["pipeline"] = self.pipeline.to_dict()
             changes["origin"] = self.pipeline.origin_record(old.source_samples)
             changes["inputs"] = write_final_inputs(self.folder, tables)
@@ -187,7 +211,7 @@ class StoreUpdate:
     ) -> None:
         """Build what `reusable` lacks, beside the files of the `old` store."""
         self.listing.digest()  # as the source is before it is read
-        landmarks, pipeline = input_table.landmarks(self.pipeline, self.listing), self._inspect()
+        landmarks, pipeline = self._source_inputs(), self._inspect()
         resumed = self._resume(pipeline, old, reusable.may_resume)
         if any(map(len, reusable.inputs)):  # for the copies that are made of the old store's shards
             input_table.write(self.folder, input_table.merge(reusable.inputs), finished=False)

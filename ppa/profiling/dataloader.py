@@ -1,5 +1,6 @@
 """torch's DataLoader as an executor that a trial can time."""
 
+import contextlib
 import functools
 import pickle
 from collections import deque
@@ -18,6 +19,7 @@ from ppa.engine.workers.inline_pool import INLINE
 from ppa.engine.workers.open_files import InheritedFiles
 from ppa.errors import InputError
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
+from ppa.pipeline.stream_source import StreamSource
 from ppa.pytorch.dataset import ItemLoader
 from ppa.sources.listing import SourceListing
 
@@ -65,6 +67,14 @@ class _Cloudpickled:
         return pickle.loads, (cloudpickle.dumps(self._value),)
 
 
+def _failure(error: Exception) -> InputError:
+    reason = (str(error).strip() or repr(error)).splitlines()[-1]
+    return InputError(
+        f"torch's DataLoader fails on this dataset: {reason}\nIf it needs a collate function, give "
+        "from_torch your DataLoader."
+    )
+
+
 class TorchExecutor:
     """An executor that runs a trial's tasks in torch's DataLoader."""
 
@@ -76,9 +86,13 @@ class TorchExecutor:
         """It loads any `original` samples as the user does, else `index` as `ppa.Dataset` does."""
         origin = pipeline.origin
         self._collate, self._workers, self._spawns = origin and origin.own_collate, workers, False
-        if origin and original:
+        is_stream = original is not None and isinstance(pipeline.source, StreamSource)
+        self._stream = origin if is_stream else None
+        if is_stream:
+            self._dataset: Any = None
+        elif origin and original:
             assert original.taken is not None
-            self._dataset: Any = _OriginalSubset(origin, original.taken.tolist())
+            self._dataset = _OriginalSubset(origin, original.taken.tolist())
             self._workers = 0 if origin.start_method == INLINE else workers
             self._spawns = origin.start_method == "spawn"
         else:
@@ -98,6 +112,24 @@ class TorchExecutor:
         return options | {"num_workers": self._workers, "timeout": timeout_s}
 
     def run(self, tasks: Iterable[BatchTask]) -> Generator[TaskResult, None, None]:
+        return self._run_stream(self._stream, tasks) if self._stream else self._run_rows(tasks)
+
+    def _run_stream(
+        self, origin: TorchOrigin, tasks: Iterable[BatchTask]
+    ) -> Generator[TaskResult, None, None]:
+        """The user's stream decides which samples come, and the tasks only how many."""
+        from ppa.pytorch.from_torch.streams.original import batch_sizes  # which loads torchvision
+
+        options = {k: it for k, it in self._options().items() if k not in ("dataset", "collate_fn")}
+        task = next(iter(tasks))
+        with contextlib.closing(batch_sizes(origin, len(task.rows), options)) as sizes:
+            try:
+                for size in sizes:
+                    yield TaskResult(task, delivered=size)
+            except Exception as error:
+                raise _failure(error) from error
+
+    def _run_rows(self, tasks: Iterable[BatchTask]) -> Generator[TaskResult, None, None]:
         begun: deque[BatchTask] = deque()
 
         def indices() -> Iterator[list[int]]:
@@ -111,11 +143,7 @@ class TorchExecutor:
                 task = begun.popleft()
                 yield TaskResult(task, delivered=len(task.rows))
         except Exception as error:
-            reason = (str(error).strip() or repr(error)).splitlines()[-1]
-            raise InputError(
-                f"torch's DataLoader fails on this dataset: {reason}\nIf it needs a collate "
-                "function, give from_torch your DataLoader."
-            ) from error
+            raise _failure(error) from error
         finally:
             getattr(batches, "_shutdown_workers", lambda: None)()
 

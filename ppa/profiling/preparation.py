@@ -1,12 +1,13 @@
 """What a profile learns before its trials: the sample, the stages' costs and the disks' speed."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ppa import machine
 from ppa.engine.document_groups import documents_of, samples_holding
+from ppa.engine.spooling import summary_of
 from ppa.engine.video import excerpt_share
 from ppa.ops.image_decoding import seekable_fields
 from ppa.pipeline.splits import Split, splits_of
@@ -20,10 +21,13 @@ from ppa.profiling.trial_runner import ProfiledSample, ProfileWorkspace
 from ppa.progress import Progress
 from ppa.results.records import Finding, ProbeRecord, SplitRecord, StageRecord
 from ppa.sources.listing import SourceListing
+from ppa.sources.spool import SpoolSummary
 from ppa.storage.locations import Location, storage_path
+from ppa.units import format_time
 
 FEWEST_SAMPLES, PILOT_SAMPLES, MOST_SAMPLES = 8, 32, 1000
 _LOCAL_WRITE_BYTES_PER_S = 500e6
+_ONE_PASS = "the source can be read only from the start"
 _SETUP_SHARE = 0.2
 """The share of the budget that measuring the stages and building scratch stores should take."""
 
@@ -38,6 +42,8 @@ class ProfileSetup:
     splits: list[SplitRecord]
     probes: list[ProbeRecord]
     findings: list[Finding]
+    pass_us: float = 0.0
+    """For each sample, the CPU time of the pass that a build makes over a stream."""
 
 
 def set_up_profile(
@@ -85,7 +91,31 @@ def set_up_profile(
     if not listing.is_remote:
         probes += process.call(local_probes.probe_source, paths, probe_s)
     same_disk = _device(paths[0] if paths else space.folder) == _device(space.cold)
-    return ProfileSetup(sample, same_disk, stages, splits, probes, [*findings, simd])
+    setup = ProfileSetup(sample, same_disk, stages, splits, probes, [*findings, simd])
+    return _with_pass(setup, summary) if (summary := summary_of(listing)) else setup
+
+
+def _with_pass(setup: ProfileSetup, spool: SpoolSummary) -> ProfileSetup:
+    """The setup with the costs of a source that is read in one pass, in place of its spool's."""
+    pass_us = 1e6 * spool.cpu_s
+    stages = [replace(setup.stages[0], cpu_us=pass_us), *setup.stages[1:]]
+    splits = [
+        replace(it, eligible=False, reason=_ONE_PASS) if it.split == NONE else it
+        for it in setup.splits
+    ]
+    read = "A build first reads the source in one pass, on one core"
+    if spool.source_samples is None:
+        message = (
+            f"{read}, at about {1 / spool.cpu_s:,.0f} samples a second. Its length is unknown, so "
+            "sizes and build times are those of the samples that were read."
+        )
+        remedy = "Give their number to recommend as dataset_size, or to from_torch as count."
+        finding = Finding("one_pass", "fired", message, remedy)
+    else:
+        message = f"{read}, which adds about {format_time(spool.cpu_s * spool.source_samples)}."
+        finding = Finding("one_pass", "passed", message)
+    findings = [*setup.findings, finding]
+    return replace(setup, stages=stages, splits=splits, findings=findings, pass_us=pass_us)
 
 
 def _device(place: Location | str) -> str | int:

@@ -85,9 +85,10 @@ class TarReader(contextlib.ExitStack):
     Within its `with` block, any failure to read it is an error that names it.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, name: str | None = None) -> None:
+        """`name` is the file that it was unpacked from, if it was."""
         super().__init__()
-        self._path, self._offset = path, 0
+        self._path, self._name, self._offset = path, name or path, 0
         self.enter_context(self._named_errors())
 
     @contextlib.contextmanager
@@ -95,12 +96,12 @@ class TarReader(contextlib.ExitStack):
         try:
             yield
         except OSError as error:
-            raise InputError(f"{self._path} can't be read: {error.strerror}. Restore it.") from None
+            raise InputError(f"{self._name} can't be read: {error.strerror}. Restore it.") from None
         except (tarfile.TarError, ValueError, LookupError, OverflowError, MemoryError) as error:
+            rename = ", or if it is compressed, end its name in .tar.gz or the like"
             raise InputError(
-                f"{self._path} is not a whole, uncompressed tar file ({error}). Unpack it with "
-                "gunzip or the like if it is compressed, since ppa reads samples in any order, or "
-                "else restore it."
+                f"{self._name} is not a whole tar file ({error}). Restore it"
+                f"{rename if self._name == self._path else ''}."
             ) from None
 
     @functools.cached_property

@@ -2,11 +2,11 @@
 
 import array
 import contextlib
-import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,13 @@ import xxhash
 
 from ppa.errors import InputError
 from ppa.pipeline.sources import WebDataset
-from ppa.sources.catalog import SampleCatalog, deduplicate_keys, iter_strings, string_array
+from ppa.sources.catalog import (
+    Positions,
+    SampleCatalog,
+    deduplicate_keys,
+    iter_strings,
+    string_array,
+)
 from ppa.sources.file_hashes import CHECKED_BYTES, ListedFile
 from ppa.sources.files import normalize_extensions
 from ppa.sources.labels import encode_labels
@@ -23,12 +29,12 @@ from ppa.sources.listing import FileField, SourceListing, ignored_note
 from ppa.sources.paths import held_out
 from ppa.sources.paths.search import find_containers, mixed_parts_error, root_of
 from ppa.sources.paths.walk import is_hidden_or_junk
+from ppa.sources.spool import NeedsStoreError
 from ppa.sources.tar import TarMember, TarReader
 from ppa.storage.locations import Location, is_url, storage_path
 
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
 ENDINGS = (".tar", *_COMPRESSED)
-"""Compressed files are among them so that they are refused, and not passed over."""
 _COMPRESSED_ENDING = re.compile(f"({'|'.join(map(re.escape, _COMPRESSED))})$", re.I)
 
 
@@ -48,14 +54,15 @@ def iter_tar_samples(
     path: str,
     is_read: Callable[[str], bool] = lambda ending: False,
     passed_over: Callable[[str], object] = lambda name: None,
+    copy: Path | None = None,
 ) -> Iterator[tuple[str, SampleMembers]]:
     """Each sample's name and members. An ending that comes again starts another sample.
 
     `is_read` picks the members whose first bytes are read, and `passed_over` is told of those
-    that have no ending.
+    that have no ending. `copy` is read in its place, if it has been unpacked.
     """
     stem, members = "", SampleMembers()
-    with TarReader(path) as tar:
+    with TarReader(str(copy or path), path) as tar:
         for member in tar.members():
             if any(map(is_hidden_or_junk, set(member.name.split("/")) - {".", ".."})):
                 continue
@@ -106,8 +113,11 @@ class _TarScan:
     `fields` has each field's endings, and `label` those of the label's member.
     """
 
-    def __init__(self, root: str, name: str, fields: list[Endings], label: Endings) -> None:
-        self.file = ListedFile.at(f"{root}/{name}")
+    def __init__(
+        self, root: str, name: str, copy: Path | None, fields: list[Endings], label: Endings
+    ) -> None:
+        self.path, self._copy = f"{root}/{name}", copy
+        self.file = ListedFile.at(str(copy or self.path))
         self.rows = array.array("Q")
         """For each sample and field: the offset, the length and the check of `FileField`."""
         self.labels: list[str] = []
@@ -117,9 +127,12 @@ class _TarScan:
         self.file.refuse_if_changed()
 
     def _scan(self, fields: list[Endings], label: Endings) -> Iterator[str]:
-        path, _, signature = self.file
+        path, signature = self.path, self.file.signature
         for stem, members in iter_tar_samples(
-            path, lambda ending: not signature or ending.endswith(label), self.passed_over.append
+            path,
+            lambda ending: not signature or ending.endswith(label),
+            self.passed_over.append,
+            self._copy,
         ):
             for endings in fields:
                 member, start = _choose_member(path, stem, members, endings)
@@ -150,14 +163,35 @@ def _refuse_mixed_parts(root: Location, names: list[str], scans: list[_TarScan])
         raise mixed_parts_error(root / names[0] if len(names) == 1 else root, mixed, remedy)
 
 
+def tar_names(source: WebDataset) -> list[str]:
+    """The source's files, relative to its root."""
+    return _without_compressed_copies(find_containers(source.path, ENDINGS))
+
+
+def is_compressed(name: str) -> bool:
+    return bool(_COMPRESSED_ENDING.search(name))
+
+
 def list_tars(source: WebDataset, decodable: Sequence[str]) -> SourceListing:
     """List a `webdataset` source. `decodable` are the field's endings if it names none."""
-    root = str(root_of(source.path))
-    names = _without_compressed_copies(find_containers(source.path, ENDINGS))
+    names = tar_names(source)
+    if compressed := next(filter(is_compressed, names), None):
+        raise NeedsStoreError(f"{root_of(source.path)}/{compressed} is compressed, so it")
+    return list_copies(source, decodable, dict.fromkeys(names))[0]
+
+
+def list_copies(
+    source: WebDataset, decodable: Sequence[str], copies: Mapping[str, Path | None]
+) -> tuple[SourceListing, Positions]:
+    """List some tar files, all in place or all from unpacked copies; and each sample's file."""
+    root, names = str(root_of(source.path)), list(copies)
     wanted = {source.field: normalize_extensions(source.endings or decodable)}
     wanted |= {extra: normalize_extensions([extra]) for extra in source.extras}
     label = normalize_extensions([source.labels] if source.labels else [])
-    scan = functools.partial(_TarScan, root, fields=list(wanted.values()), label=label)
+
+    def scan(name: str) -> _TarScan:
+        return _TarScan(root, name, copies[name], list(wanted.values()), label)
+
     scans = list(storage_path(root).map_reads(scan, names, large=True))
     if not any(counts := [len(it.keys) for it in scans]):
         raise InputError(f"{source.path} holds no samples. Pass --data with the files that do.")
@@ -168,13 +202,15 @@ def list_tars(source: WebDataset, decodable: Sequence[str]) -> SourceListing:
     catalog = SampleCatalog.of((key for it in scans for key in iter_strings(it.keys)), *classes)
 
     tars = np.repeat(np.arange(len(names)), counts)
-    files = pa.DictionaryArray.from_arrays(tars, pa.array(map(os.fsencode, names), pa.binary()))
-    statuses = np.array([it.file.status for it in scans], np.int64)[tars] if is_url(root) else None
+    paths = (os.fsencode(copy or name) for name, copy in copies.items())
+    files = pa.DictionaryArray.from_arrays(tars, pa.array(paths, pa.binary()))
+    at_url = is_url(scans[0].file.path)
+    statuses = np.array([it.file.status for it in scans], np.int64)[tars] if at_url else None
     table = np.concatenate([np.asarray(it.rows) for it in scans]).reshape(len(tars), -1, 3)
     spans = tuple(
         FileField(field, root, files, table[:, n, :2].view(np.int64), statuses, table[:, n, 2])
         for n, field in enumerate(wanted)
     )
-    others = [f"{it.file.path}/{name}" for it in scans for name in it.passed_over]
+    others = [f"{it.path}/{name}" for it in scans for name in it.passed_over]
     notes = ignored_note(len(others), "member", " with no ending", "".join(others[:1]))
-    return SourceListing(catalog, root, spans, notes=notes)
+    return SourceListing(catalog, root, spans, notes=notes), tars

@@ -124,11 +124,11 @@ def test_members_of_one_name_are_each_a_sample_with_a_key_of_its_own():
     assert len(set(list_source(on_tar(path)).catalog.ids)) == 3
 
 
-def test_a_compressed_shard_is_refused_unless_it_has_been_unpacked():
+def test_a_compressed_shard_needs_a_store_unless_it_has_been_unpacked():
     os.mkdir("set")
     write_tar("set/0.tar", SIX)
     shutil.make_archive("set/1", "xztar", "set", "0.tar")
-    with pytest.raises(ppa.InputError, match=r"1\.tar\.xz is not a whole, uncompressed"):
+    with pytest.raises(ppa.InputError, match=r"1\.tar\.xz is compressed.*Build a store"):
         tar_values("set")
     write_tar("set/1.tar", SIX)
     assert tar_values("set") == [*SIX.values()] * 2

@@ -37,13 +37,13 @@ def test_webdataset_shards_are_read_in_place(tmp_path, s3):
     assert_reads_the_same_from_s3(s3, ppa.WebDataset(path="tars", labels="cls"))
 
 
-def test_a_tar_that_is_compressed_cut_or_missing_is_named(tmp_path):
+def test_a_tar_that_is_misnamed_cut_or_missing_is_named(tmp_path):
     rows = photo_rows()
-    write_shard("a.tar.gz", rows, "w:gz")
+    write_shard("a.tar", rows, "w:gz")
     write_shard("b0.tar", rows)
     (tmp_path / "cut.tar").write_bytes((tmp_path / "b0.tar").read_bytes()[:4608])
     for path, message in (
-        ("a.tar.gz", "gunzip"),
+        ("a.tar", "end its name in .tar.gz"),
         ("cut.tar", "not a whole"),
         ("b{0..1}.tar", "b1.tar does not exist"),
     ):

@@ -1,0 +1,136 @@
+"""Takes a transform out of the function or stream that holds it, and only hands on its result."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+from ppa.errors import BadValueError, InputError
+from ppa.pipeline.user_code import callable_name
+from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
+from ppa.pytorch.from_torch.streams.steps import Step, keys_of, with_value
+from ppa.pytorch.from_torch.streams.unsharded import shallow_copy
+
+_TRANSFORM_LIBRARIES = ("torchvision", "timm", "albumentations")
+_ELSEWHERE = "does not hand on its transform's result as it did for the samples that were tried"
+
+
+class _Deferred:
+    """What a transform's caller gets in place of the result: its argument, to be used later."""
+
+    __slots__ = ("_argument", "_keyword")
+
+    def __init__(self, argument: Any, keyword: str | None) -> None:
+        self._argument, self._keyword = argument, keyword
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError("the transform's result is not made yet")
+
+    __bool__ = __eq__ = __hash__ = __array__ = _refuse
+
+
+def defer(*values: Any, **named: Any) -> Any:
+    """Stands in for a transform of one value."""
+    ((keyword, value),) = [*((None, it) for it in values), *named.items()]
+    return _Deferred(value, keyword) if keyword is None else {keyword: _Deferred(value, keyword)}
+
+
+class HeldTransform(NamedTuple):
+    """Where a transform is held, how it is called, and where in a sample its result goes."""
+
+    name: str
+    key: Any
+    """None if the result is the whole sample."""
+    keyword: str | None
+
+    def step(self, holder: Any) -> Step:
+        transform = _variables(holder)[self.name]
+        call = Keyworded(transform, (self.keyword,)) if self.keyword else transform
+        return Step(call, callable_name(transform), self.key)
+
+
+def _variables(holder: Any) -> dict[str, Any]:
+    if isinstance(holder, functools.partial):
+        return dict(holder.keywords)
+    if isinstance(holder, types.MethodType):
+        return _variables(holder.__self__)
+    if not isinstance(holder, types.FunctionType):
+        return dict(getattr(holder, "__dict__", {}))
+    code, scope = holder.__code__, holder.__globals__
+    cells = zip(code.co_freevars, holder.__closure__ or (), strict=True)
+    named = {name: scope[name] for name in code.co_names if name in scope}
+    return named | {name: cell.cell_contents for name, cell in cells}
+
+
+def transform_names(holder: Any) -> list[str]:
+    """The names under which it may hold a transform, the likeliest first."""
+    held = {k: it for k, it in _variables(holder).items() if callable(it) and type(it) is not type}
+    modules = {name: type(it).__module__.partition(".")[0] for name, it in held.items()}
+    known = [name for name in held if modules[name] in _TRANSFORM_LIBRARIES]
+    is_function = isinstance(holder, types.FunctionType)  # which can run online as it is
+    return known if is_function else [*known, *(name for name in held if name not in known)]
+
+
+def deferring(holder: Any, name: str) -> Any:
+    """A copy of the holder that has `defer` in its transform's place."""
+    if isinstance(holder, functools.partial):
+        return functools.partial(holder, **{name: defer})
+    if isinstance(holder, types.MethodType):
+        return types.MethodType(holder.__func__, deferring(holder.__self__, name))
+    if not isinstance(holder, types.FunctionType):
+        vars(other := shallow_copy(holder))[name] = defer
+        return other
+    code, scope, cells = holder.__code__, holder.__globals__, list(holder.__closure__ or ())
+    if name in code.co_freevars:
+        cells[code.co_freevars.index(name)] = types.CellType(defer)
+    else:
+        scope = scope | {name: defer}
+    made = types.FunctionType(code, scope, holder.__name__, holder.__defaults__, tuple(cells))
+    made.__kwdefaults__, made.__qualname__ = holder.__kwdefaults__, holder.__qualname__
+    return made
+
+
+def locate(name: str, items: Iterable[Any]) -> HeldTransform | None:
+    """The transform's place, if all these samples of a `deferring` holder agree on one."""
+    found = set[HeldTransform | None]()
+    for item in items:
+        values = [(None, item), *((key, item[key]) for key in keys_of(item) or ())]
+        places = [HeldTransform(name, k, it._keyword) for k, it in values if type(it) is _Deferred]
+        found.add(places[0] if len(places) == 1 else None)
+    return found.pop() if len(found) == 1 else None
+
+
+def _with_argument(item: Any, key: Any) -> Any:
+    """The sample with the transform's argument where its result would be."""
+    value = item if key is None else item[key] if key in (keys_of(item) or ()) else None
+    if type(value) is not _Deferred:
+        raise BadValueError(f"it {_ELSEWHERE}. Pass whole=True to from_torch")
+    return value._argument if key is None else with_value(item, key, value._argument)
+
+
+@dataclass(frozen=True)
+class BeforeTransform:
+    """A `deferring` function, which gives samples before their transform."""
+
+    function: Callable[[Any], Any]
+    key: Any
+
+    def __call__(self, item: Any) -> Any:
+        result = self.function(item)
+        return None if result is None else _with_argument(result, self.key)
+
+
+@dataclass(frozen=True)
+class UntransformedStream:
+    """A `deferring` stream, which gives samples before their transform."""
+
+    stream: Iterable[Any]
+    key: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for item in self.stream:
+                yield _with_argument(item, self.key)
+        except BadValueError:
+            raise InputError(f"the stream {_ELSEWHERE}. Make it do so for all.") from None

@@ -1,0 +1,295 @@
+"""An `IterableDataset` of the user's own, through a store."""
+
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchvision import transforms
+
+import ppa
+from conftest import assert_identical, only_batch, pixels, same, with_small_tmpfs
+
+
+class Numbers(IterableDataset):
+    """What a function yields."""
+
+    def __init__(self, make):
+        self._make = [make]
+
+    def __iter__(self):
+        return iter(self._make[0]())
+
+
+class Lines(IterableDataset):
+    """The numbers in a file, divided among ranks and workers. It logs each line that it reads."""
+
+    def __init__(self, rank=0, world_size=1):
+        self.rank, self.world_size = rank, world_size
+
+    def __iter__(self):
+        info = get_worker_info()
+        lines = Path("numbers.txt").read_text().split()[self.rank :: self.world_size]
+        for line in lines[info.id :: info.num_workers] if info else lines:
+            with open("reads.log", "a") as log:
+                log.write(".")
+            yield {"x": np.full(2, int(line), np.float32), "name": line}
+
+
+def write_numbers(numbers):
+    Path("numbers.txt").write_text(" ".join(map(str, numbers)))
+
+
+def lines_read():
+    count = len(Path("reads.log").read_text())
+    Path("reads.log").write_text("")
+    return count
+
+
+def built(stream, folder="store", count=None, **options):
+    pipeline = ppa.from_torch(stream, count=count, quiet=True)
+    ppa.build(pipeline, folder, **{"split": "packed", "quiet": True} | options)
+    return pipeline
+
+
+def test_one_pass_gives_a_length_a_shuffle_and_resuming():
+    write_numbers(range(1500))
+    theirs = DataLoader(Lines(), batch_size=400)
+    pipeline = ppa.from_torch(theirs)
+    assert lines_read() < 100
+    with pytest.raises(ppa.InputError, match="Build a store in one pass"):
+        ppa.Loader(pipeline)
+    ppa.build(pipeline, "store", split="packed")
+    assert 1500 <= lines_read() < 2500
+    assert ppa.build(pipeline, "store", split="packed").outcome.built == 0
+    ours, shuffled = (
+        list(ppa.Loader(pipeline, "store")),
+        ppa.Loader(pipeline, "store", shuffle=True),
+    )
+    first, state = next(batches := iter(shuffled)), shuffled.state_dict()
+    resumed = ppa.Loader(pipeline, "store", shuffle=True)
+    resumed.load_state_dict(state)
+    assert (len(shuffled), len(shuffled.dataset)) == (4, 1500)
+    assert same(rest := list(resumed), list(batches))
+    assert sorted(int(it) for batch in (first, *rest) for it in batch["name"]) == [*range(1500)]
+    assert first["x"].max() > 1400
+    assert lines_read() == 0
+    assert_identical(ours, list(theirs))
+
+
+def test_a_ranks_stream_is_stored_whole_and_its_changes_lose_nothing():
+    write_numbers(range(30))
+    pipeline = built(DataLoader(Lines(1, 2), batch_size=4, num_workers=2))
+    assert only_batch(ppa.from_torch(Lines(0, 2)), "store")["name"] == [*map(str, range(30))]
+    write_numbers(range(33))
+    with pytest.raises(ppa.StoreError, match=r"numbers\.txt, which your code opens, has changed"):
+        ppa.Loader(pipeline, "store")
+    ppa.build(pipeline, "store", split="packed")
+    assert len(only_batch(pipeline, "store")["name"]) == 33
+    write_numbers(range(20, 53))
+    with pytest.raises(ppa.StoreError, match="would drop 20 of its 33 samples"):
+        ppa.build(pipeline, "store", split="packed")
+    assert len(only_batch(pipeline, "store", verify=False)["name"]) == 33
+    assert not list(Path("store").glob("*.partial"))
+
+
+def test_a_stream_of_one_ranks_share_is_refused_by_the_others():
+    def of_rank(rank):
+        share = list(range(rank, 20, 2))
+        return Numbers(lambda: share)
+
+    built(of_rank(0))
+    with pytest.raises(ppa.StoreError, match="stale"):
+        ppa.Loader(ppa.from_torch(of_rank(1)), "store")
+    with pytest.raises(ppa.StoreError, match="stale"):
+        built(of_rank(1))
+
+
+def test_a_stream_that_gives_a_lone_worker_only_a_part_is_refused():
+    halves = Numbers(lambda: [range(5), range(5, 10)][get_worker_info().id])
+    with pytest.raises(ppa.InputError, match="gives one worker only a part"):
+        built(DataLoader(halves, num_workers=2))
+
+
+class Pictures(IterableDataset):
+    def __init__(self, transform):
+        self.prepare = transform
+
+    def __iter__(self):
+        for number in np.random.default_rng().permutation(12).tolist():
+            yield self.prepare(Image.fromarray(pixels(number, 20, 24))), number
+
+
+def test_a_random_transform_stays_online_and_draws_alike_at_any_split_and_order():
+    steps = [transforms.Resize(16), transforms.RandomCrop(8), transforms.ToTensor()]
+    pipeline = built(Pictures(transforms.Compose(steps)))
+    assert pipeline.origin.swapped == ("Resize", "RandomCrop", "ToTensor")
+    ppa.build(pipeline, "resized", split="resize")
+
+    def epochs(store):
+        loader = ppa.Loader(pipeline, store, batch_size=12)
+        return [images[labels.argsort()] for _ in range(2) for images, labels in loader]
+
+    first, second = epochs("store")
+    assert not torch.equal(first, second)
+    assert same([first, second], epochs("resized"))
+
+
+class Reseeded(IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self.epoch).random(20))
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        Numbers(lambda: (n + (torch.rand(()).item() < 0.03) / 2 for n in range(20))),
+        Numbers(lambda: (n + np.random.default_rng().random() for n in range(20))),
+        Numbers(lambda: (n + (random.random() if n > 1500 else 0.0) for n in range(1600))),
+        Reseeded(),
+    ],
+    ids=["rarely", "unseeded", "late", "by epoch"],
+)
+def test_random_values_are_not_frozen_unasked(stream):
+    with pytest.raises(ppa.InputError, match=r"the stream is random.*allow_frozen=True"):
+        built(stream)
+    assert os.listdir("store") == [".ppa-store"]
+    assert len(ppa.Loader(built(stream, allow_frozen=True), "store", batch_size=2000)) == 1
+
+
+def test_an_endless_stream_needs_a_count():
+    endless = Numbers(lambda: itertools.cycle(range(7)))
+    with pytest.raises(ppa.InputError, match=r"keeps repeating its 7 samples\. Pass count=N"):
+        built(endless)
+    assert only_batch(built(endless, count=9), "store").tolist() == [*range(7), 0, 1]
+
+
+def test_batches_that_a_stream_yields_come_back_as_they_were():
+    stream = Numbers(lambda: ((np.arange(n), ["a"] * n) for n in (3, 3, 2)))
+    theirs = DataLoader(stream, batch_size=None)
+    assert_identical(list(ppa.Loader(built(theirs), "store")), list(theirs))
+
+
+def test_a_collate_function_gets_the_streams_own_samples():
+    stream = Numbers(lambda: ({"ids": [*range(n)], "more": {"n": n}} for n in range(5)))
+    theirs = DataLoader(stream, batch_size=2, drop_last=True, collate_fn=tuple)
+    assert_identical(list(ppa.Loader(built(theirs), "store")), list(theirs))
+
+
+def test_a_sample_of_other_keys_is_an_error_unless_the_stream_runs_whole():
+    stream = Numbers(lambda: ({"a": n} | ({"b": n} if n == 20 else {}) for n in range(21)))
+    theirs = DataLoader(stream, batch_size=30, collate_fn=list)
+    with pytest.raises(ppa.InputError, match=r"\('a', 'b'\).*whole=True"):
+        built(theirs)
+    ppa.build(pipeline := ppa.from_torch(theirs, whole=True), "store", split="packed")
+    assert list(ppa.Loader(pipeline, "store")) == list(theirs)
+
+
+def test_a_failing_stream_shows_its_own_traceback():
+    with pytest.raises(ppa.InputError, match=r"(?s)reading the stream failed.*ZeroDivisionError"):
+        built(Numbers(lambda: (1 / n for n in range(40, -1, -1))))
+
+
+PRELUDE = """
+import itertools, os, sys, time, torch, ppa
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, make): self.make = [make]
+    def __iter__(self): return iter(self.make[0]())
+def built(make, folder="store"):
+    ppa.build(pipeline := ppa.from_torch(Stream(make)), folder, split="packed")
+    return ppa.Loader(pipeline, folder, shuffle=False)
+"""
+
+
+def script(text):
+    Path("script.py").write_text(PRELUDE + text)
+    return [sys.executable, "script.py"]
+
+
+@pytest.mark.slow
+def test_a_generator_is_not_used_up_and_a_pipe_is_refused():
+    write_numbers(f"{n}\n" for n in range(50))
+    text = """
+once = (int(line) for line in open("numbers.txt"))
+assert torch.cat(list(built(lambda: once))).tolist() == list(once) == [*range(50)]
+built(lambda: iter(lambda: os.read(3, 1), b""), "piped")
+"""
+    command = script(f"os.dup2(0, 3)\n{text}")
+    done = subprocess.run(command, input="x" * 500, capture_output=True, text=True)
+    assert "it is used up by reading" in done.stderr
+    assert not Path("piped/manifest.json").exists()
+
+
+@pytest.mark.slow
+def test_an_unknown_endless_stream_leaves_half_of_the_disk():
+    os.mkdir("small")
+    text = 'built(lambda: (torch.full((9999,), n) for n in itertools.count()), "small/store")'
+    done = with_small_tmpfs("small", "16m", *script(text))
+    assert "the stream has not ended after 112 samples" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_killed_pass_leaves_no_store_and_the_next_build_removes_its_copy():
+    text = "built(lambda: (time.sleep(99 * (n == 40)) or n for n in range(50)))"
+    with subprocess.Popen(script(text)) as job:
+        while job.poll() is None and not list(Path("store").glob("*.partial")):
+            time.sleep(0.05)
+        job.kill()
+    assert job.returncode == -signal.SIGKILL
+    assert [it.what for it in ppa.clean("store")] == ["half written"]
+    pipeline = ppa.from_torch(Numbers(lambda: range(50)))
+    with pytest.raises(ppa.StoreError, match="not a finished store"):
+        ppa.Loader(pipeline, "store")
+    ppa.build(pipeline, "store", split="packed")
+    assert (len(only_batch(pipeline, "store")), ppa.clean("store")) == (50, [])
+
+
+@pytest.mark.slow
+def test_two_ranks_build_one_whole_store_and_share_its_samples():
+    write_numbers(range(20))
+    text = """
+from torch.distributed import get_rank, get_world_size, init_process_group
+init_process_group("gloo", init_method=f"file://{os.getcwd()}/group", rank=int(os.environ["RANK"]),
+                   world_size=2)
+loader = built(lambda: map(int, open("numbers.txt").read().split()[get_rank() :: get_world_size()]))
+print(*torch.cat(list(loader)).tolist())
+torch.distributed.barrier()
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    shared = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    command = script(text)
+    jobs = [subprocess.Popen(command, env=shared | {"RANK": it}, **pipes) for it in "01"]
+    printed, said = zip(*(job.communicate(timeout=120) for job in jobs), strict=True)
+    assert [len(it.split()) for it in printed] == [10, 10], said
+    assert sorted(map(int, " ".join(printed).split())) == [*range(20)]
+    assert sum("is up to date" in it for it in said) == 1
+
+
+@pytest.mark.slow
+def test_a_profile_times_the_stream_itself_and_reads_only_its_start():
+    def slow():
+        for number in itertools.count():
+            time.sleep(0.001)
+            yield np.full(4, number)
+
+    pipeline = ppa.from_torch(DataLoader(Numbers(slow), batch_size=8), count=10**9)
+    run = ppa.profile(pipeline, budget="2s", workers="1", cache="warm", quiet=True)
+    advice = ppa.recommend(run, dataset_size=10**4)
+    assert run.about.source_samples == 10**9
+    assert (advice.baseline.split, advice.best.split) == ("original", "packed")
+    assert max(it.samples_per_s for it in run.trials if it.split == "original") < 1200
+    assert "none" not in {it.split for it in run.trials}
