@@ -129,7 +129,7 @@ def build(
     listing = None if needs_spool(pipeline) else list_samples(pipeline).stamped_for(None)
     for note in listing.notes if listing else ():
         progress.note(note)
-    query = AdviceQuery(dataset_size=listing and len(documents_of(listing)))
+    query = AdviceQuery(dataset_size=len(documents_of(listing)) if listing else None)
     advised = (run.advised or advise(run, query).best.strategy) if run and needs_advice else None
     strategy = request.resolve(pipeline, advised, folder, NONE if listing else PACKED)
     if run and advised:

@@ -52,11 +52,6 @@ def _rereads(source: StreamSource, spool: StreamSpool) -> Iterator[tuple[str, in
                 # If the stored pass drew anywhere, this one must get as far as a draw.
                 if given >= left and (chunk.has_drawn or not spool.has_drawn):
                     return
-        if not given:
-            raise InputError(
-                "the stream gave nothing when it was read again, so it is used up by reading, and "
-                "the samples that from_torch looked at are missing. Save it to files first."
-            )
         if not spool.has_drawn and source.facts.head:
             return
         left -= given
@@ -111,6 +106,11 @@ def _spool_stream(
                 tables, files = [*tables, input_table.from_files(files)], []
     listing = spool.listing()
     progress.begin("Checking the stream")
+    if not (source.facts.head or first_chunk(source, StreamPass()).keys):
+        raise InputError(
+            "the stream gave nothing when it was read again, so it is used up by reading, and "
+            "the samples that from_torch looked at are missing. Save it to files first."
+        )
     if not allow_frozen:
         _refuse_if_random(source, spool)
     if source.facts.head or not allow_frozen:

@@ -43,6 +43,7 @@ def datasets(tmp_path, monkeypatch):
     import datasets
 
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     return datasets
 
@@ -107,6 +108,7 @@ def test_a_webdataset_gives_its_own_batches(name, shards):
     assert_identical(list(loader), batches)
 
 
+@pytest.mark.slow
 def test_a_webdatasets_jpegs_are_packed_and_its_augmentation_stays_online(shards, monkeypatch):
     def made():
         stream = tars(shardshuffle=2, nodesplitter=wds.split_by_node).shuffle(9)
@@ -134,6 +136,7 @@ def test_a_handler_leaves_out_a_bad_image_as_it_does_in_the_stream(shards):
     assert labels.tolist() == [*range(10)]
 
 
+@pytest.mark.slow
 def test_a_generator_that_augments_is_refused(shards):
     def noisy(samples):
         return ((it["cls"] + random.random(),) for it in samples)
@@ -142,6 +145,7 @@ def test_a_generator_that_augments_is_refused(shards):
         loader_of(tars().decode().compose(noisy))
 
 
+@pytest.mark.slow
 def test_what_is_known_to_be_endless_needs_a_count(shards, photos_of):
     endless = (
         tars(resampled=True),
@@ -183,6 +187,7 @@ STREAMING = {
 
 
 @pytest.mark.parametrize("name", STREAMING)
+@pytest.mark.slow
 def test_a_streaming_dataset_gives_its_own_batches(name, photos_of):
     theirs = DataLoader(STREAMING[name](photos_of()), batch_size=4)
     pipeline = loader_of(theirs, swap=False).pipeline
@@ -190,6 +195,7 @@ def test_a_streaming_dataset_gives_its_own_batches(name, photos_of):
     assert_identical(list(ppa.Loader(pipeline, "packed", shuffle=False)), list(theirs))
 
 
+@pytest.mark.slow
 def test_a_ranks_shuffled_streaming_dataset_is_stored_whole_and_swapped(photos_of, datasets):
     from datasets.distributed import split_dataset_by_node
 
@@ -206,6 +212,7 @@ def test_a_ranks_shuffled_streaming_dataset_is_stored_whole_and_swapped(photos_o
     assert not torch.equal(*(it["image"][it["label"].argsort()] for it in (first, second)))
 
 
+@pytest.mark.slow
 def test_a_dataset_made_iterable_keeps_its_length_and_refuses_a_random_batched_map(datasets):
     stream = datasets.Dataset.from_dict({"n": range(3000)}).to_iterable_dataset(3)
     assert ppa.check(ppa.from_torch(stream.shuffle())).source_samples == 3000
@@ -214,6 +221,7 @@ def test_a_dataset_made_iterable_keeps_its_length_and_refuses_a_random_batched_m
         loader_of(noisy)
 
 
+@pytest.mark.slow
 def test_a_shuffle_without_a_seed_leaves_the_store_valid_and_a_random_mix_is_refused(datasets):
     def rows(first):
         return datasets.Dataset.from_dict({"n": range(first, first + 40)}).to_iterable_dataset(4)
@@ -229,6 +237,7 @@ def test_a_shuffle_without_a_seed_leaves_the_store_valid_and_a_random_mix_is_ref
         ppa.build(ppa.from_torch(mixed), "mixed", split="packed")
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run(shards, datasets):
     Path("texts.jsonl").write_text("\n".join(json.dumps({"text": "a " * n}) for n in range(5)))
     scope, page = {}, (ROOT / "docs" / "streams.md").read_text()

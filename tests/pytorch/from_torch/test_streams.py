@@ -1,6 +1,7 @@
 """An `IterableDataset` of the user's own, through a store."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -17,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchvision import transforms
 
 import ppa
-from conftest import assert_identical, only_batch, pixels, same, with_small_tmpfs
+from conftest import assert_identical, only_batch, pixels, same, with_small_tmpfs, write_photos
 
 
 class Numbers(IterableDataset):
@@ -86,6 +88,7 @@ def test_one_pass_gives_a_length_a_shuffle_and_resuming():
     assert_identical(ours, list(theirs))
 
 
+@pytest.mark.slow
 def test_a_ranks_stream_is_stored_whole_and_its_changes_lose_nothing():
     write_numbers(range(30))
     pipeline = built(DataLoader(Lines(1, 2), batch_size=4, num_workers=2))
@@ -102,6 +105,7 @@ def test_a_ranks_stream_is_stored_whole_and_its_changes_lose_nothing():
     assert not list(Path("store").glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_stream_of_one_ranks_share_is_refused_by_the_others():
     def of_rank(rank):
         share = list(range(rank, 20, 2))
@@ -114,6 +118,7 @@ def test_a_stream_of_one_ranks_share_is_refused_by_the_others():
         built(of_rank(1))
 
 
+@pytest.mark.slow
 def test_a_stream_that_gives_a_lone_worker_only_a_part_is_refused():
     halves = Numbers(lambda: [range(5), range(5, 10)][get_worker_info().id])
     with pytest.raises(ppa.InputError, match="gives one worker only a part"):
@@ -129,6 +134,7 @@ class Pictures(IterableDataset):
             yield self.prepare(Image.fromarray(pixels(number, 20, 24))), number
 
 
+@pytest.mark.slow
 def test_a_random_transform_stays_online_and_draws_alike_at_any_split_and_order():
     steps = [transforms.Resize(16), transforms.RandomCrop(8), transforms.ToTensor()]
     pipeline = built(Pictures(transforms.Compose(steps)))
@@ -142,6 +148,36 @@ def test_a_random_transform_stays_online_and_draws_alike_at_any_split_and_order(
     first, second = epochs("store")
     assert not torch.equal(first, second)
     assert same([first, second], epochs("resized"))
+
+
+class Photos(IterableDataset):
+    def __init__(self, paths, skips):
+        self.paths, self.skips = paths, skips
+        self.transform = transforms.Compose([transforms.CenterCrop(8), transforms.PILToTensor()])
+
+    def __iter__(self):
+        for number, path in enumerate(self.paths):
+            try:
+                image = Image.open(path).convert("L" if path.stem == "grey" else "RGB")
+            except OSError:
+                if not self.skips:
+                    raise
+                continue
+            yield self.transform(image), number
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.slow
+def test_the_files_that_a_stream_opens_are_packed_as_they_are(skips):
+    paths = sorted(write_photos(Path("photos"), 20).glob("*/*"))
+    if skips:
+        paths[18].write_bytes(b"no image")
+    theirs = DataLoader(Photos(paths, skips), batch_size=8)
+    assert_identical(list(ppa.Loader(built(theirs), "store")), list(theirs))
+    assert paths[3].read_bytes() in next(Path("store").glob("shard*.arrow")).read_bytes()
+    paths[19] = paths[19].rename("grey.jpg")
+    with pytest.raises(ppa.InputError, match=r"opens an image otherwise.*swap=False"):
+        built(theirs, "other")
 
 
 class Reseeded(IterableDataset):
@@ -164,6 +200,7 @@ class Reseeded(IterableDataset):
     ],
     ids=["rarely", "unseeded", "late", "by epoch"],
 )
+@pytest.mark.slow
 def test_random_values_are_not_frozen_unasked(stream):
     with pytest.raises(ppa.InputError, match=r"the stream is random.*allow_frozen=True"):
         built(stream)
@@ -190,6 +227,7 @@ def test_a_collate_function_gets_the_streams_own_samples():
     assert_identical(list(ppa.Loader(built(theirs), "store")), list(theirs))
 
 
+@pytest.mark.slow
 def test_a_sample_of_other_keys_is_an_error_unless_the_stream_runs_whole():
     stream = Numbers(lambda: ({"a": n} | ({"b": n} if n == 20 else {}) for n in range(21)))
     theirs = DataLoader(stream, batch_size=30, collate_fn=list)
@@ -220,18 +258,19 @@ def script(text):
     return [sys.executable, "script.py"]
 
 
-@pytest.mark.slow
 def test_a_generator_is_not_used_up_and_a_pipe_is_refused():
     write_numbers(f"{n}\n" for n in range(50))
-    text = """
-once = (int(line) for line in open("numbers.txt"))
-assert torch.cat(list(built(lambda: once))).tolist() == list(once) == [*range(50)]
-built(lambda: iter(lambda: os.read(3, 1), b""), "piped")
-"""
-    command = script(f"os.dup2(0, 3)\n{text}")
-    done = subprocess.run(command, input="x" * 500, capture_output=True, text=True)
-    assert "it is used up by reading" in done.stderr
-    assert not Path("piped/manifest.json").exists()
+    with open("numbers.txt") as lines:
+        once = (int(line) for line in lines)
+        stored = only_batch(built(Numbers(lambda: once)), "store")
+        assert stored.tolist() == list(once) == [*range(50)]
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        pipe.write(bytes(range(250)))
+    piped = Numbers(lambda: iter(lambda: os.read(reading, 1), b""))
+    with pytest.raises(ppa.InputError, match="it is used up by reading"):
+        built(piped, "piped", allow_frozen=True)
+    os.close(reading)
 
 
 @pytest.mark.slow
@@ -244,12 +283,15 @@ def test_an_unknown_endless_stream_leaves_half_of_the_disk():
 
 @pytest.mark.slow
 def test_a_killed_pass_leaves_no_store_and_the_next_build_removes_its_copy():
-    text = "built(lambda: (time.sleep(99 * (n == 40)) or n for n in range(50)))"
-    with subprocess.Popen(script(text)) as job:
-        while job.poll() is None and not list(Path("store").glob("*.partial")):
-            time.sleep(0.05)
-        job.kill()
-    assert job.returncode == -signal.SIGKILL
+    stalling = Numbers(lambda: (time.sleep(99 * (n == 40)) or n for n in range(50)))
+    (job := multiprocessing.get_context("fork").Process(target=built, args=[stalling])).start()
+    while job.is_alive() and not list(Path("store").glob("*.partial")):
+        time.sleep(0.05)
+    workers = psutil.Process(job.pid).children()
+    job.kill()
+    job.join()
+    assert job.exitcode == -signal.SIGKILL
+    psutil.wait_procs(workers, 5)  # which hold the folder's lock until they have gone too
     assert [it.what for it in ppa.clean("store")] == ["half written"]
     pipeline = ppa.from_torch(Numbers(lambda: range(50)))
     with pytest.raises(ppa.StoreError, match="not a finished store"):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ppa.errors import BadValueError, InputError
 from ppa.pipeline.user_code import callable_name
+from ppa.pytorch.from_torch.held_callables import variables_of, with_variables
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
 from ppa.pytorch.from_torch.streams.steps import Step, keys_of, with_value
 from ppa.pytorch.from_torch.streams.unsharded import shallow_copy
@@ -32,7 +33,8 @@ class _Deferred:
 
 def defer(*values: Any, **named: Any) -> Any:
     """Stands in for a transform of one value."""
-    ((keyword, value),) = [*((None, it) for it in values), *named.items()]
+    given: list[tuple[str | None, Any]] = [*((None, it) for it in values), *named.items()]
+    ((keyword, value),) = given
     return _Deferred(value, keyword) if keyword is None else {keyword: _Deferred(value, keyword)}
 
 
@@ -55,12 +57,7 @@ def _variables(holder: Any) -> dict[str, Any]:
         return dict(holder.keywords)
     if isinstance(holder, types.MethodType):
         return _variables(holder.__self__)
-    if not isinstance(holder, types.FunctionType):
-        return dict(getattr(holder, "__dict__", {}))
-    code, scope = holder.__code__, holder.__globals__
-    cells = zip(code.co_freevars, holder.__closure__ or (), strict=True)
-    named = {name: scope[name] for name in code.co_names if name in scope}
-    return named | {name: cell.cell_contents for name, cell in cells}
+    return variables_of(holder)
 
 
 def transform_names(holder: Any) -> list[str]:
@@ -78,17 +75,10 @@ def deferring(holder: Any, name: str) -> Any:
         return functools.partial(holder, **{name: defer})
     if isinstance(holder, types.MethodType):
         return types.MethodType(holder.__func__, deferring(holder.__self__, name))
-    if not isinstance(holder, types.FunctionType):
-        vars(other := shallow_copy(holder))[name] = defer
-        return other
-    code, scope, cells = holder.__code__, holder.__globals__, list(holder.__closure__ or ())
-    if name in code.co_freevars:
-        cells[code.co_freevars.index(name)] = types.CellType(defer)
-    else:
-        scope = scope | {name: defer}
-    made = types.FunctionType(code, scope, holder.__name__, holder.__defaults__, tuple(cells))
-    made.__kwdefaults__, made.__qualname__ = holder.__kwdefaults__, holder.__qualname__
-    return made
+    if isinstance(holder, types.FunctionType):
+        return with_variables(holder, {name: defer})
+    vars(other := shallow_copy(holder))[name] = defer
+    return other
 
 
 def locate(name: str, items: Iterable[Any]) -> HeldTransform | None:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import math
 import os
 import sys
@@ -252,7 +253,8 @@ def divisions(given: Any) -> list[Division]:
     found = [_steps_of(it) for it in outer]
     depth = found.index(None)
     steps = [step for own in reversed(found[:depth]) for step in own or ()]
-    is_endless = any(getattr(it, "num_times", 0) is None for it in layers)
+    uncut = itertools.takewhile(lambda it: _kind(it) != "TakeExamplesIterable", layers)
+    is_endless = any(getattr(it, "num_times", 0) is None for it in uncut)
     readers = (it for it in layers if _kind(it) in _READERS)
     whole = Division(
         reference,

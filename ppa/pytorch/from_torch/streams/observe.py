@@ -15,6 +15,7 @@ from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
 from ppa.pytorch.from_torch.probe import copy_item, temporary_seed
 from ppa.pytorch.from_torch.streams import held_transform
+from ppa.pytorch.from_torch.streams.encoded import EncodedStream, StreamDecoding
 from ppa.pytorch.from_torch.streams.held_transform import BeforeTransform, HeldTransform
 from ppa.pytorch.from_torch.streams.steps import Division, EachValue, Step, keys_of, run_steps
 
@@ -88,11 +89,16 @@ def divided(step: Step | EachValue, choice: Choice) -> list[Step]:
     return [replace(step, call=BeforeTransform(deferring, choice.key)), *_single_transforms(after)]
 
 
-def with_transform_out(division: Division, held: HeldTransform) -> Division:
+def with_transform_out(
+    division: Division, held: HeldTransform, decoding: StreamDecoding | None = None
+) -> Division:
     """A stream that is one piece of code, divided into that and the transform that it holds."""
     deferring = held_transform.deferring(division.raw, held.name)
-    raw = held_transform.UntransformedStream(deferring, held.key)
-    return replace(division, raw=raw, steps=(held.step(division.raw),))
+    raw, step = held_transform.UntransformedStream(deferring, held.key), held.step(division.raw)
+    if decoding is None:
+        return replace(division, raw=raw, steps=(step,))
+    raw = EncodedStream(deferring, held.key, decoding)
+    return replace(division, raw=raw, steps=(decoding.step(held.key), step))
 
 
 class StepObserver:

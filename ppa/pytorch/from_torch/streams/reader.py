@@ -33,7 +33,7 @@ class ItemForm:
     def split(self, item: Any) -> dict[str, Any]:
         if self.kind is None:
             return {self.names[0]: item}
-        if type(item) is not self.kind or set(keys_of(item) or ()) != set(self.keys):
+        if (type(item), set(keys_of(item) or ())) != (self.kind, set(self.keys)):
             raise BadValueError(
                 f"a sample is a {type(item).__name__} of {keys_of(item)!r:.200}, and those that "
                 f"were tried of {self.keys!r:.200}. Make them alike, or pass whole=True to "
@@ -92,7 +92,8 @@ class WorkerSetup:
             unsharded.become_worker(own, which)
             if self.worker_init:
                 self.worker_init(which.worker)
-        return iter(stream)
+        samples: Iterator[Any] = iter(stream)
+        return samples
 
 
 @dataclass(frozen=True)

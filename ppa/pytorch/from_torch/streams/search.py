@@ -29,6 +29,7 @@ from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pipeline.stream_source import StreamFacts, StreamPass, StreamSource
 from ppa.pipeline.user_code import run_user_setup
 from ppa.pytorch.from_torch.comparison import DatasetMismatchError, op_matches
+from ppa.pytorch.from_torch.deferred_decoding import Deferral
 from ppa.pytorch.from_torch.difference import first_difference
 from ppa.pytorch.from_torch.probe import copy_item, temporary_seed
 from ppa.pytorch.from_torch.stages import (
@@ -39,6 +40,7 @@ from ppa.pytorch.from_torch.stages import (
 )
 from ppa.pytorch.from_torch.streams import held_transform
 from ppa.pytorch.from_torch.streams.assemble import StreamAssembly, SwappedChain
+from ppa.pytorch.from_torch.streams.encoded import StreamDecoding, first_decoder
 from ppa.pytorch.from_torch.streams.held_transform import HeldTransform
 from ppa.pytorch.from_torch.streams.observe import (
     PROBED_SAMPLES,
@@ -73,6 +75,7 @@ class StreamLayout:
     division: int | None
     """Which of its divisions. None leaves it undivided."""
     held: HeldTransform | None = None
+    decoding: StreamDecoding | None = None
     seen: Observation | None = None
     chain: SwappedChain | None = None
     head: str = ""
@@ -86,7 +89,7 @@ class StreamLayout:
         if self.division is None:
             return divisions[0].undivided()
         found = divisions[self.division]
-        return with_transform_out(found, self.held) if self.held else found
+        return with_transform_out(found, self.held, self.decoding) if self.held else found
 
 
 def _file_bytes(paths: Sequence[str]) -> int | None:
@@ -207,12 +210,26 @@ class StreamSearch:
                 held = self._in_a_pass(held_transform.deferring(stream, name), locate)
             yield from filter(None, [held])
 
+    def _decoding(self, raw: Any) -> StreamDecoding | None:
+        """How the stream decodes what it gives its transform, if that can be left to a stage."""
+
+        def decoder(**how: Any) -> Any:
+            return self._in_a_pass(raw, lambda it: first_decoder(raw, it, Deferral(None, **how)))
+
+        if not self._options.swap or raw.key is None or not (found := decoder(decodes=True)):
+            return None
+        goes_past_damage = decoder(decodes=True, fails=True) is not None
+        return StreamDecoding(found, needs_pixels=goes_past_damage or decoder() != found)
+
     def _candidates(self) -> Iterator[StreamLayout]:
         for number, division in enumerate(self._divisions if self._options.split else ()):
             if division.raw is not division.reference:
                 yield StreamLayout(number)
             elif division.is_opaque:
-                yield from (StreamLayout(number, it) for it in self._held_transforms(division.raw))
+                for held in self._held_transforms(division.raw):
+                    if decoding := self._decoding(with_transform_out(division, held).raw):
+                        yield StreamLayout(number, held, decoding)
+                    yield StreamLayout(number, held)
         yield StreamLayout(None)
 
     def _observed(self, layout: StreamLayout) -> StreamLayout:

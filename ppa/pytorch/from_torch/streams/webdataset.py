@@ -138,6 +138,11 @@ class Mapped:
 
 def _steps_of(stage: Any) -> list[Step]:
     kind, handler = _kind(stage), _handler(stage)
+    if kind == "_decode":  # as the method `decode` spells it
+        library = sys.modules["webdataset"].autodecode
+        handlers = [library.ImageHandler(it) if isinstance(it, str) else it for it in stage.args]
+        options = {name: it for name, it in stage.kw.items() if name != "handler"}
+        return [Step(Mapped(library.Decoder(handlers, **options)), "decode", handler=handler)]
     if kind == "_map":
         function = stage.args[0] if stage.args else stage.kw["f"]
         name = "decode" if _kind(function) == "Decoder" else callable_name(function)
@@ -168,7 +173,8 @@ def _is_encoded(value: Any) -> bool:
 def _with_images_decoded_last(steps: list[Step]) -> list[Step | EachValue] | None:
     """The steps with images decoded only after `to_tuple` and such, each as a value of its own."""
     place = next((n for n, it in enumerate(steps) if it.name == "decode"), None)
-    if place is None or _kind(decoder := getattr(steps[place].call, "function", None)) != "Decoder":
+    decoder: Any = None if place is None else getattr(steps[place].call, "function", None)
+    if place is None or _kind(decoder) != "Decoder":
         return None
     kinds, step = list(map(_kind, decoder.handlers)), steps[place]
     moved = list(itertools.takewhile(lambda it: it.is_cheap, steps[place + 1 :]))
