@@ -52,7 +52,7 @@ Watch = Callable[[list[Any]], AbstractContextManager[None]]
 
 
 @dataclass
-class Chunk:
+class PassChunk:
     """A worker's report of the next few samples of a pass."""
 
     keys: list[str] = field(default_factory=list)
@@ -89,11 +89,11 @@ class _PassWorker:
         self._before = self._generators.snapshot()
         self._samples: Iterator[dict[str, Any]] = source.function(which)
 
-    def __call__(self, _: None) -> Callable[[], Chunk]:
+    def __call__(self, _: None) -> Callable[[], PassChunk]:
         return self._next_chunk
 
-    def _next_chunk(self) -> Chunk:
-        chunk, records, began = Chunk(), list[bytes](), time.monotonic()
+    def _next_chunk(self) -> PassChunk:
+        chunk, records, began = PassChunk(), list[bytes](), time.monotonic()
         cpu_before = time.process_time()
         with self._watch(chunk.inputs) if self._watch else contextlib.nullcontext():
             for sample in itertools.islice(self._samples, self._size):
@@ -119,7 +119,7 @@ class _PassWorker:
 
 def read_chunks(
     source: StreamSource, which: StreamPass, path: Path | None = None, watch: Watch | None = None
-) -> Generator[Chunk, None, None]:
+) -> Generator[PassChunk, None, None]:
     """A pass over a stream. It is made in a worker, so that the user's stream is not used up."""
     make = functools.partial(_PassWorker, source, which, path, watch)
     with contextlib.closing(ProcessPool(1, make)) as worker:
@@ -129,7 +129,7 @@ def read_chunks(
                 return
 
 
-def first_chunk(source: StreamSource, which: StreamPass, path: Path | None = None) -> Chunk:
+def first_chunk(source: StreamSource, which: StreamPass, path: Path | None = None) -> PassChunk:
     with contextlib.closing(read_chunks(source, which, path)) as chunks:
         return next(chunks)
 
@@ -149,7 +149,7 @@ class StreamSpool:
         self._repeats, self._cpu_s = 0, list[float]()
         self._free_bytes, self._ram_bytes = folder.free_bytes(), machine.usable_ram_bytes()
 
-    def fill(self, watch: Watch | None = None) -> Generator[Chunk, None, None]:
+    def fill(self, watch: Watch | None = None) -> Generator[PassChunk, None, None]:
         """Read the stream for as long as the caller takes its chunks."""
         chunks = read_chunks(self._source, StreamPass(), self._path, watch)
         with contextlib.closing(chunks):

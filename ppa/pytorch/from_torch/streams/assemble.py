@@ -20,7 +20,7 @@ from ppa.pytorch.from_torch.stages import (
 )
 from ppa.pytorch.from_torch.streams.observe import Observation, SampleOutline
 from ppa.pytorch.from_torch.streams.reader import ItemForm, OnFields
-from ppa.pytorch.from_torch.streams.steps import Step
+from ppa.pytorch.from_torch.streams.steps import SampleStep
 from ppa.pytorch.item_structure import ItemField
 
 WHOLE = ItemForm(None, (), ("sample",))
@@ -36,7 +36,7 @@ class SwappedChain:
     own_decoder: bool
     """ppa decodes in place of the first step, which then has no example."""
 
-    def builder(self, steps: Sequence[Step]) -> StageListBuilder:
+    def builder(self, steps: Sequence[SampleStep]) -> StageListBuilder:
         builder = StageListBuilder(self.own_decoder)
         if self.own_decoder:
             builder.add(DecodeAsImageFolder())
@@ -65,7 +65,11 @@ class StreamAssembly:
     """The steps of a stream, shared out between its source and a pipeline's stages."""
 
     def __init__(
-        self, steps: Sequence[Step], seen: Observation, chain: SwappedChain | None, whole: bool
+        self,
+        steps: Sequence[SampleStep],
+        seen: Observation,
+        chain: SwappedChain | None,
+        whole: bool,
     ) -> None:
         """With `whole`, a sample stays in one field."""
         self._steps, self._seen, self._chain, self._whole = steps, seen, chain, whole
@@ -111,7 +115,7 @@ class StreamAssembly:
         step, classes = self._steps[place], self._seen.outlines[place].classes
         tensors = [(n, it) for n, it in enumerate(classes) if issubclass(it, torch.Tensor)]
         restored = tuple(tensors) if self.swapped and self.form.kind else ()
-        strict = step.call if step.key is None else Step(step.call, "", step.key)
+        strict = step.call if step.key is None else SampleStep(step.call, "", step.key)
         call = OnFields(strict, self.form, made, restored)
         drops = place >= self._gated and place in self._seen.dropping and not step.handler
         name = step.name or transform_name(step.call)

@@ -15,8 +15,8 @@ from ppa.pytorch.from_torch.streams.assemble import StreamAssembly
 from ppa.pytorch.from_torch.streams.division import divisions
 from ppa.pytorch.from_torch.streams.reader import WorkerSetup
 from ppa.pytorch.from_torch.streams.search import (
+    FromStreamOptions,
     StreamLayout,
-    StreamOptions,
     StreamSearch,
     make_pipeline,
 )
@@ -73,7 +73,7 @@ def from_stream(given: Any, swap: bool, split: bool, name: str | None, count: An
             "sample once."
         )
     setup = WorkerSetup(workers > 0, loader.worker_init_fn if workers else None)
-    options = StreamOptions(swap, split, count, setup, workers)
+    options = FromStreamOptions(swap, split, count, setup, workers)
     layout = run_in_subprocess(lambda: StreamSearch(found, options).best())
     pipeline, made = make_pipeline(found, layout, options)
     division, batching = found[0], found[0].batching

@@ -14,7 +14,7 @@ from ppa.errors import InputError
 from ppa.pytorch.from_torch import deferred_decoding
 from ppa.pytorch.from_torch.deferred_decoding import Decoder, Deferral, PendingImage
 from ppa.pytorch.from_torch.streams.held_transform import UntransformedStream
-from ppa.pytorch.from_torch.streams.steps import Step, with_value
+from ppa.pytorch.from_torch.streams.steps import SampleStep, with_value
 from ppa.sources.spool import to_record
 
 _OPEN = deferred_decoding.Step(deferred_decoding.OPEN)
@@ -28,10 +28,10 @@ class StreamDecoding(NamedTuple):
     needs_pixels: bool
     """It looks at sizes, or catches errors, so it has to decode each image as it is read."""
 
-    def step(self, key: Any) -> Step:
+    def step(self, key: Any) -> SampleStep:
         first, *rest = self.decoder.steps
         is_rgb = first == _OPEN and bool(rest) and all(it == _TO_RGB for it in rest)
-        return Step(self.decoder, "decode_image", key, decodes_rgb=is_rgb)
+        return SampleStep(self.decoder, "decode_image", key, decodes_rgb=is_rgb)
 
 
 def _encoded(

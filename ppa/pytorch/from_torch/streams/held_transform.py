@@ -10,7 +10,7 @@ from ppa.errors import BadValueError, InputError
 from ppa.pipeline.user_code import callable_name
 from ppa.pytorch.from_torch.held_callables import variables_of, with_variables
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
-from ppa.pytorch.from_torch.streams.steps import Step, keys_of, with_value
+from ppa.pytorch.from_torch.streams.steps import SampleStep, keys_of, with_value
 from ppa.pytorch.from_torch.streams.unsharded import shallow_copy
 
 _TRANSFORM_LIBRARIES = ("torchvision", "timm", "albumentations")
@@ -46,10 +46,10 @@ class HeldTransform(NamedTuple):
     """None if the result is the whole sample."""
     keyword: str | None
 
-    def step(self, holder: Any) -> Step:
+    def step(self, holder: Any) -> SampleStep:
         transform = _variables(holder)[self.name]
         call = Keyworded(transform, (self.keyword,)) if self.keyword else transform
-        return Step(call, callable_name(transform), self.key)
+        return SampleStep(call, callable_name(transform), self.key)
 
 
 def _variables(holder: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import torch
 from ppa.errors import InputError
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pipeline.user_code import callable_name
-from ppa.pytorch.from_torch.streams.steps import Division, EachValue, Step
+from ppa.pytorch.from_torch.streams.steps import Division, EachValue, SampleStep
 
 _SHUFFLES = ("BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable")
 _READERS = ("ExamplesIterable", "ArrowExamplesIterable")
@@ -91,7 +91,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Mapped:
+class HuggingFaceMap:
     """Calls a function on an example as a dataset's `map` does, or with `keeps`, its `filter`."""
 
     function: Callable[..., Any]
@@ -141,21 +141,23 @@ def _needs_format(value: Any, name: str) -> bool:
     return not (name == "torch" and type(value) is torch.Tensor and value.dtype == torch.float32)
 
 
-def _format_steps(layer: Any) -> list[Step | EachValue]:
-    steps, features = list[Step | EachValue](), layer.features
+def _format_steps(layer: Any) -> list[SampleStep | EachValue]:
+    steps, features = list[SampleStep | EachValue](), layer.features
     if features and not layer.ex_iterable.is_typed:
-        steps.append(Step(functools.partial(_encoded, features=features), "cast", is_cheap=True))
+        steps.append(
+            SampleStep(functools.partial(_encoded, features=features), "cast", is_cheap=True)
+        )
         if any(features._column_requires_decoding.values()):
             tokens = layer.token_per_repo_id
             decode = functools.partial(features.decode_example, token_per_repo_id=tokens)
-            steps.append(Step(decode, "decode"))
+            steps.append(SampleStep(decode, "decode"))
     if name := layer.formatting and layer.formatting.format_type:
-        convert = Step(functools.partial(_as_format, name=name), "with_format")
+        convert = SampleStep(functools.partial(_as_format, name=name), "with_format")
         steps.append(EachValue(convert, functools.partial(_needs_format, name=name)))
     return steps
 
 
-def _steps_of(layer: Any) -> list[Step | EachValue] | None:
+def _steps_of(layer: Any) -> list[SampleStep | EachValue] | None:
     """What a layer does to each example. None if it works on several, or on their places."""
     kind, formatting = _kind(layer), getattr(layer, "formatting", None)
     if formatting and formatting.is_table:
@@ -168,17 +170,19 @@ def _steps_of(layer: Any) -> list[Step | EachValue] | None:
         return _format_steps(layer)
     if kind == "SelectColumnsIterable":
         select = functools.partial(_select, columns=layer.column_names)
-        return [Step(select, "select_columns", is_cheap=True)]
+        return [SampleStep(select, "select_columns", is_cheap=True)]
     if kind not in ("MappedExamplesIterable", "FilteredExamplesIterable"):
         return None
     if layer.batched or layer.with_indices or inspect.iscoroutinefunction(layer.function):
         return None
     keeps = kind == "FilteredExamplesIterable"
     function, removed = layer.mask_function if keeps else layer.function, layer.remove_columns
-    call = Mapped(function, layer.input_columns, layer.fn_kwargs, tuple(removed or ()), keeps)
+    call = HuggingFaceMap(
+        function, layer.input_columns, layer.fn_kwargs, tuple(removed or ()), keeps
+    )
     name = callable_name(function)
     is_cheap = name in ("identity_func", "_rename_columns_fn")
-    return [Step(call, "columns" if is_cheap else name, is_filter=keeps, is_cheap=is_cheap)]
+    return [SampleStep(call, "columns" if is_cheap else name, is_filter=keeps, is_cheap=is_cheap)]
 
 
 def _with_shards_sorted(arguments: dict[str, Any], count: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ppa.pytorch.from_torch.probe import copy_item, temporary_seed
 from ppa.pytorch.from_torch.streams import held_transform
 from ppa.pytorch.from_torch.streams.encoded import EncodedStream, StreamDecoding
 from ppa.pytorch.from_torch.streams.held_transform import BeforeTransform, HeldTransform
-from ppa.pytorch.from_torch.streams.steps import Division, EachValue, Step, keys_of, run_steps
+from ppa.pytorch.from_torch.streams.steps import Division, EachValue, SampleStep, keys_of, run_steps
 
 PROBED_SAMPLES = 16
 _MOST_FIELDS = 64
@@ -66,7 +66,7 @@ class Observation:
     dropping: set[int] = field(default_factory=set)
 
 
-def _single_transforms(step: Step) -> list[Step]:
+def _single_transforms(step: SampleStep) -> list[SampleStep]:
     """A step on one value for each transform in its `Compose`."""
     if step.key is None:
         return [step]
@@ -77,10 +77,10 @@ def _single_transforms(step: Step) -> list[Step]:
     return [step] if len(members) == 1 else [replace(step, call=it, name="") for it in members]
 
 
-def divided(step: Step | EachValue, choice: Choice) -> list[Step]:
+def divided(step: SampleStep | EachValue, choice: Choice) -> list[SampleStep]:
     """The steps that one becomes."""
     if isinstance(step, EachValue):
-        return [Step(step, step.step.name)] if choice is None else step.on(choice)
+        return [SampleStep(step, step.step.name)] if choice is None else step.on(choice)
     if not isinstance(choice, HeldTransform):
         return _single_transforms(step)
     call: Any = step.call
@@ -136,7 +136,7 @@ class StepObserver:
             made = [call(copy.deepcopy(item)) for item in self.items[-1]]
             return made, self._generators.drawn_from(before) is not None
 
-    def _choose(self, step: Step | EachValue) -> Choice:
+    def _choose(self, step: SampleStep | EachValue) -> Choice:
         items = self.items[-1]
         if isinstance(step, EachValue):
             chosen = {tuple(k for k in keys_of(it) or () if step.applies_to(it[k])) for it in items}
@@ -153,7 +153,7 @@ class StepObserver:
                     return held
         return None
 
-    def _follow(self, step: Step) -> None:
+    def _follow(self, step: SampleStep) -> None:
         place, (made, has_drawn) = len(self.items) - 1, self._run(step)
         if self.found.fixed == place and not has_drawn:
             self.found.fixed += first_difference(self._run(step, seed=1)[0], made) is None
@@ -163,6 +163,6 @@ class StepObserver:
         self.items.append(kept)
 
 
-def all_steps(division: Division, seen: Observation) -> list[Step]:
+def all_steps(division: Division, seen: Observation) -> list[SampleStep]:
     pairs = zip(division.steps, seen.choices, strict=True)
     return list(itertools.chain.from_iterable(itertools.starmap(divided, pairs)))

@@ -18,7 +18,7 @@ from ppa.pipeline.stream_source import StreamPass
 from ppa.pipeline.user_code import user_traceback
 from ppa.pytorch.from_torch.streams import huggingface, unsharded
 from ppa.pytorch.from_torch.streams.held_transform import UntransformedStream
-from ppa.pytorch.from_torch.streams.steps import Step, keys_of, run_steps
+from ppa.pytorch.from_torch.streams.steps import SampleStep, keys_of, run_steps
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,9 @@ class StreamReader:
     """The function of a `StreamSource`: it yields the fields of each of a stream's raw samples."""
 
     raw: Iterable[Any]
-    steps: tuple[Step, ...]
+    steps: tuple[SampleStep, ...]
     """Those that run as it is read."""
-    gate: tuple[Step, ...]
+    gate: tuple[SampleStep, ...]
     """Later steps that may drop a sample. Only the samples that pass them are given, as they were
     before, so that a store at any split knows its length."""
     form: ItemForm

@@ -50,7 +50,7 @@ from ppa.pytorch.from_torch.streams.observe import (
     with_transform_out,
 )
 from ppa.pytorch.from_torch.streams.reader import StreamReader, WorkerSetup
-from ppa.pytorch.from_torch.streams.steps import Division, Step
+from ppa.pytorch.from_torch.streams.steps import Division, SampleStep
 from ppa.pytorch.item_structure import to_item, to_torch_batch
 from ppa.sources.catalog import SampleCatalog
 from ppa.sources.listing import SourceListing
@@ -58,7 +58,7 @@ from ppa.sources.spool import from_record
 
 
 @dataclass(frozen=True)
-class StreamOptions:
+class FromStreamOptions:
     """The arguments of `from_torch`, and the DataLoader's settings that bear on a pass."""
 
     swap: bool
@@ -100,7 +100,7 @@ def _file_bytes(paths: Sequence[str]) -> int | None:
 
 
 def make_pipeline(
-    divisions: Sequence[Division], layout: StreamLayout, options: StreamOptions
+    divisions: Sequence[Division], layout: StreamLayout, options: FromStreamOptions
 ) -> tuple[Pipeline, StreamAssembly]:
     """The pipeline that a layout describes, with a bare origin. Nothing is read."""
     division, seen = layout.division_among(divisions), layout.seen
@@ -122,7 +122,9 @@ def make_pipeline(
     return Pipeline(source=source, stages=made.stages, origin=origin), made
 
 
-def _image_chain(steps: Sequence[Step], items: Sequence[Sequence[Any]]) -> SwappedChain | None:
+def _image_chain(
+    steps: Sequence[SampleStep], items: Sequence[Sequence[Any]]
+) -> SwappedChain | None:
     """The first run of steps on an image, if ppa's ops can stand in for any and give the same."""
     on_images = (
         n
@@ -165,7 +167,7 @@ class StreamSearch:
     Each pass is made in a fork, which gets its own copy even of a generator that works only once.
     """
 
-    def __init__(self, divisions: Sequence[Division], options: StreamOptions) -> None:
+    def __init__(self, divisions: Sequence[Division], options: FromStreamOptions) -> None:
         self._divisions, self._options = divisions, options
         self._generators = RandomGenerators(divisions[0].seeded)
         self._items = self._reference(0)

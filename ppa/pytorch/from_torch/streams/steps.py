@@ -9,7 +9,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Step:
+class SampleStep:
     """A function that a stream applies to each sample, or to one value in each."""
 
     call: Callable[[Any], Any]
@@ -40,11 +40,11 @@ class Step:
 class EachValue:
     """A step that works on some values of each sample, which are known once samples are seen."""
 
-    step: Step
+    step: SampleStep
     """Its `call` takes one value."""
     applies_to: Callable[[Any], bool]
 
-    def on(self, keys: Sequence[Any]) -> list[Step]:
+    def on(self, keys: Sequence[Any]) -> list[SampleStep]:
         return [replace(self.step, key=key) for key in keys]
 
     def __call__(self, item: Any) -> Any:
@@ -89,7 +89,7 @@ class Division:
     """A stream taken apart: its raw samples, whole and unshuffled where that is known how."""
 
     raw: Iterable[Any]
-    steps: tuple[Step | EachValue, ...]
+    steps: tuple[SampleStep | EachValue, ...]
     reference: Iterable[Any]
     """The samples after all the steps, as the stream's own code makes them."""
     seeded: Any

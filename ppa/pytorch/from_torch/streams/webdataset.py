@@ -13,7 +13,7 @@ from torch.utils import data
 
 from ppa.errors import InputError
 from ppa.pipeline.user_code import callable_name
-from ppa.pytorch.from_torch.streams.steps import Batching, Division, EachValue, Step
+from ppa.pytorch.from_torch.streams.steps import Batching, Division, EachValue, SampleStep
 
 _CHEAP = ("_to_tuple", "_rename", "_rename_keys", "_extract_keys")
 _OTHER_MAPS = ("_decode", "_xdecode", "_associate")
@@ -124,7 +124,7 @@ class OnOneSample:
 
 
 @dataclass(frozen=True)
-class Mapped:
+class WebDatasetMap:
     """Calls a function on a sample as WebDataset's `map` does, which hands the key on."""
 
     function: Callable[[Any], Any]
@@ -136,26 +136,30 @@ class Mapped:
         return result
 
 
-def _steps_of(stage: Any) -> list[Step]:
+def _steps_of(stage: Any) -> list[SampleStep]:
     kind, handler = _kind(stage), _handler(stage)
     if kind == "_decode":  # as the method `decode` spells it
         library = sys.modules["webdataset"].autodecode
         handlers = [library.ImageHandler(it) if isinstance(it, str) else it for it in stage.args]
         options = {name: it for name, it in stage.kw.items() if name != "handler"}
-        return [Step(Mapped(library.Decoder(handlers, **options)), "decode", handler=handler)]
+        return [
+            SampleStep(
+                WebDatasetMap(library.Decoder(handlers, **options)), "decode", handler=handler
+            )
+        ]
     if kind == "_map":
         function = stage.args[0] if stage.args else stage.kw["f"]
         name = "decode" if _kind(function) == "Decoder" else callable_name(function)
-        return [Step(Mapped(function), name, handler=handler)]
+        return [SampleStep(WebDatasetMap(function), name, handler=handler)]
     if kind in ("_map_tuple", "_map_dict"):
         keyed = enumerate(stage.args) if kind == "_map_tuple" else stage.kw.items()
         wanted = ((key, it) for key, it in keyed if key != "handler" and it is not None)
-        steps = (Step(it, callable_name(it), key, handler=handler) for key, it in wanted)
+        steps = (SampleStep(it, callable_name(it), key, handler=handler) for key, it in wanted)
         return [it for it in steps if _kind(it.call) != "identity"]
     strict = copy.copy(stage)
     strict.kw = {name: it for name, it in stage.kw.items() if name != "handler"}
     is_filter, is_cheap = kind in _FILTERS, kind in _CHEAP
-    return [Step(OnOneSample(strict), kind[1:], None, is_filter, is_cheap, handler)]
+    return [SampleStep(OnOneSample(strict), kind[1:], None, is_filter, is_cheap, handler)]
 
 
 class EncodedImage(bytes):
@@ -170,7 +174,7 @@ def _is_encoded(value: Any) -> bool:
     return isinstance(value, EncodedImage)
 
 
-def _with_images_decoded_last(steps: list[Step]) -> list[Step | EachValue] | None:
+def _with_images_decoded_last(steps: list[SampleStep]) -> list[SampleStep | EachValue] | None:
     """The steps with images decoded only after `to_tuple` and such, each as a value of its own."""
     place = next((n for n, it in enumerate(steps) if it.name == "decode"), None)
     decoder: Any = None if place is None else getattr(steps[place].call, "function", None)
@@ -185,8 +189,8 @@ def _with_images_decoded_last(steps: list[Step]) -> list[Step | EachValue] | Non
     others.handlers[1] = functools.partial(_keep_encoded, extensions=images.extensions)
     decode = functools.partial(images, f".{min(images.extensions)}")
     is_rgb = images.imagespec in ("pil", "pilrgb")
-    last = Step(decode, "decode_image", handler=step.handler, decodes_rgb=is_rgb)
-    first = replace(step, call=Mapped(others), is_cheap=True)
+    last = SampleStep(decode, "decode_image", handler=step.handler, decodes_rgb=is_rgb)
+    first = replace(step, call=WebDatasetMap(others), is_cheap=True)
     return [*steps[:place], first, *moved, EachValue(last, _is_encoded), *rest]
 
 
