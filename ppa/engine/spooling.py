@@ -45,7 +45,7 @@ _REPEATS = 10_000
 """A stream is endless if so many samples in a row have come before, and twice all that it has."""
 _RAM_PER_SAMPLE = 512
 """More than the bytes that a pass holds for each sample's key and place."""
-_STATE_A_COUNT = "Pass count=N to from_torch, which takes no more than its first N samples."
+_STATE_A_COUNT = "Pass count=N to ppa.from_torch, which takes no more than its first N samples."
 
 Watch = Callable[[list[Any]], AbstractContextManager[None]]
 """Adds to a list the files that are opened within its block."""

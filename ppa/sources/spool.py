@@ -29,8 +29,7 @@ class NeedsStoreError(InputError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"{what} can be read only from the start, and ppa reads samples in any order. Build a "
-            'store in one pass, as with ppa.build(pipeline, "store", split="packed"), and load '
-            "from that."
+            "store in one pass, with `ppa build`, and load from that."
         )
 
 

@@ -154,7 +154,7 @@ def test_what_is_known_to_be_endless_needs_a_count(shards, photos_of):
         photos_of().repeat(None),
     )
     for stream in endless:
-        with pytest.raises(ppa.InputError, match="Pass that to from_torch as count=N"):
+        with pytest.raises(ppa.InputError, match="from_torch as count=N"):
             ppa.from_torch(stream)
     ((labels,),) = loader_of(endless[0].decode().to_tuple("cls"), count=COUNT + 2)
     assert sorted(labels.tolist()) == [0, 0, 1, 1, *range(2, COUNT)]

@@ -56,7 +56,7 @@ def _summary(layout: StreamLayout, made: StreamAssembly, division: Division) -> 
     if not layout.head:
         sentences.append("Its passes differ, so a build checks that only their order does.")
     elif division.batching and not division.shuffles:
-        sentences.append("It does not shuffle, so a loader keeps its order unless shuffle=True.")
+        sentences.append("It does not shuffle, so ppa.Loader keeps its order unless shuffle=True.")
     return " ".join(sentences)
 
 
@@ -69,8 +69,8 @@ def from_stream(given: Any, swap: bool, split: bool, name: str | None, count: An
     if found[0].endless and count is None:
         raise InputError(
             f"the stream repeats its samples, by {found[0].endless}, and a store holds a number of "
-            "them. Pass that to from_torch as count=N, or leave the repeating out to store each "
-            "sample once."
+            "them. Pass that to ppa.from_torch as count=N, or leave the repeating out to store "
+            "each sample once."
         )
     setup = WorkerSetup(workers > 0, loader.worker_init_fn if workers else None)
     options = FromStreamOptions(swap, split, count, setup, workers)

@@ -17,8 +17,8 @@ from ppa.pytorch.from_torch.streams.held_transform import UntransformedStream
 from ppa.pytorch.from_torch.streams.steps import SampleStep, with_value
 from ppa.sources.spool import to_record
 
-_OPEN = deferred_decoding.Step(deferred_decoding.OPEN)
-_TO_RGB = deferred_decoding.Step("convert", ("RGB",))
+_OPEN = deferred_decoding.DecodingStep(deferred_decoding.OPEN)
+_TO_RGB = deferred_decoding.DecodingStep("convert", ("RGB",))
 
 
 class StreamDecoding(NamedTuple):
