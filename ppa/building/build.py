@@ -62,7 +62,7 @@ class StrategyRequest:
     """The results file, whose latest profile of the pipeline advises if nothing else is given."""
 
     def resolve(
-        self, pipeline: Pipeline, advised: Strategy | None, folder: Location, earliest: str
+        self, pipeline: Pipeline, advised: Strategy | None, folder: Location, earliest: str = NONE
     ) -> Strategy:
         """The strategy to build. A store in `folder` keeps its way of being read.
 

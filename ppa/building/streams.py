@@ -121,9 +121,9 @@ def _spool_stream(
 
 
 def spool_source(
-    pipeline: Pipeline, store: Location, allow_frozen: bool, progress: Progress
+    pipeline: Pipeline, store: Location | None, allow_frozen: bool, progress: Progress
 ) -> SpooledSource:
-    """Read a whole source into the locked folder of its store, or for a URL a temporary one."""
+    """Read a whole source into its store's local, locked folder, or else into a temporary one."""
     source, folder = pipeline.source, SpoolFolder(store if isinstance(store, Path) else None)
     if isinstance(source, StreamSource):
         spooled = _spool_stream(source, folder, allow_frozen, progress)

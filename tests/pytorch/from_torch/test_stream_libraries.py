@@ -4,8 +4,10 @@ import json
 import os
 import random
 import re
+import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 import webdataset as wds
@@ -127,6 +129,18 @@ def test_a_webdatasets_jpegs_are_packed_and_its_augmentation_stays_online(shards
     assert same(epochs, [batch for _ in range(2) for batch in resized])
     with pytest.raises(ppa.InputError, match="would freeze random_crop"):
         loader_of(made(), "random_crop")
+
+
+@pytest.mark.slow
+def test_a_streams_store_is_exported_and_loads_without_its_source(shards):
+    stream = wds.WebLoader(pairs(tars(), RANDOM), batch_size=4).unbatched().batched(8)
+    batches = list(loader := loader_of(stream))
+    assert_identical(list(ppa.Loader(stream, "packed")), batches)
+    export = ppa.build(loader.pipeline, "export", split="packed", format="parquet")
+    images = pq.read_table(export.files[0])["image"].to_pylist()
+    assert sorted(it["bytes"] for it in images) == sorted(map(photo, range(COUNT)))
+    shutil.rmtree("shards")
+    assert_identical(list(ppa.Loader(store="packed")), batches)
 
 
 def test_a_handler_leaves_out_a_bad_image_as_it_does_in_the_stream(shards):

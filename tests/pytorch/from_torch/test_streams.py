@@ -219,6 +219,7 @@ def test_batches_that_a_stream_yields_come_back_as_they_were():
     stream = Numbers(lambda: ((np.arange(n), ["a"] * n) for n in (3, 3, 2)))
     theirs = DataLoader(stream, batch_size=None)
     assert_identical(list(ppa.Loader(built(theirs), "store")), list(theirs))
+    assert_identical(list(ppa.Loader(store="store")), list(theirs))
 
 
 def test_a_collate_function_gets_the_streams_own_samples():

@@ -22,7 +22,8 @@ from ppa.pytorch.from_torch.streams.search import (
 )
 from ppa.pytorch.from_torch.streams.steps import Division
 from ppa.pytorch.from_torch.streams.webdataset import loader_in
-from ppa.pytorch.stored_stream import StoredStream
+from ppa.pytorch.stored_stream import StoredStream, with_stored_length
+from ppa.pytorch.without_source.record import record_of
 
 
 def is_stream(given: Any) -> bool:
@@ -42,6 +43,16 @@ class _Converted:
 
 def _state(division: Division) -> dict[str, str]:
     return DependencyScan((division.raw, division.steps, division.batching)).digests
+
+
+def _record(pipeline: Pipeline, samples: int) -> dict[str, Any] | None:
+    """What a store keeps, to be loaded without the stream if no online stage needs its code."""
+    stored = with_stored_length(pipeline, samples)
+    assert stored.origin is not None
+    convert = getattr(stored.origin.loader, "collate_fn", None)
+    if convert == _Converted(data.default_convert):  # which a DataLoader has by default
+        stored = replace(stored, origin=replace(stored.origin, collate=data.default_collate))
+    return record_of(stored, samples)
 
 
 def _summary(layout: StreamLayout, made: StreamAssembly, division: Division) -> str:
@@ -95,6 +106,7 @@ def from_stream(given: Any, swap: bool, split: bool, name: str | None, count: An
         collate=None if layout.batch_kind else collate,
         batch_container=tuple if layout.batch_kind is tuple else None,
         state=_state(division),
+        record=_record,
     )
     stream = given if loader is None else loader.dataset
     return replace(pipeline, name=name or type(stream).__name__, origin=origin)
