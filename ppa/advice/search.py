@@ -138,4 +138,5 @@ class CandidateSearch:
 def find_baseline(candidates: list[Candidate]) -> Candidate | None:
     """What the user has today: their own DataLoader, or else reading the source every epoch."""
     today = (c for c in candidates if c.split in (ORIGINAL, NONE) and not c.rewrites)
+    today = (c for c in today if c.blend[0][0].eligible)  # a stream can't be read as at `none`
     return next((c for c in today if c.cache != "memory" and c.basis != "untimed"), None)

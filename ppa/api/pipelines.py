@@ -53,20 +53,22 @@ def from_torch(
     *,
     swap: bool = True,
     whole: bool = False,
+    count: int | None = None,
     name: str | None = None,
     quiet: bool = False,
 ) -> "Pipeline":
-    """A pipeline that gives a map-style dataset's items, with each transform as a stage.
+    """A pipeline that gives a torch dataset's items, with each transform as a stage.
 
     A few items are run through it and compared with the dataset's own. Where they differ, the
     dataset runs whole. A DataLoader's batch size, order, samplers, collate function and
     `worker_init_fn` become the defaults of `Loader`, and `profile` times its workers.
     With `swap`, a transform of torchvision, timm or albumentations becomes an op of ppa's where
     the two match. With `whole`, the dataset is one source, with its transforms inside it.
+    An `IterableDataset` is loaded from a store, which takes no more than `count` of its samples.
     """
     from ppa.pytorch.from_torch.convert import from_torch
 
-    pipeline = from_torch(dataset, swap, not whole, name)
+    pipeline = from_torch(dataset, swap, not whole, name, count=count)
     with show_progress(quiet) as progress:
         if pipeline.origin and pipeline.origin.summary:
             progress.note(pipeline.origin.summary)

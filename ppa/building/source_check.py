@@ -21,6 +21,7 @@ from ppa.building.page_checksums import SPOT_CHECK_PAGES
 from ppa.building.recompute import MAX_AT_ONCE, SPOT_CHECK_SAMPLES, SampleRecomputer, call_isolated
 from ppa.building.shard_reuse import SampleStamps, with_store_stamps
 from ppa.building.staleness import check_code, dataset_state_change, stale_store_error
+from ppa.building.streams import stream_change
 from ppa.engine.document_groups import list_samples
 from ppa.engine.workers.process_pool import WorkerDiedError, WorkerTimeoutError
 from ppa.errors import InputError, ReadError, StoreError
@@ -140,6 +141,8 @@ class _SourceComparison:
         if doubt := input_table.held_file_change(table, self._pipeline, self._manifest):
             self._doubts.append(doubt)
             self._all_in_doubt = True
+        if self._manifest.stream is not None:
+            return None if self._inputs_absent else stream_change(self._pipeline, self._manifest)
         large = self._manifest.source_samples > input_table.LARGE_SOURCE_SAMPLES
         if self._pipeline.packing:  # its samples are groups, and only many documents get landmarks
             large = bool(pc.any(table["landmark"]).as_py())

@@ -15,6 +15,7 @@ from ppa.building.recompute import MAX_AT_ONCE, SampleRecomputer, call_isolated
 from ppa.building.shard_reuse import SampleStamps, with_store_stamps
 from ppa.building.source_check import check_against_source
 from ppa.building.store_folder import ExistingStore
+from ppa.building.streams import stream_change
 from ppa.building.update import BuildOptions, StoreUpdate
 from ppa.engine.document_groups import list_samples
 from ppa.errors import InputError, ReadError, SpecError
@@ -67,7 +68,7 @@ def verify(
     folder: Location, given: Pipeline | None, samples: int, repair: bool, progress: Progress
 ) -> Verification:
     """Check the store in `folder`, against the `given` pipeline or else the one that it records."""
-    manifest, state_change = Manifest.read(folder), None
+    manifest, state_change, moved_on = Manifest.read(folder), None, None
     pipeline, listing = given or _recorded_pipeline(manifest, folder), None
     pipeline = pipeline and staleness.with_store_rewrites(pipeline, manifest, folder)
     if given and pipeline:
@@ -81,8 +82,13 @@ def verify(
             f"{folder} was built with your own code, or from another server. Pass --spec to "
             "repair it."
         )
+    if repair and manifest.stream is not None:
+        raise InputError(f"{folder} was read in one pass. To repair it, build with --overwrite.")
     try:
-        listing = list_samples(pipeline) if pipeline else None
+        if pipeline and manifest.stream is not None:
+            moved_on = stream_change(pipeline, manifest) or ""
+        elif pipeline:
+            listing = list_samples(pipeline)
     except (InputError, ReadError):  # a store may be used without its source
         if given or repair:
             raise
@@ -90,7 +96,8 @@ def verify(
     damaged = _damaged_files(folder, manifest, progress)
     store = ExistingStore(folder, manifest, damaged)
     found = Verification(str(folder), len(manifest.files), damaged)
-    changes = [staleness.library_changes(manifest)]
+    found.source_checked = moved_on is not None
+    changes = [moved_on, staleness.library_changes(manifest)]
     if not store.is_damaged(manifest.inputs):
         progress.begin("Checking the files that your code opens")
         inputs = input_table.InputChanges(table := input_table.of_store(folder, manifest, given))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppa.engine.compile import compile_plan
-from ppa.engine.document_groups import documents_of, list_samples, samples_holding
+from ppa.engine.document_groups import documents_of, samples_holding
 from ppa.engine.engine import Engine, EngineOptions
 from ppa.engine.exif_check import find_ignored_rotations
 from ppa.engine.explain import PlanLine, explain_plan
@@ -14,6 +14,7 @@ from ppa.engine.inspection import inspect_stages, inspection_warnings
 from ppa.engine.python_step import Seeding
 from ppa.engine.reorder import StageSwap
 from ppa.engine.sample_index import SampleIndex
+from ppa.engine.spooling import preview_samples, source_size
 from ppa.engine.stage_profile import profile_stages
 from ppa.engine.workers import watchdog
 from ppa.engine.workers.process_pool import run_in_subprocess
@@ -62,7 +63,7 @@ class Check:
 @watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
 def check(pipeline: Pipeline, samples: int) -> Check:
     """Try the pipeline on so many samples, spread over its source."""
-    listing = list_samples(pipeline)
+    listing = preview_samples(pipeline)
     pipeline = inspect_stages(pipeline, SampleIndex.from_source(pipeline, listing), reruns=True)
     count = min(samples_holding(listing, samples), len(listing))
     spread = np.linspace(0, len(listing) - 1, count).astype(np.int64)
@@ -76,7 +77,7 @@ def check(pipeline: Pipeline, samples: int) -> Check:
     return Check(
         name=pipeline.name,
         fingerprint=pipeline.fingerprint(),
-        source_samples=len(documents_of(listing)),
+        source_samples=source_size(listing),
         classes=list(listing.catalog.classes),
         sampled=len(documents_of(chosen)),
         outputs_per_sample=tried.outputs_per_sample * (len(chosen) / len(documents_of(chosen))),

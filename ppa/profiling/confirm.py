@@ -5,9 +5,9 @@ import math
 
 from ppa import machine
 from ppa.advice.advice import Advice, ConfirmationResult
-from ppa.engine.document_groups import list_samples
 from ppa.engine.inspection import inspect_stages
 from ppa.engine.sample_index import SampleIndex
+from ppa.engine.spooling import preview_samples
 from ppa.engine.workers import watchdog
 from ppa.errors import InputError
 from ppa.flags import DiskRating, StrPath
@@ -70,7 +70,7 @@ def confirm_advice(
     if setting.store.latency_s and best.split != NONE and not is_url(scratch):
         return _untimed("the store is at a URL, so --scratch has to name one")
     try:
-        listing = list_samples(pipeline)
+        listing = preview_samples(pipeline)
     except InputError:
         return _untimed(f"the profiled source, {pipeline.source.path}, is not here")
     opaque = best.executor == "dataloader" or (NONE in best.shares and listing.records)

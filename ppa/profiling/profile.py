@@ -5,10 +5,11 @@ import random
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ppa.engine.document_groups import documents_of, list_samples
+from ppa.engine.document_groups import documents_of
 from ppa.engine.exif_check import find_ignored_rotations
 from ppa.engine.inspection import inspect_stages, inspection_warnings
 from ppa.engine.sample_index import SampleIndex
+from ppa.engine.spooling import preview_samples, source_size
 from ppa.engine.video import excerpt_share
 from ppa.engine.workers import watchdog
 from ppa.pipeline.pipeline import Pipeline
@@ -35,7 +36,7 @@ _ROUND_S, _TRIAL_OVERHEAD_S, _USUAL_BATCHES = 1.0, 0.12, 9
 def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress: Progress) -> Run:
     """Profile a pipeline, saving to the results file `db` as it goes."""
     progress.begin("Listing the source")
-    listing = list_samples(pipeline)
+    listing = preview_samples(pipeline)
     for note in listing.notes:
         progress.note(note)
     log = ProfileRunLog(db, "profile", pipeline, options)
@@ -61,7 +62,7 @@ def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress:
             findings.judge_samples(failures, good + len(failures)),
             *findings.judge_pipeline(pipeline, warnings),
             options=json.dumps(asdict(options)),
-            source_samples=records,
+            source_samples=source_size(listing),
             outputs_per_sample=sample.outputs_per_sample * (len(listing) / records),
             sampled=len(sample.local),
             bad_samples=len(failures),
@@ -89,7 +90,7 @@ class _TrialScheduler:
         self._space, self._options, self._log, self._progress = space, options, log, progress
         self._runner = TrialRunner(space, setup.sample, options, options.trial_s)
         self._samples = setup.sample.outputs
-        self._output_bytes = setup.stages[-1].bytes_out
+        self._output_bytes, self._pass_us = setup.stages[-1].bytes_out, setup.pass_us
         self._cold_source = setup.sample.original.records is None
         self._splits = {record.variant: record for record in setup.splits}
         self._write_bytes_per_s = write_rate(setup.probes, options)
@@ -184,7 +185,7 @@ class _TrialScheduler:
             measured = replace(
                 split,
                 bytes_per_sample=built.bytes_total / samples,
-                build_cpu_us=1e6 * built.cpu_s / samples,
+                build_cpu_us=1e6 * built.cpu_s / samples + self._pass_us,
                 build_s=built.seconds,
             )
         self._splits[strategy.variant] = measured

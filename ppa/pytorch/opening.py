@@ -12,6 +12,7 @@ from ppa.flags import StrPath
 from ppa.ops.text import require_tables
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pytorch.changes import unsplit_pipeline, warn_unsplit
+from ppa.pytorch.stored_stream import with_stored_length
 from ppa.pytorch.without_source.manifest_stages import StoredSource
 from ppa.storage.block_cache import BlockCache
 from ppa.storage.locations import is_url
@@ -50,6 +51,7 @@ def open_samples(
         else:
             check_against_source(pipeline, built, verify, start_method)
         sample_index = SampleIndex.from_store(pipeline, built)
+        pipeline = with_stored_length(pipeline, sample_index.source_size)
     try:
         inspected = inspect_stages(pipeline, sample_index, reruns=False, start_method=start_method)
     except UnsplittableItemError as error:

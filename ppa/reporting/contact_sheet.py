@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
-from ppa.engine.document_groups import list_samples
+from ppa.engine.spooling import preview_samples
 from ppa.engine.stage_profile import StageTimer
 from ppa.engine.steps import Sample
 from ppa.engine.workers.process_pool import run_in_subprocess
@@ -118,7 +118,7 @@ def _is_replaceable(path: Path) -> bool:
 
 def write_contact_sheet(pipeline: Pipeline, samples: int, path: Path) -> None:
     """Write the sheet of so many samples as a PNG, which replaces only an earlier sheet."""
-    listing = list_samples(pipeline)
+    listing = preview_samples(pipeline)
     count = min(samples, MAX_ROWS, len(listing))
     listing = listing.take(np.linspace(0, len(listing) - 1, count).astype(np.int64))
     rows = run_in_subprocess(lambda: sheet_cells(pipeline, listing), pipeline.start_method)

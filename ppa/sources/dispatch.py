@@ -3,13 +3,17 @@
 from ppa.ops.image_decoding import DecodeImage
 from ppa.pipeline import sources
 from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.stream_source import StreamSource
+from ppa.progress import Progress
 from ppa.sources.annotated.coco import list_coco
 from ppa.sources.annotated.masks import list_masks
 from ppa.sources.annotated.yolo import list_yolo
+from ppa.sources.compressed_tars import has_compressed_tars, spool_tars
 from ppa.sources.dataset_files import list_dataset_files
 from ppa.sources.files import list_file_list, list_files
 from ppa.sources.listing import SourceListing
 from ppa.sources.python import list_items
+from ppa.sources.spool import NeedsStoreError, SpoolFolder
 from ppa.sources.tfds import list_tfds
 from ppa.sources.webdataset import list_tars
 
@@ -21,12 +25,27 @@ def _image_decoder(pipeline: Pipeline) -> DecodeImage | None:
     return first if isinstance(first, DecodeImage) else None
 
 
-def list_source(pipeline: Pipeline) -> SourceListing:
-    """Find a source's samples. The field's first stage says which file endings count."""
+def decodable_endings(pipeline: Pipeline) -> tuple[str, ...]:
+    """The file endings that count, which the first stage of the source's field says."""
+    field = pipeline.source.field
+    first = next((it for it in pipeline.stages if pipeline.field_of(it) == field), None)
+    return first.endings if first else ()
+
+
+def tars_head(pipeline: Pipeline) -> SourceListing | None:
+    """The first samples of a source of compressed tar files. None for any other source."""
     source = pipeline.source
-    first = next((s for s in pipeline.stages if pipeline.field_of(s) == source.field), None)
-    decodable = first.endings if first else ()
+    if not (isinstance(source, sources.WebDataset) and has_compressed_tars(source)):
+        return None
+    return spool_tars(source, decodable_endings(pipeline), SpoolFolder(), Progress(), head=True)
+
+
+def list_source(pipeline: Pipeline) -> SourceListing:
+    """Find a source's samples."""
+    source, decodable = pipeline.source, decodable_endings(pipeline)
     match source:
+        case StreamSource():
+            raise NeedsStoreError("a stream")
         case sources.Files():
             return list_files(source, decodable)
         case sources.FileList():

@@ -108,6 +108,8 @@ class Manifest(BaseModel, frozen=True):
     """If the index has the sizes that batches are grouped by: a digest of how they were taken."""
     origin: dict[str, Any] | None = None
     """If it is from `from_torch`: all that loading it needs of the dataset, other than code."""
+    stream: str | None = None
+    """If the source was read in one pass: a digest that shows a change without another, or ""."""
 
     @property
     def shards(self) -> list[StoreFile]:

@@ -18,11 +18,13 @@ from ppa.building.export.formats import FORMATS, ShardFormat
 from ppa.building.export.samples import ExportSample, ExportSamples
 from ppa.building.offline import OfflineRun
 from ppa.building.sharding import BuildTally
+from ppa.building.streams import spool_source
 from ppa.building.update import BuildOptions
 from ppa.engine.document_groups import documents_of, list_samples
 from ppa.engine.inspection import inspect_stages, inspection_warnings
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sample_index import SampleIndex
+from ppa.engine.spooling import needs_spool
 from ppa.errors import BadValueError, Error, InputError, os_error_text
 from ppa.flags import database_path, parse_reject_limit
 from ppa.pipeline.pipeline import Pipeline
@@ -218,7 +220,10 @@ def export(
     storage_path(location).refuse_if_read_only("--out")
     _refuse_inside_source(pipeline, location)
     progress.begin("Listing the source")
-    listing = list_samples(pipeline)
+    if needs_spool(pipeline):
+        listing = spool_source(pipeline, None, options.allow_frozen, progress).listing
+    else:
+        listing = list_samples(pipeline)
     for note in listing.notes:
         progress.note(note)
     records = len(documents_of(listing))

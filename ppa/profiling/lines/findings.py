@@ -11,6 +11,7 @@ from ppa.engine.sample_index import SampleIndex
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import splits_of
 from ppa.pipeline.strategy import NONE
+from ppa.pipeline.stream_source import StreamSource
 from ppa.profiling.lines.line_profile import LineProfiler, LineTime
 from ppa.results.records import LINES, SLOWEST_LINE, SPLIT_CHANGE, Finding, StageRecord
 from ppa.units import format_duration
@@ -26,7 +27,8 @@ _BY_HAND = (
 
 def is_worth_timing(pipeline: Pipeline, stages: Sequence[StageRecord]) -> bool:
     """Whether it is a map-style dataset that runs whole, or whose own code takes the most time."""
-    if not pipeline.origin or not pipeline.runs_users_code():
+    is_stream = isinstance(pipeline.source, StreamSource)  # which has no item to take by index
+    if not pipeline.origin or is_stream or not pipeline.runs_users_code():
         return False
     dataset, runs_whole = (
         pipeline.origin.dataset,

@@ -6,12 +6,15 @@ from typing import Any
 
 from torch.utils import data
 
+from ppa.errors import InputError
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.stream_source import StreamSource
 from ppa.pytorch.from_torch.isolation import find_layout
 from ppa.pytorch.from_torch.layout import make_pipeline
 from ppa.pytorch.from_torch.libraries.torch import WorkerInit, check_dataset, check_loader
 from ppa.pytorch.from_torch.search import FromTorchOptions
+from ppa.pytorch.from_torch.streams import convert as streams
 from ppa.pytorch.samplers import current_dataset, sampled_dataset
 from ppa.pytorch.without_source.record import record_of
 
@@ -37,8 +40,13 @@ def from_torch(
     name: str | None,
     basic_swaps: bool = False,
     make: Callable[[Any, FromTorchOptions, str], Pipeline] = _by_reading_items,
+    count: int | None = None,
 ) -> Pipeline:
     """The pipeline for a dataset or DataLoader. Without `split`, the dataset runs whole."""
+    if streams.is_stream(given):
+        return streams.from_stream(given, swap, split, name, count)
+    if count is not None:
+        raise InputError("count is for an IterableDataset. For a part of this one, use a Subset.")
     loader = given if isinstance(given, data.DataLoader) else None
     dataset, collate, worker_init = given, _own_collate(loader), None
     if loader is not None:
@@ -78,6 +86,8 @@ def from_torch(
 
 def reconvert_if_changed(pipeline: Pipeline) -> Pipeline:
     """The pipeline itself, or a new one if its dataset has changed since `from_torch` read it."""
+    if isinstance(pipeline.source, StreamSource):
+        return streams.reconvert_if_changed(pipeline)
     if (origin := pipeline.origin) is None or origin.make is None:
         return pipeline
     dataset = current_dataset(origin)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ppa.errors import InputError
 from ppa.sources import tfds, webdataset
+from ppa.sources.compressed_tars import first_members
 from ppa.sources.labels import is_blank
 from ppa.sources.paths.held_out import is_only_purpose, purpose_of, purposes, training_part
 from ppa.sources.paths.search import FileSearch, find_containers, pattern_of, root_of
@@ -226,7 +227,7 @@ def _refuse_unread_lists(path: str, names: list[str], faults: Sequence[str]) -> 
 def _detect_webdataset(path: str, names: list[str]) -> DetectedSource:
     path = _training_path(path, names)
     tar = f"{root_of(path)}/{find_containers(path, webdataset.ENDINGS)[0]}"
-    members = next(webdataset.iter_tar_samples(tar), ("", {".": (0, 0)}))[1]
+    members = first_members(tar) or ["."]
     order = ["video", "image", "audio", "html", "signal", "array", "text", None]
     main = min(members, key=lambda ending: order.index(_medium_of_name(ending)))
     source = {"type": "webdataset", "path": path, "endings": [main]}

@@ -10,7 +10,7 @@ from ppa.errors import InputError
 from ppa.flags import parse_choice
 from ppa.pipeline.paths import absolute_path
 from ppa.pipeline.pipeline import Pipeline
-from ppa.sources.dispatch import list_source
+from ppa.sources.dispatch import list_source, tars_head
 from ppa.sources.listing import SourceListing
 from ppa.sources.starter.annotations import (
     ANNOTATION_TASKS,
@@ -41,7 +41,8 @@ def _list_detected(found: DetectedSource, task: str | None) -> SourceListing | N
     if found.source["type"] == "python":
         return None
     stages = [_DECODERS[found.medium]] if found.medium else []
-    listing = list_source(Pipeline(source=found.source, stages=stages))
+    pipeline = Pipeline(source=found.source, stages=stages)
+    listing = tars_head(pipeline) or list_source(pipeline)
     notes = (*found.notes, *listing.notes)
     if found.source["type"] == "masks":
         notes += black_and_white_note(listing)

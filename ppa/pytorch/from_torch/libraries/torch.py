@@ -32,8 +32,8 @@ def check_dataset(dataset: Any) -> None:
     is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if isinstance(dataset, data.IterableDataset) or not is_indexed:
         raise InputError(
-            f"from_torch takes a map-style dataset, with __len__ and __getitem__, and not a "
-            f"{type(dataset).__name__}: ppa reads samples in any order."
+            "from_torch takes a map-style dataset, with __len__ and __getitem__, or an "
+            f"IterableDataset, and not a {type(dataset).__name__}."
         )
     if not len(dataset):
         raise InputError("the dataset is empty. Check its path.")
