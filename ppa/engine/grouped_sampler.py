@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
 
 from ppa.engine.draws import derive_seed
 from ppa.engine.sample_index import SampleIndex
-from ppa.engine.sampler import BatchTask, EpochSampler
+from ppa.engine.sampler import BatchTask, EpochPart, EpochSampler
 from ppa.errors import SampleError
 from ppa.pipeline.grouping import Grouping, Sizes, SortKeys
 from ppa.pipeline.strategy import OPEN_BLOCKS
@@ -40,6 +41,13 @@ def oversized_samples(
     return errors
 
 
+class _Rest(NamedTuple):
+    """What is left of an epoch, and the rows that it has given."""
+
+    left: Positions
+    given: Positions
+
+
 @dataclass(frozen=True)
 class GroupedSampler:
     """Cuts the epochs of another sampler into batches of similar size, and gives one rank's.
@@ -56,6 +64,8 @@ class GroupedSampler:
     """None leaves the limit to the stage."""
     skips: bool = False
     """Whether tasks need substitutes for bad samples."""
+    rest: _Rest | None = None
+    """With this, it is a sampler for that one epoch."""
 
     @functools.cached_property
     def _keys(self) -> SortKeys:
@@ -75,9 +85,15 @@ class GroupedSampler:
         capacities = self.stage.capacity(self._keys, self._most)
         return round(1 / np.mean(1 / np.maximum(capacities, 1)).item())
 
+    def _rows(self, epoch: int) -> Positions:
+        """All ranks' rows in the epoch's order."""
+        if self.rest:
+            return self.rest.left
+        return replace(self.order, rank=0, world_size=1).rows(epoch)
+
     def _by_size(self, epoch: int) -> tuple[Positions, Positions]:
-        """All ranks' rows in the epoch's order, and their places in it from the largest down."""
-        rows = replace(self.order, rank=0, world_size=1).rows(epoch)
+        """The rows that are put in batches, and their places from the largest down."""
+        rows = self._rows(epoch)
         if self._only_full:
             rows = rows[: len(rows) - len(rows) % self._most]
         return rows, np.argsort(-self._keys[rows], kind="stable")
@@ -90,32 +106,56 @@ class GroupedSampler:
         return list(map(range, edges, edges[1:], capacities))
 
     @functools.cached_property
+    def _counts(self) -> list[int]:
+        """How many batches the buckets give, with each layout."""
+        rows, places = self._by_size(0)
+        keys, layouts = self._keys[rows[places]], range(BUCKET_LAYOUTS if self.order.shuffle else 1)
+        return [sum(map(len, self._buckets(keys, it))) if len(keys) else 0 for it in layouts]
+
+    def _layout(self, epoch: int) -> int:
+        if self.rest:
+            return int(np.argmin(self._counts))
+        return (self.order.seed + epoch) % len(self._counts)
+
+    @property
     def _steps(self) -> int:
         """How many batches all ranks get together."""
-        order, (rows, places) = self.order, self._by_size(0)
-        keys, layouts = self._keys[rows[places]], range(BUCKET_LAYOUTS if order.shuffle else 1)
-        most = max(sum(map(len, self._buckets(keys, layout))) for layout in layouts)
+        order, most = self.order, (min if self.rest else max)(self._counts)
         if not order.even:
             return most
         return (
             most - most % order.world_size if order.drop_last else most + -most % order.world_size
         )
 
-    def _own_steps(self) -> range:
-        """Which of them this rank gets. In blocks it is a run, which no other rank has to read."""
-        rank, ranks = self.order.rank, self.order.world_size
+    def _steps_of(self, rank: int) -> range:
+        """Which of them a rank gets. In blocks it is a run, which no other rank has to read."""
+        ranks = self.order.world_size
         if self.order.blocks is None:
             return range(rank, self._steps, ranks)
         return range(rank * self._steps // ranks, (rank + 1) * self._steps // ranks)
 
     def batches(self) -> int:
-        return len(self._own_steps())
+        return len(self._steps_of(self.order.rank))
+
+    def after(self, epoch: int, parts: Sequence[EpochPart]) -> Self:
+        """A sampler for this epoch alone, which groups anew what `parts` have left of it."""
+        rest = None
+        for part in parts:
+            order = replace(self.order, world_size=part.world_size)
+            before = replace(self, order=order, batch_size=part.batch_size, rest=rest)
+            rows, batches = before._rows(epoch), before._all_batches(epoch)[1]
+            is_given = np.zeros(len(rows), bool)
+            for rank in range(part.world_size):
+                for step in before._steps_of(rank)[: part.batches]:
+                    is_given[batches[step]] = True
+            given = np.r_[rest.given, rows[is_given]] if rest else rows[is_given]
+            rest = _Rest(rows[~is_given], given)
+        return replace(self, rest=rest)
 
     def _all_batches(self, epoch: int) -> tuple[Positions, list[Positions]]:
         """The epoch's rows, and for each batch of any rank, its places among them."""
         order, (rows, places) = self.order, self._by_size(epoch)
-        layout = (order.seed + epoch) % BUCKET_LAYOUTS if order.shuffle else 0
-        buckets = self._buckets(self._keys[rows[places]], layout)
+        buckets = self._buckets(self._keys[rows[places]], self._layout(epoch))
         for bucket in buckets:
             places[bucket.start : bucket.stop].sort()
         edges = np.array([*itertools.chain(*buckets), len(rows)])
@@ -133,11 +173,12 @@ class GroupedSampler:
 
     def tasks(self, epoch: int, skip: int = 0) -> Iterator[BatchTask]:
         """This rank's batches of the epoch, after the first `skip`."""
-        if not (own := self._own_steps())[skip:]:
+        if not (own := self._steps_of(self.order.rank))[skip:]:
             return
         order, (rows, batches) = self.order, self._all_batches(epoch)
-        starts = np.cumsum([0, *map(len, batches)])
-        repeats = order.repeats_of(rows[np.concatenate(batches)])
+        given = self.rest.given if self.rest else rows[:0]
+        starts = np.cumsum([len(given), *map(len, batches)])
+        repeats = order.repeats_of(np.r_[given, rows[np.concatenate(batches)]])
         offset = sum(len(batches[step]) for step in own[:skip])
         prefetch = order.prefetcher(rows[np.concatenate([batches[step] for step in own])], offset)
         # A batch that spans more than the open blocks is read by single values.

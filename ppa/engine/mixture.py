@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ppa.engine.draws import UInt64s, derive_seed
 from ppa.engine.readers.base import Clips, PrefetchRows, Reader, ReadRequest
 from ppa.engine.sample_index import SampleIndex
-from ppa.engine.sampler import EpochSampler, repeat_numbers
+from ppa.engine.sampler import EpochRows, EpochSampler, repeat_numbers
 from ppa.errors import InputError, SampleError
 from ppa.sources.catalog import Positions, SampleCatalog
 from ppa.storage.block_cache import BlockCache
@@ -175,18 +175,19 @@ class MixtureSampler(EpochSampler):
         places = np.concatenate(list(map(alone.rows, passes)))
         return np.asarray(rows[places[first % len(rows) :][:count]])
 
-    def _with_repeats(self, epoch: int) -> tuple[Positions, UInt64s | None]:
+    def _epoch_rows(self, epoch: int) -> EpochRows:
         random = np.random.default_rng(derive_seed(self.seed, epoch, "/mixture"))
         moments: list[NDArray[np.float64]] = [
             (np.arange(count) + (random.random(count) if self.shuffle else 0.5)) / max(count, 1)
             for count in self.counts
         ]
         rows = np.concatenate([self._drawn_from(it, epoch) for it in range(len(self.members))])
-        rows = self._padded_for_ranks(rows[np.argsort(np.concatenate(moments), kind="stable")])
-        # A run has the mixture's proportions, where every other row may be of one store.
-        first = sum(map(self._share, range(self.rank)))
-        own = slice(first, first + self._share(self.rank))
-        return rows[own], self.repeats_of(rows)[own]
+        return EpochRows(rows[np.argsort(np.concatenate(moments), kind="stable")], None, random)
+
+    @property
+    def _gives_runs(self) -> bool:
+        """A run has the mixture's proportions, where every other row may be of one store."""
+        return self.blocks is not None or self.dealt_batch is None
 
     def repeats_of(self, rows: Positions) -> UInt64s:
         """These also differ by store, so that samples with one key in two stores draw apart."""

@@ -1,7 +1,9 @@
 """The sampler: it decides an epoch's order, and divides that into ranks and batches."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -30,6 +32,31 @@ class BatchTask:
     """The rows that may stand in for a bad one, where a sampler has chosen them."""
 
 
+@dataclass(frozen=True)
+class EpochPart:
+    """The batches of an epoch that were given before the world size or the batch size changed."""
+
+    batches: int
+    """How many each rank took."""
+    world_size: int
+    batch_size: int | None
+    in_batches: bool = False
+    """Whether the ranks took turns by whole batches, and not by samples."""
+    rank: int = 0
+    checksum: int | None = None
+    """A hash of the samples that a DataLoader's sampler gave that rank, if it is known."""
+
+
+class EpochRows(NamedTuple):
+    """An epoch's rows, those of all ranks together."""
+
+    rows: Positions
+    turns: NDArray[np.int32] | None
+    """For block shuffling: by row, when its block comes."""
+    random: np.random.Generator
+    """What then shuffles within the open blocks."""
+
+
 def repeat_numbers(rows: Positions) -> UInt64s | None:
     """For each place, how many earlier places have the same row. None if no row comes twice."""
     if not len(rows) or (counts := np.bincount(rows)).max() == 1:
@@ -48,6 +75,16 @@ def block_shuffle(
     moments *= open_blocks
     moments += blocks
     return np.argsort(moments, kind="stable")
+
+
+def _shuffled_run(first: int, count: int, rows: Positions, whole: EpochRows) -> Positions:
+    """The places of a run of `rows`, shuffled within the open blocks if there are blocks."""
+    if whole.turns is None or not count:
+        return np.arange(first, first + count)
+    turns = whole.turns[rows[first : first + count]]
+    places = block_shuffle(turns, OPEN_BLOCKS, copy.deepcopy(whole.random))
+    places += first
+    return places
 
 
 @dataclass(frozen=True)
@@ -69,6 +106,11 @@ class EpochSampler:
     """For each of those, its chance in every draw."""
     blocks_ahead: int = 0
     """How many blocks are fetched before any task needs them."""
+    dealt_batch: int | None = None
+    """Ranks take turns by batches of this size, so that gathered batches are in the epoch's order,
+    with any repeats that even them out at the end. With None they take turns by samples."""
+    rest: Positions | None = None
+    """The places in one epoch that are still to be given. None means all."""
 
     @property
     def samples(self) -> int:
@@ -80,18 +122,29 @@ class EpochSampler:
             return np.arange(self.samples)
         return self.chosen if self.weights is None else self.chosen[self.weights > 0]
 
+    @property
+    def _left(self) -> int:
+        return self.samples if self.rest is None else len(self.rest)
+
     def _total(self) -> int:
         """How many samples all ranks get together."""
         if not self.even:
-            return self.samples
+            return self._left
         extra = 0 if self.drop_last else self.world_size - 1
-        return (self.samples + extra) // self.world_size * self.world_size
+        return (self._left + extra) // self.world_size * self.world_size
 
     def _share(self, rank: int) -> int:
         return len(range(rank, self._total(), self.world_size))
 
+    def own_samples(self) -> int:
+        return self._share(self.rank)
+
     def batches(self, batch_size: int) -> int:
-        return (self._share(self.rank) + (0 if self.drop_last else batch_size - 1)) // batch_size
+        return (self.own_samples() + (0 if self.drop_last else batch_size - 1)) // batch_size
+
+    def padding(self) -> int:
+        """How many samples are repeated to even out the ranks."""
+        return max(self._total() - self._left, 0)
 
     def _all_rows(self, epoch: int, random: np.random.Generator) -> Positions:
         if self.chosen is None:  # by id, so that it does not depend on where the rows lie
@@ -102,9 +155,41 @@ class EpochSampler:
             return random.choice(self.chosen, self.samples, p=self.weights)
         return random.permutation(self.chosen) if self.shuffle else self.chosen
 
-    def _padded_for_ranks(self, rows: Positions) -> Positions:
-        total = self._total()
-        return rows[:total] if total <= len(rows) else np.resize(rows, total)
+    def _epoch_rows(self, epoch: int) -> EpochRows:
+        random = np.random.default_rng(derive_seed(self.seed, epoch, "/order"))
+        rows = self._all_rows(epoch, random)
+        if self.blocks is None:
+            return EpochRows(rows, None, random)
+        turns = random.permutation(self.blocks.max() + 1).astype(np.int32)[self.blocks]
+        return EpochRows(rows[np.argsort(turns[rows], kind="stable")], turns, random)
+
+    def _padded_for_ranks(self, values: Positions) -> Positions:
+        """Of a value for each place in the epoch, those that the ranks share."""
+        values, total = values if self.rest is None else values[self.rest], self._total()
+        return values[:total] if total <= len(values) else np.resize(values, total)
+
+    @property
+    def _gives_runs(self) -> bool:
+        """Whether a rank takes one run of the epoch, whose blocks no other rank has to read."""
+        return self.blocks is not None
+
+    def _own_places(self, rank: int, rows: Positions, whole: EpochRows) -> slice | Positions:
+        """Where a rank's rows are among the padded `rows`, in the order that it gets them."""
+        ranks, size = self.world_size, self.dealt_batch
+        first, share = sum(map(self._share, range(rank))), self._share(rank)
+        if size is None:
+            if self._gives_runs:
+                return _shuffled_run(first, share, rows, whole)
+            return slice(rank, None, ranks)
+        full = min(self._left, len(rows)) // (ranks * size) * size
+        if self._gives_runs:
+            own = _shuffled_run(rank * full, full, rows, whole)
+        else:
+            own = (
+                np.arange(rank * size, full * ranks, ranks * size)[:, None] + range(size)
+            ).ravel()
+        last = (ranks - rank) * full + first
+        return np.concatenate([own, np.arange(last, last + share - full)])
 
     def rows(self, epoch: int) -> Positions:
         """This rank's rows."""
@@ -112,20 +197,30 @@ class EpochSampler:
 
     def _with_repeats(self, epoch: int) -> tuple[Positions, UInt64s | None]:
         """This rank's rows and their repeat numbers, which count through all ranks."""
-        random = np.random.default_rng(derive_seed(self.seed, epoch, "/order"))
-        rows = self._all_rows(epoch, random)
-        own: slice | Positions
-        if self.blocks is None:
-            rows, own = self._padded_for_ranks(rows), slice(self.rank, None, self.world_size)
-        else:  # a rank takes a run of whole blocks, so that no other rank has to read them
-            turns = random.permutation(self.blocks.max() + 1).astype(np.int32)[self.blocks]
-            rows = self._padded_for_ranks(rows[np.argsort(turns[rows], kind="stable")])
-            first = sum(map(self._share, range(self.rank)))
-            if len(own := rows[first:][: self._share(self.rank)]):
-                own = block_shuffle(turns[own], OPEN_BLOCKS, random)
-                own += first
-        repeats = self.repeats_of(rows)
+        whole = self._epoch_rows(epoch)
+        rows = self._padded_for_ranks(whole.rows)
+        own = self._own_places(self.rank, rows, whole)
+        if self.rest is None:
+            repeats = self.repeats_of(rows)
+        elif (repeats := self.repeats_of(np.r_[whole.rows, rows[self._left :]])) is not None:
+            repeats = np.r_[repeats[self.rest], repeats[self.samples :]]
         return rows[own], None if repeats is None else repeats[own]
+
+    def after(self, epoch: int, parts: Sequence[EpochPart]) -> Self:
+        """A sampler for this epoch alone, which shares out what `parts` have left of it."""
+        whole, is_left, rest = self._epoch_rows(epoch), np.ones(self.samples, bool), None
+        for part in parts:
+            size = part.batch_size or 1
+            dealt = size if part.in_batches else None
+            before = replace(self, world_size=part.world_size, dealt_batch=dealt, rest=rest)
+            places = before._padded_for_ranks(np.arange(self.samples))
+            rows = whole.rows[places]
+            for rank in range(part.world_size):
+                is_left[places[before._own_places(rank, rows, whole)][: part.batches * size]] = (
+                    False
+                )
+            rest = np.flatnonzero(is_left)
+        return replace(self, rest=rest)
 
     def repeats_of(self, rows: Positions) -> UInt64s | None:
         """The repeat numbers of an epoch's rows, those of all ranks together."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,31 @@ from ppa.engine.grouped_sampler import GroupedSampler, oversized_samples
 from ppa.engine.mixture import MixedIndex
 from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.sample_index import SampleIndex
-from ppa.engine.sampler import EpochSampler
+from ppa.engine.sampler import EpochPart, EpochSampler
 from ppa.errors import InputError, SampleError
 from ppa.pipeline.grouping import Sizes, grouping_among
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pytorch import opening, subsets
 from ppa.pytorch.distributed import RankInfo, UnknownRankError, resolve_ranks
-from ppa.pytorch.options import OrderOptions
-from ppa.pytorch.samplers import DataLoaderSampling, TorchSamplerOrder
+from ppa.pytorch.options import OrderOptions, Sharding
+from ppa.pytorch.samplers import DataLoaderSampling, DistributedOrder, TorchSamplerOrder
 from ppa.sources.catalog import Positions
 
 BATCH_SIZE = 64
 """Where neither the loader nor a DataLoader gives one."""
+Order = EpochSampler | GroupedSampler | TorchSamplerOrder
+Shuffle = bool | str | None
+"""The mode of ppa's own order, or None where a DataLoader's sampler gives the order."""
+
+
+@dataclass(frozen=True)
+class EpochHistory:
+    """How an epoch began, and what it gave before the world size or the batch size changed."""
+
+    shuffle: Shuffle
+    distributed: DistributedOrder | None
+    """The order, if a `DistributedSampler` gave it."""
+    parts: tuple[EpochPart, ...]
 
 
 class EpochOrder:
@@ -67,7 +80,7 @@ class EpochOrder:
         if self._mixed:
             self.substitutes = self._mixed.drawable()
         self._grouped: dict[object, GroupedSampler] = {}
-        self._digests: dict[object, str] = {}
+        self._digests: dict[Shuffle, str] = {}
         self._checked: RankInfo | None = None
 
     def _leave_out_oversized(self) -> list[SampleError]:
@@ -87,6 +100,11 @@ class EpochOrder:
             self._chances = self._chances[fits] / self._chances[fits].sum()
         return list(errors.values())
 
+    def shard(self, sharding: Sharding) -> OrderOptions:
+        """Share the samples as a framework says from now on. Returns the options that result."""
+        self._given = replace(self._given, sharding=sharding)
+        return self._given
+
     @property
     def sampling(self) -> DataLoaderSampling | None:
         return None if self._loader is None else DataLoaderSampling.of(self._loader)
@@ -105,6 +123,17 @@ class EpochOrder:
     @property
     def batch_size(self) -> int | None:
         """None for a batch sampler's own batches, for single items, and if only a cap limits it."""
+        size = self._whole_batch_size()
+        if not self._given.sharding.splits_batches or (ranks := self.ranks.world_size) == 1:
+            return size
+        if size is None or size % ranks:
+            raise InputError(
+                f"split_batches needs a batch size that is a multiple of the {ranks} ranks, and "
+                f"this loader's is {size}. Change it, or turn split_batches off."
+            )
+        return size // ranks
+
+    def _whole_batch_size(self) -> int | None:
         size, sampling = self._given.batch_size, self.sampling
         if self._grouping and self._grouping.has_cap:
             return size
@@ -133,13 +162,39 @@ class EpochOrder:
         return bool(default if self._given.drop_last is None else self._given.drop_last)
 
     @property
-    def ranks(self) -> RankInfo:
-        own = self.sampling.own_ranks() if self.sampling and self.chosen is None else None
-        return own or resolve_ranks(self._given.rank, self._given.world_size)
+    def even(self) -> bool:
+        return self._given.even and self._given.sharding.even
 
     @property
-    def shuffle(self) -> bool | str | None:
-        """The mode of ppa's own order. None where the DataLoader's sampler gives the order."""
+    def in_batches(self) -> bool:
+        """Whether several ranks take turns by whole batches, as a framework has asked."""
+        return self._given.sharding.in_batches and self.ranks.world_size > 1
+
+    @property
+    def ranks(self) -> RankInfo:
+        given = self._given
+        own = self.sampling.own_ranks() if self.sampling and self.chosen is None else None
+        if given.rank is None and given.world_size is None:
+            own = own or given.sharding.ranks
+        return own or resolve_ranks(given.rank, given.world_size)
+
+    @property
+    def distributed(self) -> DistributedOrder | None:
+        """The order of the DataLoader's `DistributedSampler`, if ppa follows one."""
+        if self.chosen is not None or self._given.shuffle is not None or not self.sampling:
+            return None
+        return self.sampling.distributed_order(self._source_size)
+
+    @property
+    def has_plain_sampler(self) -> bool:
+        """Whether a DataLoader's sampler gives each sample once, so any such order may serve."""
+        if self.chosen is not None or self._grouping or not (sampling := self.sampling):
+            return False
+        is_plain = sampling.plain_shuffle(self._source_size, own_generator=False) is not None
+        return is_plain or self.distributed is not None
+
+    @property
+    def shuffle(self) -> Shuffle:
         default: bool | None = True
         if sampling := self.sampling:
             # Ranks need one permutation between them, and their generators may be seeded apart.
@@ -173,19 +228,33 @@ class EpochOrder:
         assert self.sampling is not None
         return RandomGenerators((self.sampling.sampler, self.sampling.generator))
 
-    def order(self) -> EpochSampler | GroupedSampler | TorchSamplerOrder:
-        """What makes the next epoch's batch tasks: ppa's own sampler, or the DataLoader's."""
-        given, samples, ranks, shuffle = self._given, self._sample_index, self.ranks, self.shuffle
-        if given.even and ranks.world_size > 1:
+    def order(self, epoch: int = 0, history: EpochHistory | None = None) -> Order:
+        """What makes an epoch's batch tasks. With `history`, those that are left of `epoch`."""
+        if history is None:
+            return self._whole_order(self.shuffle, self.distributed if self.in_batches else None)
+        return self._whole_order(history.shuffle, history.distributed).after(epoch, history.parts)
+
+    def count_batches(self, order: Order) -> int:
+        """How many this rank gets from one of its orders."""
+        opening.require_known_count(self._pipeline, self._sample_index, "len()")
+        if isinstance(order, EpochSampler):
+            return order.batches(self.batch_size or 1)
+        return order.batches()
+
+    def _whole_order(self, shuffle: Shuffle, distributed: DistributedOrder | None) -> Order:
+        ranks = self.ranks
+        if self.even and ranks.world_size > 1:
             remedy = ", or pass even=False"
-            opening.require_known_count(self._pipeline, samples, "an even split", remedy)
+            opening.require_known_count(self._pipeline, self._sample_index, "an even split", remedy)
         if shuffle is None:
-            return self._sampler_order(ranks)
+            return self._sampler_order(ranks, distributed)
         if self._grouping is None or self._sizes is None:
             return self._own_order(ranks, shuffle)
-        if (key := (ranks, shuffle, self.batch_size, self.drop_last)) not in self._grouped:
+        if (
+            key := (ranks, shuffle, self.batch_size, self.drop_last, self.even)
+        ) not in self._grouped:
             self._grouped[key] = GroupedSampler(
-                self._own_order(ranks, shuffle),
+                replace(self._own_order(ranks, shuffle), dealt_batch=None),
                 self._grouping,
                 self._sizes,
                 self.batch_size,
@@ -203,14 +272,18 @@ class EpochOrder:
             blocks=samples.blocks() if shuffle == "block" else None,
             rank=ranks.rank,
             world_size=ranks.world_size,
-            even=given.even,
+            even=self.even,
             drop_last=self.drop_last,
             chosen=samples.source_order() if unshuffled else self.chosen,
             weights=self._chances,
             blocks_ahead=samples.blocks_ahead,
+            dealt_batch=(self.batch_size or 1) if self.in_batches else None,
         )
 
-    def _sampler_order(self, ranks: RankInfo) -> TorchSamplerOrder:
+    def _sampler_order(
+        self, ranks: RankInfo, distributed: DistributedOrder | None
+    ) -> TorchSamplerOrder:
+        """With `distributed`, ppa shares that order out, in place of the DataLoader's sampler."""
         given, sampling = self._given, self.sampling
         assert sampling is not None
         if self._grouping:
@@ -219,33 +292,42 @@ class EpochOrder:
                 "share a batch. Leave one of them out."
             )
         batch_size = 1 if self.gives_items else self.batch_size
+        drop_last = self.drop_last and batch_size is not None
         order = TorchSamplerOrder(
             sampling,
             self._rows,
+            self._sample_index.catalog.ids,
             batch_size,
-            drop_last=self.drop_last and batch_size is not None,
+            drop_last=drop_last,
             shuffle=None if given.shuffle is None else bool(given.shuffle),
             seed=given.seed,
             ranks=ranks,
             shards=sampling.own_ranks() is None,
-            even=given.even,
+            even=self.even,
             skips=self._skips,
+            trims=drop_last,
+            in_batches=self.in_batches,
         )
+        if distributed:
+            trims = sampling.sampler.drop_last if self.distributed else drop_last
+            whole = distributed.sampling(self._source_size)
+            even = self.even or self.distributed is not None
+            return replace(order, sampling=whole, shards=True, trims=trims, even=even)
         if given.world_size is None and ranks != self._checked:
             order.refuse_if_ambiguous()
             self._checked = ranks
         return order
 
-    def digest(self) -> str | None:
+    def digest(self, shuffle: Shuffle) -> str | None:
         """A digest of the data that ppa's own order depends on. None for a sampler's order."""
-        if (shuffle := self.shuffle) is not None and shuffle not in self._digests:
-            order = self.order()
+        if shuffle is not None and shuffle not in self._digests:
+            order = self._whole_order(shuffle, None)
             assert not isinstance(order, TorchSamplerOrder)
             self._digests[shuffle] = order.digest() + self._packing
         return self._digests.get(shuffle)
 
     def settings(self, is_one_to_one: bool) -> dict[str, Any]:
-        """What the order depends on, and so what a resumed loader must share."""
+        """What the order and its batches depend on."""
         rank, world_size = self.ranks
         return {
             "samples": self.samples,
@@ -254,7 +336,8 @@ class EpochOrder:
             "shuffle": self.shuffle,
             "weighted": self._chances is not None,
             "world_size": world_size,
+            "in_batches": self.in_batches,
             "rank": None if is_one_to_one else rank,
-            "even": self._given.even,
+            "even": self.even,
             "drop_last": self.drop_last,
         }

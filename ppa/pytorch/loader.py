@@ -6,25 +6,26 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal, Self
 
+import cloudpickle
 import torch
 from torch.utils import data
 
 from ppa import flags
 from ppa.engine.draws import derive_seed
-from ppa.engine.grouped_sampler import GroupedSampler
-from ppa.engine.sampler import BatchTask, EpochSampler
 from ppa.errors import SampleError, UnsplittableItemError, require_int
 from ppa.flags import StrPath
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pytorch import changes, device_transfer, loader_state, opening
+from ppa.pytorch import changes, device_transfer, frameworks, loader_state, opening
+from ppa.pytorch.dataset import Dataset
 from ppa.pytorch.distributed import UnknownRankError
+from ppa.pytorch.epoch_progress import EpochPosition, EpochProgress
+from ppa.pytorch.frameworks import prepared
 from ppa.pytorch.image_format import ImageConverter
-from ppa.pytorch.loader_state import EpochPosition
+from ppa.pytorch.loader_views import BatchSamplerView, LazyDataset, SamplerView
 from ppa.pytorch.opened_pipeline import OpenedPipeline
-from ppa.pytorch.options import OrderOptions, ReadOptions, Stores
+from ppa.pytorch.options import OrderOptions, ReadOptions, Sharding, Stores
 from ppa.pytorch.without_source.pipelines import StoreArguments, pipeline_to_load
 
 
@@ -33,7 +34,8 @@ class Loader:
 
     A batch belongs to whoever holds it: its memory is reused only once no tensor or view
     refers to it. For a pipeline that was made from a DataLoader, that one's batch size, order,
-    `drop_last` and samplers are the defaults.
+    `drop_last` and samplers are the defaults. Lightning, accelerate and Hugging Face's Trainer
+    take it where they take a DataLoader.
 
     Args:
         pipeline: From `ppa.load` or `ppa.from_torch`, or a `ppa.Pipeline`. With a store it may
@@ -133,14 +135,28 @@ class Loader:
         self._open = functools.partial(
             OpenedPipeline, order=order, reading=reading, images=images, device=self.device
         )
-        self._opened = self._open(changes.current_pipeline(pipeline))
+        self._start(changes.current_pipeline(pipeline))
         self._with_index, self._max_rejects = with_index, max_rejects
         flags.parse_reject_limit("max_rejects", max_rejects, self._opened.epochs.samples)
         with contextlib.suppress(UnknownRankError):  # a process group may yet be joined
             self._opened.epochs.order()
-        self._next = self._reached = EpochPosition()
-        self._sampler_epoch: int | None = 0
+        self._progress = EpochProgress()
+
+    def _start(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._opened = pipeline, self._open(pipeline)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        frameworks.patch_when_imported()
+        if prepared.is_accelerates(self._dataloader):
+            prepared.follow(self, self._dataloader)
+
+    def __getstate__(self) -> bytes:
+        """Its settings and position. A process that is spawned with it opens the store anew."""
+        kept = {name: it for name, it in vars(self).items() if name not in ("_opened", "_passes")}
+        return bytes(cloudpickle.dumps(kept))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+        self._start(self._pipeline)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -183,70 +199,69 @@ class Loader:
         return self._opened.classes
 
     @property
-    def sampler(self) -> "EpochSetter":
-        """What frameworks call `set_epoch` on."""
-        sampling = self._opened.epochs.sampling
-        return EpochSetter(self, sampling and sampling.sampler)
+    def num_workers(self) -> int:
+        """`workers`, by a DataLoader's name for it."""
+        return self.workers
+
+    @property
+    def _dataloader(self) -> Any:
+        """The DataLoader that the pipeline was made from, if any."""
+        origin = self._opened.pipeline.origin
+        return origin and origin.loader
 
     @property
     def dataset(self) -> Any:
-        """The torch dataset that the pipeline was made from, if any."""
-        origin = self._opened.pipeline.origin
-        return origin and (origin.dataset if origin.loader is None else origin.loader.dataset)
+        """The torch dataset that the pipeline was made from, or else a `ppa.Dataset`'s samples."""
+        if origin := self._opened.pipeline.origin:
+            return origin.dataset if origin.loader is None else origin.loader.dataset
+        reading = self._open.keywords["reading"]
+        dataset = functools.partial(
+            Dataset, self._pipeline, reading.store, seed=self.seed, verify=reading.verify
+        )
+        return LazyDataset(self._opened, dataset)
+
+    @property
+    def sampler(self) -> SamplerView:
+        """This rank's indices into `dataset`. Frameworks call `set_epoch` on it."""
+        return SamplerView(self, getattr(self._dataloader, "sampler", None))
+
+    @property
+    def batch_sampler(self) -> BatchSamplerView | None:
+        """This rank's batches of indices. None, as in torch, if samples come one by one."""
+        original = getattr(self._dataloader, "batch_sampler", None)
+        return None if self._opened.epochs.gives_items else BatchSamplerView(self, original)
 
     @property
     def collate_fn(self) -> Any:
-        """The DataLoader's, if the pipeline was made from one."""
-        return self._of_dataloader("collate_fn")
+        """The DataLoader's, if the pipeline was made from one, or else torch's default."""
+        return getattr(self._dataloader, "collate_fn", torch.utils.data.default_collate)
 
-    @property
-    def batch_sampler(self) -> Any:
-        """The DataLoader's, if the pipeline was made from one."""
-        return self._of_dataloader("batch_sampler")
-
-    def _of_dataloader(self, name: str) -> Any:
-        origin = self._opened.pipeline.origin
-        return getattr(origin and origin.loader, name, None)
+    def _shard(self, sharding: Sharding) -> None:
+        self._open = functools.partial(self._open, order=self._opened.epochs.shard(sharding))
 
     def _refresh(self) -> None:
         """Open the pipeline anew if its dataset or code has changed."""
         if updated := self._opened.changes.updated():
             opened = self._open(updated)  # a store that is now stale is refused here
             self._opened.close()
-            self._opened = opened
+            self._pipeline, self._opened = updated, opened
 
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
         if self._opened.changes.in_length():
             self._refresh()
         opening.require_known_count(self._opened.pipeline, self._opened.sample_index, "len()")
-        order = self._opened.epochs.order()
-        if isinstance(order, EpochSampler):
-            return order.batches(self.batch_size or 1)
-        return order.batches()
+        return self._opened.epochs.count_batches(self._opened.epochs.order())
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A place restored within that epoch is kept."""
-        self._go_to(require_int("epoch", epoch, least=0))
-        if sampling := self._opened.epochs.sampling:
-            sampling.set_epoch(epoch)
-            self._sampler_epoch = sampling.own_epoch()
-
-    def _go_to(self, epoch: int) -> None:
-        if epoch != self._next.epoch:
-            self._next = EpochPosition(epoch)
-        self._reached = self._next
-
-    def _follow_sampler(self) -> None:
-        """A script may call `set_epoch` on its sampler, and not on the loader."""
-        if (epoch := self._opened.epochs.sampler_epoch) != self._sampler_epoch:
-            self._sampler_epoch = epoch
-            if epoch is not None and epoch >= 0:
-                self._go_to(epoch)
+        self._progress.set_epoch(require_int("epoch", epoch, least=0), self._opened.epochs)
 
     def __iter__(self) -> Iterator[Any]:
-        self._reached = self._next
+        self._progress.start_from(self._progress.next)
         self._passes.add(batches := self._pass_or_rest_whole())
+        if self in prepared.PREPARED:
+            self._passes.add(batches := prepared.prepared_pass(self, batches))
         return batches
 
     def _pass_or_rest_whole(self) -> Generator[Any, None, None]:
@@ -254,17 +269,17 @@ class Loader:
         try:
             yield from self._pass()
         except (UnsplittableItemError, SampleError) as error:
-            split, after = self._opened, self._next
+            split, progress, after = self._opened, self._progress, self._progress.next
             unstored = split.sample_index.store is None
             if not (whole := unstored and changes.unsplit_pipeline(split.pipeline, error)):
                 raise
-            self._opened, self._next = self._open(whole), self._reached
+            self._opened, progress.next = self._open(whole), progress.reached
             with contextlib.closing(self._pass()) as rest:
                 try:
                     first = list(itertools.islice(rest, 1))
                 except SampleError:  # it is a bad sample after all, and `error` names its stage
                     self._opened.close()
-                    self._opened, self._next = split, after
+                    self._opened, progress.next = split, after
                     raise error from None
                 split.close()
                 changes.warn_unsplit(error)
@@ -272,28 +287,12 @@ class Loader:
                     yield first.pop()
                 yield from rest
 
-    def _tasks(self, start: EpochPosition) -> tuple[Iterator[BatchTask], EpochPosition]:
-        """The tasks that are left of the epoch, and `start` with all that is known of it."""
-        epochs, stream = self._opened.epochs, self._opened.stream
-        if isinstance(order := epochs.order(), EpochSampler):
-            whole = order.drop_last and stream.engine.is_one_to_one
-            whole &= not stream.engine.batcher.only_stacks  # whose tasks hold several batches
-            return order.tasks(start.epoch, stream.task_size, start.cursor.rows, whole), start
-        if isinstance(order, GroupedSampler):  # by batches, which all ranks have as many of
-            return order.tasks(start.epoch, start.batches), start
-        epochs.sampler_generators.restore(start.generators or [])
-        states = epochs.sampler_generators.states(held_only=True)
-        ids = self._opened.sample_index.catalog.ids
-        tasks, checksum = loader_state.skip_done_batches(order.tasks(start.epoch), start, ids)
-        return tasks, replace(start, checksum=checksum, generators=states)
-
     def _pass(self) -> Generator[Any, None, None]:
         """An epoch, which is chosen at the first batch: Lightning sets it after calling `iter`."""
         self._refresh()
-        self._follow_sampler()
-        opened, epoch, rank = self._opened, self._next.epoch, self.rank
-        tasks, start = self._tasks(self._next)
-        self._reached, self._next = start, EpochPosition(epoch + 1)
+        opened, progress, rank = self._opened, self._progress, self.rank
+        tasks, start = progress.begin_pass(opened)
+        epoch, reached = start.epoch, start
         opened.seed_workers(derive_seed(self.seed, epoch, f"/workers/{rank}"))
         most = flags.parse_reject_limit("max_rejects", self._max_rejects, opened.epochs.samples)
         positions, ids = deque[EpochPosition](), opened.sample_index.catalog.ids
@@ -304,7 +303,7 @@ class Loader:
             for batch, finished in made:
                 self._count(batch.skipped, allowed, most)
                 while finished:  # taken out, so that only the caller holds their buffers
-                    seed = derive_seed(self.seed, epoch, f"/collate/{rank}/{position.batches}")
+                    seed = derive_seed(self.seed, epoch, f"/collate/{rank}/{position.steps}")
                     position = position.after(finished[0].reached, ids[batch.task.rows])
                     positions.append(position)
                     yield opened.on_host(finished.pop(0), seed, self._with_index)
@@ -313,9 +312,9 @@ class Loader:
         batches = device_transfer.move_batches(on_host(made), self.device)
         with contextlib.closing(made), contextlib.closing(batches):
             for contents, index in _profiled(batches):
-                self._reached = positions.popleft()
+                progress.previous, progress.reached = reached, (reached := positions.popleft())
                 yield opened.finished(contents, index)
-        self._reached = EpochPosition(epoch + 1)
+        progress.previous, progress.reached = reached, EpochPosition(epoch + 1)
 
     def _count(self, skipped: list[SampleError], allowed: int, most: int) -> None:
         for error in skipped:
@@ -342,28 +341,17 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over, as plain data."""
-        opened = self._opened
-        return loader_state.to_state_dict(self._reached, opened.epochs, opened.engine.is_one_to_one)
+        opened, position = self._opened, self._progress.position
+        return loader_state.to_state_dict(position, opened.epochs, opened.engine.is_one_to_one)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, without replaying what came before."""
+        """Make the next pass go on from `state`, without replaying what came before.
+
+        With another world size or batch size, what is left of the epoch is shared out anew.
+        """
         self._refresh()
         epochs, is_one_to_one = self._opened.epochs, self._opened.engine.is_one_to_one
-        self._next = self._reached = loader_state.from_state_dict(state, epochs, is_one_to_one)
-        self._sampler_epoch = epochs.sampler_epoch
-
-
-class EpochSetter:
-    """A stand-in for `Loader.sampler`, which passes `set_epoch` on to the loader.
-
-    Its other attributes are those of the DataLoader's sampler, if there is one.
-    """
-
-    def __init__(self, loader: Loader, sampler: Any) -> None:
-        self.set_epoch, self._sampler = loader.set_epoch, sampler
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_sampler"), name)
+        self._progress.restore(loader_state.from_state_dict(state, epochs, is_one_to_one), epochs)
 
 
 def _profiled(batches: Iterator[Any]) -> Iterator[Any]:

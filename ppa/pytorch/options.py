@@ -9,9 +9,23 @@ from ppa.engine.workers.process_pool import START_METHODS
 from ppa.errors import InputError, require_int
 from ppa.flags import StrPath
 from ppa.pipeline.strategy import CACHES
+from ppa.pytorch.distributed import RankInfo
 
 Stores = Mapping[Any, float] | list[Any] | tuple[Any, ...]
 """The stores of a mixture with their weights, or a list of them to weigh by their sizes."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a training framework wants the samples shared between its ranks."""
+
+    ranks: RankInfo | None = None
+    """Those that get different samples, where the loader's arguments name none."""
+    even: bool = True
+    in_batches: bool = False
+    """Ranks take turns by whole batches, so that gathered results are in the epoch's order."""
+    splits_batches: bool = False
+    """The batch size is that of all ranks together."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,7 @@ class OrderOptions:
     rank: int | None
     world_size: int | None
     even: bool
+    sharding: Sharding = Sharding()
 
     def __post_init__(self) -> None:
         if self.shuffle not in (True, False, "full", "block", None):
