@@ -174,7 +174,9 @@ class EpochOrder:
     def ranks(self) -> RankInfo:
         given = self._given
         own = self.sampling.own_ranks() if self.sampling and self.chosen is None else None
-        if given.rank is None and given.world_size is None:
+        # accelerate shards whatever it prepares, also what was made for one process.
+        is_overruled = given.sharding.in_batches and given.world_size == 1
+        if is_overruled or (given.rank is None and given.world_size is None):
             own = own or given.sharding.ranks
         return own or resolve_ranks(given.rank, given.world_size)
 

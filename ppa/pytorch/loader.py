@@ -17,7 +17,7 @@ from ppa.engine.draws import derive_seed
 from ppa.errors import SampleError, UnsplittableItemError, require_int
 from ppa.flags import StrPath
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pytorch import changes, device_transfer, frameworks, loader_state, opening
+from ppa.pytorch import changes, device_transfer, loader_state, opening
 from ppa.pytorch.dataset import Dataset
 from ppa.pytorch.distributed import UnknownRankError
 from ppa.pytorch.epoch_progress import EpochPosition, EpochProgress
@@ -124,16 +124,15 @@ class Loader:
         self.rejects: dict[str, str] = {}
         """Why, for each such sample."""
         batch_size = None if batch_size is None else require_int("batch_size", batch_size)
-        order = OrderOptions(
+        self._order = OrderOptions(
             batch_size, shuffle, self.seed, drop_last, indices, weights, rank, world_size, even
         )
         skips = opening.skips_bad_samples(on_error)
-        reading = ReadOptions(
+        self._reading = ReadOptions(
             store, verify, cache, cache_dir, cache_size, workers, executor, start_method, skips
         )
-        images = ImageConverter(dtype, channels_last, normalize_on, self.device, image_fields)
-        self._open = functools.partial(
-            OpenedPipeline, order=order, reading=reading, images=images, device=self.device
+        self._images = functools.partial(
+            ImageConverter, dtype, channels_last, normalize_on, self.device, image_fields
         )
         self._start(changes.current_pipeline(pipeline))
         self._with_index, self._max_rejects = with_index, max_rejects
@@ -142,10 +141,12 @@ class Loader:
             self._opened.epochs.order()
         self._progress = EpochProgress()
 
+    def _open(self, pipeline: Pipeline) -> OpenedPipeline:
+        return OpenedPipeline(pipeline, self._order, self._reading, self._images(), self.device)
+
     def _start(self, pipeline: Pipeline) -> None:
         self._pipeline, self._opened = pipeline, self._open(pipeline)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        frameworks.patch_when_imported()
         if prepared.is_accelerates(self._dataloader):
             prepared.follow(self, self._dataloader)
 
@@ -214,7 +215,7 @@ class Loader:
         """The torch dataset that the pipeline was made from, or else a `ppa.Dataset`'s samples."""
         if origin := self._opened.pipeline.origin:
             return origin.dataset if origin.loader is None else origin.loader.dataset
-        reading = self._open.keywords["reading"]
+        reading = self._reading
         dataset = functools.partial(
             Dataset, self._pipeline, reading.store, seed=self.seed, verify=reading.verify
         )
@@ -237,7 +238,7 @@ class Loader:
         return getattr(self._dataloader, "collate_fn", torch.utils.data.default_collate)
 
     def _shard(self, sharding: Sharding) -> None:
-        self._open = functools.partial(self._open, order=self._opened.epochs.shard(sharding))
+        self._order = self._opened.epochs.shard(sharding)
 
     def _refresh(self) -> None:
         """Open the pipeline anew if its dataset or code has changed."""

@@ -88,19 +88,23 @@ class _SamplerView:
 class SamplerView(_SamplerView):
     """`Loader.sampler`: this rank's indices, with those that `drop_last` leaves out."""
 
-    def _order(self) -> Order:
+    def _order(self) -> Order | None:
+        """None if a batch sampler makes the batches. Then this is the original, as in torch."""
         order = self._loader._opened.epochs.order()
-        return order if isinstance(order, GroupedSampler) else replace(order, drop_last=False)
+        if isinstance(order, GroupedSampler):
+            return order
+        is_sized = isinstance(order, EpochSampler) or order.batch_size
+        return replace(order, drop_last=False) if is_sized else None
 
     def __iter__(self) -> Iterator[int]:
-        return (index for batch in self._batches(self._order()) for index in batch)
+        if (order := self._order()) is None:
+            return iter(self._original)
+        return (index for batch in self._batches(order) for index in batch)
 
     def __len__(self) -> int:
         if isinstance(order := self._order(), GroupedSampler):
             return sum(map(len, self._batches(order)))
-        if isinstance(order, EpochSampler) or order.batch_size:
-            return order.own_samples()
-        return len(self._original)
+        return len(self._original) if order is None else order.own_samples()
 
 
 class BatchSamplerView(_SamplerView):

@@ -5,8 +5,6 @@ out. So a few of their functions are wrapped, once the program has imported them
 nothing unless it meets a `Loader`.
 """
 
-import functools
-
 import wrapt
 
 _PATCHES = {
@@ -17,7 +15,7 @@ _PATCHES = {
 }
 
 
-@functools.cache
 def patch_when_imported() -> None:
+    """`import ppa` calls it: `accelerator.prepare(ppa.Loader(...))` looks `prepare` up first."""
     for theirs, ours in _PATCHES.items():
         wrapt.register_post_import_hook(f"{__name__}.{ours}:patch", theirs)

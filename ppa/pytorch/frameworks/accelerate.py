@@ -42,12 +42,12 @@ def _stand_in(given: Any) -> Any:
 def _in_place_of(given: Any, made: Any) -> Any:
     if not isinstance(given, Loader):
         return made
-    if not (prepared.is_accelerates(made) and isinstance(made, data.DataLoader)):
+    if not prepared.is_accelerates(made):
         raise InputError(
             f"accelerate wraps loaders in {type(made).__name__} here, and ppa.Loader can't stand "
             "in for that. Prepare a DataLoader of a ppa.Dataset."
         )
-    made._is_accelerate_prepared = True  # type: ignore[attr-defined]
+    made._is_accelerate_prepared = True
     prepared.follow(given, made)
     return given
 

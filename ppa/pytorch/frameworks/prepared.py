@@ -25,8 +25,12 @@ PREPARED: "weakref.WeakKeyDictionary[Loader, Any]" = weakref.WeakKeyDictionary()
 
 
 def is_accelerates(dataloader: Any) -> bool:
-    """Whether `accelerator.prepare` has made it."""
-    return type(dataloader).__module__ == "accelerate.data_loader"
+    """Whether `accelerator.prepare` has made it, and it gives whole epochs of indexed samples."""
+    kind = type(dataloader)
+    if kind.__module__ != "accelerate.data_loader" or not isinstance(dataloader, data.DataLoader):
+        return False
+    skips = type(dataloader.batch_sampler).__name__ == "SkipBatchSampler"
+    return not skips and not isinstance(dataloader.dataset, data.IterableDataset)
 
 
 def follow(loader: "Loader", dataloader: Any) -> None:
@@ -38,10 +42,8 @@ def follow(loader: "Loader", dataloader: Any) -> None:
     elif hasattr(dataloader, "split_batches"):  # which would read on one rank, and send to all
         ranks = RankInfo(dataloader.state.process_index, dataloader.state.num_processes)
         sharding = Sharding(ranks, True, True, dataloader.split_batches)
-    else:  # for one process, or around an IterableDataset
-        shard = dataloader.dataset
-        ranks = RankInfo(getattr(shard, "process_index", 0), getattr(shard, "num_processes", 1))
-        sharding = Sharding(ranks, True, True, getattr(shard, "split_batches", False))
+    else:
+        sharding = Sharding(RankInfo(), in_batches=True)
     loader._shard(sharding)
 
 
