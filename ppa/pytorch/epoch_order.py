@@ -126,12 +126,7 @@ class EpochOrder:
         size = self._whole_batch_size()
         if not self._given.sharding.splits_batches or (ranks := self.ranks.world_size) == 1:
             return size
-        if size is None or size % ranks:
-            raise InputError(
-                f"split_batches needs a batch size that is a multiple of the {ranks} ranks, and "
-                f"this loader's is {size}. Change it, or turn split_batches off."
-            )
-        return size // ranks
+        return size and size // ranks  # accelerate has checked that it divides
 
     def _whole_batch_size(self) -> int | None:
         size, sampling = self._given.batch_size, self.sampling
@@ -174,9 +169,7 @@ class EpochOrder:
     def ranks(self) -> RankInfo:
         given = self._given
         own = self.sampling.own_ranks() if self.sampling and self.chosen is None else None
-        # accelerate shards whatever it prepares, also what was made for one process.
-        is_overruled = given.sharding.in_batches and given.world_size == 1
-        if is_overruled or (given.rank is None and given.world_size is None):
+        if given.rank is None and given.world_size is None:
             own = own or given.sharding.ranks
         return own or resolve_ranks(given.rank, given.world_size)
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import cloudpickle
@@ -124,15 +124,18 @@ class Loader:
         self.rejects: dict[str, str] = {}
         """Why, for each such sample."""
         batch_size = None if batch_size is None else require_int("batch_size", batch_size)
-        self._order = OrderOptions(
+        order = OrderOptions(
             batch_size, shuffle, self.seed, drop_last, indices, weights, rank, world_size, even
         )
         skips = opening.skips_bad_samples(on_error)
-        self._reading = ReadOptions(
+        reading = ReadOptions(
             store, verify, cache, cache_dir, cache_size, workers, executor, start_method, skips
         )
-        self._images = functools.partial(
+        images = functools.partial(
             ImageConverter, dtype, channels_last, normalize_on, self.device, image_fields
+        )
+        self._open = functools.partial(
+            _open_pipeline, order=order, reading=reading, images=images, device=self.device
         )
         self._start(changes.current_pipeline(pipeline))
         self._with_index, self._max_rejects = with_index, max_rejects
@@ -140,9 +143,6 @@ class Loader:
         with contextlib.suppress(UnknownRankError):  # a process group may yet be joined
             self._opened.epochs.order()
         self._progress = EpochProgress()
-
-    def _open(self, pipeline: Pipeline) -> OpenedPipeline:
-        return OpenedPipeline(pipeline, self._order, self._reading, self._images(), self.device)
 
     def _start(self, pipeline: Pipeline) -> None:
         self._pipeline, self._opened = pipeline, self._open(pipeline)
@@ -215,7 +215,7 @@ class Loader:
         """The torch dataset that the pipeline was made from, or else a `ppa.Dataset`'s samples."""
         if origin := self._opened.pipeline.origin:
             return origin.dataset if origin.loader is None else origin.loader.dataset
-        reading = self._reading
+        reading = self._open.keywords["reading"]
         dataset = functools.partial(
             Dataset, self._pipeline, reading.store, seed=self.seed, verify=reading.verify
         )
@@ -238,7 +238,7 @@ class Loader:
         return getattr(self._dataloader, "collate_fn", torch.utils.data.default_collate)
 
     def _shard(self, sharding: Sharding) -> None:
-        self._order = self._opened.epochs.shard(sharding)
+        self._open = functools.partial(self._open, order=self._opened.epochs.shard(sharding))
 
     def _refresh(self) -> None:
         """Open the pipeline anew if its dataset or code has changed."""
@@ -353,6 +353,13 @@ class Loader:
         self._refresh()
         epochs, is_one_to_one = self._opened.epochs, self._opened.engine.is_one_to_one
         self._progress.restore(loader_state.from_state_dict(state, epochs, is_one_to_one), epochs)
+
+
+def _open_pipeline(
+    pipeline: Pipeline, images: Callable[[], ImageConverter], **options: Any
+) -> OpenedPipeline:
+    """Each opening gets a converter of its own, which keeps notes on its batches."""
+    return OpenedPipeline(pipeline, images=images(), **options)
 
 
 def _profiled(batches: Iterator[Any]) -> Iterator[Any]:

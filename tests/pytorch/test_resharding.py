@@ -72,7 +72,7 @@ def indices(batches):
 
 
 def run_parts(make, parts):
-    """The samples of epoch 1 in parts of (ranks, batch size, batches), and the last part's loaders."""
+    """The samples of epoch 1 in parts of (ranks, batch size, batches), and the last loaders."""
     state, seen = None, []
     for ranks, size, taken in parts:
         loaders = [make(rank, ranks, size) for rank in range(ranks)]

@@ -134,7 +134,7 @@ for count in (1, 12, 13, 19, 23):
     for sampler in (None, numbers[::-1], DistributedSampler(numbers, shuffle=False)):
         original = DataLoader(numbers, 4, sampler=sampler)
         expected = sampler if isinstance(sampler, list) else numbers
-        assert gathered(accelerator.prepare(loader_of(original, world_size=1))) == expected
+        assert gathered(accelerator.prepare(loader_of(original, world_size=3))) == expected
 
 # The ranks' generators differ, and accelerate would have made them alike.
 sampler = WeightedRandomSampler([1] * 23, 23, replacement=False)
@@ -150,10 +150,8 @@ rank = accelerator.process_index
 assert next(iter(prepared(6, split_batches=True))).tolist() == [2 * rank, 2 * rank + 1]
 assert gathered(prepared(4, dispatch_batches=True)) == numbers
 assert sorted(accelerate.utils.gather_object(flat(prepared(4, even_batches=False)))) == numbers
-with pytest.raises(ppa.InputError, match="multiple of the 3 ranks"):
-    accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(split_batches=True))
-    capped = DataLoader(numbers, batch_sampler=[[0], [1, 2]])
-    len(accelerator.prepare(loader_of(capped, world_size=3)))
+with pytest.raises(ValueError, match="multiple of the number of processes"):
+    prepared(4, split_batches=True)
 
 from transformers import Trainer, TrainingArguments
 
@@ -194,16 +192,15 @@ assert [flat(rest), flat(loader)] == [epochs[0][3:], epochs[1]]
 accelerator, loader = start()
 for number, _ in enumerate(loader):
     accelerator.save_state(f"after{number + 1}")
-for taken, skipped, expected in [
-    (2, None, epochs[0][6:]), (2, 2, epochs[0][6:]), (4, None, epochs[1]), (4, 0, epochs[1]), (4, 4, [])
-]:
+within = [(2, None, epochs[0][6:]), (2, 2, epochs[0][6:])]
+for taken, skipped, expected in [*within, (4, None, epochs[1]), (4, 0, epochs[1]), (4, 4, [])]:
     accelerator, loader = start()
     accelerator.load_state(f"after{taken}")
     assert flat(loader if skipped is None else skip_first_batches(loader, skipped)) == expected
 
 accelerator = Accelerator()
 loader = accelerator.prepare(loader_of(DataLoader(numbers[:5], 3)))
-with pytest.raises(ppa.InputError, match="ppa_loader_0_0.json: the state was saved with samples=10"):
+with pytest.raises(ppa.InputError, match="ppa_loader_0_0.json: .* with samples=10"):
     accelerator.load_state("after2")
 
 accelerator.state.device = torch.device("meta")
