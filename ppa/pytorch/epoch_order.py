@@ -126,7 +126,12 @@ class EpochOrder:
         size = self._whole_batch_size()
         if not self._given.sharding.splits_batches or (ranks := self.ranks.world_size) == 1:
             return size
-        return size and size // ranks  # accelerate has checked that it divides
+        if size is None or size % ranks:
+            raise InputError(
+                f"split_batches needs a batch size that is a multiple of the {ranks} ranks, and "
+                f"this loader's is {size}. Pass batch_size, or turn split_batches off."
+            )
+        return size // ranks
 
     def _whole_batch_size(self) -> int | None:
         size, sampling = self._given.batch_size, self.sampling

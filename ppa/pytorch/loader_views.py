@@ -98,7 +98,7 @@ class SamplerView(_SamplerView):
 
     def __iter__(self) -> Iterator[int]:
         if (order := self._order()) is None:
-            return iter(self._original)
+            return (index for index in self._original)
         return (index for batch in self._batches(order) for index in batch)
 
     def __len__(self) -> int:

@@ -90,7 +90,8 @@ class DataLoaderSampling:
     @classmethod
     def of(cls, loader: Any) -> "DataLoaderSampling":
         batches, shared = loader.batch_sampler, None
-        if is_accelerates_shard(batches):  # ppa takes its place
+        if is_accelerates_shard(batches) and hasattr(loader, "synchronized_generator"):
+            # accelerate has prepared it, and ppa shards in its place.
             batches, shared = batches.batch_sampler, loader.synchronized_generator
         if batches is None:
             return cls(loader.sampler, False, None, False, loader.generator)

@@ -22,9 +22,10 @@ def patch(trainer: ModuleType) -> None:
 def _give_ranks(call: Call, self: Any, dataloader: Any) -> Any:
     """The strategy's, which for one device or a tensor-parallel model are not the processes'."""
     if isinstance(dataloader, Loader):
-        given = self.trainer.distributed_sampler_kwargs
-        ranks = RankInfo(given["rank"], given["num_replicas"]) if given else RankInfo()
-        dataloader._shard(Sharding(ranks))
+        if not (given := self.trainer.distributed_sampler_kwargs):
+            dataloader._shard(Sharding(RankInfo()))
+        elif self.trainer._accelerator_connector.use_distributed_sampler:
+            dataloader._shard(Sharding(RankInfo(given["rank"], given["num_replicas"])))
     return call()
 
 

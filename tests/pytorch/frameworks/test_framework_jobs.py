@@ -240,6 +240,33 @@ def test_lightning_on_one_device_gives_every_sample_within_a_larger_job(run):
         assert Counter(samples_of([log])) == Counter(EVERY * 2)
 
 
+VALIDATING = """
+    def validation_step(self, batch):
+        print(self.current_epoch, *batch[1].tolist(), file=validated, flush=True)
+
+    def configure_optimizers"""
+
+
+def test_pytorch_lightning_takes_loaders_in_fit_and_validates_after_a_changed_epoch(run, tmp_path):
+    def script(ranks, batch_size):
+        loaders = "*(ppa.tune(DataLoader(dataset, BATCH_SIZE, it), None) for it in (True, False))"
+        text = documented(
+            "lightning", ranks, batch_size, change=("Model(),", f"Model(), {loaders},")
+        )
+        text = text.replace("import lightning", "import pytorch_lightning as lightning")
+        text = text.replace("lightning.pytorch", "pytorch_lightning").replace(
+            "def train_d", "def _"
+        )
+        text = text.replace("logger=False", "logger=False, num_sanity_val_steps=0")
+        text = text.replace("\n    def configure_optimizers", VALIDATING)
+        return f"validated = open('validated', 'a')\n{text}"
+
+    assert_two_epochs(samples_of(run(script(1, 2), 1, kill_at=7), run(script(2, 4), 2)))
+    lines = [list(map(int, it.split())) for it in (tmp_path / "validated").read_text().splitlines()]
+    for epoch in (0, 1):
+        assert sorted(it for line in lines if line[0] == epoch for it in line[1:]) == EVERY
+
+
 LATE_IMPORT = """
 import sys, ppa
 loader = ppa.Loader(ppa.Pipeline(source={"path": sys.argv[1]}, stages=[]), batch_size=20)
