@@ -9,6 +9,8 @@ from typing import Any
 
 import lazy_loader
 
+from ppa.pytorch.frameworks import patch_when_imported as _patch_frameworks
+
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
@@ -16,3 +18,6 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("ppa")
     return _load(name)
+
+
+_patch_frameworks()

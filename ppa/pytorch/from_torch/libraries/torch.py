@@ -14,6 +14,7 @@ from torch.utils.data._utils import worker as torch_worker
 from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.workers import worker_main
 from ppa.errors import InputError
+from ppa.pytorch.frameworks.prepared import is_accelerates
 
 DatasetPart = tuple[Any, np.ndarray]
 """A dataset, and the indices that are taken from it."""
@@ -21,7 +22,7 @@ DatasetPart = tuple[Any, np.ndarray]
 
 def check_loader(loader: Any) -> None:
     owner = type(loader).__iter__.__module__.partition(".")[0]
-    if owner not in ("torch", "torchdata", "ppa"):
+    if owner not in ("torch", "torchdata", "ppa") and not is_accelerates(loader):
         raise InputError(
             f"{type(loader).__name__} has an __iter__ of its own, and ppa can't know what that "
             "does to the batches. Give from_torch a plain DataLoader, or the dataset."
