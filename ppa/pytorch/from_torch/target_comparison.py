@@ -111,22 +111,27 @@ class TargetTraces:
             if found := first_difference(ours, whole, not self.probe.varies, "the result"):
                 raise DatasetMismatchError(found)
             for swap in swaps:
-                if what := self._swap_difference(swap, pairs, np.random.default_rng(number)):
-                    name = transform_name(self.transforms[swap.place])
-                    raise DatasetMismatchError(f"{name} gave {what}")
+                self._check_swap(swap, pairs, number)
 
-    def _swap_difference(
-        self, swap: TargetSwap, pairs: Sequence[Pair], rng: np.random.Generator
+    def _check_swap(self, swap: TargetSwap, pairs: Sequence[Pair], seed: int) -> None:
+        """One that stands for a sequence of transforms is checked in its parts."""
+        given, made = pairs[swap.place], pairs[swap.place + len(swap.effects)]
+        for transform, part in swap.members or [(self.transforms[swap.place], swap)]:
+            made = self._run([transform], given, seed)[-1] if swap.members else made
+            if what := self._difference(part, transform, given, made, np.random.default_rng(seed)):
+                raise DatasetMismatchError(f"{transform_name(transform)} gave {what}")
+            given = made
+
+    def _difference(
+        self, swap: TargetSwap, transform: Any, given: Pair, theirs: Pair, rng: np.random.Generator
     ) -> str | None:
         """A geometric op draws a window, and the original is made to take the same."""
-        (image, target), first = copy.deepcopy(pairs[swap.place]), swap.effects[0]
-        theirs = pairs[swap.place + len(swap.effects)]
+        (image, target), first = copy.deepcopy(given), swap.effects[0]
         ours = (first.before or unchanged)(target)
         if op := swap.geometric:
             pixels, draws = coerce(as_ops_array(image), op.accepts), rng.random(op.draws)
             window: Any = op.window(image_size(pixels), draws)
-            forced = self.rules.with_window(self.transforms[swap.place], window)
-            theirs = self._run([forced], pairs[swap.place])[-1]
+            theirs = self._run([self.rules.with_window(transform, window)], given)[-1]
             made, wanted = op.apply(pixels, draws), as_ops_array(theirs[0])
             if made.shape != wanted.shape or np.abs(made - wanted.astype(np.float32)).max() > 1:
                 return "another image"

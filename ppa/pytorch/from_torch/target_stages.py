@@ -6,7 +6,7 @@ Stores' fingerprints hold the names of the callables here, and of their fields.
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,9 @@ from ppa.pipeline.definitions import Stage
 from ppa.pipeline.kinds import Composite, GeometricMap
 from ppa.pipeline.python import Python
 from ppa.pytorch.from_torch import libraries
-from ppa.pytorch.from_torch.adapters import Restoring, channels_last, unchanged
+from ppa.pytorch.from_torch.adapters import unchanged
 from ppa.pytorch.from_torch.difference import comparable_type
+from ppa.pytorch.from_torch.joint_calls import JointCall, JointStep, OriginalTransform, ToPixels
 from ppa.pytorch.from_torch.libraries import albumentations_targets, torchvision_targets
 from ppa.pytorch.from_torch.libraries.swaps import NoMatchError, TransformSwap, require
 from ppa.pytorch.from_torch.probe import TransformSite
@@ -30,7 +31,6 @@ from ppa.pytorch.from_torch.targets import (
     TargetEffects,
     TargetOp,
     TargetRules,
-    refuse_unusual,
 )
 
 
@@ -60,12 +60,18 @@ class TargetSwap(NamedTuple):
     place: int
     op: Stage | None
     effects: Sequence[TargetEffects]
+    members: Sequence[tuple[Any, "TargetSwap"]] = ()
+    """If the transform runs others in turn: each of those, with its own swap."""
 
     @property
     def geometric(self) -> GeometricMap | None:
         """The op, if it moves the image, without the chance that it may run with."""
         op = self.op.stages[0] if isinstance(self.op, Maybe) else self.op
-        return op if isinstance(op, GeometricMap) else None
+        return op if isinstance(op, GeometricMap) and not self.members else None
+
+    @property
+    def moves(self) -> bool:
+        return self.op is not None and _moves(self.op)
 
 
 def rules_and_transforms(dataset: Any, site: TransformSite) -> tuple[TargetRules, list[Any]] | None:
@@ -74,34 +80,6 @@ def rules_and_transforms(dataset: Any, site: TransformSite) -> tuple[TargetRules
         transform = getattr(dataset, site.attribute)
         return albumentations_targets.split(transform, site.keywords, site.nested)
     return torchvision_targets.TorchvisionRules(len(site.field_paths) > 2), site.transforms(dataset)
-
-
-@dataclass(frozen=True)
-class JointCall:
-    """A stage on an image and its target: it packs that, runs an original, or gives pixels."""
-
-    rules: TargetRules
-    fields: tuple[str, str]
-    packs: bool = False
-    transform: Any = None
-    restores: type | None = None
-    """The class that the transform takes the image in, if that comes as ppa's ops give it."""
-    pixels: tuple[type, str, frozenset[str]] | None = None
-    """If ppa's ops follow: the class and the mode of image, and the contents, that they expect."""
-
-    def __call__(self, image: Any, *values: Any) -> dict[str, Any]:
-        target = self.rules.pack(image, *values) if self.packs else values[0]
-        if self.restores:
-            image = Restoring(unchanged, self.restores)(image)
-        if self.transform is not None:
-            image, target = self.rules.call(self.transform, image, target)
-        if self.pixels:
-            if (comparable_type(image), pixel_mode(image)) != self.pixels[:2]:
-                refuse_unusual(f"an image that is not {self.pixels[1]}, or of another class")
-            if (found := self.rules.contents(target)) is None or found - self.pixels[2]:
-                refuse_unusual("another kind of value beside its image")
-            image = channels_last(image) if isinstance(image, torch.Tensor) else np.asarray(image)
-        return dict(zip(self.fields, (image, target), strict=True))
 
 
 def _as_fields(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
@@ -159,7 +137,8 @@ class TargetStageBuilder(StageListBuilder):
             else:
                 kind = comparable_type(self._examples[place].image) if self._is_array else None
                 transform, self._is_array = self._transforms[place], False
-                self._add_call(transform_name(transform), transform=transform, restores=kind)
+                original = OriginalTransform(self._rules, transform, kind)
+                self._add_call(transform_name(transform), original)
                 self._kept.append(self.stages[-1].name)
                 place += 1
 
@@ -175,10 +154,18 @@ class TargetStageBuilder(StageListBuilder):
             if not swap or self._examples[place + swap.length].image is None:
                 return None
             effects = [self._rules.effects(it, contents) for it in later[: swap.length]]
-            found = TargetSwap(place, swap.op, effects)
-            require(not (swap.op and _moves(swap.op)) or found.geometric)
+            members = [(it, self._member_swap(it, place)) for it in self._rules.members(later[0])]
+            found = TargetSwap(place, swap.op, effects, members)
+            require(not found.moves or found.geometric or members)
             return found
         return None
+
+    def _member_swap(self, member: Any, place: int) -> TargetSwap:
+        image, contents, _ = self._examples[place]
+        swap = libraries.swap_for([self._rules.on_image(member, image)], image)
+        if not swap or contents is None:
+            raise NoMatchError
+        return TargetSwap(place, swap.op, [self._rules.effects(member, contents)])
 
     def _starts_ops(self, place: int) -> bool:
         """Whether the image is pixels, and the swaps from here on have an op to use on them."""
@@ -190,9 +177,9 @@ class TargetStageBuilder(StageListBuilder):
             place += len(swap.effects)
         return False
 
-    def _add_call(self, name: str, **options: Any) -> None:
+    def _add_call(self, name: str, *steps: JointStep) -> None:
         fields = self._image_field, self.target_field
-        call = JointCall(self._rules, fields, self._unpacked is not None, **options)
+        call = JointCall(fields, self._rules if self._unpacked else None, steps)
         self.add(Python(call, name=name, fields=self._unpacked or fields))
         self._unpacked = None
 
@@ -201,10 +188,11 @@ class TargetStageBuilder(StageListBuilder):
         if not self.stages:
             self._add_call("pixels")
         last, mode, self._is_array = self.stages[-1], pixel_mode(example.image), True
+        assert example.contents is not None
         assert isinstance(last, Python)
         assert isinstance(last.call, JointCall)
-        expected: Any = comparable_type(example.image), mode, example.contents
-        call = replace(last.call, pixels=expected)
+        to_pixels = ToPixels(self._rules, comparable_type(example.image), mode, example.contents)
+        call = replace(last.call, steps=(*last.call.steps, to_pixels))
         self.stages[-1] = last.model_copy(update={"call": call, "returns": mode})
 
     def _add_on_target(self, name: str, call: TargetCall | None, gives: Any = None) -> None:
@@ -217,7 +205,7 @@ class TargetStageBuilder(StageListBuilder):
         self.swapped += names
         self.target_swaps.append(swap)
         self._add_on_target(f"target_before_{names[0]}", swap.effects[0].before)
-        if swap.geometric and self._examples[swap.place].contents:
+        if swap.moves and self._examples[swap.place].contents:
             self._declare(swap.effects[0].fill)
         if swap.op:
             self.add(swap.op)
@@ -251,7 +239,7 @@ class TargetStageBuilder(StageListBuilder):
         """If the last stages only convert a single mask, leaves that to its copy into the batch."""
         end, calls = len(self._transforms), list[Any]()
         for swap in reversed(self.target_swaps):
-            adjoins = swap.place + len(swap.effects) == end and not swap.geometric
+            adjoins = swap.place + len(swap.effects) == end and not swap.moves
             transforms = self._transforms[swap.place : end]
             if not (adjoins and all(map(self._rules.only_converts, transforms))):
                 break

@@ -70,6 +70,10 @@ class TargetRules(ABC):
     def with_window(self, transform: Any, window: ImageWindow) -> Any:
         """A copy of a geometric transform that takes this window in place of drawing one."""
 
+    def members(self, transform: Any) -> list[Any]:
+        """The single transforms inside one that runs all of them in turn, or none."""
+        return []
+
     def only_converts(self, transform: Any) -> bool:
         """Whether it does no more to a mask than change its class or dtype."""
         return False

@@ -17,7 +17,7 @@ from ppa.pipeline.fields import ImageWindow
 from ppa.pytorch.from_torch.adapters import unchanged
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
-from ppa.pytorch.from_torch.libraries.albumentations_transforms import class_name
+from ppa.pytorch.from_torch.libraries.albumentations_transforms import SEQUENCES, class_name
 from ppa.pytorch.from_torch.libraries.swaps import require
 from ppa.pytorch.from_torch.targets import (
     MASKS,
@@ -50,6 +50,10 @@ def _size_of(image: Any) -> Size:
 
 def _all_inside(transforms: Any) -> list[Any]:
     return [it for one in transforms for it in (one, *_all_inside(getattr(one, "transforms", ())))]
+
+
+def _moves_targets(transform: Any) -> bool:
+    return any(hasattr(it, "apply_to_mask") for it in _all_inside([transform]))
 
 
 def _moved_mask(mask: np.ndarray, axis: int, moves: Sequence[ImageWindow], fill: float) -> Any:
@@ -192,13 +196,22 @@ class AlbumentationsRules(TargetRules):
     def on_image(self, transform: Any, image: Any) -> Any:
         return Keyworded(transform, ("image",))
 
+    def members(self, transform: Any) -> list[Any]:
+        inner = transform.transforms if class_name(transform) in SEQUENCES else ()
+        return [leaf for it in inner for leaf in self.members(it) or [it]]
+
     def effects(self, transform: Any, contents: frozenset[str]) -> TargetEffects:
         name, fill = class_name(transform), None
         if name == "ToTensorV2":
             return TargetEffects(after=functools.partial(self._with_tensors, transform))
         if name == "OneOf":  # a single op's window is all that is checked
-            require(not any(hasattr(it, "apply_to_mask") for it in _all_inside([transform])))
-        if MASKS in contents:
+            require(not _moves_targets(transform))
+        for member in self.members(transform):
+            # Between the ops of one stage, no box is dropped and the masks' fill can't change.
+            require(self.effects(member, contents).fill is None)
+            is_flip = class_name(member).endswith("Flip")
+            require(POINTS not in contents or is_flip or not _moves_targets(member))
+        if MASKS in contents and name not in SEQUENCES:
             require(getattr(transform, "mask_interpolation", _OPENCV_NEAREST) == _OPENCV_NEAREST)
         if name == "Pad":  # a mirrored border gets mirrored boxes too
             require(POINTS not in contents or transform.border_mode == _OPENCV_CONSTANT)
@@ -220,7 +233,9 @@ def split(
     compose: Any, keywords: Sequence[str], nested: tuple[Any, tuple[ItemPath, ...]] | None
 ) -> tuple[AlbumentationsRules, list[Any]] | None:
     """The rules and the single transforms of a `Compose` that is called with these keywords."""
-    if class_name(compose) != "Compose" or compose.p < 1 or compose.save_applied_params:
+    if class_name(compose) != "Compose" or compose.save_applied_params:
+        return None
+    if compose.p < 1 and compose.processors:  # skipped, it gives boxes back in the caller's form
         return None
     roles = {name: compose.additional_targets.get(name, name) for name in keywords[1:]}
     if keywords[0] != "image" or set(roles.values()) & set(_OTHER_IMAGES):
@@ -233,4 +248,4 @@ def split(
     rules = AlbumentationsRules(
         tuple(keywords[1:]), roles, processors, compose.is_check_shapes, nested
     )
-    return rules, flatten_transforms(list(compose.transforms))
+    return rules, [compose] if compose.p < 1 else flatten_transforms(list(compose.transforms))

@@ -22,6 +22,7 @@ from ppa.pytorch.from_torch.libraries.swaps import (
 )
 from ppa.pytorch.from_torch.libraries.torchvision_transforms import fill_of
 
+SEQUENCES = ("Compose", "Sequential")
 _OPENCV_LINEAR = 1
 _OPENCV_BORDERS = {0: "constant", 1: "edge", 2: "symmetric", 4: "reflect"}
 
@@ -106,6 +107,9 @@ def _op(transform: Any, p: float) -> Stage:
     if name == "OneOf":
         branches = [_op(it, 1) for it in transform.transforms]
         return with_chance(p, [OneOf(stages=branches, weights=as_floats(transform.transforms_ps))])
+    if name in SEQUENCES:
+        require(transform.transforms and not transform.save_applied_params)
+        return with_chance(p, [_op(it, it.p) for it in transform.transforms])
     require(name in _CONVERTERS)
     return with_chance(p, [_CONVERTERS[name](transform)])
 
