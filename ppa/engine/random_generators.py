@@ -12,6 +12,8 @@ import numpy as np
 from ppa.pipeline.dependency_scan import DependencyScan
 
 _HELD = "a generator that it holds"
+_MONAI = "MONAI's global generator"
+_SEED_STEP = 0x9E3779B9
 
 
 def _state(generator: Any) -> Any:
@@ -44,7 +46,7 @@ def _seed(generator: Any, seed: int) -> None:
 
 
 class RandomGenerators:
-    """The global random generators of Python, NumPy and torch, and any that `code` holds."""
+    """The global random generators of Python, NumPy, torch and MONAI, and any that `code` holds."""
 
     def __init__(self, code: object) -> None:
         found = DependencyScan(code, contents=False).generators
@@ -55,13 +57,20 @@ class RandomGenerators:
         ]
         if torch := sys.modules.get("torch"):
             self._named.append(("torch's global generator", torch.default_generator))
+        monai = sys.modules.get("monai.transforms.transform")
+        self._monai = monai and monai.Randomizable.R
+        """What MONAI's transforms share until they are seeded. It moves no other one's seed."""
+        self._named += [(_MONAI, self._monai)] if self._monai else []
         seedable = (it for it in held if not isinstance(it, random.SystemRandom))
         self._named += [(_HELD, generator) for generator in seedable]
 
     def seed(self, seed: int) -> None:
         # Each gets another seed, since three of them are one algorithm and would draw alike.
-        for number, (_, generator) in enumerate(self._named):
-            _seed(generator, seed + number * 0x9E3779B9)
+        numbered = (it for name, it in self._named if name != _MONAI)
+        for number, generator in enumerate(numbered):
+            _seed(generator, seed + number * _SEED_STEP)
+        if self._monai:
+            _seed(self._monai, seed - _SEED_STEP)
 
     def states(self, held_only: bool = False) -> list[Any]:
         return [_state(it) for name, it in self._named if name == _HELD or not held_only]

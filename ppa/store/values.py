@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from ppa.errors import BadValueError
+from ppa.store import monai_values
 
 ByteArray = NDArray[np.uint8]
 FlatValue = tuple[ByteArray, str, tuple[int, ...]]
@@ -105,12 +106,14 @@ def _split_compound(value: Any) -> tuple[str, Any] | None:
     if name in ("BoundingBoxes", "KeyPoints"):
         metadata = {key: getattr(it, "name", it) for key, it in vars(value).items()}
         return name, [value.as_subclass(sys.modules["torch"].Tensor), metadata]
-    return None
+    return monai_values.take_apart(value)
 
 
 def _join_compound(name: str, parts: list[Any]) -> Any:
     if name in _COMPOUNDS:
         return _COMPOUNDS[name][2](*parts)
+    if name in monai_values.NAMES:
+        return monai_values.put_together(name, parts)
     import torch
     from torchvision import tv_tensors
 

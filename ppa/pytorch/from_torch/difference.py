@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from ppa.pipeline.dependency_scan import DependencyScan
+from ppa.store.monai_values import portable_attributes
 
 
 def comparable_type(value: Any) -> type:
@@ -25,7 +26,7 @@ def _contents(value: Any) -> Any:
         return value
     if isinstance(value, torch.Tensor):
         parts = list(value.unbind()) if value.is_nested else value.as_subclass(torch.Tensor)
-        return DependencyScan((parts, vars(value))).digests
+        return DependencyScan((parts, portable_attributes(value))).digests
     return DependencyScan(np.array(value) if isinstance(value, np.ndarray) else value).digests
 
 
