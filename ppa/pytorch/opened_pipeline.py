@@ -175,6 +175,8 @@ class OpenedPipeline:
         if self._collate is None:
             fields = self._images.finished(contents)
             contents = item_structure.to_torch_batch(fields, self.pipeline.origin)
+            if self.pipeline.origin and (prefetcher := self.pipeline.origin.prefetcher):
+                contents = contents[0].to(prefetcher.dtype), contents[1]
         batch = self._images.converted(contents)
         return batch if index is None else item_structure.with_index(batch, index)
 

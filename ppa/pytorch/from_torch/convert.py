@@ -1,99 +1,112 @@
 """Converts a dataset or DataLoader to a pipeline, and converts it again once it has changed."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from torch.utils import data
 
-from ppa.errors import InputError
 from ppa.pipeline.dependency_scan import DependencyScan
-from ppa.pipeline.pipeline import Pipeline
-from ppa.pipeline.stream_source import StreamSource
+from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pytorch.from_torch.isolation import find_layout
 from ppa.pytorch.from_torch.layout import make_pipeline
-from ppa.pytorch.from_torch.libraries.torch import WorkerInit, check_dataset, check_loader
+from ppa.pytorch.from_torch.libraries import monai, timm_loader
+from ppa.pytorch.from_torch.libraries.loaders import own_collate, unwrap_loader, worker_init_of
+from ppa.pytorch.from_torch.libraries.torch import check_dataset, check_loader
+from ppa.pytorch.from_torch.prefetching import prefetcher_stages
 from ppa.pytorch.from_torch.search import FromTorchOptions
-from ppa.pytorch.from_torch.streams import convert as streams
+from ppa.pytorch.from_torch.stand_ins import innermost, with_stand_ins, with_verified_stand_ins
 from ppa.pytorch.samplers import current_dataset, sampled_dataset
-from ppa.pytorch.without_source.record import record_of
 
 
-def _own_collate(loader: Any) -> Any:
-    usual = loader is None or loader.collate_fn in (data.default_collate, data.default_convert)
-    return None if usual else loader.collate_fn
-
-
-def _state(dataset: Any, mixing_collate: Any) -> dict[str, str]:
+def _state(origin: TorchOrigin) -> dict[str, str]:
     """Digests of all that the pipeline was made from. A collate function that runs is not."""
-    return DependencyScan(dataset if mixing_collate is None else (dataset, mixing_collate)).digests
+    dataset = with_stand_ins(current_dataset(origin))  # which leave out any cache
+    mixing = origin.loader.collate_fn if origin.batch_container or origin.prefetcher else None
+    prefetching = origin.prefetcher and origin.prefetcher.on_cpu(None)
+    return DependencyScan((dataset, mixing, prefetching)).digests
 
 
-def _by_reading_items(dataset: Any, options: FromTorchOptions, name: str) -> Pipeline:
-    return make_pipeline(dataset, find_layout(dataset, options), name)
+def _pipeline_of(dataset: Any, options: FromTorchOptions, name: str) -> Pipeline:
+    """The pipeline of a dataset, with the collate function that is left to run."""
+    with monai.keeping_generators():
+        pipeline = make_pipeline(dataset, find_layout(dataset, options), name)
+    assert pipeline.origin is not None
+    if options.collate is None or pipeline.origin.batch_container is not None:
+        return pipeline
+    return replace(pipeline, origin=replace(pipeline.origin, collate=options.collate))
+
+
+def _with_prefetcher(
+    dataset: Any, prefetcher: timm_loader.Prefetcher, options: FromTorchOptions, name: str
+) -> Pipeline:
+    """The same for timm's `PrefetchLoader`: as stages, or else run after the collate function."""
+    stages = prefetcher_stages(prefetcher, dataset) if options.swap and options.split else None
+    if stages:
+        pipeline = _pipeline_of(stages.dataset, replace(options, collate=None), name)
+        if pipeline.origin and pipeline.origin.collate is None:
+            return stages.added_to(pipeline)
+    collate = options.collate or data.default_collate
+    collate = timm_loader.PrefetchingCollate(collate, prefetcher.on_cpu(None))
+    return _pipeline_of(dataset, replace(options, collate=collate, swaps_collate=False), name)
 
 
 def from_torch(
-    given: Any,
-    swap: bool,
-    split: bool,
-    name: str | None,
-    basic_swaps: bool = False,
-    make: Callable[[Any, FromTorchOptions, str], Pipeline] = _by_reading_items,
-    count: int | None = None,
+    given: Any, swap: bool, split: bool, name: str | None, basic_swaps: bool = False
 ) -> Pipeline:
     """The pipeline for a dataset or DataLoader. Without `split`, the dataset runs whole."""
-    if streams.is_stream(given):
-        return streams.from_stream(given, swap, split, name, count)
-    if count is not None:
-        raise InputError("count is for an IterableDataset. For a part of this one, use a Subset.")
-    loader = given if isinstance(given, data.DataLoader) else None
-    dataset, collate, worker_init = given, _own_collate(loader), None
+    loader, prefetcher = unwrap_loader(given)
+    dataset = given
     if loader is not None:
         check_loader(loader)
         dataset = sampled_dataset(loader)
-        worker_init = loader.worker_init_fn and WorkerInit(loader.worker_init_fn, loader.dataset)
     check_dataset(dataset)
-    one_process = loader is None or loader.num_workers == 0
+    for part in innermost(dataset):
+        monai.refuse_draws_in_step(part, monai.only_seeds(getattr(loader, "worker_init_fn", None)))
     options = FromTorchOptions(
         swap,
         split,
-        loader is not None,
-        collate,
-        worker_init,
-        one_process,
-        basic_swaps,
+        is_loader=loader is not None,
+        collate=own_collate(loader, dataset),
+        worker_init=worker_init_of(loader),
+        one_process=loader is None or loader.num_workers == 0,
+        basic_swaps=basic_swaps,
         swaps_collate=swap and loader is not None and loader.batch_sampler is not None,
         batch_size=getattr(loader, "batch_size", None),
     )
-    pipeline = make(dataset, options, name or type(dataset).__name__)
+    # A `worker_init_fn` may change the dataset, and would not reach a stand-in.
+    stands_in = split and not basic_swaps and not options.worker_init
+    plain = with_verified_stand_ins(dataset) if stands_in else dataset
+    name = name or type(dataset).__name__
+    if prefetcher:
+        pipeline = _with_prefetcher(plain, prefetcher, options, name)
+    else:
+        pipeline = _pipeline_of(plain, options, name)
     assert pipeline.origin is not None
-    mixes = pipeline.origin.batch_container is not None
+    pairs = zip(innermost(dataset), innermost(plain), strict=True)
+    replaced = [real for real, used in pairs if real is not used]
     origin = replace(
         pipeline.origin,
+        dataset=dataset,
+        summary=(pipeline.origin.summary + monai.note_on_caches(replaced)).strip(),
         swap=swap,
         split=split,
         loader=loader,
-        collate=pipeline.origin.collate if collate is None or mixes else collate,
+        prefetcher=prefetcher,
+        skips_bad_files=any(map(timm_loader.class_name, replaced)),
         with_basic_swaps=_with_basic_swaps,
-        worker_init=worker_init,
-        make=make,
-        record=record_of,
-        state=_state(dataset, collate if mixes else None),
+        worker_init=options.worker_init,
     )
-    return replace(pipeline, origin=origin)
+    return replace(pipeline, origin=replace(origin, state=_state(origin)))
 
 
 def reconvert_if_changed(pipeline: Pipeline) -> Pipeline:
     """The pipeline itself, or a new one if its dataset has changed since `from_torch` read it."""
-    if isinstance(pipeline.source, StreamSource):
-        return streams.reconvert_if_changed(pipeline)
-    if (origin := pipeline.origin) is None or origin.make is None:
+    if (origin := pipeline.origin) is None:
         return pipeline
-    dataset = current_dataset(origin)
     collate = None if origin.collate is data.default_collate else origin.collate
-    now, mixes = _own_collate(origin.loader), origin.batch_container is not None
-    if (mixes or now is collate) and _state(dataset, now if mixes else None) == origin.state:
+    is_in_state = origin.batch_container or origin.prefetcher
+    has_same_collate = is_in_state or own_collate(origin.loader, origin.dataset) is collate
+    if has_same_collate and _state(origin) == origin.state:
         return pipeline
     return reconvert(pipeline, origin.split)
 
@@ -108,5 +121,6 @@ def reconvert(pipeline: Pipeline, split: bool, basic_swaps: bool = False) -> Pip
     origin = pipeline.origin
     assert origin is not None
     given = origin.dataset if origin.loader is None else origin.loader
-    converted = from_torch(given, origin.swap, split, pipeline.name, basic_swaps, origin.make)
+    given = origin.prefetcher.timm_loader if origin.prefetcher else given
+    converted = from_torch(given, origin.swap, split, pipeline.name, basic_swaps)
     return replace(converted, spec_path=pipeline.spec_path)

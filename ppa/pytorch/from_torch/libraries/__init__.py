@@ -12,6 +12,7 @@ from ppa.pipeline.kinds import Choice
 from ppa.pytorch.from_torch.libraries import (
     albumentations,
     albumentations_transforms,
+    monai,
     timm,
     torch,
     torchvision,
@@ -29,7 +30,7 @@ def flatten_transforms(transform: Any) -> list[Any]:
     """The single transforms in lists and `Compose`s. A subclass may do more, so it stays whole."""
     if isinstance(transform, list | tuple):
         return [step for member in transform for step in flatten_transforms(member)]
-    for library in (torch, torchvision, albumentations):
+    for library in (torch, torchvision, albumentations, monai):
         if (members := library.sequence_members(transform)) is not None:
             return flatten_transforms(members)
     return [transform]

@@ -142,7 +142,8 @@ def swap_for(transforms: Sequence[Any], given: Any, ops_for: OpsFor) -> Transfor
 
 def mixing_op(mixer: Any) -> Stage:
     """The op for a `Mixup` that draws once for a batch. Raises `NoMatchError`."""
-    require(class_name(mixer) == "Mixup" and mixer.mode == "batch" and mixer.correct_lam)
+    require(class_name(mixer) in ("Mixup", "FastCollateMixup"))
+    require(mixer.mode == "batch" and mixer.correct_lam)
     require(mixer.cutmix_minmax is None and not getattr(mixer, "multi_label", False))
     options = {"classes": mixer.num_classes, "smoothing": float(mixer.label_smoothing)}
     options["p"] = float(mixer.mix_prob) if mixer.mixup_enabled else 0.0
