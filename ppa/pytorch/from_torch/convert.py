@@ -9,7 +9,7 @@ from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pytorch.from_torch.isolation import find_layout
 from ppa.pytorch.from_torch.layout import make_pipeline
-from ppa.pytorch.from_torch.libraries import monai, timm_loader
+from ppa.pytorch.from_torch.libraries import monai, timm, timm_loader
 from ppa.pytorch.from_torch.libraries.loaders import own_collate, unwrap_loader, worker_init_of
 from ppa.pytorch.from_torch.libraries.torch import check_dataset, check_loader
 from ppa.pytorch.from_torch.prefetching import prefetcher_stages
@@ -92,7 +92,7 @@ def from_torch(
         split=split,
         loader=loader,
         prefetcher=prefetcher,
-        skips_bad_files=any(map(timm_loader.class_name, replaced)),
+        skips_bad_files=any(map(timm.class_name, replaced)),
         with_basic_swaps=_with_basic_swaps,
         worker_init=options.worker_init,
     )

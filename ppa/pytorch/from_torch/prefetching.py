@@ -70,7 +70,9 @@ class PrefetcherStages:
             swapped=(*pipeline.origin.swapped, *self.batch_stages),
             summary=f"{pipeline.origin.summary} {said}".lstrip(),
         )
-        return replace(pipeline, batch_stages=(*self.batch_stages.values(),), origin=origin)
+        return replace(
+            pipeline, stages=(*pipeline.stages, *self.batch_stages.values()), origin=origin
+        )
 
 
 def _are_close(ours: Any, theirs: Any, needs_classes: bool) -> bool:

@@ -78,6 +78,11 @@ def test_evaluation_gives_the_same_batches_from_ppas_own_ops(photos, options):
     assert_identical(list(ppa.Loader(ours.pipeline, store, workers=2)), list(ours))
 
 
+def test_a_schedule_of_sizes_is_refused(photos):
+    with pytest.raises(ppa.InputError, match="input_size_choices"):
+        ppa.from_torch(timm_loader(photos, is_training=True, input_size_choices=[8, 16]))
+
+
 def test_without_swaps_the_bits_are_timms(photos):
     loader = timm_loader(photos, 10)
     assert_identical(list(through_ppa(loader, swap=False)), list(loader))

@@ -4,8 +4,10 @@ from typing import Any
 
 from torch.utils import data
 
+from ppa.errors import InputError
 from ppa.pytorch.from_torch.libraries import monai, timm_loader
-from ppa.pytorch.from_torch.libraries.timm_loader import Prefetcher, as_plain_loader, class_name
+from ppa.pytorch.from_torch.libraries.timm import class_name
+from ppa.pytorch.from_torch.libraries.timm_loader import Prefetcher, as_plain_loader
 from ppa.pytorch.from_torch.libraries.torch import WorkerInit
 
 
@@ -13,6 +15,11 @@ def unwrap_loader(given: Any) -> tuple[Any, Prefetcher | None]:
     """The DataLoader, or None for a dataset; and timm's prefetcher, if that is around it."""
     prefetcher = Prefetcher(given) if class_name(given) == "PrefetchLoader" else None
     loader = given.loader if prefetcher else given
+    if class_name(getattr(loader, "dataset", None)) == "ScheduledTransformDataset":
+        raise InputError(
+            "with input_size_choices, timm's sampler picks a transform for each batch, and a "
+            "pipeline has only one. Make a loader for each size."
+        )
     if class_name(loader) == "MultiEpochsDataLoader" or monai.only_buffers(loader):
         loader = as_plain_loader(loader)
     return (loader, prefetcher) if isinstance(loader, data.DataLoader) else (None, None)

@@ -77,14 +77,14 @@ def _compact(_: BatchPath, patch: torch.Tensor) -> torch.Tensor:
     return patch.as_subclass(torch.Tensor).clone().as_subclass(type(patch))
 
 
-def _random_transforms_in(values: Iterable[Any]) -> Iterator[Any]:
-    """MONAI's own random transforms among the values, and those that they hold."""
+def _random_transforms_in(values: Iterable[Any], are_parts: bool = False) -> Iterator[Any]:
+    """MONAI's own random transforms among the values, and the transforms that are their parts."""
     for value in values:
         if type(value) in (list, tuple) and value and callable(value[0]):
             yield from _random_transforms_in(value)
-        elif class_name(value) and hasattr(value, "set_random_state"):
+        elif class_name(value) and hasattr(value, "__call__" if are_parts else "set_random_state"):
             yield value
-            yield from _random_transforms_in(vars(value).values())
+            yield from _random_transforms_in(vars(value).values(), are_parts=True)
 
 
 def _options(compose: Any) -> dict[str, Any]:

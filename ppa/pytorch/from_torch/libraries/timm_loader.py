@@ -68,6 +68,12 @@ def as_plain_loader(loader: Any) -> Any:
     return plain
 
 
+@functools.lru_cache(16)
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Copied once, since a forked process can't read from a GPU."""
+    return tensor.cpu()
+
+
 @dataclass(frozen=True)
 class Prefetcher:
     """A `PrefetchLoader`, which moves batches of bytes to a device, normalises and erases them."""
@@ -86,7 +92,7 @@ class Prefetcher:
     def on_cpu(self, batches: Iterable[Any] | None) -> Any:
         """A copy of the `PrefetchLoader` that works on these batches, and on the CPU."""
         other, cpu = copy.copy(self.timm_loader), torch.device("cpu")
-        other.loader, other.mean, other.std = batches, other.mean.cpu(), other.std.cpu()
+        other.loader, (other.mean, other.std) = batches, self._mean_and_std
         vars(other).update(device=cpu, is_cuda=False, is_npu=False, stream=None)
         if other.random_erasing is not None:
             other.random_erasing = copy.copy(other.random_erasing)
@@ -104,13 +110,13 @@ class Prefetcher:
         *earlier, last = flatten_transforms(transform) or [None]
         if class_name(last) not in ("MaybePILToTensor", "ToNumpy"):
             return None
-        mean, std = (it.flatten().cpu().double() / 255 for it in self.mean_and_std)
+        mean, std = (it.flatten().double() / 255 for it in self._mean_and_std)
         normalize = transforms.Normalize(mean.tolist(), std.tolist())
         return transforms.Compose([*earlier, MaybeToTensor(), normalize])
 
     @property
-    def mean_and_std(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.timm_loader.mean, self.timm_loader.std
+    def _mean_and_std(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return _on_host(self.timm_loader.mean), _on_host(self.timm_loader.std)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets neither its workers nor what it holds on a GPU."""
