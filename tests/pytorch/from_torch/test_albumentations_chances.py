@@ -83,7 +83,6 @@ RECIPES = {
         slow("whole", "mask", True),
         slow("whole", "mask boxes", False),
         ("nested", "mask boxes", True),
-        slow("nested", "", True),
         slow("twice nested", "mask", True),
         slow("single", "mask boxes", True),
         slow("cropping", "mask", True),

@@ -224,6 +224,27 @@ def test_the_generator_that_monais_classes_share_is_seeded_for_each_sample(cases
         ppa.build(pipeline, "store", split="lambda", quiet=True)
 
 
+class Pairs(Dataset):
+    def __init__(self, cases):
+        self.cases = cases
+        self.prepare = mt.Compose([load(), resample()[1], mt.RandFlipd(KEYS, 1, 0)])
+
+    def __len__(self):
+        return len(self.cases)
+
+    def __getitem__(self, index):
+        made = self.prepare(self.cases[index])
+        return made["image"], made["label"].long()
+
+
+@pytest.mark.slow
+def test_a_dataset_of_ones_own_may_do_more_with_the_result(cases):
+    loader = data.DataLoader(Pairs(cases))
+    pipeline = ppa.from_torch(loader, quiet=True)
+    store = ppa.build(pipeline, "store", split="spacingd", quiet=True)
+    assert_same(ppa.Loader(pipeline, store, workers=1), loader)
+
+
 def test_importing_monai_moves_no_other_generators_seed(monkeypatch):
     def draw():
         RandomGenerators(held := np.random.default_rng()).seed(3)

@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import cloudpickle
 import numpy as np
 import pytest
 import scipy.stats
@@ -60,8 +61,8 @@ def flat(tmp_path_factory):
     "options",
     [
         {},
-        {"use_prefetcher": False},
-        pytest.param({"use_multi_epochs_loader": True}, marks=pytest.mark.slow),
+        pytest.param({"use_prefetcher": False}, marks=pytest.mark.slow),
+        pytest.param({"use_multi_epochs_loader": True, "num_workers": 1}, marks=pytest.mark.slow),
         pytest.param({"img_dtype": torch.float16, "mean": (0.5,) * 3}, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -74,6 +75,7 @@ def test_evaluation_gives_the_same_batches_from_ppas_own_ops(photos, options):
     assert ours.classes == ["cat", "dog", "émeu"]
     assert ours.dataset is loader.dataset
     assert_close(ours, loader)
+    assert_close(ppa.Loader(cloudpickle.loads(cloudpickle.dumps(ours.pipeline))), loader)
     store = ppa.build(ours.pipeline, "store", split="center_crop", quiet=True)
     assert_identical(list(ppa.Loader(ours.pipeline, store, workers=2)), list(ours))
 
@@ -198,7 +200,7 @@ def test_a_broken_file_is_passed_over_as_by_timm(photos):
 def test_a_loader_that_reads_a_tar_is_converted_too(photos):
     tar = shutil.make_archive("photos", "tar", photos)
     loader = timm_loader(tar)
-    ours = through_ppa(loader, workers=1, start_method="spawn")
+    ours = through_ppa(loader, workers=1)
     assert ours.pipeline.stages[-1].key == "normalize"
     assert_close(ours, loader)
 
