@@ -1,12 +1,15 @@
 """Converts a dataset or DataLoader to a pipeline, and converts it again once it has changed."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from torch.utils import data
 
+from ppa.errors import InputError
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
+from ppa.pipeline.stream_source import StreamSource
 from ppa.pytorch.from_torch.isolation import find_layout
 from ppa.pytorch.from_torch.layout import make_pipeline
 from ppa.pytorch.from_torch.libraries import monai, timm, timm_loader
@@ -15,7 +18,12 @@ from ppa.pytorch.from_torch.libraries.torch import check_dataset, check_loader
 from ppa.pytorch.from_torch.prefetching import prefetcher_stages
 from ppa.pytorch.from_torch.search import FromTorchOptions
 from ppa.pytorch.from_torch.stand_ins import innermost, with_stand_ins, with_verified_stand_ins
+from ppa.pytorch.from_torch.streams import convert as streams
 from ppa.pytorch.samplers import current_dataset, sampled_dataset
+from ppa.pytorch.without_source.record import record_of
+
+MakePipeline = Callable[[Any, FromTorchOptions, str], Pipeline]
+"""Makes a dataset's pipeline: by reading its items, or from the `record` that it has of them."""
 
 
 def _state(origin: TorchOrigin) -> dict[str, str]:
@@ -26,10 +34,16 @@ def _state(origin: TorchOrigin) -> dict[str, str]:
     return DependencyScan((dataset, mixing, prefetching)).digests
 
 
-def _pipeline_of(dataset: Any, options: FromTorchOptions, name: str) -> Pipeline:
+def _by_reading_items(dataset: Any, options: FromTorchOptions, name: str) -> Pipeline:
+    return make_pipeline(dataset, find_layout(dataset, options), name)
+
+
+def _pipeline_of(
+    dataset: Any, options: FromTorchOptions, name: str, make: MakePipeline
+) -> Pipeline:
     """The pipeline of a dataset, with the collate function that is left to run."""
     with monai.keeping_generators():
-        pipeline = make_pipeline(dataset, find_layout(dataset, options), name)
+        pipeline = make(dataset, options, name)
     assert pipeline.origin is not None
     if options.collate is None or pipeline.origin.batch_container is not None:
         return pipeline
@@ -37,23 +51,38 @@ def _pipeline_of(dataset: Any, options: FromTorchOptions, name: str) -> Pipeline
 
 
 def _with_prefetcher(
-    dataset: Any, prefetcher: timm_loader.Prefetcher, options: FromTorchOptions, name: str
+    dataset: Any,
+    prefetcher: timm_loader.Prefetcher,
+    options: FromTorchOptions,
+    name: str,
+    make: MakePipeline,
 ) -> Pipeline:
     """The same for timm's `PrefetchLoader`: as stages, or else run after the collate function."""
-    stages = prefetcher_stages(prefetcher, dataset) if options.swap and options.split else None
-    if stages:
-        pipeline = _pipeline_of(stages.dataset, replace(options, collate=None), name)
-        if pipeline.origin and pipeline.origin.collate is None:
+    record = getattr(make, "record", None)
+    may_swap = options.swap and options.split and not (record and record.collate)
+    if may_swap and (stages := prefetcher_stages(prefetcher, dataset, compares=record is None)):
+        pipeline = _pipeline_of(stages.dataset, replace(options, collate=None), name, make)
+        if record or (pipeline.origin and pipeline.origin.collate is None):
             return stages.added_to(pipeline)
     collate = options.collate or data.default_collate
     collate = timm_loader.PrefetchingCollate(collate, prefetcher.on_cpu(None))
-    return _pipeline_of(dataset, replace(options, collate=collate, swaps_collate=False), name)
+    return _pipeline_of(dataset, replace(options, collate=collate, swaps_collate=False), name, make)
 
 
 def from_torch(
-    given: Any, swap: bool, split: bool, name: str | None, basic_swaps: bool = False
+    given: Any,
+    swap: bool,
+    split: bool,
+    name: str | None,
+    basic_swaps: bool = False,
+    make: MakePipeline = _by_reading_items,
+    count: int | None = None,
 ) -> Pipeline:
     """The pipeline for a dataset or DataLoader. Without `split`, the dataset runs whole."""
+    if streams.is_stream(given):
+        return streams.from_stream(given, swap, split, name, count)
+    if count is not None:
+        raise InputError("count is for an IterableDataset. For a part of this one, use a Subset.")
     loader, prefetcher = unwrap_loader(given)
     dataset = given
     if loader is not None:
@@ -75,12 +104,13 @@ def from_torch(
     )
     # A `worker_init_fn` may change the dataset, and would not reach a stand-in.
     stands_in = split and not basic_swaps and not options.worker_init
-    plain = with_verified_stand_ins(dataset) if stands_in else dataset
+    find_stand_ins = with_verified_stand_ins if make is _by_reading_items else with_stand_ins
+    plain = find_stand_ins(dataset) if stands_in else dataset
     name = name or type(dataset).__name__
     if prefetcher:
-        pipeline = _with_prefetcher(plain, prefetcher, options, name)
+        pipeline = _with_prefetcher(plain, prefetcher, options, name, make)
     else:
-        pipeline = _pipeline_of(plain, options, name)
+        pipeline = _pipeline_of(plain, options, name, make)
     assert pipeline.origin is not None
     pairs = zip(innermost(dataset), innermost(plain), strict=True)
     replaced = [real for real, used in pairs if real is not used]
@@ -95,13 +125,17 @@ def from_torch(
         skips_bad_files=any(map(timm.class_name, replaced)),
         with_basic_swaps=_with_basic_swaps,
         worker_init=options.worker_init,
+        make=make,
+        record=record_of,
     )
     return replace(pipeline, origin=replace(origin, state=_state(origin)))
 
 
 def reconvert_if_changed(pipeline: Pipeline) -> Pipeline:
     """The pipeline itself, or a new one if its dataset has changed since `from_torch` read it."""
-    if (origin := pipeline.origin) is None:
+    if isinstance(pipeline.source, StreamSource):
+        return streams.reconvert_if_changed(pipeline)
+    if (origin := pipeline.origin) is None or origin.make is None:
         return pipeline
     collate = None if origin.collate is data.default_collate else origin.collate
     is_in_state = origin.batch_container or origin.prefetcher
@@ -122,5 +156,5 @@ def reconvert(pipeline: Pipeline, split: bool, basic_swaps: bool = False) -> Pip
     assert origin is not None
     given = origin.dataset if origin.loader is None else origin.loader
     given = origin.prefetcher.timm_loader if origin.prefetcher else given
-    converted = from_torch(given, origin.swap, split, pipeline.name, basic_swaps)
+    converted = from_torch(given, origin.swap, split, pipeline.name, basic_swaps, origin.make)
     return replace(converted, spec_path=pipeline.spec_path)

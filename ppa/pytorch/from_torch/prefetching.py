@@ -66,6 +66,7 @@ class PrefetcherStages:
         )
         origin = replace(
             pipeline.origin,
+            collate=None,
             batch_container=tuple,
             swapped=(*pipeline.origin.swapped, *self.batch_stages),
             summary=f"{pipeline.origin.summary} {said}".lstrip(),
@@ -86,8 +87,10 @@ def _are_close(ours: Any, theirs: Any, needs_classes: bool) -> bool:
     )
 
 
-def prefetcher_stages(prefetcher: Prefetcher, dataset: Any) -> PrefetcherStages | None:
-    """The stages, if they are seen to do what the prefetcher does to this dataset's items."""
+def prefetcher_stages(
+    prefetcher: Prefetcher, dataset: Any, compares: bool
+) -> PrefetcherStages | None:
+    """The stages that do what the prefetcher does, if any can. With `compares`, that is checked."""
     from timm.data.loader import fast_collate
 
     collate, reference = prefetcher.timm_loader.loader.collate_fn, prefetcher.on_cpu(None)
@@ -106,7 +109,7 @@ def prefetcher_stages(prefetcher: Prefetcher, dataset: Any) -> PrefetcherStages 
     normalized = copy.copy(dataset)
     normalized.transform = transform
     update_joint_transform(normalized, transform)
-    is_same = agree(
+    is_same = not compares or agree(
         dataset,
         lambda index: data.default_collate([normalized[index]]),
         lambda index: PrefetchingCollate(fast_collate, reference)([dataset[index]]),

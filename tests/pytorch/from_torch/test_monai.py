@@ -167,6 +167,12 @@ def test_a_store_serves_all_three_datasets_until_a_volume_changes(tmp_path):
     for kind, options in ((data.PersistentDataset, {"cache_dir": "cache"}), (data.Dataset, {})):
         pipeline, wanted = converted(kind, 0, **options)
         assert_same(ppa.Loader(pipeline, store, workers=0), wanted)
+    loader = pipeline.origin.loader
+    for key in KEYS:
+        (tmp_path / f"{key}s").rename(tmp_path / key)
+    assert_same(ppa.Loader(loader, store, workers=0), wanted)
+    for key in KEYS:
+        (tmp_path / key).rename(tmp_path / f"{key}s")
     write_case(tmp_path, 1, offset=5)
     with pytest.raises(StoreError, match=r"1\.nii\.gz"):
         ppa.Loader(pipeline, store, workers=0)

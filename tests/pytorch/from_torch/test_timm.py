@@ -80,6 +80,17 @@ def test_evaluation_gives_the_same_batches_from_ppas_own_ops(photos, options):
     assert_identical(list(ppa.Loader(ours.pipeline, store, workers=2)), list(ours))
 
 
+@pytest.mark.parametrize("swap", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_loader_starts_from_its_store_once_the_files_are_gone(photos, swap):
+    loader = timm_loader(shutil.copytree(photos, "photos"))
+    wanted = list(loader)
+    store = ppa.build(
+        ppa.from_torch(loader, swap=swap, quiet=True), "store", split="packed", quiet=True
+    )
+    shutil.rmtree("photos")
+    assert_close(ppa.Loader(loader, store, workers=0), wanted)
+
+
 def test_a_schedule_of_sizes_is_refused(photos):
     with pytest.raises(ppa.InputError, match="input_size_choices"):
         ppa.from_torch(timm_loader(photos, is_training=True, input_size_choices=[8, 16]))

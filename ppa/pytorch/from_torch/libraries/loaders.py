@@ -15,6 +15,11 @@ def unwrap_loader(given: Any) -> tuple[Any, Prefetcher | None]:
     """The DataLoader, or None for a dataset; and timm's prefetcher, if that is around it."""
     prefetcher = Prefetcher(given) if class_name(given) == "PrefetchLoader" else None
     loader = given.loader if prefetcher else given
+    if prefetcher and isinstance(loader.dataset, data.IterableDataset):
+        raise InputError(
+            "timm's PrefetchLoader is taken only around a map-style dataset. For this stream, pass "
+            "use_prefetcher=False to create_loader."
+        )
     if class_name(getattr(loader, "dataset", None)) == "ScheduledTransformDataset":
         raise InputError(
             "with input_size_choices, timm's sampler picks a transform for each batch, and a "
