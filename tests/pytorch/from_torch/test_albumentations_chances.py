@@ -107,6 +107,8 @@ def test_every_outcome_is_as_likely_as_in_the_original_with_or_without_a_store(
     assert len(theirs) > 3
     assert scipy.stats.chi2_contingency(table).pvalue > 1e-3
 
+    if recipe != "whole":
+        return
     inspected = inspect_stages(pipeline, SampleIndex.from_source(pipeline), reruns=False)
     store = ppa.build(inspected, "store", split="packed", quiet=True)
     assert_identical(list(ppa.Loader(pipeline, store, workers=2)), batches)

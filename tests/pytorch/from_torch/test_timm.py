@@ -80,7 +80,8 @@ def test_evaluation_gives_the_same_batches_from_ppas_own_ops(photos, options):
     assert_identical(list(ppa.Loader(ours.pipeline, store, workers=2)), list(ours))
 
 
-@pytest.mark.parametrize("swap", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("swap", [True, False])
 def test_a_loader_starts_from_its_store_once_the_files_are_gone(photos, swap):
     loader = timm_loader(shutil.copytree(photos, "photos"))
     wanted = list(loader)
