@@ -103,7 +103,8 @@ class PythonStep(Step):
                 if isinstance(kind := self.outputs.get(name), Raster | Video | VideoTensor):
                     fields[name] = kind.check(fields[name])
         elif len(self.inputs) == 1:
-            fields = {field: owned_copy(result)}
+            is_own = getattr(self.stage.function, "gives_own_values", False) is True
+            fields = {field: result if is_own else owned_copy(result)}
         elif isinstance(result, tuple | list) and len(result) == len(self.inputs):
             fields = dict(zip(self.inputs, map(owned_copy, result), strict=True))
         else:

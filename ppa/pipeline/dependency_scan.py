@@ -5,6 +5,7 @@ numbers leave alone. An installed library's counts by its name, and its version 
 """
 
 import contextlib
+import copy
 import dataclasses
 import dis
 import importlib
@@ -65,6 +66,10 @@ def _is_generator(value: object) -> bool:
     kinds = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
     torch = sys.modules.get("torch")
     return isinstance(value, kinds) or (torch is not None and isinstance(value, torch.Generator))
+
+
+def _is_monai_reader(value: object) -> bool:
+    return any(it.__module__ == "monai.data.image_reader" for it in type(value).__mro__)
 
 
 def _held_open(handle: Any) -> list[str]:
@@ -198,6 +203,8 @@ class DependencyScan:
             for name in ("params", "label_manager", "is_sequence_input", "_key2func"):
                 attributes.pop(name, None)
             return self._describe((type(value), attributes))
+        if "filenames" in attributes and _is_monai_reader(value):  # which its last call left
+            vars(value := copy.copy(value)).pop("filenames")
         try:  # what pickle would keep, which leaves out open files and the like
             kept = value.__reduce_ex__(4)
         except Exception:

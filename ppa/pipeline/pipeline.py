@@ -48,6 +48,10 @@ class TorchOrigin:
     """Its transforms work on torchvision's masks or boxes, whose classes format 1 did not keep."""
     loader: Any = None
     """The user's DataLoader, if that was given."""
+    prefetcher: Any = None
+    """timm's `PrefetchLoader` around that, as a `Prefetcher`."""
+    skips_bad_files: bool = False
+    """The dataset reads another file in place of one that fails, which ppa's stages would not."""
     collate: Any = None
     """What makes batches of items, unless the engine does."""
     batch_container: type | None = None
@@ -81,7 +85,7 @@ class TorchOrigin:
     @property
     def own_collate(self) -> Any:
         """What the user's DataLoader makes batches with, even if a batch stage replaces it here."""
-        return self.loader.collate_fn if self.batch_container else self.collate
+        return self.loader.collate_fn if self.batch_container or self.prefetcher else self.collate
 
     def __getstate__(self) -> dict[str, Any]:
         """Its state for pickling, without the DataLoader's persistent workers."""

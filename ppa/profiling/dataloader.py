@@ -86,6 +86,7 @@ class TorchExecutor:
         """It loads any `original` samples as the user does, else `index` as `ppa.Dataset` does."""
         origin = pipeline.origin
         self._collate, self._workers, self._spawns = origin and origin.own_collate, workers, False
+        self._prefetcher = origin.prefetcher if origin and original else None
         is_stream = original is not None and isinstance(pipeline.source, StreamSource)
         self._stream = origin if is_stream else None
         if is_stream:
@@ -139,7 +140,7 @@ class TorchExecutor:
 
         batches: Any = iter(DataLoader(batch_sampler=indices(), **self._options()))
         try:
-            for _ in batches:
+            for _ in self._prefetcher.as_timed(batches) if self._prefetcher else batches:
                 task = begun.popleft()
                 yield TaskResult(task, delivered=len(task.rows))
         except Exception as error:

@@ -29,7 +29,8 @@ def unsplit_pipeline(pipeline: Pipeline, error: Error) -> Pipeline | None:
     A failed stage counts too, since the dataset may catch what its transform raises.
     """
     is_split = isinstance(pipeline.source, PythonSource | DatasetFiles) and pipeline.stages
-    if pipeline.origin is None or not (is_split or isinstance(error, UnsplittableItemError)):
+    may_be_cause = is_split or isinstance(error, UnsplittableItemError)
+    if pipeline.origin is None or not (may_be_cause or pipeline.origin.skips_bad_files):
         return None
     from ppa.pytorch.from_torch.convert import reconvert  # which loads torchvision
 

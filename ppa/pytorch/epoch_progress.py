@@ -118,6 +118,9 @@ class EpochProgress:
         """The tasks that are left of the next epoch, and all that is known of where they start."""
         epochs, stream = opened.epochs, opened.stream
         self.follow_sampler(epochs)
+        origin = opened.pipeline.origin  # timm's `MultiEpochsDataLoader` sets the epoch by itself
+        if getattr(origin and origin.loader, "sets_sampler_epoch", False):
+            self.set_epoch(self.next.epoch, epochs)
         order = epochs.order(self.next.epoch, self.next.history)
         start = replace(self.next, length=known_length(order, epochs))
         if isinstance(order, EpochSampler):

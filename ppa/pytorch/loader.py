@@ -67,7 +67,7 @@ class Loader:
         max_rejects: How many may be skipped in an epoch: a number, or a share such as "2%".
         verify: Check each value's checksum as it is read.
         device: Where batches are put. For a CUDA GPU, buffers are pinned and each copy
-            overlaps the step before.
+            overlaps the step before. By default the CPU, or that of timm's `PrefetchLoader`.
         dtype: Of normalised images: float32, float16 or bfloat16. With uint8 they are not
             normalised.
         channels_last: Lay images out as `torch.channels_last` does. Their shape stays the same.
@@ -105,7 +105,7 @@ class Loader:
         on_error: str = "fail",
         max_rejects: flags.Quantity | None = None,
         verify: bool = True,
-        device: str | int | torch.device = "cpu",
+        device: str | int | torch.device | None = None,
         dtype: str | torch.dtype = torch.float32,
         channels_last: bool = False,
         image_fields: str | int | Sequence[str | int] | None = None,
@@ -118,7 +118,9 @@ class Loader:
         arguments = StoreArguments(transform, target_transform, collate_fn, True, has_order)
         pipeline = pipeline_to_load(pipeline, store, arguments)
         self.seed = require_int("seed", seed, least=0)
-        self.device = device_transfer.resolve_device(device)
+        prefetcher = pipeline.origin and pipeline.origin.prefetcher
+        default = prefetcher.device if prefetcher else "cpu"
+        self.device = device_transfer.resolve_device(default if device is None else device)
         self.skipped = 0
         """How often a bad sample has been skipped."""
         self.rejects: dict[str, str] = {}
@@ -236,6 +238,16 @@ class Loader:
     def collate_fn(self) -> Any:
         """The DataLoader's, if the pipeline was made from one, or else torch's default."""
         return getattr(self._dataloader, "collate_fn", torch.utils.data.default_collate)
+
+    @property
+    def mixup_enabled(self) -> bool:
+        """The switch of timm's `FastCollateMixup`, as on its `PrefetchLoader`."""
+        return bool(getattr(self.collate_fn, "mixup_enabled", False))
+
+    @mixup_enabled.setter
+    def mixup_enabled(self, enabled: bool) -> None:
+        if hasattr(self.collate_fn, "mixup_enabled"):
+            self.collate_fn.mixup_enabled = enabled
 
     def _shard(self, sharding: Sharding) -> None:
         self._open = functools.partial(self._open, order=self._opened.epochs.shard(sharding))

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ppa.pytorch.from_torch.libraries.monai import is_compose
 from ppa.pytorch.from_torch.object_paths import Method, held_objects
 from ppa.pytorch.from_torch.probe import DatasetProbe, temporary_seed
 from ppa.pytorch.item_structure import ItemPath
 
-_LIBRARIES = ("torchvision", "timm", "albumentations", "torchaudio", "kornia", "torch")
+_LIBRARIES = ("torchvision", "timm", "albumentations", "torchaudio", "kornia", "monai", "torch")
 Callee = tuple[ItemPath, ...]
 """A callable, as the paths at which the dataset holds it."""
 
@@ -91,7 +92,9 @@ def watch_calls(probe: DatasetProbe) -> list[WatchedCall]:
             return
         arguments = [frame.f_locals[it] for it in code.co_varnames if it in frame.f_locals]
         found = known.get((code, None)) or known.get((code, id(arguments[0])))
-        if found and _holds_array(arguments, 4) and not (running and running[-1][1].is_librarys):
+        # MONAI's `Compose` starts from paths.
+        takes_data = found and (_holds_array(arguments, 4) or any(map(is_compose, arguments[:1])))
+        if found and takes_data and not (running and running[-1][1].is_librarys):
             now = generators.snapshot()
             calls.append(WatchedCall(*found, len(running), drew_before=now != start))
             running.append((frame, calls[-1], now))

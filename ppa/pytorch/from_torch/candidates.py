@@ -9,6 +9,7 @@ from PIL import Image
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pytorch.from_torch.layout import DatasetLayout, ItemLayout, field_names, view_names
 from ppa.pytorch.from_torch.libraries import flatten_transforms
+from ppa.pytorch.from_torch.libraries.monai import is_compose
 from ppa.pytorch.from_torch.probe import DatasetProbe, TransformSite
 from ppa.pytorch.from_torch.rerouting import Rerouting
 from ppa.pytorch.from_torch.views import ViewLayout, views_of_dataset, views_of_transform
@@ -94,7 +95,9 @@ class Candidates:
 
     def at_transform(self) -> Iterator[DatasetLayout]:
         """The one with a source of untransformed items and a stage for each transform, if any."""
-        if not (found := self._common_site(with_views=not self.basic)):
+        # MONAI's transforms add keys to a dict, or make a list of it, so it stays one field.
+        is_monai = not self.basic and is_compose(getattr(self.probes[0].dataset, "transform", None))
+        if not (found := self._common_site(with_views=not self.basic, flattens=not is_monai)):
             return
         first, (site, views), paths = self.probes[0], found, self._paths
         in_fields = paths
@@ -115,7 +118,7 @@ class Candidates:
             yield self._layout([*site.result_paths, *others], main, example, views, site=site)
         elif set(site.field_paths) <= set(in_fields):
             yield self._layout(in_fields, main, example, site=site)
-        elif self.rerouting and first.draws:  # a transform that makes one value into several
+        elif is_monai or (self.rerouting and first.draws):  # one value may become several
             yield self._layout(_ending_at(paths, site.field_paths), main, example, site=site)
 
     def in_fields(self) -> DatasetLayout:
