@@ -23,6 +23,7 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the interne
 
 servers.isolate()
 
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 os.environ["PPA_PILLOW_SIMD"] = os.devnull  # so that no side folder is timed unasked
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.

@@ -7,11 +7,11 @@ from typing import Any
 from PIL import Image
 
 from ppa.pipeline.dependency_scan import DependencyScan
+from ppa.pytorch.from_torch.calls.rerouting import Rerouting
 from ppa.pytorch.from_torch.layout import DatasetLayout, ItemLayout, field_names, view_names
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.monai import is_compose
 from ppa.pytorch.from_torch.probe import DatasetProbe, TransformSite
-from ppa.pytorch.from_torch.rerouting import Rerouting
 from ppa.pytorch.from_torch.views import ViewLayout, views_of_dataset, views_of_transform
 from ppa.pytorch.item_structure import ItemPath, common_paths, structure_of, value_at
 

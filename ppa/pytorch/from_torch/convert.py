@@ -102,10 +102,14 @@ def from_torch(
         swaps_collate=swap and loader is not None and loader.batch_sampler is not None,
         batch_size=getattr(loader, "batch_size", None),
     )
-    # A `worker_init_fn` may change the dataset, and would not reach a stand-in.
-    stands_in = split and not basic_swaps and not options.worker_init
-    find_stand_ins = with_verified_stand_ins if make is _by_reading_items else with_stand_ins
-    plain = find_stand_ins(dataset) if stands_in else dataset
+    plain = dataset
+    if split and not basic_swaps:
+        is_read = make is _by_reading_items
+        plain = (
+            with_verified_stand_ins(dataset, options.worker_init)
+            if is_read
+            else with_stand_ins(dataset)
+        )
     name = name or type(dataset).__name__
     if prefetcher:
         pipeline = _with_prefetcher(plain, prefetcher, options, name, make)

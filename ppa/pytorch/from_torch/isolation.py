@@ -52,12 +52,16 @@ def _run_disconnected(function: Callable[[], R], start_method: str | None = None
     return run_in_subprocess(run, start_method)
 
 
+def is_changed_by(worker_init: Callable[[], None], dataset: Any) -> bool:
+    """Calls a `worker_init_fn` in this worker, and tells whether that has changed the dataset."""
+    before = DependencyScan(dataset).digests
+    worker_init()
+    return DependencyScan(dataset).digests != before
+
+
 def _search(dataset: Any, options: FromTorchOptions) -> DatasetLayout:
-    if options.worker_init:
-        before = DependencyScan(dataset).digests
-        options.worker_init()
-        if DependencyScan(dataset).digests != before:  # a split would read an unchanged copy
-            options = replace(options, split=False)
+    if options.worker_init and is_changed_by(options.worker_init, dataset):
+        options = replace(options, split=False)  # a split would read an unchanged copy
     return LayoutSearch(dataset, options, ITEM_TIMEOUT_S).best()
 
 

@@ -13,14 +13,14 @@ from ppa.pipeline.definitions import Source, Stage
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pipeline.python import Python
 from ppa.pipeline.sources import DatasetFiles, PythonSource
+from ppa.pytorch.from_torch.calls.finishing import finishing_stage
+from ppa.pytorch.from_torch.calls.rerouting import Finishing, Rerouted, Rerouting
 from ppa.pytorch.from_torch.encoded_items import DeferredDecoding, EncodedItems, native_decoder
-from ppa.pytorch.from_torch.finishing import finishing_stage
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.torch import DatasetPart, dataset_parts, merge_parts
 from ppa.pytorch.from_torch.libraries.torchvision import list_files, open_rgb
 from ppa.pytorch.from_torch.mixing import CollateSwap
 from ppa.pytorch.from_torch.probe import TransformSite, with_transform
-from ppa.pytorch.from_torch.rerouting import Finishing, Rerouted, Rerouting
 from ppa.pytorch.from_torch.stages import StageListBuilder, TransformChain, unique_name
 from ppa.pytorch.from_torch.target_stages import TargetLayout, TargetStageBuilder
 from ppa.pytorch.from_torch.untransformed import Placeholder, Untransformed

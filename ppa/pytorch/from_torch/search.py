@@ -13,6 +13,7 @@ from ppa.engine.workers.inline_pool import INLINE
 from ppa.errors import Error, InputError
 from ppa.pytorch.from_torch import comparison
 from ppa.pytorch.from_torch.adapters import unchanged
+from ppa.pytorch.from_torch.calls.rerouting import Finishing, Rerouted, Rerouting, find_reroutings
 from ppa.pytorch.from_torch.candidates import Candidates, all_equal
 from ppa.pytorch.from_torch.comparison import DatasetComparison, DatasetMismatchError
 from ppa.pytorch.from_torch.encoded_items import find_deferred_decoding
@@ -22,12 +23,12 @@ from ppa.pytorch.from_torch.layout import (
     stages_for,
     untransformed_items,
 )
+from ppa.pytorch.from_torch.libraries.monai import is_compose
 from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
 from ppa.pytorch.from_torch.libraries.torchvision import is_image_folder
 from ppa.pytorch.from_torch.libraries.torchvision_targets import has_targets
 from ppa.pytorch.from_torch.mixing import find_mixing
-from ppa.pytorch.from_torch.probe import DatasetProbe, with_transform
-from ppa.pytorch.from_torch.rerouting import Finishing, Rerouted, Rerouting, find_reroutings
+from ppa.pytorch.from_torch.probe import PROBED_ITEMS, DatasetProbe, with_transform
 from ppa.pytorch.from_torch.stages import intermediate_values, reads_exif, tiny_example
 from ppa.pytorch.from_torch.target_comparison import trace_targets
 from ppa.pytorch.from_torch.target_stages import TargetLayout, TargetStageBuilder
@@ -35,6 +36,8 @@ from ppa.pytorch.item_structure import common_paths, value_at
 
 FOLDERS_PROBED = 4
 """How many are read, in a concatenation of `ImageFolder`s that all have the same transforms."""
+VOLUMES_PROBED = 4
+"""How many items of MONAI's are read, each of which may take seconds."""
 _MAX_REROUTINGS = 6
 
 
@@ -85,7 +88,9 @@ class LayoutSearch:
             and all_equal([(it.transform, it.target_transform) for it in datasets])
         )
         probed = parts[:FOLDERS_PROBED] if self._has_files else parts
-        self._probes = [DatasetProbe(*part, timeout_s=timeout_s) for part in probed]
+        has_volumes = is_compose(getattr(datasets[0], "transform", None))
+        count = VOLUMES_PROBED if has_volumes else PROBED_ITEMS
+        self._probes = [DatasetProbe(*part, count, timeout_s) for part in probed]
         self._indices = [indices for _, indices in probed]
         self._items = [item for probe in self._probes for item in probe.items]
         self.slowest_s = max(probe.slowest_s for probe in self._probes)

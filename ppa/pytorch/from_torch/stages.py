@@ -27,7 +27,7 @@ from ppa.pytorch.from_torch.adapters import (
     unchanged,
 )
 from ppa.pytorch.from_torch.basic_swaps import basic_swap_for
-from ppa.pytorch.from_torch.call_graph import Spread
+from ppa.pytorch.from_torch.calls.call_graph import Spread
 from ppa.pytorch.from_torch.difference import comparable_type
 from ppa.pytorch.from_torch.libraries import torchvision
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded

@@ -14,7 +14,8 @@ from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.workers.inline_pool import INLINE
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.pytorch.from_torch.difference import first_difference
-from ppa.pytorch.from_torch.libraries import monai, timm_loader
+from ppa.pytorch.from_torch.isolation import is_changed_by
+from ppa.pytorch.from_torch.libraries import huggingface, monai, timm_loader
 from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
 from ppa.pytorch.from_torch.probe import temporary_seed
 
@@ -23,7 +24,7 @@ _TIMEOUT_S = 120
 
 
 def _stand_in(dataset: Any) -> Any:
-    found = (library.plain_dataset(dataset) for library in (monai, timm_loader))
+    found = (library.plain_dataset(dataset) for library in (huggingface, monai, timm_loader))
     return next((it for it in found if it is not None), dataset)
 
 
@@ -85,8 +86,16 @@ def _verified_stand_in(dataset: Any) -> Any:
     return plain if same else dataset
 
 
-def with_verified_stand_ins(dataset: Any) -> Any:
-    """As `with_stand_ins`, with only those that are seen to give their dataset's items."""
+def with_verified_stand_ins(dataset: Any, worker_init: Callable[[], None] | None) -> Any:
+    """As `with_stand_ins`, with only those that are seen to give their dataset's items.
+
+    There are none if a `worker_init_fn` changes the dataset, since it would not reach them.
+    """
+    if worker_init and with_stand_ins(dataset) is not dataset:
+        if multiprocessing.current_process().daemon:
+            return dataset
+        if run_in_subprocess(functools.partial(is_changed_by, worker_init, dataset)):
+            return dataset
     return with_stand_ins(dataset, _verified_stand_in)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppa.pipeline.dependency_scan import DependencyScan
-from ppa.pytorch.from_torch.call_graph import Branches
+from ppa.pytorch.from_torch.calls.call_graph import Branches
 from ppa.pytorch.from_torch.held_callables import held_at, with_callables_replaced
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.probe import MAX_CALLS, DatasetProbe, TransformSite, temporary_seed

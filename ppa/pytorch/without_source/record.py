@@ -14,10 +14,10 @@ from ppa.pipeline.dependency_scan import PARAMETERS, DependencyScan
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.sources import DatasetFiles
 from ppa.pipeline.user_code import callable_name
+from ppa.pytorch.from_torch.calls.object_paths import object_at
+from ppa.pytorch.from_torch.calls.rerouting import Rerouted
 from ppa.pytorch.from_torch.layout import DatasetLayout, stages_for, transforms_of
 from ppa.pytorch.from_torch.libraries.torch import dataset_parts
-from ppa.pytorch.from_torch.object_paths import object_at
-from ppa.pytorch.from_torch.rerouting import Rerouted
 from ppa.pytorch.from_torch.target_stages import rules_and_transforms
 from ppa.pytorch.samplers import DataLoaderSampling
 from ppa.pytorch.without_source.manifest_stages import parse_built_in

@@ -26,7 +26,7 @@ from torchvision.io import read_image
 from torchvision.transforms import v2
 
 import ppa
-from conftest import assert_identical, only_batch, pixels
+from conftest import ROOT, assert_identical, only_batch, pixels, write_photos
 from ppa.building import input_table
 from ppa.errors import StoreError
 from ppa.pytorch.from_torch import convert
@@ -530,3 +530,11 @@ def test_what_is_looked_up_after_the_transform_is_stored_in_place_of_the_row_and
 def test_it_splits_alike_under_a_profiler():
     with cProfile.Profile():
         assert ppa.from_torch(Rows(write_rows("photos"))).stages
+
+
+def test_the_manuals_example():
+    write_photos(Path("photos"), 6)
+    page = (ROOT / "docs" / "datasets.md").read_text()
+    Path("example.py").write_text(page.split("```python\n")[1].split("```")[0])
+    example = runpy.run_path(os.path.abspath("example.py"))
+    assert only_batch(example["pipeline"])["pixels"].dtype == torch.float16

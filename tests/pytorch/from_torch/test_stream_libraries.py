@@ -18,8 +18,6 @@ import ppa
 from conftest import ROOT, assert_identical, encoded, pixels, same
 from tar_files import write_tar
 
-os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
-
 COUNT = 20
 SHARDS = "shards/train-{000..001}.tar"
 FIXED = T.Compose([T.CenterCrop(16), T.ToTensor()])

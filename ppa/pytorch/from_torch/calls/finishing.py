@@ -9,7 +9,7 @@ from typing import Any
 
 from ppa.pipeline.pipeline import TorchOrigin
 from ppa.pipeline.python import Python
-from ppa.pytorch.from_torch.rerouting import Finishing
+from ppa.pytorch.from_torch.calls.rerouting import Finishing
 from ppa.pytorch.from_torch.untransformed import has_shape
 from ppa.pytorch.item_structure import ItemPath, WholeItem, map_leaves, to_item, value_at
 

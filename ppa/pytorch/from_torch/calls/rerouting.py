@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ppa.pytorch.from_torch.call_graph import (
+from ppa.pytorch.from_torch.calls.call_graph import (
     Branches,
     Call,
     Each,
@@ -19,16 +19,16 @@ from ppa.pytorch.from_torch.call_graph import (
     joined_transform,
     run_chain,
 )
-from ppa.pytorch.from_torch.call_recorder import CallRecorder, Recording
-from ppa.pytorch.from_torch.call_watch import Callee, WatchedCall, call_groups, watch_calls
-from ppa.pytorch.from_torch.object_paths import callable_at
-from ppa.pytorch.from_torch.probe import DatasetProbe, temporary_seed
-from ppa.pytorch.from_torch.suspension import (
+from ppa.pytorch.from_torch.calls.call_recorder import CallRecorder, Recording
+from ppa.pytorch.from_torch.calls.call_watch import Callee, WatchedCall, call_groups, watch_calls
+from ppa.pytorch.from_torch.calls.object_paths import callable_at
+from ppa.pytorch.from_torch.calls.suspension import (
     Resumption,
     SuspendedFunction,
     SuspensionPoint,
     plan_suspension,
 )
+from ppa.pytorch.from_torch.probe import DatasetProbe, temporary_seed
 from ppa.pytorch.from_torch.untransformed import PendingResult, unsplittable
 from ppa.pytorch.item_structure import container_keys, sequence_like
 from ppa.store.values import serialize_value

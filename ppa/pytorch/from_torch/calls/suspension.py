@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ppa.engine.random_generators import RandomGenerators
 from ppa.errors import BadValueError
-from ppa.pytorch.from_torch.continuation import (
+from ppa.pytorch.from_torch.calls.continuation import (
     Continuation,
     NoContinuationError,
     Position,
@@ -21,7 +21,7 @@ from ppa.pytorch.from_torch.continuation import (
     only_returns,
     position_in,
 )
-from ppa.pytorch.from_torch.object_paths import held_objects, object_at
+from ppa.pytorch.from_torch.calls.object_paths import held_objects, object_at
 from ppa.pytorch.item_structure import ItemPath
 from ppa.store.values import serialize_value
 

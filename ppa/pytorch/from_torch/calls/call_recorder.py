@@ -12,13 +12,13 @@ from typing import Any
 from PIL import Image
 
 from ppa.pytorch.from_torch.adapters import unchanged
-from ppa.pytorch.from_torch.call_graph import Call
-from ppa.pytorch.from_torch.call_watch import Callee
-from ppa.pytorch.from_torch.continuation import Position
+from ppa.pytorch.from_torch.calls.call_graph import Call
+from ppa.pytorch.from_torch.calls.call_watch import Callee
+from ppa.pytorch.from_torch.calls.continuation import Position
+from ppa.pytorch.from_torch.calls.object_paths import with_object_at
+from ppa.pytorch.from_torch.calls.suspension import Caller, callers_of
 from ppa.pytorch.from_torch.deferred_decoding import PendingImage
 from ppa.pytorch.from_torch.difference import first_difference
-from ppa.pytorch.from_torch.object_paths import with_object_at
-from ppa.pytorch.from_torch.suspension import Caller, callers_of
 from ppa.pytorch.from_torch.untransformed import PendingResult
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ppa.pytorch.from_torch.calls.object_paths import Method, held_objects
 from ppa.pytorch.from_torch.libraries.monai import is_compose
-from ppa.pytorch.from_torch.object_paths import Method, held_objects
 from ppa.pytorch.from_torch.probe import DatasetProbe, temporary_seed
 from ppa.pytorch.item_structure import ItemPath
 
