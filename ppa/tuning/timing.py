@@ -1,0 +1,115 @@
+"""Timing the user's own DataLoader, and ppa's loader in turns with it."""
+
+import copy
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ppa import machine
+from ppa.engine.random_generators import RandomGenerators
+from ppa.engine.workers.process_pool import run_in_subprocess
+from ppa.errors import InputError
+from ppa.pipeline.pipeline import Pipeline
+from ppa.progress import Progress
+from ppa.pytorch.distributed import local_world_size
+from ppa.pytorch.epoch_order import BATCH_SIZE
+from ppa.pytorch.loader import Loader
+from ppa.stats import median_with_interval
+from ppa.tuning.decisions import MIN_GAIN, LoaderGain
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
+_TURN_SHARE = 0.03
+"""Of the budget, how long one loader is timed at a time."""
+_STUCK_S = 600.0
+
+
+def cores_of_rank() -> int | None:
+    """This rank's share of the cores, if other ranks take some and it can be kept to its own."""
+    share = machine.cpus_for_rank(local_world_size())
+    return share if share < machine.usable_cpus() and machine.can_pin() else None
+
+
+def _epochs(loader: Iterable[Any]) -> Iterator[None]:
+    while True:
+        is_empty = True
+        for _ in loader:
+            is_empty = False
+            yield None
+        if is_empty:
+            raise InputError("the DataLoader gives no batch.")
+
+
+def _batches_per_s(loader: Iterable[Any], workers: int, seconds: float) -> float:
+    """The rate after the workers' first batches. Workers finish together, so it counts waves."""
+    batches, wave, count = _epochs(loader), max(workers, 1), 0
+    list(itertools.islice(batches, wave))
+    started = time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds or not count:
+        count += len(list(itertools.islice(batches, wave)))
+    return count / elapsed
+
+
+def _mean_batch_size(dataloader: Any) -> float:
+    if dataloader.batch_size or dataloader.batch_sampler is None:
+        return dataloader.batch_size or 1
+    with RandomGenerators(dataloader.batch_sampler).borrowed():
+        first = itertools.islice(dataloader.batch_sampler, BATCH_SIZE)
+        return statistics.fmean([len(list(batch)) for batch in first] or [1])
+
+
+@dataclass(frozen=True)
+class LoaderTimer:
+    """Times whole loaders on the whole dataset, in subprocesses that leave the user's as it was."""
+
+    pipeline: Pipeline
+    budget_s: float
+
+    def original(self) -> float:
+        """The samples a second of the user's DataLoader, with its own workers and sampler."""
+
+        def make() -> tuple[Iterable[Any], int]:
+            assert self.pipeline.origin is not None
+            dataloader = copy.copy(self.pipeline.origin.loader)
+            dataloader._iterator, dataloader.pin_memory = None, False  # CUDA fails in a fork
+            return dataloader, dataloader.num_workers
+
+        return self._time(make)
+
+    def against_original(self, open_loader: Callable[[], Loader], progress: Progress) -> LoaderGain:
+        """Time both in paired rounds, and in more of those while the gain is in doubt."""
+
+        def make() -> tuple[Iterable[Any], int]:
+            return (loader := open_loader()), loader.workers
+
+        progress.begin("Timing it against your DataLoader", _FEWEST_ROUNDS)
+        ours, theirs = list[float](), list[float]()
+        turns = [(ours, functools.partial(self._time, make)), (theirs, self.original)]
+        for number in range(1, _MOST_ROUNDS + 1):
+            for rates, timed in turns if number % 2 else reversed(turns):
+                rates.append(timed())
+            progress.advance(1)
+            ratio = median_with_interval([a / b for a, b in zip(ours, theirs, strict=True)])
+            if number >= _FEWEST_ROUNDS and (ratio.low > MIN_GAIN or ratio.high < MIN_GAIN):
+                break
+        return LoaderGain(
+            samples_per_s=statistics.median(ours),
+            original_samples_per_s=statistics.median(theirs),
+            ratio=ratio,
+            basis="measured",
+        )
+
+    def _time(self, make: Callable[[], tuple[Iterable[Any], int]]) -> float:
+        assert self.pipeline.origin is not None
+        dataloader, cores = self.pipeline.origin.loader, cores_of_rank()
+        seconds = _TURN_SHARE * self.budget_s
+
+        def run() -> float:
+            loader, workers = make()
+            with machine.pin_to_cpus(cores):
+                return _batches_per_s(loader, workers, seconds) * _mean_batch_size(dataloader)
+
+        return run_in_subprocess(run, self.pipeline.start_method, seconds + _STUCK_S)
