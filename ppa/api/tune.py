@@ -1,15 +1,31 @@
 """The public function that swaps a DataLoader for the fastest loader that can stand in for it."""
 
+import contextlib
 import functools
+import gc
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ppa import flags
+from ppa.api.pipelines import from_torch
 from ppa.errors import InputError
 from ppa.flags import Quantity, StrPath
 from ppa.reporting.console import make_console, print_line
 from ppa.reporting.progress import show_progress
 from ppa.units import parse_size, parse_time
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Once torch is loaded, the garbage collections that imports set off take 0.2 s each."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def tune(
@@ -18,6 +34,7 @@ def tune(
     *,
     storage: Quantity | None = None,
     budget: Quantity = "60s",
+    swap: bool = True,
     quiet: bool = False,
     **options: Any,
 ) -> Any:
@@ -31,21 +48,24 @@ def tune(
         store: A local folder for all that is kept. Several datasets can share it.
         storage: The most that its stores may take together, such as "200GB".
         budget: About how long to profile. Building takes what it takes.
+        swap: With False, your own transforms run in place of ppa's ops for them.
         quiet: Print nothing.
         **options: Those of `Loader`, such as `seed` and `device`. With one that changes the
             batches, as `device` does, the result is always a `Loader`.
     """
-    from ppa.reporting.tuning import describe_tuning
-    from ppa.storage.locations import parse_location
-    from ppa.tuning.ranks import is_first_rank
-    from ppa.tuning.stand_in import StandIn
-    from ppa.tuning.tune import tune
-    from ppa.tuning.tuner import TuneRequest
+    with _collector_paused():
+        from ppa.reporting.tuning import describe_tuning
+        from ppa.storage.locations import parse_location
+        from ppa.tuning.ranks import is_first_rank
+        from ppa.tuning.stand_in import StandIn
+        from ppa.tuning.tune import tune
+        from ppa.tuning.tuner import TuneRequest
 
     if not isinstance(folder := parse_location(store), Path) or store is None:
         raise InputError(f"store must be a local folder, not {store}. ppa.build takes a URL.")
     request = TuneRequest(
-        StandIn(dataloader, options),
+        StandIn(dataloader, {name: it for name, it in options.items() if it is not None}),
+        functools.partial(from_torch, dataloader, swap=swap, quiet=True),
         folder.expanduser(),
         0 if storage == 0 else flags.parse_optional("storage", parse_size, storage),
         flags.parse_value("budget", parse_time, budget),

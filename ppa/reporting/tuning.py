@@ -18,7 +18,7 @@ def describe_tuning(outcome: TuneOutcome) -> list[str]:
 def _slow(decision: TuningDecision) -> str:
     shares = sorted(decision.stage_shares.items(), key=lambda it: -it[1])[:_MOST_STAGES]
     names = {SOURCE: f"{decision.dataset.name}.__getitem__"}
-    if decision.dataset.path:
+    if decision.source_root:
         names[SOURCE] = "reading files"
     listed = (f"{names.get(it, it)} {share:.0%}" for it, share in shares if share >= _LEAST_SHARE)
     return f"{', '.join(listed) or 'no one stage'} of a sample's CPU time"

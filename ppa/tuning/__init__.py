@@ -3,5 +3,5 @@
 `tune.py` is the entry. It has the ranks wait for each other (`ranks.py`) while each gets its loader
 from `tuner.py`, which looks the dataset up (`identity.py`) among earlier decisions
 (`decisions.py`). Failing that it profiles (`choice.py`), builds (`stores.py`), and times the result
-against the original (`timing.py`). `stand_in.py` opens the loader.
+against the original (`timing.py`). What it returns is in `tuned_loader.py`.
 """

@@ -1,7 +1,6 @@
 """Profiling a DataLoader's pipeline, and picking among the strategies for which there is room."""
 
-import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,22 +8,22 @@ from ppa import machine
 from ppa.advice.advice import advise
 from ppa.advice.candidate import Candidate
 from ppa.advice.query import AdviceQuery
-from ppa.engine.document_groups import list_samples
+from ppa.engine.spooling import needs_spool, preview_samples
 from ppa.engine.stage_profile import profile_stages
 from ppa.errors import Error
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pipeline.strategy import ORIGINAL, Strategy
+from ppa.pipeline.python import Python
+from ppa.pipeline.strategy import ORIGINAL, SOURCE, Strategy
 from ppa.profiling.options import ProfileOptions
 from ppa.profiling.profile import run_profile
 from ppa.profiling.sample import choose_sample
 from ppa.progress import Progress
 from ppa.pytorch.epoch_order import BATCH_SIZE
-from ppa.pytorch.from_torch.convert import from_torch
 from ppa.results.run import Run
-from ppa.tuning.decisions import MIN_GAIN
+from ppa.tuning.decisions import MIN_GAIN, RESULTS_FILE
 from ppa.tuning.timing import cores_of_rank
+from ppa.units import format_size
 
-RESULTS_FILE = "ppa.duckdb"
 _PROFILE_SHARE, _STAGES_SHARE = 0.7, 0.02
 """Of the budget. The rest is for timing whole loaders."""
 _STAGE_SAMPLES = 64
@@ -47,16 +46,18 @@ def profile(pipeline: Pipeline, folder: Path, budget_s: float, progress: Progres
     return run_profile(pipeline, options, folder / RESULTS_FILE, progress)
 
 
-def original_stage_shares(pipeline: Pipeline, run: Run, budget_s: float) -> dict[str, float]:
+def original_stage_shares(
+    pipeline: Pipeline, run: Run, unswapped: Callable[[], Pipeline], budget_s: float
+) -> dict[str, float]:
     """Each stage's share of a sample's CPU time, with the user's transforms and not ppa's ops."""
-    assert pipeline.origin is not None
     times = {it.stage: it.cpu_us for it in run.stages}
-    if pipeline.stages:
-        with contextlib.suppress(Error):
-            own = from_torch(pipeline.origin.loader, swap=False, split=True, name=None)
-            sample = choose_sample(list_samples(own), _STAGE_SAMPLES, 0)
-            costs = profile_stages(own, sample, seconds=_STAGES_SHARE * budget_s).costs(own)
-            times = {it.stage: it.cpu_us for it in costs}
+    if not all(isinstance(stage, Python) for stage in pipeline.stages):
+        own = unswapped()
+        sample = choose_sample(preview_samples(own), _STAGE_SAMPLES, 0)
+        costs = profile_stages(own, sample, seconds=_STAGES_SHARE * budget_s).costs(own)
+        times = {it.stage: it.cpu_us for it in costs}
+        if needs_spool(own):  # whose reading only the profile has timed
+            times[SOURCE] = run.stages[0].cpu_us
     return {stage: cpu_us / (sum(times.values()) or 1) for stage, cpu_us in times.items()}
 
 
@@ -79,8 +80,12 @@ def choose(run: Run, room_bytes: float, built: Collection[Strategy]) -> Strategy
 
     listed = advise(run, AdviceQuery(exact=True)).candidates
     candidates = [it for it in listed if it.eligible and it.split != ORIGINAL]
+    if not candidates:
+        raise Error("no strategy was timed within the budget.")
     if not (fitting := [it for it in candidates if to_build(it) <= room_bytes]):
-        raise Error("the profile timed no strategy that fits. Give it a larger budget.")
+        raise Error(
+            f"there is no room for a store of {format_size(min(map(to_build, candidates)))}."
+        )
     fastest = max(it.cautious_rate for it in fitting)
     close = (it for it in fitting if MIN_GAIN * it.cautious_rate >= fastest)
     faster = (it.bytes_high for it in candidates if it.cautious_rate > MIN_GAIN * fastest)

@@ -12,6 +12,7 @@ from ppa.tuning.identity import DatasetIdentity, TuningConditions
 
 MIN_GAIN = 1.1
 """How many times as fast as the original a loader must be, to replace it."""
+RESULTS_FILE = "ppa.duckdb"
 _FILE_NAME, _MOST_KEPT = "tune.json", 200
 
 
@@ -33,6 +34,8 @@ class TuningDecision(BaseModel, frozen=True):
     """How one dataset is to be loaded on one kind of machine, with the figures behind that."""
 
     dataset: DatasetIdentity
+    profiled: DatasetIdentity
+    """The version of it on which the figures were taken."""
     conditions: TuningConditions
     stage_shares: dict[str, float]
     """Of the CPU time that a sample of the original takes."""
@@ -48,6 +51,8 @@ class TuningDecision(BaseModel, frozen=True):
     """Why the store of a faster strategy can't be built."""
     store: str | None = None
     """The name of its store's folder."""
+    source_root: str = ""
+    """The folder of the files that its store was built from, if ppa reads them itself."""
     is_settled: bool = False
     """Its store is built, and its loader timed. Otherwise the next run goes on from here."""
     lost_its_store: bool = False

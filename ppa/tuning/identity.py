@@ -46,25 +46,25 @@ class DatasetIdentity(BaseModel, frozen=True):
 
     name: str
     """Of its class."""
-    path: str
-    """Its folder, if ppa reads the files itself."""
     samples: int
+    """1 for a stream, whose length is not known before it is stored."""
     code: str
     """Of its code and its transforms."""
     contents: str
     """Of all that it holds, such as its list of files. What is in those is the store's to check."""
 
     @classmethod
-    def of(cls, pipeline: Pipeline) -> Self:
+    def of(cls, pipeline: Pipeline, is_stream: bool) -> Self:
         assert pipeline.origin is not None
         datasets = inner_datasets(pipeline)
         settings = DependencyScan(list(map(_transforms_and_switches, datasets))).digests
         return cls(
-            name=type(datasets[0]).__name__,
-            path=pipeline.source.path,
+            name=pipeline.name if is_stream else type(datasets[0]).__name__,
             samples=len(pipeline.origin.dataset),
             code=_digest([_without_parameters(pipeline.recipe()), settings]),
-            contents=_digest([pipeline.fingerprint(), pipeline.source.members()]),
+            contents=_digest(
+                [pipeline.fingerprint(), pipeline.source.members(), pipeline.origin.state]
+            ),
         )
 
     def costs_alike(self, other: Self) -> bool:
@@ -74,8 +74,7 @@ class DatasetIdentity(BaseModel, frozen=True):
 
     def may_follow(self, other: Self) -> bool:
         """Whether this may be the other after an edit, of its code or of its samples."""
-        same_place = (self.name, self.path) == (other.name, other.path)
-        return same_place and (self.samples == other.samples or self.costs_alike(other))
+        return (self.name, self.samples) == (other.name, other.samples) or self.costs_alike(other)
 
 
 class TuningConditions(BaseModel, frozen=True):

@@ -1,97 +1,106 @@
-"""Opening the `Loader` that stands in for a DataLoader, with that one's sharding and seeding."""
+"""A DataLoader that `tune` was given, and the options of the `Loader` that may stand in for it."""
 
+import contextlib
 import inspect
 import os
 import sys
-import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import data
 
-from ppa.errors import InputError, StoreError, unknown_name_text
-from ppa.pipeline.pipeline import Pipeline
+from ppa.errors import InputError, unknown_name_text
+from ppa.pytorch.distributed import UnknownRankError, resolve_ranks
 from ppa.pytorch.loader import Loader
 from ppa.pytorch.samplers import DataLoaderSampling
 
 _SPEED_OPTIONS = ("workers", "executor", "start_method", "cache")
 _NEUTRAL_OPTIONS = (*_SPEED_OPTIONS, "seed", "verify", "cache_dir", "cache_size", "max_rejects")
 """Those that the original can do without, since they ask nothing of the batches."""
-_DEVICE_OPTIONS = ("device", "normalize_on")
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "accelerate")
+_MOST_SCRIPT_SEED = 2**32
+"""Unless a script seeds it, torch takes a seed that is far larger."""
+
+
+def has_several_ranks() -> bool:
+    with contextlib.suppress(UnknownRankError):
+        return resolve_ranks().world_size > 1
+    return True
+
+
+def uses_framework() -> bool:
+    """Whether the script has imported one that shards a DataLoader for it."""
+    return any(name in sys.modules for name in _FRAMEWORKS)
+
+
+def launcher_seed() -> int:
+    """A seed that ranks share without asking each other: that of Lightning's `seed_everything`."""
+    return int(seed) if (seed := os.environ.get("PL_GLOBAL_SEED", "")).isdigit() else 0
 
 
 @dataclass(frozen=True)
 class StandIn:
-    """A DataLoader with the `Loader` options that `tune` was given for its replacement."""
+    """A DataLoader, or a library's wrapper of one, with the `Loader` options for its stand-in."""
 
-    dataloader: Any
+    original: Any
     options: dict[str, Any]
 
     def __post_init__(self) -> None:
+        is_dataset = isinstance(self.original, data.Dataset) and not self.is_stream
+        if is_dataset or not hasattr(self.original, "__iter__"):
+            kind = type(self.original).__name__
+            raise InputError(f"ppa.tune takes a DataLoader, not a {kind}. Wrap a dataset in one.")
         known = list(inspect.signature(Loader).parameters)[2:]
         for name in self.options.keys() - known:
             raise InputError(unknown_name_text("the option", name, known))
 
     @property
+    def is_stream(self) -> bool:
+        given = self.original
+        inner = given.dataset if isinstance(given, data.DataLoader) else given
+        return isinstance(inner, data.IterableDataset)
+
+    @property
     def demands(self) -> list[str]:
         """The options that ask for batches which the original would not give."""
-        defaults = inspect.signature(Loader).parameters
-        given = (
-            name for name, it in self.options.items() if str(it) != str(defaults[name].default)
-        )
-        return [name for name in given if name not in _NEUTRAL_OPTIONS]
+        usual = {name: it.default for name, it in inspect.signature(Loader).parameters.items()}
+        usual["device"] = getattr(self.original, "device", None) or "cpu"
+        given = (name for name, it in self.options.items() if str(it) != str(usual[name]))
+        return sorted(name for name in given if name not in _NEUTRAL_OPTIONS)
 
     @property
     def speed_options(self) -> dict[str, str]:
         return {name: str(it) for name, it in self.options.items() if name in _SPEED_OPTIONS}
 
     @property
-    def skipping(self) -> tuple[bool, str | float | None]:
-        """Whether a build may leave bad samples out, and how many.
-
-        Ranks that ppa shards must all have the same samples, whichever of them have a store.
-        """
-        skips = self.options.get("on_error") == "skip" and not self.is_sharded_by_ppa
-        return skips, self.options.get("max_rejects")
-
-    def for_timing(self) -> "StandIn":
-        """The same on the CPU, since a forked process can't use CUDA."""
-        on_cpu = {name: it for name, it in self.options.items() if name not in _DEVICE_OPTIONS}
-        return StandIn(self.dataloader, on_cpu)
-
-    @property
     def has_sharding_sampler(self) -> bool:
-        return DataLoaderSampling.of(self.dataloader).own_ranks() is not None
+        dataloader = getattr(self.original, "loader", self.original)  # as timm wraps it
+        is_plain = isinstance(dataloader, data.DataLoader)
+        return is_plain and DataLoaderSampling.of(dataloader).own_ranks() is not None
 
     @property
-    def is_sharded_by_ppa(self) -> bool:
-        if self.has_sharding_sampler:
-            return False
-        if (world_size := self.options.get("world_size")) is not None:
-            return bool(world_size > 1)
-        return any(name in sys.modules for name in _FRAMEWORKS)
+    def may_be_sharded(self) -> bool:
+        """Whether the ranks share the samples, or a framework may yet have them do so."""
+        return self.has_sharding_sampler or "world_size" in self.options or uses_framework()
 
     @property
-    def is_sharded(self) -> bool:
-        return self.has_sharding_sampler or self.is_sharded_by_ppa
+    def may_drop_bad_samples(self) -> bool:
+        """Whether a build may. Ranks that ppa shards need the same samples, stored or not."""
+        skips = self.options.get("on_error") == "skip"
+        return skips and (self.has_sharding_sampler or not has_several_ranks())
 
-    def default_seed(self) -> int:
-        """The script's seed for torch, so that runs differ as they did with the original."""
-        if self.is_sharded_by_ppa:
-            return int(os.environ.get("PL_GLOBAL_SEED", 0))
-        seed = torch.initial_seed()
-        return seed if seed < 2**32 else int(os.environ.get("RANK", 0))
+    def script_seed(self) -> int:
+        """The seed that the script gave torch, so that runs differ as they did with the original.
 
-    def open(self, pipeline: Pipeline, store: Path | None, **defaults: Any) -> Loader:
-        """Open a loader. It raises `StoreError` even if the store only may be stale."""
-        defaults["seed"] = defaults.get("seed", self.default_seed())
-        defaults["world_size"] = None if self.is_sharded_by_ppa else 1
-        given = {name: it for name, it in self.options.items() if it is not None}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".* may differ from its source", UserWarning)
-            try:
-                return Loader(pipeline, store, **defaults | given)
-            except UserWarning as doubt:
-                raise StoreError(str(doubt)) from None
+        Without one it is fixed, since a run can be resumed only under the seed that it had.
+        """
+        if (seed := torch.initial_seed()) < _MOST_SCRIPT_SEED:
+            return seed
+        with contextlib.suppress(UnknownRankError):  # ranks that read it all need their own orders
+            return 0 if self.has_sharding_sampler else resolve_ranks().rank
+        return 0
+
+    def on_cpu(self) -> "StandIn":
+        """The same with no other device, for a forked process, which can't use CUDA."""
+        return StandIn(self.original, self.options | {"device": "cpu", "normalize_on": None})

@@ -12,23 +12,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from ppa import machine
 from ppa.building import input_table, store_folder
-from ppa.building.staleness import stage_change
+from ppa.building.clean import SCRATCH_PREFIX, clean
 from ppa.building.store_folder import ExistingStore
-from ppa.building.update import BuildOptions, StoreUpdate
-from ppa.engine.document_groups import list_samples
+from ppa.building.update import BuildOptions
 from ppa.errors import Error, StoreError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import Strategy
 from ppa.progress import Progress
 from ppa.sources.catalog import iter_strings
+from ppa.sources.listing import SourceListing
 from ppa.sources.paths.walk import STORE_MARKER
 from ppa.storage.local import LocalPath
 from ppa.store.manifest import MANIFEST_NAME, Manifest
+from ppa.tuning.decisions import RESULTS_FILE
 
 _READERS_FILE = ".ppa-readers"
 """It marks a store as made by `tune`. Whoever loads from that holds a shared lock on it."""
+_MARKERS = (STORE_MARKER, _READERS_FILE)
 _DISK_SHARE = 0.8
 """A store takes at most this share of the free space, which leaves room for checkpoints."""
 
@@ -52,7 +53,7 @@ class TunedStore:
         stem = re.sub(r"\W", "_", dataset_name)
         paths = (folder / f"{stem}-{number}" for number in itertools.count(1))
         (path := next(it for it in paths if not os.path.lexists(it))).mkdir()
-        for name in (STORE_MARKER, _READERS_FILE):
+        for name in _MARKERS:
             (path / name).touch()
         return cls(path)
 
@@ -88,52 +89,67 @@ class TunedStore:
                 is_idle &= not isinstance(error, BlockingIOError)
             yield is_idle
 
-    def is_replaceable(self, pipeline: Pipeline) -> bool:
-        """Whether no loader reads it, and the source still has every sample that it holds."""
+    @property
+    def is_idle(self) -> bool:
         with self.without_readers() as is_idle:
-            if not is_idle:
-                return False
+            return is_idle
+
+    def can_be_made_again(self, listing: SourceListing | None) -> bool:
+        """Whether the source still has every sample that it holds. A stream has no `listing`."""
         with contextlib.suppress(Error, OSError, ValueError):  # what can't be judged is kept
             manifest = store_folder.read_manifest(self.path)
-            return manifest is None or self._can_be_made_again(manifest, pipeline)
+            return manifest is None or self._has_source(manifest, listing)
         return False
 
-    def _can_be_made_again(self, manifest: Manifest, pipeline: Pipeline) -> bool:
+    def _has_source(self, manifest: Manifest, listing: SourceListing | None) -> bool:
         inputs = input_table.iter_files(input_table.of_store(self.path, manifest, None))
-        if not all(os.path.exists(it.state.path) for it in inputs if it.state.exists):
+        paths = [it.state.path for it in inputs if it.state.exists]
+        if listing is None:
+            return bool(paths) and all(map(os.path.exists, paths))
+        if listing.spans:
+            keys = set(iter_strings(ExistingStore(self.path, manifest).source_keys()))
+            keys.difference_update(iter_strings(listing.catalog.keys))
+            paths += [os.path.join(listing.root, key) for key in keys]
+        elif len(listing) < manifest.source_samples:
             return False
-        if not pipeline.source.plain:
-            return len(list_samples(pipeline)) >= manifest.source_samples
-        root, keys = manifest.pipeline["source"]["path"], set[str]()
-        keys.update(iter_strings(ExistingStore(self.path, manifest).source_keys()))
-        keys.difference_update(iter_strings(list_samples(pipeline).catalog.keys))
-        return all(os.path.exists(os.path.join(root, key)) for key in keys)
+        return all(map(os.path.exists, paths))
 
-    def clear(self) -> None:
-        """Remove what builds have written, and nothing else."""
+    def _clear(self) -> None:
         (self.path / MANIFEST_NAME).unlink(missing_ok=True)
-        for path in store_folder.files_except(self.path, ()):
+        self.remove_unfinished()
+
+    def remove_unfinished(self) -> None:
+        for path in store_folder.unlisted_files(self.path):
             path.unlink()
+
+    def remove(self) -> None:
+        """Remove what ppa has written, unless a loader reads it; and the folder, if that is all."""
+        with self.without_readers() as is_idle:
+            if is_idle:
+                self._clear()
+        if is_idle and {*os.listdir(self.path)} == {*_MARKERS}:
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def build(
         self, pipeline: Pipeline, strategy: Strategy, options: BuildOptions, progress: Progress
     ) -> None:
         """Build what the store lacks. One that can't be brought up to date is cleared first."""
-        progress.begin("Listing the source")
-        listing = list_samples(pipeline).stamped_for(None)
-        update = StoreUpdate(pipeline, listing, self.path, strategy, options, progress)
-        if (old := self.manifest()) and not stage_change(pipeline, old):
+        from ppa.building.build import StrategyRequest, build  # which loads DuckDB
+
+        request = StrategyRequest(strategy, None, None, None, None, None, self.path / RESULTS_FILE)
+        if self.manifest():
             with contextlib.suppress(StoreError):
-                update.run()
+                build(pipeline, self.path, request, options, progress)
                 return
-        if old:  # `overwrite` would need room for both, and start anew if it were killed
-            self.clear()
-        StoreUpdate(pipeline, listing, self.path, strategy, options, progress).run()
+            self._clear()  # `overwrite` would need room for both, and start anew if it were killed
+        build(pipeline, self.path, request, options, progress)
 
 
-def build_options(skip_bad: bool, max_rejects: str | float | None) -> BuildOptions:
-    """Samples may leave a store, since `is_replaceable` has found that none would be lost."""
-    return BuildOptions(machine.usable_cpus(), skip_bad, max_rejects, allow_drop=True)
+def remove_scratch_in(folder: Path) -> None:
+    """Remove the scratch stores of any profile that was killed."""
+    for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+        if scratch.is_dir() and not scratch.is_symlink():
+            clean(scratch, remove=True)
 
 
 def room_in(folder: Path, limit: float | None, replaced: TunedStore | None = None) -> float:

@@ -17,14 +17,16 @@ from ppa.pipeline.pipeline import Pipeline
 from ppa.progress import Progress
 from ppa.pytorch.distributed import local_world_size
 from ppa.pytorch.epoch_order import BATCH_SIZE
+from ppa.pytorch.from_torch.streams.webdataset import loader_in
 from ppa.pytorch.loader import Loader
 from ppa.stats import median_with_interval
 from ppa.tuning.decisions import MIN_GAIN, LoaderGain
+from ppa.tuning.stand_in import StandIn
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
 _TURN_SHARE = 0.03
 """Of the budget, how long one loader is timed at a time."""
-_STUCK_S = 600.0
+_STUCK_S, _MOST_MISSES = 600.0, 5
 
 
 def cores_of_rank() -> int | None:
@@ -34,13 +36,20 @@ def cores_of_rank() -> int | None:
 
 
 def _epochs(loader: Iterable[Any]) -> Iterator[None]:
-    while True:
-        is_empty = True
-        for _ in loader:
-            is_empty = False
+    """A None for each batch, epoch after epoch. A bad sample is left for the script to meet."""
+    batches, misses = iter(loader), 0
+    while misses < _MOST_MISSES:
+        try:
+            next(batches)
+        except StopIteration:
+            batches, misses = iter(loader), misses + 1
+        except Exception:
+            if (misses := misses + 1) == _MOST_MISSES:
+                raise
+        else:
+            misses = 0
             yield None
-        if is_empty:
-            raise InputError("the DataLoader gives no batch.")
+    raise InputError("the loader gives no batch.")
 
 
 def _batches_per_s(loader: Iterable[Any], workers: int, seconds: float) -> float:
@@ -66,16 +75,23 @@ class LoaderTimer:
     """Times whole loaders on the whole dataset, in subprocesses that leave the user's as it was."""
 
     pipeline: Pipeline
+    stand_in: StandIn
     budget_s: float
 
     def original(self) -> float:
         """The samples a second of the user's DataLoader, with its own workers and sampler."""
 
         def make() -> tuple[Iterable[Any], int]:
-            assert self.pipeline.origin is not None
-            dataloader = copy.copy(self.pipeline.origin.loader)
-            dataloader._iterator, dataloader.pin_memory = None, False  # CUDA fails in a fork
-            return dataloader, dataloader.num_workers
+            origin = self.pipeline.origin
+            assert origin is not None
+            if self.stand_in.is_stream:  # this is a fork, so the user's own is not changed
+                loader, inner = self.stand_in.original, loader_in(self.stand_in.original)
+            else:
+                loader = inner = copy.copy(origin.loader)
+            if inner is not None:
+                inner._iterator, inner.pin_memory = None, False  # CUDA fails in a fork
+            timed = origin.prefetcher.as_timed(loader) if origin.prefetcher else loader
+            return timed, origin.loader.num_workers
 
         return self._time(make)
 

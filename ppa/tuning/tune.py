@@ -10,52 +10,63 @@ from torchvision.datasets import DatasetFolder
 from ppa.engine.random_generators import RandomGenerators
 from ppa.errors import InputError
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pytorch.from_torch.convert import from_torch
 from ppa.tuning.identity import inner_datasets
 from ppa.tuning.ranks import RankChoice, RankMeeting, has_several_nodes
-from ppa.tuning.stand_in import StandIn
+from ppa.tuning.stand_in import StandIn, has_several_ranks, launcher_seed, uses_framework
 from ppa.tuning.tuner import TuneOutcome, Tuner, TuneRequest, first_sentence
 
 _LATE = "this rank called ppa.tune after the others had gone on, and would keep them waiting"
 _OTHER_RANK = "another rank keeps its own, and all must load alike"
-_UNREACHABLE = "the nodes have no process group yet through which to agree on keeping it"
+_UNREACHABLE = "the nodes have no process group yet in which to agree on keeping your DataLoader"
 
 
 def tune(request: TuneRequest) -> TuneOutcome:
     """Come to this rank's loader, and wait until the other ranks have theirs."""
     stand_in = request.stand_in
-    name = type(getattr(stand_in.dataloader, "dataset", None)).__name__
-    meeting = RankMeeting.join(name, stand_in.is_sharded)
-    with meeting.working() if meeting else contextlib.nullcontext():
-        # A first run does more than a second, and the script's draws must not show which it is.
-        with RandomGenerators(None).borrowed():
-            tuner, outcome = _tune_alone(request, bool(meeting and meeting.is_late))
-    own = agreed = RankChoice(outcome.loader is None, stand_in.default_seed())
+    name = type(getattr(stand_in.original, "dataset", None)).__name__
+    meeting = RankMeeting.join(name, stand_in.may_be_sharded)
+    working = meeting.working() if meeting else contextlib.nullcontext()
+    # A first run does more than a second, and the script's draws must not show which it is.
+    with working, RandomGenerators(None).borrowed():
+        tuner, outcome = _tune_alone(request, bool(meeting and meeting.is_late))
+    keeps_original, seed, reason = outcome.loader is None, launcher_seed(), _OTHER_RANK
     if meeting:
-        agreed = meeting.agree(own)
-    elif stand_in.is_sharded_by_ppa and has_several_nodes():
-        agreed = own._replace(keeps_original=False)
-    if not stand_in.is_sharded:
-        agreed = agreed._replace(seed=own.seed)
-    if tuner is None or agreed == own:
-        return outcome
-    if agreed.keeps_original and not stand_in.demands:
-        return replace(outcome, loader=None, reason=_OTHER_RANK) if outcome.loader else outcome
-    loader = tuner.open(outcome.decision, outcome.store, seed=agreed.seed)
-    return replace(outcome, loader=loader, reason=outcome.reason if meeting else _UNREACHABLE)
+        keeps_original, seed = meeting.agree(RankChoice(keeps_original, stand_in.script_seed()))
+    elif uses_framework() and has_several_nodes() and not stand_in.has_sharding_sampler:
+        keeps_original, reason = False, _UNREACHABLE  # the two would be sharded differently
+    if outcome.loader is not None and keeps_original and not stand_in.demands:
+        return replace(outcome, loader=None, reason=reason)
+    if tuner and outcome.loader is None and not keeps_original:
+        reason = "the other ranks do" if meeting else reason
+        outcome = replace(outcome, loader=tuner.open(outcome.decision, None), reason=reason)
+    if outcome.loader is not None:
+        outcome.loader.share_seed(seed)
+    return outcome
 
 
 def _tune_alone(request: TuneRequest, is_late: bool) -> tuple[Tuner | None, TuneOutcome]:
     """This rank's own outcome, and its tuner unless ppa can't take the DataLoader."""
+    stand_in = request.stand_in
     try:
-        pipeline = from_torch(request.stand_in.dataloader, swap=True, split=True, name=None)
+        _refuse_if_sharding_is_unknown(stand_in)
+        pipeline = request.convert()
+        if pipeline.origin is None or pipeline.origin.loader is None:
+            raise InputError(f"{type(stand_in.original).__name__} is no DataLoader.")
         tuner = Tuner(pipeline, request)
     except Exception as error:  # a fault of the dataset's own will show in the original
-        return None, _refused(request.stand_in, error)
+        return None, _refused(stand_in, error)
     _refuse_folder_among_classes(request.folder, pipeline)
-    if not is_late:
+    if not is_late or stand_in.is_stream:  # which can't be loaded without a store
         return tuner, tuner.run()
     return tuner, tuner.reuse() or TuneOutcome(tuner.open(None, None), reason=_LATE)
+
+
+def _refuse_if_sharding_is_unknown(stand_in: StandIn) -> None:
+    if stand_in.is_stream and has_several_ranks() and not stand_in.may_be_sharded:
+        raise InputError(
+            "whether a stream gives each rank its own share does not show, so pass world_size, "
+            "or world_size=1 if each should get all of it."
+        )
 
 
 def _refused(stand_in: StandIn, error: Exception) -> TuneOutcome:

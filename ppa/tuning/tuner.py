@@ -3,25 +3,31 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
+from ppa import machine
 from ppa.building.store_folder import lock_for_build
-from ppa.errors import Error, UnsplittableItemError
+from ppa.building.update import BuildOptions
+from ppa.engine.document_groups import list_samples
+from ppa.errors import Error, SampleError, StoreError, UnsplittableItemError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, Strategy
 from ppa.progress import Progress
-from ppa.pytorch.loader import Loader
+from ppa.pytorch.opening import open_samples
+from ppa.sources.listing import SourceListing
 from ppa.stats import SINGLE_TIMING_MARGIN, Estimate
 from ppa.tuning.decisions import LoaderGain, TuningDecision, read_decisions, save_decision
 from ppa.tuning.identity import DatasetIdentity, TuningConditions
 from ppa.tuning.ranks import is_first_rank
 from ppa.tuning.stand_in import StandIn
-from ppa.tuning.stores import TunedStore, build_options, room_in
+from ppa.tuning.stores import TunedStore, remove_scratch_in, room_in
 from ppa.tuning.timing import LoaderTimer
+from ppa.tuning.tuned_loader import TunedLoader
 from ppa.units import format_size
 
 if TYPE_CHECKING:
@@ -33,6 +39,8 @@ class TuneRequest:
     """The arguments of `ppa.tune`, parsed."""
 
     stand_in: StandIn
+    convert: Callable[..., Pipeline]
+    """Calls `ppa.from_torch` on the original, with any further arguments."""
     folder: Path
     storage_bytes: float | None
     budget_s: float
@@ -44,7 +52,7 @@ class TuneRequest:
 class TuneOutcome:
     """The loader that `tune` has come to, and how."""
 
-    loader: Loader | None
+    loader: TunedLoader | None
     """None if the original is kept."""
     decision: TuningDecision | None = None
     """None if it did not come to one."""
@@ -73,6 +81,17 @@ class _WaitingNote(Progress):
                 progress.note(message)
 
 
+@contextlib.contextmanager
+def _doubts_refused() -> Iterator[None]:
+    """Have a store that only may be stale refused too, since a build can settle that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* may differ from its source", UserWarning)
+        try:
+            yield
+        except UserWarning as doubt:
+            raise StoreError(str(doubt)) from None
+
+
 def first_sentence(error: BaseException) -> str:
     """An error's cause, without the remedy."""
     lines = (str(error) if isinstance(error, Error) else repr(error)).splitlines()
@@ -88,23 +107,27 @@ class Tuner:
         self._folder, self._stand_in = request.folder, request.stand_in
         options = {
             "storage": request.storage_bytes,
-            "replaces": bool(self._stand_in.demands),
+            "demands": self._stand_in.demands,
             **self._stand_in.speed_options,
         }
-        self._dataset = DatasetIdentity.of(pipeline)
+        self._dataset = DatasetIdentity.of(pipeline, self._stand_in.is_stream)
         self._conditions = TuningConditions.of(pipeline.origin.loader, options)
-        self._timer = LoaderTimer(pipeline, request.budget_s)
+        self._timer = LoaderTimer(pipeline, self._stand_in, request.budget_s)
 
-    def open(
-        self, decision: TuningDecision | None, store: TunedStore | None, **more: Any
-    ) -> Loader:
+    def open(self, decision: TuningDecision | None, store: TunedStore | None) -> TunedLoader:
         """Open a loader, which keeps its store from being rebuilt."""
-        if decision and decision.strategy.executor == "processes":
-            more["executor"] = "processes"  # threads are the default wherever they are safe
-        loader = self._stand_in.open(self._pipeline, store and store.path, **more)
+        loader = self._loader(self._stand_in, decision, store)
         if store:
             store.hold_for(loader)
         return loader
+
+    def _loader(
+        self, stand_in: StandIn, decision: TuningDecision | None, store: TunedStore | None
+    ) -> TunedLoader:
+        # Threads are not asked for, since a change to the dataset may yet rule them out.
+        in_processes = decision and decision.strategy.executor == "processes"
+        executor = "processes" if in_processes else None
+        return TunedLoader(self._pipeline, store and store.path, stand_in, executor=executor)
 
     def _known(self) -> TuningDecision | None:
         decisions = read_decisions(self._folder)
@@ -128,7 +151,7 @@ class Tuner:
             loader = None if decision.keeps_original else self.open(decision, None)
             return TuneOutcome(loader, decision)
         if store := self._store_of(decision):
-            with contextlib.suppress(Error, OSError):
+            with contextlib.suppress(Error, OSError), _doubts_refused():
                 loader = self.open(decision, store)
                 if self._known() == decision:  # or a rebuild has begun before the store was held
                     return TuneOutcome(loader, decision, store)
@@ -140,8 +163,8 @@ class Tuner:
             before = self._known()
             if outcome := self.reuse():
                 return outcome
-            if self._stand_in.options:  # a bad one should fail now, and not after a build
-                self.open(None, None).close()
+            if self._stand_in.options and not self._stand_in.is_stream:
+                self.open(None, None).close()  # a bad one should fail now, and not after a build
             with lock_for_build(self._folder, _WaitingNote(self._request)):
                 if (now := self._known()) == before or not (now and now.is_settled):
                     return self._decide_or_give_up(now)
@@ -151,13 +174,16 @@ class Tuner:
             with self._request.show_progress() as self._progress:
                 return self._decide(known)
         except Exception as error:  # the script ran without ppa, and can still
+            if self._stand_in.demands and self._stand_in.is_stream:
+                raise
             loader = self.open(None, None) if self._stand_in.demands else None
-            return TuneOutcome(loader, reason=f"profiling failed: {first_sentence(error)}")
+            return TuneOutcome(loader, reason=f"tuning failed: {first_sentence(error)}")
 
     def _decide(self, known: TuningDecision | None) -> TuneOutcome:
+        remove_scratch_in(self._folder)
         usable = self._usable_stores()
-        earlier = self._earlier_stores(known)
-        old = next((it for it in earlier if it.is_replaceable(self._pipeline)), None)
+        idle = [store for store in self._earlier_stores(known) if store.is_idle]
+        old = next((store for store in idle if store.can_be_made_again(self._listing)), None)
         room = room_in(self._folder, self._request.storage_bytes, old)
         decision = known or self._inherited()
         if not decision or self._has_room_now(decision) or not _fits(decision, room, usable):
@@ -165,13 +191,21 @@ class Tuner:
         try:
             outcome = self._carry_out(decision, usable, old)
         except Error as error:
-            if not decision.needs_store:
+            if not decision.needs_store or self._stand_in.is_stream:
                 raise
             outcome = self._without_store(decision, error)
-        if old and old != outcome.store and self._is_over_the_limit():
-            old.clear()
+        if old and old.path.exists() and old != outcome.store and self._is_over_the_limit():
+            old.remove()
         is_new = outcome.action == "built" and not old
-        return replace(outcome, kept=earlier[0] if is_new and earlier else None)
+        return replace(outcome, kept=idle[0] if is_new and idle else None)
+
+    @functools.cached_property
+    def _listing(self) -> SourceListing | None:
+        return None if self._stand_in.is_stream else list_samples(self._pipeline)
+
+    @property
+    def _source_root(self) -> str:
+        return "" if self._listing is None else self._listing.root
 
     def _is_over_the_limit(self) -> bool:
         limit = self._request.storage_bytes
@@ -181,10 +215,14 @@ class Tuner:
         """The stores that are right for this dataset as they are, whatever they were built for."""
         usable = {}
         for store in TunedStore.all_in(self._folder):
-            manifest = store.manifest()
-            if manifest and manifest.source_samples == self._dataset.samples:
-                with contextlib.suppress(Error, OSError):
-                    self._stand_in.open(self._pipeline, store.path, verify=True).close()
+            if not (manifest := store.manifest()):
+                continue
+            is_whole = self._stand_in.may_drop_bad_samples or not manifest.rejects
+            if is_whole and (
+                self._stand_in.is_stream or manifest.source_samples == self._dataset.samples
+            ):
+                with contextlib.suppress(Error, OSError), _doubts_refused():
+                    open_samples(self._pipeline, store.path, verify=True)
                     usable[manifest.chosen_strategy().stored_as] = store
         return {} if self._is_over_the_limit() else usable
 
@@ -194,19 +232,22 @@ class Tuner:
         A dataset that has lost its store to another and is back was no earlier version of that one.
         It takes none, or the two would rebuild each other's for ever.
         """
-        if own := self._store_of(known):
-            return [own]
         if known and known.lost_its_store:
             return []
         dataset = self._dataset
-        decisions = [it for it in read_decisions(self._folder) if dataset.may_follow(it.dataset)]
+        decisions = [known] if known and self._store_of(known) else read_decisions(self._folder)
+        decisions = [
+            it
+            for it in decisions
+            if dataset.may_follow(it.dataset) and it.source_root == self._source_root
+        ]
         decisions.sort(key=lambda it: abs(it.dataset.samples - dataset.samples))
         return list(dict.fromkeys(filter(None, map(self._store_of, decisions))))
 
     def _inherited(self) -> TuningDecision | None:
         """The decision for the same code on about as many samples."""
         for it in read_decisions(self._folder):
-            if it.dataset.costs_alike(self._dataset) and it.conditions.is_like(self._conditions):
+            if it.profiled.costs_alike(self._dataset) and it.conditions.is_like(self._conditions):
                 return it.changed(dataset=self._dataset, store=None, lost_its_store=False)
         return None
 
@@ -230,10 +271,14 @@ class Tuner:
         )
         # Timing costs little where there is nothing to build, so then it has the last word.
         is_ready = best.split == NONE or best.strategy.stored_as in usable
+        unswapped = functools.partial(self._request.convert, swap=False)
         return TuningDecision(
             dataset=self._dataset,
+            profiled=self._dataset,
             conditions=self._conditions,
-            stage_shares=original_stage_shares(self._pipeline, self._run, self._request.budget_s),
+            stage_shares=original_stage_shares(
+                self._pipeline, self._run, unswapped, self._request.budget_s
+            ),
             strategy=replace(best.strategy, workers=None),  # all of a rank's cores
             gain=gain,
             keeps_original=not (gain.is_enough or is_ready or self._stand_in.demands),
@@ -245,14 +290,15 @@ class Tuner:
         self, decision: TuningDecision, usable: dict[Strategy, TunedStore], old: TunedStore | None
     ) -> TuneOutcome:
         """Build the decision's store if need be, and time its loader unless that has been done."""
-        outcome, decision = TuneOutcome(None), decision.changed(is_settled=False, store=None)
+        outcome = TuneOutcome(None)
+        decision = decision.changed(is_settled=False, store=None, source_root=self._source_root)
         if decision.needs_store and (store := usable.get(decision.strategy.stored_as)):
             outcome = TuneOutcome(None, store=store)
         elif decision.needs_store:
             outcome = self._build(decision, old)
         store, decision = outcome.store, self._timed(decision, outcome.store)
         if decision.keeps_original and store and outcome.action != "reused":
-            store.clear()
+            store.remove()
         name = store.path.name if store and decision.needs_store else None
         decision = decision.changed(store=name, is_settled=True, lost_its_store=False)
         loader = None if decision.keeps_original else self.open(decision, store)
@@ -262,34 +308,47 @@ class Tuner:
     def _timed(self, decision: TuningDecision, store: TunedStore | None) -> TuningDecision:
         if decision.keeps_original or decision.gain.basis == "measured":
             return decision
-        on_cpu = replace(self._request, stand_in=self._stand_in.for_timing())
-        opener = Tuner(self._pipeline, on_cpu)
-        open_loader = functools.partial(opener.open, decision, store)
+        open_loader = functools.partial(self._loader, self._stand_in.on_cpu(), decision, store)
         gain = self._timer.against_original(open_loader, self._progress)
         keeps_original = not (gain.is_enough or self._stand_in.demands)
         return decision.changed(gain=gain, keeps_original=keeps_original)
 
-    def _build(self, decision: TuningDecision, old: TunedStore | None) -> TuneOutcome:
+    def _claim_store(self, decision: TuningDecision, old: TunedStore | None) -> TunedStore:
+        """Choose the folder to build in, and note that, so that a run which is killed finds it."""
         with old.without_readers() if old else contextlib.nullcontext(False) as is_idle:
-            store = (
-                old if old and is_idle else TunedStore.create_in(self._folder, self._dataset.name)
-            )
-            save_decision(self._folder, decision.changed(store=store.path.name), takes_store=True)
+            if not (old and is_idle):
+                old = TunedStore.create_in(self._folder, self._dataset.name)
+            claim = decision.changed(store=old.path.name, lost_its_store=False)
+            save_decision(self._folder, claim, takes_store=True)
+        return old
+
+    def _build(self, decision: TuningDecision, old: TunedStore | None) -> TuneOutcome:
+        store = self._claim_store(decision, old)
         before, started = store.manifest(), time.monotonic()
-        options = build_options(*self._stand_in.skipping)
-        store.build(self._pipeline, decision.strategy, options, self._progress)
+        options = BuildOptions(
+            machine.usable_cpus(),
+            self._stand_in.may_drop_bad_samples,
+            self._stand_in.options.get("max_rejects"),
+            allow_drop=True,  # the source has been found to hold any that would go
+        )
+        try:
+            store.build(self._pipeline, decision.strategy, options, self._progress)
+        except Error as error:
+            if not isinstance(error, SampleError):  # the shards so far may have filled the disk
+                store.remove_unfinished()
+            raise
         if self._is_over_the_limit():
             size = format_size(store.bytes)
-            store.clear()
+            store.remove()
             raise _StoreTooLargeError(f"it came to {size}, which is more than `storage` leaves")
         after, build_s = store.manifest(), time.monotonic() - started
         if not before or not after:
             return TuneOutcome(None, store=store, action="built", build_s=build_s)
-        action: Any = "updated" if {*before.shards} & {*after.shards} else "rebuilt"
-        return TuneOutcome(None, store=store, action=action, build_s=build_s)
+        kept = {*before.shards} & {*after.shards}
+        return TuneOutcome(None, None, store, "updated" if kept else "rebuilt", build_s)
 
     def _without_store(self, decision: TuningDecision, error: Error) -> TuneOutcome:
-        """Do without the store that could not be built. The next run tries again if that may help."""
+        """Do without a store that can't be built. The next run tries again, if it may help."""
         predicted = decision.gain.model_copy(update={"basis": "predicted"})
         unstored = decision.changed(
             strategy=Strategy.at(NONE),

@@ -190,7 +190,11 @@ def test_a_store_must_fit_in_storage_and_in_the_free_space(capsys, monkeypatch):
 
     real = shutil.disk_usage
     with monkeypatch.context() as patch:  # the disk is full for stores, but not for scratch
-        patch.setattr(shutil, "disk_usage", lambda it: real(it)._replace(free=100) if it == Path("store") else real(it))
+        patch.setattr(
+            shutil,
+            "disk_usage",
+            lambda it: real(it)._replace(free=100) if it == Path("store") else real(it),
+        )
         for _ in range(2):
             assert "There is no room" in run(dataset, capsys)[1]
     assert (profiles(), stores()) == (2, [])
@@ -205,7 +209,9 @@ def test_a_run_that_is_killed_while_it_builds_goes_on_from_there(second_run, cap
     save_decision(Path("store"), decision.changed(strategy=small_shards))
     write_rows("rows", 24, first=24)
     script = "import slow_rows as s; s.tuned(s.Rows('rows'))"
-    kill = "import os, ppa.store.manifest as m; m.Manifest.write = lambda *_: os.kill(os.getpid(), 9)"
+    kill = (
+        "import os, ppa.store.manifest as m; m.Manifest.write = lambda *_: os.kill(os.getpid(), 9)"
+    )
     done = subprocess.run([sys.executable, "-c", f"{kill}\n{script}"], env=python_environment())
     assert (done.returncode, stores()) == (-signal.SIGKILL, [])
     shards = {it: it.stat().st_mtime_ns for it in Path("store").glob("*/shard-*.arrow")}
@@ -243,7 +249,9 @@ def test_a_dataloader_that_ppa_cant_take_is_returned_unless_options_need_ppa(cap
     ],
 )
 def test_a_bad_argument_is_refused_before_anything_is_written(options, message):
-    dataset = Subset(ImageFolder(write_photos(Path("photos"), 3), lambda image: image.width), [0, 1])
+    dataset = Subset(
+        ImageFolder(write_photos(Path("photos"), 3), lambda image: image.width), [0, 1]
+    )
     with pytest.raises(ppa.InputError, match=message):
         tuned(dataset, **options)
     assert (os.listdir(), len(os.listdir("photos"))) == (["photos"], 3)
