@@ -1,5 +1,7 @@
 """A dataset for the tests of `tune`. It waits as it reads, so a store wins on any machine."""
 
+import contextlib
+import functools
 import time
 from pathlib import Path
 
@@ -55,6 +57,15 @@ def tuned(dataset, store="store", loading=None, **options):
         loader = DataLoader(dataset, **{"batch_size": 8, "shuffle": True, **(loading or {})})
     with machine.pin_to_cpus(2):
         return ppa.tune(loader, store, **{"budget": BUDGET, **options})
+
+
+@functools.cache
+def tuned_rows(parent):
+    """A folder with `rows`, and the `store` that tuning them has made. Its paths are relative."""
+    (folder := parent / "tuned-rows").mkdir()
+    with contextlib.chdir(folder):
+        tuned(Rows(write_rows("rows")), quiet=True).close()
+    return folder
 
 
 def numbers_in(loader):

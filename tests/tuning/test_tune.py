@@ -1,10 +1,9 @@
 import gc
+import multiprocessing
 import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,20 +15,16 @@ from torchvision.datasets import ImageFolder
 
 import ppa
 from conftest import ROOT, files_of, same, write_photos
-from ppa.engine.workers.child_processes import python_environment
+from ppa.store.manifest import Manifest
 from ppa.tuning.decisions import read_decisions, save_decision
-from slow_rows import InlineRows, Rows, numbers_in, tuned, write_rows
+from slow_rows import InlineRows, Rows, numbers_in, tuned, tuned_rows, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def first_run(tmp_path_factory):
-    """A folder with rows, and the store that tuning them has made. Its paths are relative."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("tuned"))
-        tuned(Rows(write_rows("rows")), quiet=True).close()
-    return folder
+    return tuned_rows(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture
@@ -128,7 +123,7 @@ def test_a_sample_that_cant_be_built_leaves_the_error_to_the_loop_and_is_tried_a
     Path("rows/046.npy").write_text("damaged")
     with torch.random.fork_rng():
         loader = tuned(Rows("rows"), loading={"shuffle": False})
-    assert "046" in (printed := capsys.readouterr().out) or "46" in printed, printed
+    assert re.search("No store could be built: .*46", capsys.readouterr().out)
     with pytest.raises((ppa.SampleError, ValueError)):
         list(loader)
     del loader
@@ -153,6 +148,14 @@ def test_changed_offline_code_rebuilds_the_store_and_spares_other_files(
     assert (numbers, stores(), profiles()) == (list(range(100, 124)), ["Rows-1"], 2)
     assert did.startswith("ppa: Rebuilt")
     assert Path("store/Rows-1/notes.txt").read_text() == "mine"
+
+
+def test_the_loader_goes_on_without_its_store_once_the_dataset_changes(second_run):
+    loader = tuned(dataset := Rows("rows"), quiet=True)
+    assert loader.pin_memory is False
+    dataset.paths.reverse()
+    with pytest.warns(UserWarning, match="goes on without it"):
+        assert all(row[0] // 1 == 23 - n for it in loader for row, n in zip(*it, strict=True))
 
 
 def test_only_a_change_that_matters_is_decided_again(second_run):
@@ -208,17 +211,22 @@ def test_a_run_that_is_killed_while_it_builds_goes_on_from_there(second_run, cap
     shutil.rmtree("store/Rows-1")
     save_decision(Path("store"), decision.changed(strategy=small_shards))
     write_rows("rows", 24, first=24)
-    script = "import slow_rows as s; s.tuned(s.Rows('rows'))"
-    kill = (
-        "import os, ppa.store.manifest as m; m.Manifest.write = lambda *_: os.kill(os.getpid(), 9)"
-    )
-    done = subprocess.run([sys.executable, "-c", f"{kill}\n{script}"], env=python_environment())
-    assert (done.returncode, stores()) == (-signal.SIGKILL, [])
+
+    def killed():
+        Manifest.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        tuned(Rows("rows"))
+
+    (process := multiprocessing.get_context("fork").Process(target=killed)).start()
+    process.join()
+    assert (process.exitcode, stores()) == (-signal.SIGKILL, [])
+    (scratch := Path("store/.ppa-scratch-killed")).mkdir()
+    (scratch / ".ppa-scratch").touch()
     shards = {it: it.stat().st_mtime_ns for it in Path("store").glob("*/shard-*.arrow")}
     assert len(shards) > 1
     assert run(Rows("rows"), capsys)[0] == list(range(48))
     assert (profiles(), stores()) == (1, ["Rows-1"])
     assert {it: it.stat().st_mtime_ns for it in shards} == shards
+    assert not scratch.exists()
 
 
 class OwnLoop(DataLoader):
