@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import ppa
 from ppa import machine
@@ -47,8 +47,17 @@ class InlineRows(Rows):
     """Nothing of it can be stored, and a DataLoader with many workers waits the least."""
 
     def __getitem__(self, index):
-        time.sleep(0.005)
-        return jitter(self.read(index)), index
+        time.sleep(0.025)
+        return self.read(index) + torch.rand(4) / 2, index
+
+
+class StreamedRows(IterableDataset):
+    def __init__(self, folder):
+        self.rows, self.transform = Rows(folder), jitter
+
+    def __iter__(self):
+        for index in range(len(self.rows)):
+            yield self.transform(self.rows.read(index)), index
 
 
 def tuned(dataset, store="store", loading=None, **options):

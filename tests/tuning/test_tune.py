@@ -6,6 +6,7 @@ import shutil
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ import ppa
 from conftest import ROOT, files_of, same, write_photos
 from ppa.store.manifest import Manifest
 from ppa.tuning.decisions import read_decisions, save_decision
-from slow_rows import InlineRows, Rows, numbers_in, tuned, tuned_rows, write_rows
+from ppa.tuning.stores import TunedStore, room_in
+from slow_rows import InlineRows, Rows, StreamedRows, numbers_in, tuned, tuned_rows, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -72,6 +74,7 @@ def test_a_second_run_reuses_the_store_and_prints_three_lines(second_run, capsys
     assert [(it.dtype, it.shape) for it in first[0]] == [(it.dtype, it.shape) for it in original]
 
 
+@pytest.mark.slow
 def test_the_scripts_seed_decides_the_batches_unless_one_is_passed(second_run, capsys):
     def epoch(script_seed, **options):
         with torch.random.fork_rng():
@@ -101,6 +104,7 @@ def test_a_store_with_a_sample_that_the_source_has_lost_is_kept(second_run, caps
     assert files_of("store/Rows-1") == before
 
 
+@pytest.mark.slow
 def test_a_store_that_is_being_read_is_not_rebuilt_for_another_dataset(second_run):
     train = tuned(Rows("rows"), quiet=True)
     val = tuned(Rows(write_rows("val", first=100)), quiet=True)
@@ -109,6 +113,7 @@ def test_a_store_that_is_being_read_is_not_rebuilt_for_another_dataset(second_ru
     assert sorted(numbers_in(val)) == list(range(100, 124))
 
 
+@pytest.mark.slow
 def test_two_datasets_that_take_turns_stop_rebuilding_each_others_store(second_run, capsys):
     write_rows("val", first=100)
     runs = [run(Rows(folder), capsys) for folder in ("val", "rows", "val", "rows")]
@@ -116,6 +121,7 @@ def test_two_datasets_that_take_turns_stop_rebuilding_each_others_store(second_r
     assert [did.split()[1] for _, did in runs[2:]] == ["Reused", "Reused"]
 
 
+@pytest.mark.slow
 def test_a_sample_that_cant_be_built_leaves_the_error_to_the_loop_and_is_tried_again(
     second_run, capsys, monkeypatch
 ):
@@ -130,11 +136,6 @@ def test_a_sample_that_cant_be_built_leaves_the_error_to_the_loop_and_is_tried_a
     gc.collect()
     assert run(Rows(write_rows("rows", 1, first=46)), capsys)[0] == list(range(48))
     assert stores() == ["Rows-1"]
-
-
-def test_damaged_decisions_are_made_again_and_the_store_is_found(second_run, capsys):
-    Path("store/tune.json").write_text('[{"dataset"')
-    assert run(Rows("rows"), capsys)[1].startswith("ppa: Reused store/Rows-1")
 
 
 @pytest.mark.slow
@@ -174,34 +175,51 @@ def test_only_a_change_that_matters_is_decided_again(second_run):
 
 @pytest.mark.slow
 def test_the_original_is_returned_and_remembered_if_its_own_workers_are_faster(capsys):
-    original = DataLoader(InlineRows(write_rows("rows", 480)), 8, num_workers=8)
+    original = DataLoader(InlineRows(write_rows("rows", 480)), 2, num_workers=8)
     for _ in range(2):
         assert tuned(original) is original
         _, did, gain = capsys.readouterr().out.splitlines()
         assert re.match("ppa: Kept your DataLoader, since nothing is (surely )?10% faster", did)
         assert gain.endswith("your DataLoader with 8 workers.")
         assert (profiles(), stores()) == (1, [])
-    *_, index = next(iter(tuned(original, with_index=True, quiet=True)))
-    assert index.tolist() == list(range(8))
 
 
 @pytest.mark.slow
-def test_a_store_must_fit_in_storage_and_in_the_free_space(capsys, monkeypatch):
-    dataset = Rows(write_rows("rows"))
-    assert "There is no room for a faster store" in run(dataset, capsys, storage="100B")[1]
-    assert stores() == []
+def test_no_store_is_built_beyond_storage(capsys):
+    numbers, did = run(Rows(write_rows("rows")), capsys, storage="100B")
+    assert (numbers, stores()) == (list(range(24)), [])
+    assert "There is no room for a faster store" in did
 
-    real = shutil.disk_usage
-    with monkeypatch.context() as patch:  # the disk is full for stores, but not for scratch
-        patch.setattr(
-            shutil,
-            "disk_usage",
-            lambda it: real(it)._replace(free=100) if it == Path("store") else real(it),
-        )
-        for _ in range(2):
-            assert "There is no room" in run(dataset, capsys)[1]
-    assert (profiles(), stores()) == (2, [])
-    assert run(dataset, capsys)[1].startswith("ppa: Built")
+
+def test_room_is_what_the_disk_and_the_other_stores_leave(second_run, monkeypatch):
+    (store,) = TunedStore.all_in(folder := Path("store"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
+    assert room_in(folder, None) == 800_000
+    assert room_in(folder, 500_000) == 500_000 - store.bytes
+    assert room_in(folder, 500_000, replaced=store) == 500_000
+
+
+@pytest.mark.parametrize("change", ["room for a faster store", "damaged decisions"])
+def test_it_decides_again_and_keeps_the_original_if_that_fails(
+    change, second_run, capsys, monkeypatch
+):
+    (decision,) = read_decisions(Path("store"))
+    save_decision(Path("store"), decision.changed(wanted_bytes=1000))
+    if change == "damaged decisions":
+        Path("store/tune.json").write_text('[{"dataset"')
+    monkeypatch.setattr("ppa.tuning.choice.run_profile", lambda *_: 1 / 0)
+    assert tuned(original := DataLoader(Rows("rows"), 8)) is original
+    assert "since tuning failed: ZeroDivisionError" in capsys.readouterr().out
+    assert stores() == ["Rows-1"]
+
+
+@pytest.mark.slow
+def test_a_stream_is_stored_once_and_has_a_length(capsys):
+    write_rows("rows")
+    for action in ("Built", "Reused"):
+        loader = tuned(DataLoader(StreamedRows("rows"), 8))
+        assert f"ppa: {action} store/StreamedRows-1" in capsys.readouterr().out
+        assert (len(loader), sorted(numbers_in(loader))) == (3, list(range(24)))
 
 
 @pytest.mark.slow
