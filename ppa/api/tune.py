@@ -1,9 +1,6 @@
 """The public function that swaps a DataLoader for the fastest loader that can stand in for it."""
 
-import contextlib
 import functools
-import gc
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +10,8 @@ from ppa.errors import InputError
 from ppa.flags import Quantity, StrPath
 from ppa.reporting.console import make_console, print_line
 from ppa.reporting.progress import show_progress
+from ppa.tuning.collector import garbage_collection
 from ppa.units import parse_size, parse_time
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Once torch is loaded, the garbage collections that imports set off take 0.2 s each."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def tune(
@@ -53,7 +39,7 @@ def tune(
         **options: Those of `Loader`, such as `seed` and `device`. With one that changes the
             batches, as `device` does, the result is always a `Loader`.
     """
-    with _collector_paused():
+    with garbage_collection(enabled=False):
         from ppa.reporting.tuning import describe_tuning
         from ppa.storage.locations import parse_location
         from ppa.tuning.ranks import is_first_rank
@@ -61,18 +47,18 @@ def tune(
         from ppa.tuning.tune import tune
         from ppa.tuning.tuner import TuneRequest
 
-    if not isinstance(folder := parse_location(store), Path) or store is None:
-        raise InputError(f"store must be a local folder, not {store}. ppa.build takes a URL.")
-    request = TuneRequest(
-        StandIn(dataloader, {name: it for name, it in options.items() if it is not None}),
-        functools.partial(from_torch, dataloader, swap=swap, quiet=True),
-        folder.expanduser(),
-        0 if storage == 0 else flags.parse_optional("storage", parse_size, storage),
-        flags.parse_value("budget", parse_time, budget),
-        functools.partial(show_progress, quiet),
-    )
-    outcome = tune(request)
-    if is_first_rank() and not quiet:
-        for line in describe_tuning(outcome):
-            print_line(make_console(), line)
-    return dataloader if outcome.loader is None else outcome.loader
+        if not isinstance(folder := parse_location(store), Path) or store is None:
+            raise InputError(f"store must be a local folder, not {store}. ppa.build takes a URL.")
+        request = TuneRequest(
+            StandIn(dataloader, {name: it for name, it in options.items() if it is not None}),
+            functools.partial(from_torch, dataloader, swap=swap, quiet=True),
+            folder.expanduser(),
+            0 if storage == 0 else flags.parse_optional("storage", parse_size, storage),
+            flags.parse_value("budget", parse_time, budget),
+            functools.partial(show_progress, quiet),
+        )
+        outcome = tune(request)
+        if is_first_rank() and not quiet:
+            for line in describe_tuning(outcome):
+                print_line(make_console(), line)
+        return dataloader if outcome.loader is None else outcome.loader

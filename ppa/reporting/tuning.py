@@ -21,7 +21,8 @@ def _slow(decision: TuningDecision) -> str:
     if decision.source_root:
         names[SOURCE] = "reading files"
     listed = (f"{names.get(it, it)} {share:.0%}" for it, share in shares if share >= _LEAST_SHARE)
-    return f"{', '.join(listed) or 'no one stage'} of a sample's CPU time"
+    said = f"{', '.join(listed) or 'no one stage'} of a sample's CPU time"
+    return f"{said}. {decision.slowest_line.rstrip('.')}" if decision.slowest_line else said
 
 
 def _contents(strategy: Strategy) -> str:

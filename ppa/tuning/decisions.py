@@ -39,6 +39,8 @@ class TuningDecision(BaseModel, frozen=True):
     conditions: TuningConditions
     stage_shares: dict[str, float]
     """Of the CPU time that a sample of the original takes."""
+    slowest_line: str | None
+    """In a sentence, if most of that time is in the dataset's own code."""
     strategy: Strategy
     """The best that ppa has, even if the original is kept."""
     gain: LoaderGain

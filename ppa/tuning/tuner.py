@@ -21,6 +21,7 @@ from ppa.progress import Progress
 from ppa.pytorch.opening import open_samples
 from ppa.sources.listing import SourceListing
 from ppa.stats import SINGLE_TIMING_MARGIN, Estimate
+from ppa.tuning.collector import garbage_collection
 from ppa.tuning.decisions import LoaderGain, TuningDecision, read_decisions, save_decision
 from ppa.tuning.identity import DatasetIdentity, TuningConditions
 from ppa.tuning.ranks import is_first_rank
@@ -171,7 +172,7 @@ class Tuner:
 
     def _decide_or_give_up(self, known: TuningDecision | None) -> TuneOutcome:
         try:
-            with self._request.show_progress() as self._progress:
+            with garbage_collection(enabled=True), self._request.show_progress() as self._progress:
                 return self._decide(known)
         except Exception as error:  # the script ran without ppa, and can still
             if self._stand_in.demands and self._stand_in.is_stream:
@@ -279,6 +280,7 @@ class Tuner:
             stage_shares=original_stage_shares(
                 self._pipeline, self._run, unswapped, self._request.budget_s
             ),
+            slowest_line=self._run.slowest_line,
             strategy=replace(best.strategy, workers=None),  # all of a rank's cores
             gain=gain,
             keeps_original=not (gain.is_enough or is_ready or self._stand_in.demands),

@@ -61,7 +61,7 @@ def test_a_second_run_reuses_the_store_and_prints_three_lines(second_run, capsys
     loader = tuned(Rows("rows"))
     assert torch.equal(torch.get_rng_state(), state)
     slow, did, gain = capsys.readouterr().out.splitlines()
-    assert re.fullmatch(r"ppa: Slow: Rows.__getitem__ \d+%.* of a sample's CPU time\.", slow)
+    assert re.fullmatch(r"ppa: Slow: Rows.__getitem__ \d+%.* of a sample's CPU time\..*", slow)
     assert did.startswith("ppa: Reused store/Rows-1 (")
     assert re.fullmatch(r"ppa: Gain: [\d.]+×, measured .* your DataLoader with 0 workers\.", gain)
     assert (profiles(), files_of("store/Rows-1")) == (1, before)
