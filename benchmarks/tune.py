@@ -1,4 +1,4 @@
-"""How long a second run waits from `ppa.tune` to its first batch, and what that time is spent on."""
+"""How long a second run waits from `ppa.tune` to its first batch, and on what."""
 
 import functools
 import importlib

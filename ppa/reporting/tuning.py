@@ -35,6 +35,8 @@ def _contents(strategy: Strategy) -> str:
 def _kept_original(outcome: TuneOutcome) -> str:
     if outcome.reason or not outcome.decision:
         return f"Kept your DataLoader, since {outcome.reason}"
+    if outcome.decision.obstacle:
+        return "Kept your DataLoader"
     surely = "surely " if outcome.decision.gain.ratio.value >= MIN_GAIN else ""
     return f"Kept your DataLoader, since nothing is {surely}{MIN_GAIN - 1:.0%} faster"
 

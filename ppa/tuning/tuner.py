@@ -14,7 +14,7 @@ from ppa import machine
 from ppa.building.store_folder import lock_for_build
 from ppa.building.update import BuildOptions
 from ppa.engine.document_groups import list_samples
-from ppa.errors import Error, SampleError, StoreError, UnsplittableItemError
+from ppa.errors import Error, InputError, SampleError, StoreError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, Strategy
 from ppa.progress import Progress
@@ -64,10 +64,6 @@ class TuneOutcome:
     """Why the loader is not the one that the decision names, or why there is no decision."""
     kept: TunedStore | None = None
     """An earlier store that could not be replaced."""
-
-
-class _StoreTooLargeError(Error):
-    """A store has come out larger than its profile predicted, and than `storage` allows."""
 
 
 @dataclass
@@ -192,7 +188,7 @@ class Tuner:
         try:
             outcome = self._carry_out(decision, usable, old)
         except Error as error:
-            if not decision.needs_store or self._stand_in.is_stream:
+            if not decision.needs_store:
                 raise
             outcome = self._without_store(decision, error)
         if old and old.path.exists() and old != outcome.store and self._is_over_the_limit():
@@ -337,12 +333,12 @@ class Tuner:
             store.build(self._pipeline, decision.strategy, options, self._progress)
         except Error as error:
             if not isinstance(error, SampleError):  # the shards so far may have filled the disk
-                store.remove_unfinished()
+                (store.remove_unfinished if store.manifest() else store.remove)()
             raise
         if self._is_over_the_limit():
             size = format_size(store.bytes)
             store.remove()
-            raise _StoreTooLargeError(f"it came to {size}, which is more than `storage` leaves")
+            raise InputError(f"it came to {size}, which is more than `storage` leaves")
         after, build_s = store.manifest(), time.monotonic() - started
         if not before or not after:
             return TuneOutcome(None, store=store, action="built", build_s=build_s)
@@ -351,18 +347,19 @@ class Tuner:
 
     def _without_store(self, decision: TuningDecision, error: Error) -> TuneOutcome:
         """Do without a store that can't be built. The next run tries again, if it may help."""
+        is_lasting = isinstance(error, InputError) and not isinstance(error, StoreError)
         predicted = decision.gain.model_copy(update={"basis": "predicted"})
-        unstored = decision.changed(
-            strategy=Strategy.at(NONE),
-            gain=predicted,
-            bytes_per_sample=0.0,
-            store=None,
-            obstacle=first_sentence(error),
-        )
-        if isinstance(error, UnsplittableItemError | _StoreTooLargeError):
-            return self._carry_out(unstored, {}, None)
-        unstored = self._timed(unstored, None)
-        return TuneOutcome(None if unstored.keeps_original else self.open(unstored, None), unstored)
+        decision = decision.changed(gain=predicted, store=None, obstacle=first_sentence(error))
+        if not self._stand_in.is_stream:
+            decision = decision.changed(strategy=Strategy.at(NONE), bytes_per_sample=0.0)
+        elif self._stand_in.demands:
+            raise error
+        else:
+            decision = decision.changed(keeps_original=True)
+        if is_lasting:
+            return self._carry_out(decision, {}, None)
+        decision = self._timed(decision, None)
+        return TuneOutcome(None if decision.keeps_original else self.open(decision, None), decision)
 
 
 def _fits(decision: TuningDecision, room: float, usable: dict[Strategy, TunedStore]) -> bool:

@@ -7,6 +7,7 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -214,12 +215,25 @@ def test_it_decides_again_and_keeps_the_original_if_that_fails(
 
 
 @pytest.mark.slow
-def test_a_stream_is_stored_once_and_has_a_length(capsys):
+def test_a_stream_is_stored_once_and_has_a_length(capsys, monkeypatch):
     write_rows("rows")
     for action in ("Built", "Reused"):
         loader = tuned(DataLoader(StreamedRows("rows"), 8))
         assert f"ppa: {action} store/StreamedRows-1" in capsys.readouterr().out
         assert (len(loader), sorted(numbers_in(loader))) == (3, list(range(24)))
+
+    refuse = Mock(side_effect=ppa.InputError("the stream is random."))
+    monkeypatch.setattr(TunedStore, "build", refuse)
+    original = DataLoader(StreamedRows(write_rows("other", first=100)), 8)
+    for _ in range(2):
+        assert tuned(original) is original
+        assert "No store could be built: the stream is random." in capsys.readouterr().out
+    assert refuse.call_count == 1
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr("ppa.tuning.stand_in._FRAMEWORKS", ())  # which other tests import
+    assert tuned(original) is original
+    assert "so pass world_size" in capsys.readouterr().out
 
 
 @pytest.mark.slow
