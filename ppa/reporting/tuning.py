@@ -1,6 +1,6 @@
 """The three lines that `ppa.tune` prints: what was slow, what it did, and the gain."""
 
-from ppa.pipeline.strategy import NONE, PACKED, SOURCE, Strategy
+from ppa.pipeline.strategy import NONE, PACKED, Strategy
 from ppa.tuning.decisions import MIN_GAIN, TuningDecision
 from ppa.tuning.tuner import TuneOutcome
 from ppa.units import format_count, format_number, format_size, format_time
@@ -17,11 +17,8 @@ def describe_tuning(outcome: TuneOutcome) -> list[str]:
 
 def _slow(decision: TuningDecision) -> str:
     shares = sorted(decision.stage_shares.items(), key=lambda it: -it[1])[:_MOST_STAGES]
-    names = {SOURCE: f"{decision.dataset.name}.__getitem__"}
-    if decision.source_root:
-        names[SOURCE] = "reading files"
-    listed = (f"{names.get(it, it)} {share:.0%}" for it, share in shares if share >= _LEAST_SHARE)
-    said = f"{', '.join(listed) or 'no one stage'} of a sample's CPU time"
+    listed = (f"{it} {share:.0%}" for it, share in shares if share >= _LEAST_SHARE)
+    said = f"{', '.join(listed) or 'no one stage takes much'} of a sample's CPU time"
     return f"{said}. {decision.slowest_line.rstrip('.')}" if decision.slowest_line else said
 
 

@@ -50,7 +50,7 @@ def original_stage_shares(
     pipeline: Pipeline, run: Run, unswapped: Callable[[], Pipeline], budget_s: float
 ) -> dict[str, float]:
     """Each stage's share of a sample's CPU time, with the user's transforms and not ppa's ops."""
-    times = {it.stage: it.cpu_us for it in run.stages}
+    own, times = pipeline, {it.stage: it.cpu_us for it in run.stages}
     if not all(isinstance(stage, Python) for stage in pipeline.stages):
         own = unswapped()
         sample = choose_sample(preview_samples(own), _STAGE_SAMPLES, 0)
@@ -58,6 +58,8 @@ def original_stage_shares(
         times = {it.stage: it.cpu_us for it in costs}
         if needs_spool(own):  # whose reading only the profile has timed
             times[SOURCE] = run.stages[0].cpu_us
+    reading = "reading files" if own.source.plain else "the dataset's own code"
+    times["reading the stream" if needs_spool(own) else reading] = times.pop(SOURCE)
     return {stage: cpu_us / (sum(times.values()) or 1) for stage, cpu_us in times.items()}
 
 

@@ -53,8 +53,8 @@ class TuningDecision(BaseModel, frozen=True):
     """Why the store of a faster strategy can't be built."""
     store: str | None = None
     """The name of its store's folder."""
-    source_root: str = ""
-    """The folder of the files that its store was built from, if ppa reads them itself."""
+    source_mark: str = ""
+    """What tells its source from another: the folder of its files, or a stream's first samples."""
     is_settled: bool = False
     """Its store is built, and its loader timed. Otherwise the next run goes on from here."""
     lost_its_store: bool = False

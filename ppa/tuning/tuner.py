@@ -17,6 +17,7 @@ from ppa.engine.document_groups import list_samples
 from ppa.errors import Error, InputError, SampleError, StoreError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, Strategy
+from ppa.pipeline.stream_source import StreamSource
 from ppa.progress import Progress
 from ppa.pytorch.opening import open_samples
 from ppa.sources.listing import SourceListing
@@ -201,7 +202,10 @@ class Tuner:
         return None if self._stand_in.is_stream else list_samples(self._pipeline)
 
     @property
-    def _source_root(self) -> str:
+    def _source_mark(self) -> str:
+        source = self._pipeline.source
+        if isinstance(source, StreamSource):
+            return str(source.facts.head or self._dataset.contents)
         return "" if self._listing is None else self._listing.root
 
     def _is_over_the_limit(self) -> bool:
@@ -236,14 +240,14 @@ class Tuner:
         decisions = [
             it
             for it in decisions
-            if dataset.may_follow(it.dataset) and it.source_root == self._source_root
+            if dataset.may_follow(it.dataset) and it.source_mark == self._source_mark
         ]
         decisions.sort(key=lambda it: abs(it.dataset.samples - dataset.samples))
         return list(dict.fromkeys(filter(None, map(self._store_of, decisions))))
 
     def _inherited(self) -> TuningDecision | None:
-        """The decision for the same code on about as many samples."""
-        for it in read_decisions(self._folder):
+        """The decision for the same code on about as many samples. Those of a stream don't show."""
+        for it in () if self._stand_in.is_stream else read_decisions(self._folder):
             if it.profiled.costs_alike(self._dataset) and it.conditions.is_like(self._conditions):
                 return it.changed(dataset=self._dataset, store=None, lost_its_store=False)
         return None
@@ -269,13 +273,12 @@ class Tuner:
         # Timing costs little where there is nothing to build, so then it has the last word.
         is_ready = best.split == NONE or best.strategy.stored_as in usable
         unswapped = functools.partial(self._request.convert, swap=False)
+        shares = original_stage_shares(self._pipeline, self._run, unswapped, self._request.budget_s)
         return TuningDecision(
             dataset=self._dataset,
             profiled=self._dataset,
             conditions=self._conditions,
-            stage_shares=original_stage_shares(
-                self._pipeline, self._run, unswapped, self._request.budget_s
-            ),
+            stage_shares=shares,
             slowest_line=self._run.slowest_line,
             strategy=replace(best.strategy, workers=None),  # all of a rank's cores
             gain=gain,
@@ -289,7 +292,7 @@ class Tuner:
     ) -> TuneOutcome:
         """Build the decision's store if need be, and time its loader unless that has been done."""
         outcome = TuneOutcome(None)
-        decision = decision.changed(is_settled=False, store=None, source_root=self._source_root)
+        decision = decision.changed(is_settled=False, store=None, source_mark=self._source_mark)
         if decision.needs_store and (store := usable.get(decision.strategy.stored_as)):
             outcome = TuneOutcome(None, store=store)
         elif decision.needs_store:

@@ -62,7 +62,9 @@ def test_a_second_run_reuses_the_store_and_prints_three_lines(second_run, capsys
     loader = tuned(Rows("rows"))
     assert torch.equal(torch.get_rng_state(), state)
     slow, did, gain = capsys.readouterr().out.splitlines()
-    assert re.fullmatch(r"ppa: Slow: Rows.__getitem__ \d+%.* of a sample's CPU time\..*", slow)
+    assert re.fullmatch(
+        r"ppa: Slow: .*the dataset's own code \d+%.* of a sample's CPU time\..*", slow
+    )
     assert did.startswith("ppa: Reused store/Rows-1 (")
     assert re.fullmatch(r"ppa: Gain: [\d.]+×, measured .* your DataLoader with 0 workers\.", gain)
     assert (profiles(), files_of("store/Rows-1")) == (1, before)
@@ -224,7 +226,8 @@ def test_a_stream_is_stored_once_and_has_a_length(capsys, monkeypatch):
 
     refuse = Mock(side_effect=ppa.InputError("the stream is random."))
     monkeypatch.setattr(TunedStore, "build", refuse)
-    original = DataLoader(StreamedRows(write_rows("other", first=100)), 8)
+    shutil.rmtree("store/StreamedRows-1")
+    original = DataLoader(StreamedRows("rows"), 8)
     for _ in range(2):
         assert tuned(original) is original
         assert "No store could be built: the stream is random." in capsys.readouterr().out
