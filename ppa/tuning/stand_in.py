@@ -12,6 +12,7 @@ from torch.utils import data
 
 from ppa.errors import InputError, unknown_name_text
 from ppa.pytorch.distributed import UnknownRankError, resolve_ranks
+from ppa.pytorch.from_torch.streams.convert import is_stream
 from ppa.pytorch.loader import Loader
 from ppa.pytorch.samplers import DataLoaderSampling
 
@@ -57,9 +58,7 @@ class StandIn:
 
     @property
     def is_stream(self) -> bool:
-        given = self.original
-        inner = given.dataset if isinstance(given, data.DataLoader) else given
-        return isinstance(inner, data.IterableDataset)
+        return is_stream(self.original)
 
     @property
     def demands(self) -> list[str]:

@@ -17,6 +17,7 @@ from ppa.pipeline.pipeline import Pipeline
 from ppa.progress import Progress
 from ppa.pytorch.distributed import local_world_size
 from ppa.pytorch.epoch_order import BATCH_SIZE
+from ppa.pytorch.frameworks.prepared import PREPARED
 from ppa.pytorch.from_torch.streams.webdataset import loader_in
 from ppa.pytorch.loader import Loader
 from ppa.stats import median_with_interval
@@ -87,7 +88,8 @@ class LoaderTimer:
             if self.stand_in.is_stream:  # this is a fork, so the user's own is not changed
                 loader, inner = self.stand_in.original, loader_in(self.stand_in.original)
             else:
-                loader = inner = copy.copy(origin.loader)
+                # What accelerate has wrapped around it would start a collective in the fork.
+                loader = inner = copy.copy(getattr(origin.loader, "base_dataloader", origin.loader))
             if inner is not None:
                 inner._iterator, inner.pin_memory = None, False  # CUDA fails in a fork
             timed = origin.prefetcher.as_timed(loader) if origin.prefetcher else loader
@@ -99,7 +101,8 @@ class LoaderTimer:
         """Time both in paired rounds, and in more of those while the gain is in doubt."""
 
         def make() -> tuple[Iterable[Any], int]:
-            return (loader := open_loader()), loader.workers
+            PREPARED.pop(loader := open_loader(), None)  # or its batches would go to a GPU
+            return loader, loader.workers
 
         progress.begin("Timing it against your DataLoader", _FEWEST_ROUNDS)
         ours, theirs = list[float](), list[float]()
