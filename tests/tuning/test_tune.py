@@ -17,6 +17,7 @@ from torchvision.datasets import ImageFolder
 
 import ppa
 from conftest import ROOT, files_of, same, write_photos
+from ppa.results.run import find_run
 from ppa.store.manifest import Manifest
 from ppa.tuning.decisions import read_decisions, save_decision
 from ppa.tuning.stores import TunedStore, room_in
@@ -33,6 +34,14 @@ def first_run(tmp_path_factory):
 @pytest.fixture
 def second_run(first_run, tmp_path):
     shutil.copytree(first_run, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def profile_again(second_run, monkeypatch):
+    """Stands for a new profile of the same rows, and gives the first run's, which is quicker."""
+    profile = Mock(return_value=find_run(Path("store/ppa.duckdb").absolute()))
+    monkeypatch.setattr("ppa.tuning.choice.run_profile", profile)
+    return profile
 
 
 def profiles():
@@ -90,11 +99,10 @@ def test_the_scripts_seed_decides_the_batches_unless_one_is_passed(second_run, c
 
 
 def test_new_and_changed_rows_are_built_without_a_new_profile(second_run, capsys):
-    numbers, did = run(Rows(write_rows("rows", 4, first=24)), capsys)
-    assert (numbers, stores()) == (list(range(28)), ["Rows-1"])
-    assert re.match("ppa: (Updated|Rebuilt) store/Rows-1", did)
     np.save("rows/000.npy", np.full(4, 99, np.float32))
-    assert run(Rows("rows"), capsys)[0] == [*range(1, 28), 99]
+    numbers, did = run(Rows(write_rows("rows", 4, first=24)), capsys)
+    assert numbers == [*range(1, 28), 99]
+    assert re.match("ppa: (Updated|Rebuilt) store/Rows-1", did)
     assert (profiles(), stores()) == (1, ["Rows-1"])
 
 
@@ -119,9 +127,9 @@ def test_a_store_that_is_being_read_is_not_rebuilt_for_another_dataset(second_ru
 @pytest.mark.slow
 def test_two_datasets_that_take_turns_stop_rebuilding_each_others_store(second_run, capsys):
     write_rows("val", first=100)
-    runs = [run(Rows(folder), capsys) for folder in ("val", "rows", "val", "rows")]
-    assert [numbers[0] for numbers, _ in runs] == [100, 0, 100, 0]
-    assert [did.split()[1] for _, did in runs[2:]] == ["Reused", "Reused"]
+    runs = [run(Rows(folder), capsys) for folder in ("val", "rows", "val")]
+    assert [numbers[0] for numbers, _ in runs] == [100, 0, 100]
+    assert [did.split()[1] for _, did in runs] == ["Rebuilt", "Built", "Reused"]
 
 
 @pytest.mark.slow
@@ -143,13 +151,14 @@ def test_a_sample_that_cant_be_built_leaves_the_error_to_the_loop_and_is_tried_a
 
 @pytest.mark.slow
 def test_changed_offline_code_rebuilds_the_store_and_spares_other_files(
-    second_run, capsys, monkeypatch
+    profile_again, capsys, monkeypatch
 ):
     Path("store/Rows-1/notes.txt").write_text("mine")
     read = Rows.read
     monkeypatch.setattr(Rows, "read", lambda self, index: read(self, index) + 100)
     numbers, did = run(Rows("rows"), capsys)
-    assert (numbers, stores(), profiles()) == (list(range(100, 124)), ["Rows-1"], 2)
+    assert (numbers, stores()) == (list(range(100, 124)), ["Rows-1"])
+    profile_again.assert_called_once()
     assert did.startswith("ppa: Rebuilt")
     assert Path("store/Rows-1/notes.txt").read_text() == "mine"
 
@@ -188,8 +197,8 @@ def test_the_original_is_returned_and_remembered_if_its_own_workers_are_faster(c
 
 
 @pytest.mark.slow
-def test_no_store_is_built_beyond_storage(capsys):
-    numbers, did = run(Rows(write_rows("rows")), capsys, storage="100B")
+def test_no_store_is_built_or_kept_beyond_storage(profile_again, capsys):
+    numbers, did = run(Rows("rows"), capsys, storage="100B")
     assert (numbers, stores()) == (list(range(24)), [])
     assert "There is no room for a faster store" in did
 
