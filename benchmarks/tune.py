@@ -45,10 +45,10 @@ def dataloader(case: str, data: Path) -> Any:
     return torch.utils.data.DataLoader(photos, 32, shuffle=True, num_workers=2)
 
 
-def seconds_to_first_batch(case: str, data: Path, store: Path | None) -> float:
+def seconds_to_first_batch(case: str, data: Path, budget: str, store: Path | None) -> float:
     loader = dataloader(case, data)
     started = time.perf_counter()
-    next(iter(ppa.tune(loader, store, quiet=True) if store else loader))
+    next(iter(ppa.tune(loader, store, budget=budget, quiet=True) if store else loader))
     return time.perf_counter() - started
 
 
@@ -69,8 +69,8 @@ def in_new_process(timed: Callable[[], Any], _round: int = 0) -> Any:
     return run_in_subprocess(timed, "spawn")
 
 
-def measure(case: str, data: Path, store: Path, rounds: int) -> dict[str, Any]:
-    start = functools.partial(seconds_to_first_batch, case, data)
+def measure(case: str, data: Path, store: Path, rounds: int, budget: str) -> dict[str, Any]:
+    start = functools.partial(seconds_to_first_batch, case, data, budget)
     first_s = in_new_process(functools.partial(start, store))
     stores = {"tuned": store, "again": store, "original": None}
     timed = {
@@ -91,9 +91,13 @@ def measure(case: str, data: Path, store: Path, rounds: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    args = arguments(__doc__, "tune", "a folder of class folders of JPEGs").parse_args()
+    parser = arguments(__doc__, "tune", "a folder of class folders of JPEGs")
+    parser.add_argument("--budget", default="60s", help="of each first run")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-        found = {it: measure(it, args.data, Path(scratch, it), args.rounds) for it in CASES}
+        found = {
+            it: measure(it, args.data, Path(scratch, it), args.rounds, args.budget) for it in CASES
+        }
     save(args.out, {"cases": found})
 
 

@@ -44,7 +44,7 @@ def _replaced_original(outcome: TuneOutcome) -> str:
         return "Using ppa's loader with no store" + (
             f", since {why}" if (why := outcome.reason) else ""
         )
-    place = f"{store.path} ({format_size(store.bytes)})"
+    place = f"{store.path} ({format_size(store.total_bytes)})"
     took = "" if outcome.action == "reused" else f" in {format_time(outcome.build_s)}"
     return (
         f"{outcome.action.capitalize()} {place}{took}, which holds {_contents(decision.strategy)}"

@@ -57,7 +57,9 @@ def has_several_nodes() -> bool:
 @functools.cache  # which keeps the server that `init_process_group` will then share
 def _launchers_store(host: str, port: int, is_server: bool) -> Any:
     timeout = datetime.timedelta(seconds=2 * _ARRIVAL_S)
-    return dist.TCPStore(host, port, is_master=is_server, timeout=timeout, multi_tenant=True)
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        host, port, is_master=is_server, timeout=timeout, multi_tenant=True
+    )
 
 
 def _key_value_store() -> Any:
@@ -81,7 +83,8 @@ class RankMeeting:
     def __init__(self, store: Any, name: str, is_sharded: bool) -> None:
         """Calls are paired by their dataset's `name`, and by how many there have been for it."""
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"ppa.tune/{restarts}/{name}/{next(_calls[name])}", store)
+        prefix = f"ppa.tune/{restarts}/{name}/{next(_calls[name])}"
+        self._store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         self._rank, self._world_size = resolve_ranks()
         timeout_s = store.timeout.total_seconds()
         arrival_s = min(_ARRIVAL_S if is_sharded else _BRIEF_ARRIVAL_S, timeout_s / 2)

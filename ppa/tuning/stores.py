@@ -58,7 +58,7 @@ class TunedStore:
         return cls(path)
 
     @property
-    def bytes(self) -> int:
+    def total_bytes(self) -> int:
         return LocalPath(self.path).total_bytes()
 
     def manifest(self) -> Manifest | None:
@@ -154,8 +154,10 @@ def remove_scratch_in(folder: Path) -> None:
 
 def room_in(folder: Path, limit: float | None, replaced: TunedStore | None = None) -> float:
     """The most that a new store may take, by the free space and a `limit` on all of the stores."""
-    freed = replaced.bytes if replaced else 0
+    freed = replaced.total_bytes if replaced else 0
     room = _DISK_SHARE * (shutil.disk_usage(folder).free + freed)
     if limit is None:
         return room
-    return max(0, min(room, limit + freed - sum(it.bytes for it in TunedStore.all_in(folder))))
+    return max(
+        0, min(room, limit + freed - sum(it.total_bytes for it in TunedStore.all_in(folder)))
+    )

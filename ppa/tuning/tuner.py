@@ -125,7 +125,9 @@ class Tuner:
         # Threads are not asked for, since a change to the dataset may yet rule them out.
         in_processes = decision and decision.strategy.executor == "processes"
         executor = "processes" if in_processes else None
-        return TunedLoader(self._pipeline, store and store.path, stand_in, executor=executor)
+        return TunedLoader(
+            self._pipeline, store.path if store else None, stand_in, executor=executor
+        )
 
     def _known(self) -> TuningDecision | None:
         decisions = read_decisions(self._folder)
@@ -210,7 +212,10 @@ class Tuner:
 
     def _is_over_the_limit(self) -> bool:
         limit = self._request.storage_bytes
-        return limit is not None and sum(it.bytes for it in TunedStore.all_in(self._folder)) > limit
+        return (
+            limit is not None
+            and sum(it.total_bytes for it in TunedStore.all_in(self._folder)) > limit
+        )
 
     def _usable_stores(self) -> dict[Strategy, TunedStore]:
         """The stores that are right for this dataset as they are, whatever they were built for."""
@@ -339,7 +344,7 @@ class Tuner:
                 (store.remove_unfinished if store.manifest() else store.remove)()
             raise
         if self._is_over_the_limit():
-            size = format_size(store.bytes)
+            size = format_size(store.total_bytes)
             store.remove()
             raise InputError(f"it came to {size}, which is more than `storage` leaves")
         after, build_s = store.manifest(), time.monotonic() - started

@@ -207,7 +207,7 @@ def test_room_is_what_the_disk_and_the_other_stores_leave(second_run, monkeypatc
     (store,) = TunedStore.all_in(folder := Path("store"))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
     assert room_in(folder, None) == 800_000
-    assert room_in(folder, 500_000) == 500_000 - store.bytes
+    assert room_in(folder, 500_000) == 500_000 - store.total_bytes
     assert room_in(folder, 500_000, replaced=store) == 500_000
 
 
