@@ -1,6 +1,7 @@
 """Timing the user's own DataLoader, and ppa's loader in turns with it."""
 
 import copy
+import functools
 import itertools
 import statistics
 import time
@@ -105,7 +106,8 @@ class LoaderTimer:
 
         progress.begin("Timing it against your DataLoader", _FEWEST_ROUNDS)
         ours, theirs = list[float](), list[float]()
-        turns = [(ours, lambda: self._time(make)), (theirs, self.original)]
+        timed: Callable[[], float] = functools.partial(self._time, make)
+        turns = [(ours, timed), (theirs, self.original)]
         for number in range(1, _MOST_ROUNDS + 1):
             for rates, timed in turns if number % 2 else reversed(turns):
                 rates.append(timed())

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from numba.core.registry import cpu_target
 from torchvision.datasets import DatasetFolder
 
 from ppa.engine.random_generators import RandomGenerators
@@ -49,6 +50,7 @@ def _tune_alone(request: TuneRequest, is_late: bool) -> tuple[Tuner | None, Tune
     stand_in = request.stand_in
     try:
         _refuse_if_sharding_is_unknown(stand_in)
+        cpu_target.target_context.refresh()  # or numba sets itself up in each fork, for 0.2 s
         pipeline = request.convert()
         if pipeline.origin is None or pipeline.origin.loader is None:
             raise InputError(f"{type(stand_in.original).__name__} is no DataLoader.")
