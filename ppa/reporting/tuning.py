@@ -12,14 +12,15 @@ def describe_tuning(outcome: TuneOutcome) -> list[str]:
     decision = outcome.decision
     slow, gain = (_slow(decision), _gain(decision)) if decision else ("not measured",) * 2
     did = _kept_original(outcome) if outcome.loader is None else _replaced_original(outcome)
-    return [f"ppa: Slow: {slow}.", f"ppa: {did}{_limits(outcome)}.", f"ppa: Gain: {gain}."]
+    lines = f"Slow: {slow}", f"{did}{_limits(outcome)}", f"Gain: {gain}"
+    return [f"ppa: {line}" if line.endswith((".", "…")) else f"ppa: {line}." for line in lines]
 
 
 def _slow(decision: TuningDecision) -> str:
     shares = sorted(decision.stage_shares.items(), key=lambda it: -it[1])[:_MOST_STAGES]
     listed = (f"{it} {share:.0%}" for it, share in shares if share >= _LEAST_SHARE)
     said = f"{', '.join(listed) or 'no one stage takes much'} of a sample's CPU time"
-    return f"{said}. {decision.slowest_line.rstrip('.')}" if decision.slowest_line else said
+    return f"{said}. {decision.slowest_line}" if decision.slowest_line else said
 
 
 def _contents(strategy: Strategy) -> str:
