@@ -25,6 +25,7 @@ from .api.results import sql as sql
 from .api.stores import build as build
 from .api.stores import clean as clean
 from .api.stores import verify as verify
+from .api.tune import tune as tune
 from .building.export.export import Export as Export
 from .building.verify import Verification as Verification
 from .engine.check import Check as Check
