@@ -62,7 +62,8 @@ class Candidates:
             in_item = {path: name for path, name in fields.items() if path != main}
             in_item |= view_names(views, fields.values())
         structure = structure_of(self._item, in_item)
-        return DatasetLayout(fields, main, structure, views=views, rerouting=self.rerouting, **rest)
+        rest |= {"views": views, "rerouting": self.rerouting, "basic_swaps": self.basic}
+        return DatasetLayout(fields, main, structure, **rest)
 
     def of_image_folder(self) -> Iterator[DatasetLayout]:
         """Those in which ppa reads an `ImageFolder`'s files itself."""

@@ -6,6 +6,7 @@ be stored, and a `Decoder` does the same to them later. Stores' fingerprints hol
 """
 
 import contextlib
+import enum
 import functools
 import importlib
 import io
@@ -19,6 +20,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 from PIL import Image
+
+from ppa.pytorch.from_torch.untransformed import OPERATOR_METHODS
 
 OPEN, IMREAD = "PIL.Image.open", "cv2.imread"
 OPENERS = {
@@ -35,6 +38,7 @@ CONVERTERS = {
 }
 _METHODS = ("convert", "resize", "copy", "astype", "transpose", "permute", "float", "long", "div")
 _OPERATORS = ("__getitem__", "__truediv__", "__mul__", "__sub__")
+_JPEG_START, _JPEG_END, _IMREAD_COLOR = b"\xff\xd8", b"\xff\xd9", 1
 _SIZES = ("size", "width", "height", "shape")
 _CONSTANTS = (type(None), type(...), int, float, str, slice, type, np.dtype, torch.dtype)
 
@@ -50,6 +54,10 @@ class DecodingStep(NamedTuple):
         if "." not in self.name:
             return getattr(value, self.name)(*self.arguments, **dict(self.keywords))
         return _function(self.name)(value, *self.arguments, **dict(self.keywords))
+
+
+MODE_ASKED = DecodingStep("mode")
+"""Marks an image whose mode the code has asked for. Only a conversion to RGB takes it back."""
 
 
 def is_known_step(name: str) -> bool:
@@ -71,22 +79,40 @@ class Decoder:
     def __call__(self, data: Any) -> Any:
         if isinstance(data, tuple):  # the dataset made this one itself, in another way
             return data[0]
-        first, array = self.steps[0], np.frombuffer(bytearray(data), np.uint8)
-        if first.name == OPEN:
-            image = first(io.BytesIO(data))
-        elif first.name == IMREAD:
-            flags = (*first.arguments, *dict(first.keywords).values(), 1)[:1]  # IMREAD_COLOR
-            if (image := DecodingStep("cv2.imdecode", flags)(array)) is None:
-                raise ValueError("OpenCV can't decode it")
+        opener, *later = self.steps
+        if opener.name == OPEN:
+            image = opener(io.BytesIO(data))
+        elif opener.name == IMREAD:
+            image = _as_imread(opener, bytes(data))
         else:
-            image = first._replace(name="torchvision.io.decode_image")(torch.from_numpy(array))
-        return functools.reduce(lambda value, step: step(value), self.steps[1:], image)
+            tensor = torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
+            image = opener._replace(name="torchvision.io.decode_image")(tensor)
+        return functools.reduce(lambda value, step: step(value), later, image)
+
+
+def _as_imread(imread: DecodingStep, data: bytes) -> Any:
+    """What that call gives for a file with these bytes."""
+    if data.startswith(_JPEG_START) and not data.endswith(_JPEG_END):
+        data += _JPEG_END  # as libjpeg does for a file that is cut short, but not for bytes
+    flags = (*imread.arguments, *dict(imread.keywords).values(), _IMREAD_COLOR)[:1]
+    if (image := DecodingStep("cv2.imdecode", flags)(np.frombuffer(data, np.uint8))) is None:
+        raise ValueError("OpenCV can't decode it")
+    return image
 
 
 def _is_constant(value: Any) -> bool:
     if type(value) in (tuple, list):
         return all(map(_is_constant, value))
     return isinstance(value, _CONSTANTS) or type(value).__name__ == "ImageReadMode"
+
+
+class Damage(enum.Enum):
+    """A way in which a file can be bad. A dataset may deal with only one of them."""
+
+    MISSING = enum.auto()
+    NO_IMAGE = enum.auto()
+    CUT_SHORT = enum.auto()
+    """Pillow opens it, and fails once it needs the pixels."""
 
 
 @dataclass
@@ -98,7 +124,11 @@ class Deferral:
     decodes: bool = False
     """Whether to do all for real as well, so that the code sees sizes and errors."""
     fails: bool = False
-    """Whether the first file is to seem damaged."""
+    """Whether one file is to seem bad."""
+    damaged_file: int = 0
+    damage: Damage = Damage.NO_IMAGE
+    has_failed: bool = False
+    """Whether the code has been shown that."""
     opened: int = 0
     refused: bool = False
     """Whether the code has tried more than a `PendingImage` allows, even if it caught the error."""
@@ -108,6 +138,10 @@ class Deferral:
     def refuse(self) -> NoReturn:
         self.refused = True
         raise TypeError("the image is not decoded yet")
+
+    def fail(self, error: Exception) -> NoReturn:
+        self.has_failed = True
+        raise error
 
 
 class _UnknownMode:
@@ -136,12 +170,17 @@ class PendingImage:
     def ppa_recipe(self) -> tuple[str | bytes, tuple[DecodingStep, ...]]:
         return self._source, self._steps
 
+    def _load(self) -> None:
+        if self._real is Damage.CUT_SHORT:
+            self._deferral.fail(OSError("image file is truncated"))
+
     def ppa_then(self, name: str, /, *arguments: Any, **keywords: Any) -> "PendingImage":
         step = DecodingStep(name, arguments, tuple(keywords.items()))
         if not _is_constant((arguments, step.keywords)):
             self._deferral.refuse()
+        self._load()
         steps = self._steps
-        if name == "convert" and steps[-1] == DecodingStep("mode") and arguments == ("RGB",):
+        if name == "convert" and steps[-1] == MODE_ASKED and arguments == ("RGB",):
             steps = steps[:-1]
         real, kind = step(self._real) if self._deferral.decodes else None, CONVERTERS.get(name)
         return PendingImage(self._deferral, self._source, (*steps, step), kind or self._kind, real)
@@ -155,14 +194,11 @@ class PendingImage:
         if name in _METHODS and hasattr(self._kind, name):
             return functools.partial(self.ppa_then, name)
         if self._kind is Image.Image and name in ("load", "close"):
-            return getattr(self._real, name, lambda: None)
+            return getattr(self._real, name, self._load if name == "load" else lambda: None)
         if self._deferral.decodes and name in _SIZES:
             return getattr(self._real, name)
         if self._kind is Image.Image and name == "mode":
-            vars(self)["_steps"] = (
-                *self._steps,
-                DecodingStep("mode"),
-            )  # which only `convert` takes back
+            vars(self)["_steps"] = (*self._steps, MODE_ASKED)
             return _UnknownMode(self._deferral)
         return self._deferral.refuse()
 
@@ -175,9 +211,11 @@ class PendingImage:
     def _refuse(self, *_: Any, **__: Any) -> Any:
         self._deferral.refuse()
 
-    __eq__ = __bool__ = __len__ = __iter__ = __hash__ = __setattr__ = __reduce_ex__ = _refuse
+    __eq__ = __bool__ = __hash__ = __setattr__ = __reduce_ex__ = _refuse
 
 
+for _name in OPERATOR_METHODS:
+    setattr(PendingImage, _name, PendingImage._refuse)
 for _name in _OPERATORS:
     setattr(PendingImage, _name, functools.partialmethod(PendingImage.ppa_then, _name))
 
@@ -198,15 +236,28 @@ def _file_or_bytes(given: Any) -> str | bytes | None:
     return _absolute(given.name) if is_file else None
 
 
+def _opened_damaged(deferral: Deferral, step: DecodingStep, source: str | bytes) -> Any:
+    """What an opener gives or raises for a bad file."""
+    if step.name == IMREAD:
+        deferral.has_failed = True
+        return None
+    if step.name != OPEN:
+        deferral.fail(RuntimeError("Unsupported image file"))
+    if deferral.damage is Damage.NO_IMAGE:
+        deferral.fail(Image.UnidentifiedImageError("cannot identify image file"))
+    if deferral.damage is Damage.MISSING and isinstance(source, str):
+        deferral.fail(FileNotFoundError(source))
+    return PendingImage(deferral, source, (step,), Image.Image, Damage.CUT_SHORT)
+
+
 def _opened(deferral: Deferral, name: str, given: Any, *arguments: Any, **keywords: Any) -> Any:
     step, number = DecodingStep(name, arguments, tuple(keywords.items())), deferral.opened
     deferral.opened += 1
     source = _file_or_bytes(given) if deferral.chosen in (None, number) else None
     if source is None or not _is_constant((arguments, step.keywords)):
         return step(given)
-    if deferral.fails:
-        deferral.fails = False
-        return None if name == IMREAD else step(io.BytesIO() if name == OPEN else os.devnull)
+    if deferral.fails and number == deferral.damaged_file:
+        return _opened_damaged(deferral, step, source)
     if deferral.decodes and (real := step(given)) is None:
         return None
     return PendingImage(

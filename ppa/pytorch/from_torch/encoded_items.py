@@ -3,9 +3,11 @@
 Stores' fingerprints hold the names of `EncodedItems`, `DeferredDecoding` and their fields.
 """
 
+import bisect
 import contextlib
 import gc
 import io
+import itertools
 import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +26,13 @@ from ppa.errors import Error, ReadError, UnsplittableItemError
 from ppa.ops.image_decoding import DecodeAsImageFolder
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pytorch.from_torch import deferred_decoding as deferred
-from ppa.pytorch.from_torch.deferred_decoding import Decoder, DecodingStep, Deferral, PendingImage
+from ppa.pytorch.from_torch.deferred_decoding import (
+    Damage,
+    Decoder,
+    DecodingStep,
+    Deferral,
+    PendingImage,
+)
 from ppa.pytorch.from_torch.difference import first_difference
 from ppa.pytorch.from_torch.probe import temporary_seed
 from ppa.pytorch.from_torch.untransformed import Untransformed, unsplittable
@@ -36,17 +44,15 @@ _REPEATED_ROWS = 400
 _MAX_LISTED_NUMBERS = 1_000
 _OTHERWISE = "opens its image otherwise than those that were tried"
 _TO_RGB = (DecodingStep(deferred.OPEN), DecodingStep("convert", ("RGB",)))
+_TO_ARRAY = (DecodingStep("numpy.array"), DecodingStep("numpy.asarray"))
 _TURN = DecodingStep("PIL.ImageOps.exif_transpose")
 
 
 def native_decoder(decoder: Decoder) -> DecodeAsImageFolder | None:
     """ppa's op that gives the same pixels, if there is one."""
     steps = decoder.steps
-    steps = (
-        steps[:-1]
-        if steps[-1] in (DecodingStep("numpy.array"), DecodingStep("numpy.asarray"))
-        else steps
-    )
+    if steps[-1] in _TO_ARRAY:
+        steps = steps[:-1]
     if tuple(step for step in steps if step != _TURN) != _TO_RGB:
         return None
     return DecodeAsImageFolder(exif="apply") if _TURN in steps else DecodeAsImageFolder()
@@ -103,7 +109,7 @@ class EncodedItems:
                 try:
                     fields = self.items[index]
                 except TypeError:
-                    if not deferral.images:
+                    if not (deferral.refused if deferral.has_failed else deferral.images):
                         raise
                     deferral.refused = True
                 if deferral.refused:
@@ -145,10 +151,14 @@ class EncodedItems:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         decoding = self.decoding
+        deferral = Deferral(decoding.chosen, decoding.decodes)
         try:
-            (fields,) = self.pending([index], Deferral(decoding.chosen, decoding.decodes))
+            (fields,) = self.pending([index], deferral)
             fields = self.with_sources(index, fields)
-        except UnsplittableItemError:  # such as a blank in place of a damaged file
+        except Exception as error:
+            if not (deferral.images or isinstance(error, UnsplittableItemError)):
+                raise
+            # This item does more with its image, or has a blank in place of a damaged file.
             fields = self.items[index]
             return fields | {name: self._encoded(index, fields, name) for name in decoding.decoders}
         paths = {name: it for name in decoding.decoders if type(it := fields[name]) is str}
@@ -216,19 +226,29 @@ def _traced(items: EncodedItems, indices: Sequence[int]) -> DeferredDecoding:
         gc.collect()
     if any(it() is not None for it in images) or any(it != found[0] for it in found):
         raise ValueError("it caches its images, or decodes each in its own way")
-    if any(DecodingStep("mode") in decoder.steps for decoder in found[0].values()):
+    if any(deferred.MODE_ASKED in decoder.steps for decoder in found[0].values()):
         raise ValueError("it does not only convert an image of another mode")
     return replace(decoding, decoders=found[0])
 
 
-def _handles_damage(items: EncodedItems, index: int) -> bool:
-    """Whether the dataset gives an item even if a file can't be decoded."""
+def _survives(items: EncodedItems, index: int, number: int, damage: Damage) -> bool:
+    """Whether the dataset gives an item even if its file of this number is bad."""
+    deferral = Deferral(items.decoding.chosen, fails=True, damaged_file=number, damage=damage)
     with contextlib.suppress(Exception):
         try:
-            (fields,) = items.pending([index], Deferral(items.decoding.chosen, fails=True))
-        except Error:  # its way out has met a `PendingImage`
+            (fields,) = items.pending([index], deferral)
+        except Error:  # its way out has met a token
             return True
-        return all(fields[name] is not None for name in items.decoding.decoders)
+        return deferral.has_failed and all(fields[it] is not None for it in items.decoding.decoders)
+    return False
+
+
+def _handles_damage(items: EncodedItems, indices: Sequence[int]) -> bool:
+    """Whether any of the joined datasets deals with any kind of damage to any of its files."""
+    for index in {bisect.bisect_right(items.items.starts, it): it for it in indices}.values():
+        list(items.pending([index], intact := Deferral(items.decoding.chosen)))
+        if any(_survives(items, index, n, how) for n in range(intact.opened) for how in Damage):
+            return True
     return False
 
 
@@ -247,8 +267,9 @@ def _listing(items: EncodedItems, indices: Sequence[int]) -> DeferredDecoding | 
         count, kinds = min(len(items), CHECKED_ROWS), set[type]()
         for row in items.rows(np.linspace(0, len(items) - 1, count).astype(int).tolist()):
             kinds.add(type(row.get("label")))
-        kind = kinds.pop()
-        label_type = kind if not kinds and (kind is int or issubclass(kind, np.integer)) else None
+        kind, *others = kinds
+        is_whole_number = kind is int or issubclass(kind, np.integer)
+        label_type = kind if is_whole_number and not others else None
         if not DependencyScan(items, contents=False).files:
             return replace(items.decoding, lists_files=True, label_type=label_type)
     return None
@@ -258,7 +279,8 @@ def find_deferred_decoding(
     items: Untransformed, indices: Sequence[int], generators: RandomGenerators
 ) -> DeferredDecoding | None:
     """The best way to leave the items' images undecoded, by trying some. None if there is none."""
-    for decodes, chosen in ((it, n) for it in (False, True) for n in (None, 0, 1)):
+    # Without decoding if that is possible; and all of an item's files, else its first or second.
+    for decodes, chosen in itertools.product((False, True), (None, 0, 1)):
         encoded = EncodedItems(items, DeferredDecoding({}, chosen, decodes))
         with contextlib.suppress(Exception), temporary_seed(generators):
             encoded = replace(encoded, decoding=_traced(encoded, indices))
@@ -269,7 +291,7 @@ def find_deferred_decoding(
             pending = list(encoded.pending(indices, Deferral(chosen, decodes)))
             for index, fields in zip(indices, pending, strict=True):
                 encoded.with_sources(index, fields)
-            if decodes or not _handles_damage(encoded, indices[0]):
+            if decodes or not _handles_damage(encoded, indices):
                 may_list = not decodes and chosen is None
                 return (may_list and _listing(encoded, indices)) or encoded.decoding
     return None

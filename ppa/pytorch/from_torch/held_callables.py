@@ -52,10 +52,21 @@ def with_callables_replaced(holder: Any, replace: Callable[[ItemPath, Any], Any]
     return with_variables(holder, _mapped(variables_of(holder), (), replace))
 
 
+def shallow_copy(value: Any) -> Any:
+    """A copy with attributes of its own, also of an object that `copy.copy` gets wrong."""
+    try:
+        other = copy.copy(value)
+    except RecursionError:  # its `__getattr__` asks an attribute that the copy does not have yet
+        vars(other := object.__new__(type(value))).update(vars(value))
+    if hasattr(other, "__dict__"):  # a `__setstate__` may have adopted the original's
+        object.__setattr__(other, "__dict__", dict(vars(other)))
+    return other
+
+
 def with_variables(holder: Any, changed: dict[str, Any]) -> Any:
     """A shallow copy of an object or a function, with other values for some `variables_of` it."""
     if not isinstance(holder, types.FunctionType):
-        vars(other := copy.copy(holder)).update(changed)
+        vars(other := shallow_copy(holder)).update(changed)
         return other
     code, variables = holder.__code__, variables_of(holder) | changed
     cells = tuple(types.CellType(variables.pop(name)) for name in code.co_freevars)

@@ -63,6 +63,7 @@ class DatasetLayout:
     has_tv_targets: bool = False
     """The transforms take or give torchvision's masks, boxes or keypoints."""
     basic_swaps: bool = False
+    """It is split and swapped as by the release that wrote stores of format 1."""
     mixing: CollateSwap | None = None
     default_collate: bool = False
     """Only torch's own function makes the batches that a DataLoader would."""
@@ -184,7 +185,9 @@ def untransformed_items(parts: list[DatasetPart], layout: DatasetLayout) -> Untr
     starts = np.cumsum([0, *(len(indices) for _, indices in parts)]).tolist()
     result_paths = site.result_paths if site else ()
     calls = len(result_paths) if layout.views and layout.views.calls is None else 1
-    return Untransformed(parts, starts, layout.fields, classes, placeholder, result_paths, calls)
+    return Untransformed(
+        parts, starts, layout.fields, classes, placeholder, result_paths, calls, layout.basic_swaps
+    )
 
 
 def _source(parts: list[DatasetPart], layout: DatasetLayout, returns: str | None) -> Source:

@@ -22,6 +22,7 @@ from ppa.pipeline.user_code import run_user_setup
 from ppa.pytorch.batch_tensors import BatchTensors
 from ppa.pytorch.from_torch.adapters import Nested, unchanged
 from ppa.pytorch.from_torch.difference import first_difference
+from ppa.pytorch.from_torch.held_callables import shallow_copy
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
 from ppa.pytorch.from_torch.libraries.torchvision import (
@@ -61,7 +62,7 @@ class TransformSite:
 
 def with_transform(dataset: Any, attribute: str, function: Callable[..., Any]) -> Any:
     """A shallow copy of the dataset, with `function` as its transform."""
-    other, was = copy.copy(dataset), getattr(dataset, attribute)
+    other, was = shallow_copy(dataset), getattr(dataset, attribute)
     if isinstance(was, list | tuple):
         setattr(other, attribute, [function])
     else:

@@ -166,13 +166,10 @@ class LayoutSearch:
             each.check_seeding()
         if collate := self._options.collate:
             comparisons[0].check_collate(collate)
-            if self._options.swaps_collate and layout.fields == {
-                (0,): layout.fields[layout.main],
-                (1,): "label",
-            }:
-                layout = replace(
-                    layout, mixing=find_mixing(collate, self._items, self._options.batch_size)
-                )
+            is_labelled_image = layout.fields == {(0,): layout.fields[layout.main], (1,): "label"}
+            if self._options.swaps_collate and is_labelled_image:
+                mixing = find_mixing(collate, self._items, self._options.batch_size)
+                layout = replace(layout, mixing=mixing)
         elif not layout.default_collate:
             layout = comparisons[0].with_batching(self._options.is_loader)
         if not all(each.picklable for each in comparisons):
@@ -209,7 +206,6 @@ class LayoutSearch:
             view_examples=[list(map(tiny_example, own)) for own in in_views],
             own_decoder=bool(layout.main_decoder)
             and not any(reads_exif(it, images[0]) for it in chains),
-            basic_swaps=basic,
         )
         if not layout.files and not stages_for(dataset, layout).swapped:
             return None

@@ -1,7 +1,6 @@
 """Replaces a library's dataset with a plainer one that gives the same items and can be split."""
 
 import contextlib
-import copy
 import functools
 import multiprocessing
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.workers.inline_pool import INLINE
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.pytorch.from_torch.difference import first_difference
+from ppa.pytorch.from_torch.held_callables import with_variables
 from ppa.pytorch.from_torch.isolation import is_changed_by
 from ppa.pytorch.from_torch.libraries import huggingface, monai, timm_loader
 from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
@@ -30,28 +30,21 @@ def _stand_in(dataset: Any) -> Any:
 
 def with_stand_ins(dataset: Any, replace: Callable[[Any], Any] = _stand_in) -> Any:
     """The dataset itself, or a copy with stand-ins, also inside `Subset`s and `ConcatDataset`s."""
-    replace = functools.partial(_once, replace, {})
+    replaced = dict[int, Any]()
 
     def visit(given: Any) -> Any:
         if type(given) not in (data.Subset, data.ConcatDataset):
-            return replace(given)
+            if id(given) not in replaced:
+                replaced[id(given)] = replace(given)
+            return replaced[id(given)]
         is_subset = type(given) is data.Subset
         inner = [given.dataset] if is_subset else given.datasets
         made = list(map(visit, inner))
         if all(new is old for new, old in zip(made, inner, strict=True)):
             return given
-        vars(given := copy.copy(given)).update(
-            {"dataset": made[0]} if is_subset else {"datasets": made}
-        )
-        return given
+        return with_variables(given, {"dataset": made[0]} if is_subset else {"datasets": made})
 
     return visit(dataset)
-
-
-def _once(replace: Callable[[Any], Any], made: dict[int, Any], dataset: Any) -> Any:
-    if id(dataset) not in made:
-        made[id(dataset)] = replace(dataset)
-    return made[id(dataset)]
 
 
 def agree(

@@ -18,23 +18,46 @@ from ppa.pipeline.dependency_scan import DERIVED
 from ppa.pytorch.from_torch.adapters import unchanged
 from ppa.pytorch.item_structure import OTHER_SIZES, ItemPath, WholeItem, container_keys, value_at
 
+_BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+OPERATOR_METHODS = (
+    *(f"__{side}{name}__" for name in _BINARY for side in ("", "r")),
+    *(f"__{name}__" for name in ("lt", "le", "gt", "ge", "neg", "abs", "invert", "int", "float")),
+    *(f"__{name}__" for name in ("len", "iter", "contains", "getitem", "setitem")),
+)
+"""Python looks these up in a token's class, and never asks its `__getattr__`."""
+
 
 class PendingResult:
     """A token that a dataset gets in place of its transform's result, which a later stage makes.
 
     All that can be done with it is to put it in the item. So an item that does more fails, where it
-    would otherwise do that to the transform's input.
+    would otherwise do that to the transform's input. The token also notes any such try, since the
+    dataset may catch the error, or only ask `isinstance` and go on.
     """
 
-    __slots__ = ("_argument", "_number")
+    __slots__ = ("_argument", "_number", "_was_used")
 
     def __init__(self, argument: Any, number: int) -> None:
-        self._argument, self._number = argument, number
+        self._argument, self._number, self._was_used = argument, number, False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        self._was_used = True
+        return PendingResult
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self._was_used = True
+        raise AttributeError(f"the transform's result is not made yet, so it has no {name}")
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        self._was_used = True
         raise TypeError("the transform's result is not made yet")
 
     __eq__ = __bool__ = __array__ = __reduce_ex__ = __hash__ = _refuse
+
+
+for _name in OPERATOR_METHODS:
+    setattr(PendingResult, _name, PendingResult._refuse)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -95,12 +118,16 @@ class Untransformed:
     """Where each of the transform's results goes in an item."""
     calls: int = field(default=1, metadata=DERIVED)
     """How often the dataset calls its transform. More than once, it makes views of one image."""
+    allows_looks: bool = field(default=False, metadata=DERIVED)
+    """Whether the dataset may ask about a result, as it could when stores had format 1."""
 
     def _has_results_in_place(self, item: Any) -> bool:
         """Whether each of the transform's results is where it belongs, and nowhere else."""
         for number, place in enumerate(self.places):
             value = value_at(item, place)
             if not isinstance(value, PendingResult) or value._number != number:
+                return False
+            if value._was_used and not self.allows_looks:
                 return False
         if self.calls > 1 and len({id(_argument_at(item, place)) for place in self.places}) > 1:
             return False

@@ -75,3 +75,13 @@ def test_what_map_has_made_is_stored_as_it_is():
     dataset = table().map(shrunk).with_format("torch")
     store = ppa.build(pipeline := ppa.from_torch(dataset), "store", split="packed", workers=1)
     assert_identical(only_batch(pipeline, store), next(iter(DataLoader(dataset, 99))))
+
+
+def test_a_function_that_pads_to_its_batchs_longest_is_refused():
+    def padded(batch):
+        longest = max(batch["length"])
+        return {"mask": [torch.arange(longest) < length for length in batch["length"]]}
+
+    dataset = datasets.Dataset.from_dict({"length": [1, 3, 2]}).with_transform(padded)
+    with pytest.raises(ppa.InputError, match="Move what depends on the batch"):
+        ppa.from_torch(DataLoader(dataset, 1))

@@ -4,5 +4,5 @@
 them. `call_recorder.py` reads items with stand-ins in those places, from which `rerouting.py` makes
 a plain dataset with one transform (`call_graph.py`). If more is done to the results,
 `suspension.py` stops `__getitem__` at the call, `continuation.py` compiles the rest of it, and
-`finishing.py` runs that as the last stage.
+`finishing.py` runs that as the last stage. `attribute_use.py` finds code that can't be parted so.
 """

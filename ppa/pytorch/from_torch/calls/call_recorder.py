@@ -41,6 +41,11 @@ class Recording:
     stopped: Any = None
     """What was saved of the stack, if the item was stopped at its last call."""
 
+    @property
+    def has_used_results(self) -> bool:
+        """Whether the dataset has done more with a result than pass it on."""
+        return any(result._was_used for result in self.results)
+
     def results_by_position(self) -> dict[Position, list[Any]]:
         """Those of the calls that the function which made the last call has made."""
         results = defaultdict(list)
@@ -97,7 +102,8 @@ class CallRecorder:
             callers = callers_of(sys._getframe(1), recording.outside)
             recording.made.append((callers[0], result))
             if len(recording.calls) == self._count:
-                recording.stopped = at_last(callers, recording.results_by_position())
+                if not recording.has_used_results:
+                    recording.stopped = at_last(callers, recording.results_by_position())
                 raise _Stop
         return result
 
@@ -108,6 +114,8 @@ class CallRecorder:
         try:
             with contextlib.suppress(_Stop):
                 recording.item = self.dataset[index]
+                if recording.has_used_results:
+                    recording.calls.clear()
         except (TypeError, AttributeError):
             if not recording.calls:
                 raise

@@ -114,10 +114,8 @@ def call_groups(calls: list[WatchedCall]) -> list[list[WatchedCall]]:
     are a library's. The first call that draws is in every group, with all others of its callable.
     """
     groups = list[list[WatchedCall]]()
-    librarys, outermost = (
-        [it for it in calls if it.is_librarys],
-        [it for it in calls if not it.depth],
-    )
+    librarys = [it for it in calls if it.is_librarys]
+    outermost = [it for it in calls if not it.depth]
     for tier in filter(None, (librarys, outermost)):
         main = next((it for it in tier if it.draws), tier[0])
         later = tier[tier.index(main) :]

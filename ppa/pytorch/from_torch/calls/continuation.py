@@ -43,10 +43,10 @@ def position_in(frame: types.FrameType) -> Position:
     return _position(frame.f_code, frame.f_lasti)
 
 
-def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
-        yield from _codes_in(constant) if isinstance(constant, types.CodeType) else ()
+        yield from codes_in(constant) if isinstance(constant, types.CodeType) else ()
 
 
 def _outline(code: types.CodeType) -> tuple[Any, ...]:
@@ -60,7 +60,7 @@ def _definition(code: types.CodeType) -> ast.FunctionDef:
     linecache.checkcache(code.co_filename)
     tree = ast.parse("".join(linecache.getlines(code.co_filename)))
     compiled = compile(tree, code.co_filename, "exec", dont_inherit=True)
-    if _outline(code) not in map(_outline, _codes_in(compiled)):
+    if _outline(code) not in map(_outline, codes_in(compiled)):
         raise NoContinuationError(f"the source of {code.co_name} is not at hand")
     return next(
         node
@@ -205,6 +205,16 @@ class Continuation:
         return types.FunctionType(self.code, original.__globals__)
 
 
+def _compiled_like(
+    code: types.CodeType, parameters: Sequence[str], body: list[ast.stmt]
+) -> types.CodeType:
+    """A function of the same name in a class of the same name, on which `self.__name` depends."""
+    owner = ["_", *re.findall(r"(\w+)\.(?!<)", code.co_qualname)][-1]
+    module: Any = ast.parse(f"class {owner}:\n def {code.co_name}({', '.join(parameters)}): pass")
+    module.body[0].body[0].body = body
+    return list(codes_in(compile(module, code.co_filename, "exec", dont_inherit=True)))[2]
+
+
 @functools.lru_cache(64)
 def continuation_of(
     code: types.CodeType,
@@ -232,16 +242,14 @@ def continuation_of(
     if any(isinstance(it, ast.Global | ast.Nonlocal) for it in ast.walk(definition)):
         raise NoContinuationError(f"{code.co_name} sets a variable outside it")
     results, block = list(names.values()), ast.Module(body, [])
-    variables = (it for it in ast.walk(block) if isinstance(it, ast.Name))
+    variables = [it for it in ast.walk(block) if isinstance(it, ast.Name)]
+    if {"super", "locals"} & {it.id for it in variables}:
+        raise NoContinuationError(f"the rest of {code.co_name} needs its own frame")
     fixed = {*defined} - {it.id for it in variables if not isinstance(it.ctx, ast.Load)}
     found = enumerate(_lookups_of(block, looked_up, fixed))
     lookups = {f"_{number}_{_lookup_name(node)}": node for number, node in found}
     _Substitution({node: name for name, node in lookups.items()}).visit(block)
     needed = sorted(_read_before_set(body, frozenset()) & defined)
-    parameters = ", ".join([*results, *needed, *lookups])
-    (function,) = ast.parse(f"def {code.co_name}({parameters}): pass").body
-    assert isinstance(function, ast.FunctionDef)
-    function.body = body
-    module = compile(ast.Module([function], []), code.co_filename, "exec", dont_inherit=True)
     expressions = {name: _expression(node) for name, node in lookups.items()}
-    return Continuation(list(_codes_in(module))[1], calls, tuple(needed), expressions)
+    rest = _compiled_like(code, [*results, *needed, *lookups], body)
+    return Continuation(rest, calls, tuple(needed), expressions)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ppa.pipeline.dependency_scan import is_users_file
-from ppa.pytorch.from_torch.held_callables import variables_of, with_variables
+from ppa.pytorch.from_torch.held_callables import shallow_copy, variables_of, with_variables
 from ppa.pytorch.item_structure import ItemPath
 
 _MAX_DEPTH, _MAX_OBJECTS, _MAX_LENGTH = 10, 5_000, 100
@@ -84,7 +84,7 @@ def callable_at(root: Any, path: ItemPath) -> Any:
 
 def _with_method(holder: Any, method: Method, function: Any) -> Any:
     """A copy of an object, of a subclass with another function for a method that is in use."""
-    kind, other = type(holder), copy.copy(holder)
+    kind, other = type(holder), shallow_copy(holder)
     if getattr(kind, method.name) is _members(holder)[method]:
         is_static = isinstance(inspect.getattr_static(kind, method.name), staticmethod)
         own = {method.name: staticmethod(function) if is_static else function}

@@ -8,7 +8,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppa.pytorch.from_torch.calls.call_graph import (
     Branches,
@@ -73,9 +73,11 @@ def _with_results(value: Any, result_for: Callable[[Any], Any], kind: type = Pen
 
 
 def _numbers_in(value: Any) -> tuple[int, ...]:
-    found = set[int]()
-    _with_results(value, lambda result: found.add(result._number) or result)  # type: ignore[func-returns-value]
-    return tuple(sorted(found))
+    """The numbers of the `PendingResult`s in nested containers."""
+    if type(value) is PendingResult:
+        return (value._number,)
+    parts = (value[key] for key in container_keys(value) or ())
+    return tuple(sorted({number for part in parts for number in _numbers_in(part)}))
 
 
 class Rerouted:
@@ -186,10 +188,8 @@ def _trace(
     probe: DatasetProbe, group: Sequence[WatchedCall], paired: bool, suspends: bool
 ) -> Rerouting:
     callees = tuple(dict.fromkeys(call.callee for call in group))
-    recorder, (seed, index) = (
-        CallRecorder(probe.dataset, callees, len(group), paired),
-        probe.tries[0],
-    )
+    recorder = CallRecorder(probe.dataset, callees, len(group), paired)
+    seed, index = probe.tries[0]
     recorder.originals = [callable_at(probe.dataset, paths[0]) for paths in callees]
     taken = {"index", "input", *(f"input_{number}" for number in range(2, 100))}
     plans = list[tuple[SuspendedFunction, ...]]()
@@ -210,21 +210,35 @@ def _trace(
     return replace(rerouting, suspension=plans[0], results=_numbered(recording.stopped))
 
 
+class _Attempt(NamedTuple):
+    """The calls to reroute, and how."""
+
+    group: Sequence[WatchedCall]
+    paired: bool
+    suspends: bool
+
+
+def _attempts(groups: Sequence[Sequence[WatchedCall]]) -> list[_Attempt]:
+    """The ways to try. Those with nothing drawn before the calls come first."""
+    both = (False, True)
+    attempts = [_Attempt(group, paired=True, suspends=it) for group in groups for it in both]
+    # What is left is to stop at one call, and to leave any others to the code after it.
+    firsts = {id(group[0]): group[:1] for group in groups}.values()
+    attempts += [_Attempt(first, paired=True, suspends=True) for first in firsts]
+    drawing = [first for first in firsts if first[0].draws]  # or whole items can be stored
+    attempts += [_Attempt(first, paired=False, suspends=it) for first in drawing for it in both]
+    return sorted(attempts, key=lambda it: it.group[0].drew_before)
+
+
 def find_reroutings(probe: DatasetProbe) -> Iterator[Rerouting]:
     """The ways in which the probed dataset may be rerouted, the most promising first."""
     dataset, groups = probe.dataset, list[list[WatchedCall]]()
     with contextlib.suppress(Exception):
         groups = call_groups(watch_calls(probe))
-    tries = [(group, True, suspends) for group in groups for suspends in (False, True)]
-    # What is left is to stop at one call, and to leave any others to the code after it.
-    firsts = {id(group[0]): group[:1] for group in groups}.values()
-    tries += [(first, True, True) for first in firsts]
-    drawing = [first for first in firsts if first[0].draws]  # or whole items can be stored
-    tries += [(first, False, suspends) for first in drawing for suspends in (False, True)]
     found = list[Rerouting]()
-    for group, paired, suspends in sorted(tries, key=lambda it: it[0][0].drew_before):
+    for attempt in _attempts(groups):
         try:
-            Rerouted(dataset, rerouting := _trace(probe, group, paired, suspends))
+            Rerouted(dataset, rerouting := _trace(probe, *attempt))
         except Exception:  # the dataset's own code has refused a stand-in, in whatever way
             continue
         if rerouting not in found:

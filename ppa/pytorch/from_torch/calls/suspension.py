@@ -7,12 +7,16 @@ through its `Continuation`, innermost first, with the variables that were saved 
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from ppa.engine.random_generators import RandomGenerators
 from ppa.errors import BadValueError
+from ppa.pytorch.from_torch.calls.attribute_use import AttributeUse
 from ppa.pytorch.from_torch.calls.continuation import (
     Continuation,
     NoContinuationError,
@@ -22,8 +26,10 @@ from ppa.pytorch.from_torch.calls.continuation import (
     position_in,
 )
 from ppa.pytorch.from_torch.calls.object_paths import held_objects, object_at
-from ppa.pytorch.item_structure import ItemPath
+from ppa.pytorch.item_structure import ItemPath, container_keys, value_at
 from ppa.store.values import serialize_value
+
+_MUTABLE = (list, dict, np.ndarray, torch.Tensor)
 
 
 class Caller(NamedTuple):
@@ -64,6 +70,11 @@ class SuspendedFunction:
     """By variable, the name of the field that keeps it."""
     held: Mapping[str, ItemPath]
     """The variables that are parts of the dataset, such as `self`."""
+    aliases: tuple[tuple[str, ItemPath], ...] = ()
+    """The variables that are other ones or parts of them, as `boxes` may be `target["boxes"]`.
+
+    Saved apart, one would miss what is done to the other in place.
+    """
 
     def continuation(self, code: types.CodeType) -> Continuation:
         return continuation_of(code, self.positions, self.defined, self.looked_up)
@@ -109,6 +120,25 @@ def _to_look_up(frame: types.FrameType, positions: tuple[Position, ...]) -> froz
     return chosen
 
 
+def _paths_to(part: Any, whole: Any, path: ItemPath = ()) -> Iterator[ItemPath]:
+    if whole is part:
+        yield path
+    for key in container_keys(whole) or ():
+        yield from _paths_to(part, whole[key], (*path, key))
+
+
+def _aliases(variables: Mapping[str, Any]) -> tuple[tuple[str, ItemPath], ...]:
+    """Each mutable variable that is found in another, after any that its path starts from."""
+    kept, found = dict(variables), list[tuple[str, ItemPath]]()
+    for name in sorted(name for name, it in variables.items() if isinstance(it, _MUTABLE)):
+        value = kept.pop(name)
+        if path := next(_paths_to(value, kept), None):
+            found.insert(0, (name, path))
+        else:
+            kept[name] = value
+    return tuple(found)
+
+
 def plan_suspension(
     dataset: Any, callers: Sequence[Caller], positions: tuple[Position, ...], taken: set[str]
 ) -> tuple[SuspendedFunction, ...]:
@@ -134,13 +164,35 @@ def plan_suspension(
                 held[name] = found[0]
             else:
                 saved[name] = name
+        values = _variables_of(frame, continuation)
+        aliases = _aliases({name: values[name] for name in sorted(saved)})
+        saved = {name: field for name, field in saved.items() if name not in dict(aliases)}
         for name in sorted(saved):
             while saved[name] in taken:
                 saved[name] += "_"
             taken.add(saved[name])
         saved, held = dict(sorted(saved.items())), dict(sorted(held.items()))
-        functions.append(SuspendedFunction(path, own, defined, looked_up, saved, held))
+        functions.append(SuspendedFunction(path, own, defined, looked_up, saved, held, aliases))
+    _refuse_passing_by_attribute(callers, functions)
     return tuple(functions)
+
+
+def _refuse_passing_by_attribute(
+    callers: Sequence[Caller], functions: Sequence[SuspendedFunction]
+) -> None:
+    """Raises if the rest reads an attribute that only the code before the call sets.
+
+    That may be a flag or a file that is opened on first use. With a store, nothing would set it.
+    """
+    before, after = AttributeUse(), AttributeUse()
+    for (frame, (line, _)), function in zip(callers, functions, strict=True):
+        code = frame.f_code
+        owner = type(frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None)
+        before.add(code, owner, line)
+        if function.held:
+            after.add(function.continuation(code).code, owner)
+    if passed := (before.written & after.read) - after.written:
+        raise NoContinuationError(f"{min(passed)} is set before the call and read after it")
 
 
 def _runs(value: Any, code: types.CodeType) -> bool:
@@ -175,6 +227,9 @@ class SuspensionPoint:
             for name, path in function.held.items():
                 if variables[name] is not object_at(self._dataset, path):
                     return None
+            for name, path in function.aliases:
+                if path not in _paths_to(variables[name], {path[0]: variables[path[0]]}):
+                    return None
             saved |= {field: variables[name] for name, field in function.saved.items()}
         frame, given = callers[0].frame, list[Any]()
         for position, iterable in self._plan[0].continuation(frame.f_code).calls.items():
@@ -193,6 +248,7 @@ class _Remainder:
     function: Callable[..., Any]
     constants: dict[str, Any]
     saved: Mapping[str, str]
+    aliases: tuple[tuple[str, ItemPath], ...]
 
 
 @dataclass(frozen=True)
@@ -210,11 +266,14 @@ class Resumption:
             cells = zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
             constants = {name: it.cell_contents for name, it in cells if name in rest.variables}
             constants |= {name: object_at(dataset, at) for name, at in function.held.items()}
-            remainders.append(_Remainder(rest.function_like(original), constants, function.saved))
+            compiled = rest.function_like(original)
+            remainders.append(_Remainder(compiled, constants, function.saved, function.aliases))
         return cls(tuple(remainders))
 
     def __call__(self, results: Sequence[Any], saved: Mapping[str, Any]) -> Any:
         for rest in self.remainders:
             variables = {name: saved[field] for name, field in rest.saved.items()}
+            for name, path in rest.aliases:
+                variables[name] = value_at(variables, path)
             results = [rest.function(*results, **variables, **rest.constants)]
         return results[0]

@@ -14,9 +14,8 @@ class HuggingFaceRows:
 
     def __init__(self, dataset: Any) -> None:
         image_type, chosen = sys.modules["datasets"].Image, dataset.format["columns"]
-        self.function: Callable[[dict[str, Any]], Any] = dataset.format["format_kwargs"][
-            "transform"
-        ]
+        options = dataset.format["format_kwargs"]
+        self.function: Callable[[dict[str, Any]], Any] = options["transform"]
         self.table = dataset.with_format(None, columns=chosen)
         self.modes = dict[str, str | None]()
         """By column of images, the mode that it asks for."""
@@ -28,11 +27,21 @@ class HuggingFaceRows:
     def __len__(self) -> int:
         return len(self.table)
 
+    def _columns(self, indices: list[int]) -> dict[str, list[Any]]:
+        """What the function is given."""
+        columns: dict[str, list[Any]] = self.table[indices]
+        for name, mode in self.modes.items():
+            columns[name] = [_opened(file, mode) for file in columns[name]]
+        return columns
+
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = self.table[index]
-        images = {name: _opened(row[name], mode) for name, mode in self.modes.items()}
-        batch = self.function({name: [value] for name, value in (row | images).items()})
+        batch = self.function(self._columns([index]))
         return {name: values[0] for name, values in batch.items()}
+
+    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
+        """As a DataLoader reads them. That shows a function whose items depend on their batch."""
+        batch = self.function(self._columns(indices))
+        return [{name: values[n] for name, values in batch.items()} for n in range(len(indices))]
 
 
 def _opened(file: Mapping[str, Any] | None, mode: str | None) -> Any:
