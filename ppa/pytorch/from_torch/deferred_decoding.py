@@ -13,6 +13,7 @@ import io
 import os
 import sys
 import threading
+import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -157,6 +158,12 @@ class _UnknownMode:
         self._deferral.refuse()
 
 
+def _is_ppas(frame: types.FrameType) -> bool:
+    """Whether ppa's own code runs in a frame, or has asked an abstract class from there."""
+    module = frame.f_globals.get("__name__", "")
+    return _is_ppas(frame.f_back) if module == "abc" and frame.f_back else module[:4] == "ppa."
+
+
 class PendingImage:
     """A token for an image that is not decoded: its file or its bytes, and the steps so far.
 
@@ -187,8 +194,12 @@ class PendingImage:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        """What `isinstance` goes by. torch's C++ would believe `Tensor` too, and crash."""
         kind: type = self._kind
-        return kind
+        if kind is not torch.Tensor:
+            return kind
+        self._deferral.refused |= not _is_ppas(sys._getframe(1))
+        return PendingImage
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS and hasattr(self._kind, name):

@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 from torchvision import transforms as T
+from torchvision import tv_tensors
+from torchvision.io import read_image
 
 import ppa
 from conftest import assert_identical, encoded, only_batch, pixels
@@ -168,6 +170,25 @@ def test_a_store_has_what_the_dataset_makes_of_an_unusual_file(make, rare):
     pipeline = split(dataset := make(write_files(rare)))
     assert "decode_image" in [stage.name for stage in pipeline.stages]
     assert_gives_its_items(dataset, pipeline)
+
+
+class GivesItsTensorToTorch(Photos):
+    def __getitem__(self, index):
+        return self.transform(self.function(read_image(self.paths[index])))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda it: it + torch.unique(it)[0],
+        tv_tensors.Image,
+        lambda it: it.float() if isinstance(it, torch.Tensor) else it,
+    ],
+)
+def test_torchs_native_code_never_takes_a_token_for_a_tensor(function):
+    dataset = GivesItsTensorToTorch(write_files())
+    dataset.function, dataset.transform = function, T.CenterCrop(8)
+    assert_gives_its_items(dataset, split(dataset), stored=False)
 
 
 class SetsAFlag(Photos):
