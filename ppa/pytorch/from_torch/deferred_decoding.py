@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from ppa.pytorch.from_torch.untransformed import OPERATOR_METHODS
 
@@ -255,7 +255,7 @@ def _opened_damaged(deferral: Deferral, step: DecodingStep, source: str | bytes)
     if step.name != OPEN:
         deferral.fail(RuntimeError("Unsupported image file"))
     if deferral.damage is Damage.NO_IMAGE:
-        deferral.fail(Image.UnidentifiedImageError("cannot identify image file"))
+        deferral.fail(UnidentifiedImageError("cannot identify image file"))
     if deferral.damage is Damage.MISSING and isinstance(source, str):
         deferral.fail(FileNotFoundError(source))
     return PendingImage(deferral, source, (step,), Image.Image, Damage.CUT_SHORT)

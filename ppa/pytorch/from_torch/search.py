@@ -13,6 +13,7 @@ from ppa.engine.workers.inline_pool import INLINE
 from ppa.errors import Error, InputError
 from ppa.pytorch.from_torch import comparison
 from ppa.pytorch.from_torch.adapters import unchanged
+from ppa.pytorch.from_torch.calls.attribute_use import adjusts_its_transforms
 from ppa.pytorch.from_torch.calls.rerouting import Finishing, Rerouted, Rerouting, find_reroutings
 from ppa.pytorch.from_torch.candidates import Candidates, all_equal
 from ppa.pytorch.from_torch.comparison import DatasetComparison, DatasetMismatchError
@@ -118,6 +119,8 @@ class LayoutSearch:
         direct = [Proposal(layout, self._probes) for layout in layouts]
         if self._options.basic_swaps:
             yield from direct
+            return
+        if any(adjusts_its_transforms(probe.dataset) for probe in self._probes):
             return
         later = list[Proposal]()
         for proposal in itertools.chain(direct, self._rerouted()):

@@ -258,6 +258,18 @@ def test_the_code_after_the_transform_is_a_stage_only_if_it_can_run_by_itself(ki
     assert_gives_its_items(kind(paths), pipeline)
 
 
+class AdjustsItsTransform(Photos):
+    def __getitem__(self, index):
+        self.transform.transforms[0].p = index % 2
+        return super().__getitem__(index)
+
+
+def test_a_transform_that_is_adjusted_for_each_item_is_not_swapped_for_one_setting():
+    dataset = AdjustsItsTransform(write_files())
+    dataset.transform = T.Compose([T.RandomHorizontalFlip(), T.ToTensor()])
+    assert_gives_its_items(dataset, ppa.from_torch(dataset), stored=False)
+
+
 class Delegates:
     def __init__(self, paths):
         self.inner = Photos(paths)
