@@ -4,6 +4,7 @@ Importing them takes several times as long as such a job. Each line of the input
 and is answered with its ranks' exit statuses.
 """
 
+import functools
 import gc
 import json
 import os
@@ -24,6 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import ppa
 import ppa.pytorch.from_torch.convert
 import ppa.pytorch.loader
+from ppa.tuning import timing
 
 
 def record_training(rank, kill_at):
@@ -47,7 +49,7 @@ def record_training(rank, kill_at):
     register_optimizer_step_post_hook(lambda *_: print('"step"', file=log))
 
 
-def run_rank(rank, folder, ranks, kill_at):
+def run_rank(rank, folder, ranks, kill_at, tunes):
     os.chdir(folder)
     output = os.open(f"rank{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(output, 1), os.dup2(output, 2)
@@ -62,8 +64,11 @@ def run_rank(rank, folder, ranks, kill_at):
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     record_training(rank, kill_at)
-    # On so little data, `tune` would take long, and then keep the DataLoader.
-    ppa.tune = lambda given, store: ppa.Loader(ppa.from_torch(given, quiet=True), workers=0)
+    if tunes:  # on so little data it would keep the DataLoader, after many rounds of timing
+        timing.LoaderGain.is_enough, timing._MOST_ROUNDS = True, 2
+        ppa.tune = functools.partial(ppa.tune, budget="1s")
+    else:
+        ppa.tune = lambda given, store: ppa.Loader(ppa.from_torch(given, quiet=True), workers=0)
     runpy.run_path("train.py", run_name="__main__")
     if ranks > 1:
         dist.barrier()

@@ -21,7 +21,7 @@ from ppa.pytorch import changes, device_transfer, loader_state, opening
 from ppa.pytorch.dataset import Dataset
 from ppa.pytorch.distributed import UnknownRankError
 from ppa.pytorch.epoch_progress import EpochPosition, EpochProgress
-from ppa.pytorch.frameworks import prepared
+from ppa.pytorch.frameworks import prepared, wrapping
 from ppa.pytorch.image_format import ImageConverter
 from ppa.pytorch.loader_views import BatchSamplerView, LazyDataset, SamplerView
 from ppa.pytorch.opened_pipeline import OpenedPipeline
@@ -149,6 +149,7 @@ class Loader:
     def _start(self, pipeline: Pipeline) -> None:
         self._pipeline, self._opened = pipeline, self._open(pipeline)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        wrapping.IN_USE.set()
         if prepared.is_accelerates(self._dataloader):
             prepared.follow(self, self._dataloader)
 
@@ -271,6 +272,7 @@ class Loader:
         self._progress.set_epoch(require_int("epoch", epoch, least=0), self._opened.epochs)
 
     def __iter__(self) -> Iterator[Any]:
+        wrapping.warn_of_unknown_frameworks()
         self._progress.start_from(self._progress.next)
         self._passes.add(batches := self._pass_or_rest_whole())
         if self in prepared.PREPARED:

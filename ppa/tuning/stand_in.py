@@ -1,15 +1,20 @@
 """A DataLoader that `tune` was given, and the options of the `Loader` that may stand in for it."""
 
 import contextlib
+import functools
 import inspect
+import itertools
 import os
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils import data
 
+from ppa.engine.draws import derive_seed
 from ppa.errors import InputError, unknown_name_text
 from ppa.pytorch.distributed import UnknownRankError, resolve_ranks
 from ppa.pytorch.from_torch.streams.convert import is_stream
@@ -19,9 +24,12 @@ from ppa.pytorch.samplers import DataLoaderSampling
 _SPEED_OPTIONS = ("workers", "executor", "start_method", "cache")
 _NEUTRAL_OPTIONS = (*_SPEED_OPTIONS, "seed", "verify", "cache_dir", "cache_size", "max_rejects")
 """Those that the original can do without, since they ask nothing of the batches."""
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "accelerate")
+FRAMEWORKS = ("lightning", "pytorch_lightning", "accelerate")
+"""Those that shard a DataLoader for a script."""
 _MOST_SCRIPT_SEED = 2**32
 """Unless a script seeds it, torch takes a seed that is far larger."""
+
+_loaders_seeded = defaultdict[tuple[int, int | None], Iterator[int]](itertools.count)
 
 
 def has_several_ranks() -> bool:
@@ -32,12 +40,21 @@ def has_several_ranks() -> bool:
 
 def uses_framework() -> bool:
     """Whether the script has imported one that shards a DataLoader for it."""
-    return any(name in sys.modules for name in _FRAMEWORKS)
+    return any(name in sys.modules for name in FRAMEWORKS)
 
 
 def launcher_seed() -> int:
     """A seed that ranks share without asking each other: that of Lightning's `seed_everything`."""
     return int(seed) if (seed := os.environ.get("PL_GLOBAL_SEED", "")).isdigit() else 0
+
+
+def next_seed(seed: int, rank: int | None = None) -> int:
+    """`seed` for the first loader, and another for each later one, as DataLoaders differ.
+
+    Loaders that give one `rank`'s share are counted apart, since only those are made on every rank.
+    """
+    earlier = next(_loaders_seeded[seed, rank])
+    return derive_seed(seed, earlier, "/loader") % _MOST_SCRIPT_SEED if earlier else seed
 
 
 @dataclass(frozen=True)
@@ -90,15 +107,20 @@ class StandIn:
         return skips and (self.has_sharding_sampler or not has_several_ranks())
 
     def script_seed(self) -> int:
-        """The seed that the script gave torch, so that runs differ as they did with the original.
+        """Torch's seed, so that runs differ as they did with the original.
 
-        Without one it is fixed, since a run can be resumed only under the seed that it had.
+        With several ranks and no seed from the script it is fixed, as a `DistributedSampler`'s is.
         """
-        if (seed := torch.initial_seed()) < _MOST_SCRIPT_SEED:
-            return seed
+        if (seed := torch.initial_seed()) < _MOST_SCRIPT_SEED or not has_several_ranks():
+            return seed % _MOST_SCRIPT_SEED
         with contextlib.suppress(UnknownRankError):  # ranks that read it all need their own orders
             return 0 if self.has_sharding_sampler else resolve_ranks().rank
         return 0
+
+    @functools.cached_property
+    def own_seed(self) -> int:
+        """The loader's, until the ranks share its samples."""
+        return next_seed(self.script_seed())
 
     def on_cpu(self) -> "StandIn":
         """The same with no other device, for a forked process, which can't use CUDA."""

@@ -11,9 +11,16 @@ from torchvision.datasets import DatasetFolder
 from ppa.engine.random_generators import RandomGenerators
 from ppa.errors import InputError
 from ppa.pipeline.pipeline import Pipeline
+from ppa.pytorch.frameworks.wrapping import IN_USE, UNKNOWN
 from ppa.tuning.identity import inner_datasets
 from ppa.tuning.ranks import RankChoice, RankMeeting, has_several_nodes
-from ppa.tuning.stand_in import StandIn, has_several_ranks, launcher_seed, uses_framework
+from ppa.tuning.stand_in import (
+    FRAMEWORKS,
+    StandIn,
+    has_several_ranks,
+    launcher_seed,
+    uses_framework,
+)
 from ppa.tuning.tuner import TuneOutcome, Tuner, TuneRequest, first_sentence
 
 _LATE = "this rank called ppa.tune after the others had gone on, and would keep them waiting"
@@ -23,6 +30,7 @@ _UNREACHABLE = "the nodes have no process group yet in which to agree on keeping
 
 def tune(request: TuneRequest) -> TuneOutcome:
     """Come to this rank's loader, and wait until the other ranks have theirs."""
+    IN_USE.set()
     stand_in = request.stand_in
     name = type(getattr(stand_in.original, "dataset", None)).__name__
     meeting = RankMeeting.join(name, stand_in.may_be_sharded)
@@ -64,6 +72,8 @@ def _tune_alone(request: TuneRequest, is_late: bool) -> tuple[Tuner | None, Tune
 
 
 def _refuse_if_sharding_is_unknown(stand_in: StandIn) -> None:
+    for package in UNKNOWN.keys() & FRAMEWORKS:
+        raise InputError(UNKNOWN[package])
     if stand_in.is_stream and has_several_ranks() and not stand_in.may_be_sharded:
         raise InputError(
             "whether a stream gives each rank its own share does not show, so pass world_size, "

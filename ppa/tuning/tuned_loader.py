@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from ppa.pipeline.pipeline import Pipeline
 from ppa.pytorch.distributed import RankInfo, UnknownRankError
 from ppa.pytorch.loader import Loader
 from ppa.pytorch.options import Sharding
-from ppa.tuning.stand_in import StandIn, launcher_seed
+from ppa.tuning.stand_in import StandIn, has_several_ranks, next_seed
 
 
 class TunedLoader(Loader):
@@ -26,10 +27,11 @@ class TunedLoader(Loader):
         self, pipeline: Pipeline, store: Path | None, stand_in: StandIn, **defaults: Any
     ) -> None:
         self._is_seed_given = "seed" in stand_in.options
-        self._shared_seed = launcher_seed()
+        self._shared_seed: int | None = None
+        """The one to take when the ranks share the samples. None once that has been settled."""
         # A stream's store holds every rank's share, so that is left to `Loader` to divide.
         self._is_unsharded = not stand_in.is_stream
-        defaults["seed"] = stand_in.script_seed()
+        defaults["seed"] = stand_in.own_seed
         super().__init__(pipeline, store, **defaults | stand_in.options)
 
     def _start(self, pipeline: Pipeline) -> None:
@@ -45,21 +47,32 @@ class TunedLoader(Loader):
 
     def share_seed(self, seed: int) -> None:
         """Set the seed for as soon as the ranks share the samples, and so need the same order."""
-        self._shared_seed = seed
+        self._shared_seed = None if self._is_seed_given else seed
         with contextlib.suppress(UnknownRankError):  # then a framework will say
             self._follow_shared_seed()
 
     def _shard(self, sharding: Sharding) -> None:
         super()._shard(sharding)
-        if hasattr(self, "_progress"):  # it is not still being made
-            self._follow_shared_seed()
+        self._follow_shared_seed()
 
     def _follow_shared_seed(self) -> None:
-        if self.seed != self._shared_seed and not self._is_seed_given and self.world_size > 1:
-            self.seed = self._shared_seed
-            self._change("order", seed=self.seed)
+        if self._shared_seed is not None and self.world_size > 1:
+            self._settle_seed(next_seed(self._shared_seed, self.rank))
+
+    def _settle_seed(self, seed: int) -> None:
+        self._shared_seed = None
+        if seed != self.seed:
+            self.seed = seed
+            self._change("order", seed=seed)
             self._opened.close()
             self._opened = self._open(self._pipeline)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state` with its seed, unless one was given or each rank needs its own."""
+        needs_own = self.world_size == 1 and has_several_ranks()
+        if isinstance(seed := state.get("seed"), int) and not (self._is_seed_given or needs_own):
+            self._settle_seed(seed)
+        super().load_state_dict(state)
 
     def _refresh(self) -> None:
         try:

@@ -165,7 +165,13 @@ class Tuner:
                 return outcome
             if self._stand_in.options and not self._stand_in.is_stream:
                 self.open(None, None).close()  # a bad one should fail now, and not after a build
-            with lock_for_build(self._folder, _WaitingNote(self._request)):
+            with contextlib.ExitStack() as stack:
+                try:
+                    stack.enter_context(lock_for_build(self._folder, _WaitingNote(self._request)))
+                except OSError as error:  # such as somebody else's folder
+                    return self._give_up(
+                        Error(f"{self._folder} can't be written: {error.strerror}")
+                    )
                 if (now := self._known()) == before or not (now and now.is_settled):
                     return self._decide_or_give_up(now)
 
@@ -174,10 +180,13 @@ class Tuner:
             with garbage_collection(enabled=True), self._request.show_progress() as self._progress:
                 return self._decide(known)
         except Exception as error:  # the script ran without ppa, and can still
-            if self._stand_in.demands and self._stand_in.is_stream:
-                raise
-            loader = self.open(None, None) if self._stand_in.demands else None
-            return TuneOutcome(loader, reason=f"tuning failed: {first_sentence(error)}")
+            return self._give_up(error)
+
+    def _give_up(self, error: Exception) -> TuneOutcome:
+        if self._stand_in.demands and self._stand_in.is_stream:
+            raise error
+        loader = self.open(None, None) if self._stand_in.demands else None
+        return TuneOutcome(loader, reason=f"tuning failed: {first_sentence(error)}")
 
     def _decide(self, known: TuningDecision | None) -> TuneOutcome:
         remove_scratch_in(self._folder)

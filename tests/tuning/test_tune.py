@@ -19,11 +19,17 @@ import ppa
 from conftest import ROOT, files_of, same, write_photos
 from ppa.results.run import find_run
 from ppa.store.manifest import Manifest
+from ppa.tuning import stand_in
 from ppa.tuning.decisions import read_decisions, save_decision
 from ppa.tuning.stores import TunedStore, room_in
 from slow_rows import InlineRows, Rows, StreamedRows, numbers_in, tuned, tuned_rows, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture(autouse=True)
+def _as_a_new_process():
+    stand_in._loaders_seeded.clear()
 
 
 @pytest.fixture
@@ -96,6 +102,29 @@ def test_the_scripts_seed_decides_the_batches_unless_one_is_passed(second_run, c
     assert same(epoch(1), epoch(2, seed=1))
     assert not same(epoch(1), epoch(2))
     assert capsys.readouterr() == ("", "")
+
+
+def test_loaders_differ_as_dataloaders_do_and_take_the_seed_of_a_state(second_run):
+    def make(**options):
+        return tuned(Rows("rows"), quiet=True, **options)
+
+    with torch.random.fork_rng():
+        torch.manual_seed(5)
+        first, second = make(), make()
+        unseeded = []
+        for _ in range(2):  # as two runs of a script without a seed
+            torch.seed()
+            stand_in._loaders_seeded.clear()
+            unseeded.append(make())
+    epochs = [list(it) for it in (first, second, *unseeded)]
+    assert len({tuple(numbers_in(it)) for it in epochs}) == 4
+    assert len({float(row[0]) for it in epochs for rows, _ in it for row in rows}) > 90
+
+    next(batches := iter(first))
+    second.load_state_dict(state := first.state_dict())
+    assert same(list(second), list(batches))
+    with pytest.raises(ppa.InputError, match="saved with seed=5"):
+        make(seed=6).load_state_dict(state)
 
 
 def test_new_and_changed_rows_are_built_without_a_new_profile(second_run, capsys):
@@ -225,6 +254,13 @@ def test_it_decides_again_and_keeps_the_original_if_that_fails(
     assert stores() == ["Rows-1"]
 
 
+def test_the_original_is_kept_if_the_folder_would_have_to_change_and_cant(second_run, capsys):
+    Path("store/.ppa-store").unlink()
+    Path("store/.ppa-store").mkdir()  # which not even root can lock
+    assert tuned(original := DataLoader(Rows("rows"), 1)) is original
+    assert "store can't be written: Is a directory." in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_a_stream_is_stored_once_and_has_a_length(capsys, monkeypatch):
     write_rows("rows")
@@ -243,7 +279,7 @@ def test_a_stream_is_stored_once_and_has_a_length(capsys, monkeypatch):
     assert refuse.call_count == 1
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
-    monkeypatch.setattr("ppa.tuning.stand_in._FRAMEWORKS", ())  # which other tests import
+    monkeypatch.setattr("ppa.tuning.stand_in.FRAMEWORKS", ())  # which other tests import
     assert tuned(original) is original
     assert "so pass world_size" in capsys.readouterr().out
 

@@ -125,10 +125,13 @@ def test_accelerate_shards_it_once_although_each_rank_has_its_own_seed():
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE="2")
         torch.manual_seed(7 + rank)
-        return numbers_in(accelerate.Accelerator(cpu=True).prepare(tuned(Rows("rows"), "ready")))
+        loaders = tuned(Rows("rows"), "ready"), tuned(Rows("rows"), "ready")
+        return list(map(numbers_in, accelerate.Accelerator(cpu=True).prepare(*loaders)))
 
-    (first, second), _ = run_ranks(2, work)
-    assert (len(first), sorted(first + second)) == (12, ALL)
+    shares, _ = run_ranks(2, work)
+    for first, second in zip(*shares, strict=True):
+        assert (len(first), sorted(first + second)) == (12, ALL)
+    assert shares[0][0] != shares[0][1]
 
 
 def test_when_the_builder_dies_another_takes_over_and_nobody_waits_for_it(monkeypatch):

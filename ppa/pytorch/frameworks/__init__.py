@@ -5,7 +5,13 @@ out. So a few of their functions are wrapped, once the program has imported them
 nothing unless it meets a `Loader`.
 """
 
+import functools
+import importlib
+from types import ModuleType
+
 import wrapt
+
+from ppa.pytorch.frameworks.wrapping import note_unknown
 
 _PATCHES = {
     "accelerate.accelerator": "accelerate",
@@ -15,7 +21,14 @@ _PATCHES = {
 }
 
 
+def _patch(ours: str, theirs: ModuleType) -> None:
+    try:
+        importlib.import_module(f"{__name__}.{ours}").patch(theirs)
+    except Exception as error:  # which would end the program's own import
+        note_unknown(theirs.__name__, repr(error))
+
+
 def patch_when_imported() -> None:
     """`import ppa` calls it: `accelerator.prepare(ppa.Loader(...))` looks `prepare` up first."""
     for theirs, ours in _PATCHES.items():
-        wrapt.register_post_import_hook(f"{__name__}.{ours}:patch", theirs)
+        wrapt.register_post_import_hook(functools.partial(_patch, ours), theirs)

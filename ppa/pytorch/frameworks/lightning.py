@@ -41,8 +41,17 @@ def _save(call: Call, self: Any) -> Any:
     return call()
 
 
+def _drop_states_without_a_loader(fit_loop: Any) -> None:
+    """`tune` may now keep a DataLoader that it had replaced. Lightning would refuse to resume."""
+    states = fit_loop._combined_loader_states_to_load
+    iterables = _iterables(fit_loop)
+    if states and iterables and not any(isinstance(it, Loader) for it in iterables):
+        fit_loop._combined_loader_states_to_load = [it for it in states if "in_batches" not in it]
+
+
 def _restore(call: Call, self: Any) -> None:
     """Lightning ends an epoch by its own count, which may be of batches of another size."""
+    _drop_states_without_a_loader(self)
     is_restoring = self.restarting and self._combined_loader_states_to_load
     call()
     if not is_restoring or float("inf") in (limits := self._combined_loader.limits):

@@ -31,9 +31,9 @@ def run(launcher, tmp_path):
     """Runs a script. Returns each rank's log, up to its last checkpoint if it is killed."""
     write_photos(tmp_path / "photos", SAMPLES, [f"{number:02d}" for number in EVERY])
 
-    def run(script, ranks, kill_at=None, fails=False):
+    def run(script, ranks, kill_at=None, fails=False, tunes=False):
         (tmp_path / "train.py").write_text(script)
-        job = {"folder": str(tmp_path), "ranks": ranks, "kill_at": kill_at}
+        job = {"folder": str(tmp_path), "ranks": ranks, "kill_at": kill_at, "tunes": tunes}
         print(json.dumps(job), file=launcher.stdin, flush=True)
         statuses = json.loads(launcher.stdout.readline())
         output = "".join((tmp_path / f"rank{n}.out").read_text() for n in range(ranks))
@@ -97,11 +97,29 @@ def test_a_job_goes_on_with_other_ranks_and_batch_sizes(run, page, sizes):
     assert jobs[-1][0][-1] == "step"
 
 
+@pytest.mark.parametrize("page", ["lightning", "trainer"])
+def test_a_pages_script_tunes_is_killed_and_goes_on(run, page, tmp_path):
+    jobs = [run(documented(page, 2), 2, kill_at, tunes=True) for kill_at in (5, None)]
+    assert 0 < len(samples_of(jobs[0])) < SAMPLES
+    assert_two_epochs(samples_of(*jobs))
+    printed = (tmp_path / "rank0.out").read_text()
+    assert re.search("ppa: (Reused store|Using ppa's loader with no store[.])", printed)
+
+
 @pytest.mark.parametrize("page", FRAMEWORKS)
 def test_a_checkpoint_at_an_epochs_last_batch_goes_on_with_the_next_epoch(run, page):
     first = run(documented(page, 2, 3, save_every=6 if page == "lightning" else 3), 2, kill_at=7)
     assert sorted(samples_of(first)) == EVERY
     assert_two_epochs(samples_of(first, run(documented(page, 1, 4), 1)))
+
+
+@pytest.mark.parametrize("page", FRAMEWORKS)
+def test_a_job_goes_on_when_tune_now_keeps_its_dataloader(run, page):
+    script = documented(page, 1, 6, save_every=6 if page == "lightning" else 3)
+    first = run(script, 1, kill_at=7)
+    kept = script.replace("ppa.tune(", "ppa.api.tune.tune(")
+    refusing = "import ppa.api.tune\nppa.api.tune.from_torch = lambda *_, **__: 1 / 0\n"
+    assert_two_epochs(samples_of(first, run(refusing + kept, 1)))
 
 
 def test_trainer_refuses_a_resume_that_would_end_before_max_steps(run):
