@@ -1,11 +1,15 @@
 """Compressed tar files, which are unpacked in one pass and then listed like any others."""
 
+import bz2
 import contextlib
+import functools
+import gzip
 import lzma
 import os
 import tarfile
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -30,12 +34,13 @@ from ppa.sources.webdataset import is_compressed, iter_tar_samples, list_copies,
 from ppa.storage.locations import is_url, storage_path
 from ppa.units import format_count, format_size
 
-_CODECS = {
-    b"\x1f\x8b": "gzip",
-    b"BZh": "bz2",
-    b"\xfd7zXZ\0": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\x04\x22\x4d\x18": "lz4",
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,  # Arrow refuses the zeros with which bsdtar pads what it pipes
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x28\xb5\x2f\xfd": functools.partial(pa.CompressedInputStream, compression="zstd"),
+    b"\x50\x2a\x4d\x18": functools.partial(pa.CompressedInputStream, compression="zstd"),  # pzstd
+    b"\x04\x22\x4d\x18": functools.partial(pa.CompressedInputStream, compression="lz4"),
 }
 """By a file's first bytes, since a download may have been unpacked and kept its name."""
 _HEAD_FILES, _BLOCK_BYTES = 8, 2**20
@@ -49,6 +54,8 @@ def _version(path: str) -> int:
         return hash_text(file_version(path))
     with naming_read_errors(path), open(path, "rb") as file:
         is_summed, size = file.read(2) == b"\x1f\x8b", os.fstat(file.fileno()).st_size
+        file.seek(max(size - 8, 0))
+        is_summed &= any(file.read())  # padding and bgzip's last block are zeros
     return hash_text(f"{size if is_summed else file_version(path)} {hash_file(path, both_ends)}")
 
 
@@ -65,16 +72,13 @@ def tars_state(source: WebDataset) -> str:
 def _decompressed(file: IO[bytes]) -> Any:
     start = file.read(8)
     file.seek(0)
-    codec = next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
-    if codec == "xz":  # which Arrow lacks
-        return lzma.open(file)
-    return pa.CompressedInputStream(file, codec) if codec else file
+    return next((it(file) for magic, it in _OPENERS.items() if start.startswith(magic)), file)
 
 
 def _read_block(path: str, unpacked: IO[bytes]) -> bytes:
     try:
         return unpacked.read(_BLOCK_BYTES)
-    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Restore it.") from None
 
 

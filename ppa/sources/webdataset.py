@@ -146,7 +146,15 @@ class _TarScan:
 def _without_compressed_copies(names: list[str]) -> list[str]:
     """Leave out the compressed files that lie beside what was unpacked from them."""
     unpacked = {name for name in names if name.endswith(".tar")}
-    return [n for n in names if n in unpacked or _COMPRESSED_ENDING.sub(".tar", n) not in unpacked]
+    kept = dict[str, str]()
+    for name in names:
+        plain = _COMPRESSED_ENDING.sub(".tar", name)
+        if (name == plain or plain not in unpacked) and kept.setdefault(plain, name) != name:
+            raise InputError(
+                f"{kept[plain]} and {name} seem to be one tar file, whose samples would come "
+                "twice. Move one away, or if they differ, rename it."
+            )
+    return list(kept.values())
 
 
 def _refuse_mixed_parts(root: Location, names: list[str], scans: list[_TarScan]) -> None:

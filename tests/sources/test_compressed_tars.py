@@ -21,6 +21,8 @@ from tar_files import on_tar, write_tar
 COMPRESSORS = {
     ".tar.gz": gzip.compress,
     ".TGZ": lambda data: gzip.compress(data[:700]) + gzip.compress(data[700:]),  # as bgzip writes
+    "-piped.tgz": lambda data: gzip.compress(data) + bytes(999),  # as bsdtar pads it
+    "-pzstd.tar.zst": lambda data: b"P*M\x18\4" + bytes(7) + pa.compress(data, "zstd", True),
     ".tar.bz2": bz2.compress,
     ".tar.xz": lzma.compress,
     ".tar.zst": lambda data: pa.compress(data, "zstd", asbytes=True),
@@ -50,10 +52,51 @@ def test_every_compression_gives_its_members_and_their_links():
     for number, (ending, compress) in enumerate(COMPRESSORS.items()):
         members = numbered(2 * number, 2)
         link = {"z.bin": (tarfile.LNKTYPE, min(members))}
-        write_compressed(f"set/{number}{ending}", members | link, compress)
+        write_compressed(f"set/{number:02}{ending}", members | link, compress)
         expected += [*members.values(), members[min(members)]]
     assert stored("set") == (len(expected), expected)
     assert not list(Path("store").glob("*.partial"))
+
+
+def test_one_file_in_two_compressions_is_not_read_twice():
+    write_compressed("set/a.tar.gz", numbered(0, 2))
+    write_compressed("set/a.tar.bz2", numbered(0, 2), bz2.compress)
+    with pytest.raises(ppa.InputError, match=r"a\.tar\.bz2 and a\.tar\.gz seem to be one"):
+        stored("set")
+
+
+def test_a_change_is_seen_in_a_file_whose_end_holds_no_checksum():
+    def in_blocks(data):
+        return gzip.compress(data, 0, mtime=0) + bytes(2**18)
+
+    members = numbered(0, 3, size=2**18)
+    write_compressed("a.tar.gz", members, in_blocks)
+    stored("a.tar.gz")
+    write_compressed("a.tar.gz", members := members | numbered(1, 1, size=2**18), in_blocks)
+    assert stored("a.tar.gz")[1] == [*members.values()]
+
+
+def test_an_export_takes_its_folder_before_it_unpacks_and_keeps_the_copy_there(monkeypatch):
+    def export(folder, split="packed"):
+        return ppa.build(on_tar("a.tar.gz"), folder, split=split, format="parquet", quiet=True)
+
+    def unpack(path, copy, *rest, original=compressed_tars._unpack):
+        copies.append(copy)
+        return original(path, copy, *rest)
+
+    write_compressed("a.tar.gz", numbered(0, 3))
+    copies = []
+    monkeypatch.setattr(compressed_tars, "_unpack", unpack)
+    assert export("out").samples == 3
+    for arguments, message in [(["out"], "an export already"), (["new", "typo"], "not known")]:
+        with pytest.raises(ppa.InputError, match=message):
+            export(*arguments)
+    (copy,) = copies
+    assert copy.parent.parent == Path("out").absolute()
+    copy.parent.mkdir()
+    copy.write_bytes(b"what a killed export leaves")
+    assert [it.bytes for it in ppa.clean(remove=True)] == [27]
+    assert not copy.parent.exists()
 
 
 def test_init_and_a_build_give_the_photos_and_their_labels():

@@ -1,6 +1,7 @@
 """An export from start to end: run a split's offline stages, and write shards of their output."""
 
 import contextlib
+import functools
 import itertools
 import os
 import time
@@ -69,7 +70,7 @@ class Export:
         return [f"{self.path}/{name}" for name in self.shards]
 
 
-def _advised(pipeline: Pipeline, request: StrategyRequest, samples: int) -> Strategy | None:
+def _advised(pipeline: Pipeline, request: StrategyRequest, samples: int | None) -> Strategy | None:
     """What the pipeline's latest profile recommends, if the request names nothing else."""
     if request.strategy is not None or request.split is not None or request.rewrites:
         return None
@@ -202,7 +203,7 @@ def _write(
         if shards:
             return shards, writer.sizes, tally
         tally.progress.note("Later samples have values of other types, so it starts again.")
-        folder.discard_unfinished()
+        folder.discard_shards()
 
 
 def export(
@@ -220,23 +221,28 @@ def export(
     storage_path(location).refuse_if_read_only("--out")
     _refuse_inside_source(pipeline, location)
     progress.begin("Listing the source")
-    if needs_spool(pipeline):
-        listing = spool_source(pipeline, None, options.allow_frozen, progress).listing
-    else:
-        listing = list_samples(pipeline)
-    for note in listing.notes:
-        progress.note(note)
-    records = len(documents_of(listing))
-    strategy = request.resolve(pipeline, _advised(pipeline, request, records), location)
+    listing = None if needs_spool(pipeline) else list_samples(pipeline)
+    advised = _advised(pipeline, request, len(documents_of(listing)) if listing else None)
+    strategy = request.resolve(pipeline, advised, location)
     strategy = _exportable(strategy, request.split is not None, progress)
-    tally = BuildTally(progress=progress)
-    if options.skip_bad:
-        tally.max_rejects = parse_reject_limit("--max-rejects", options.max_rejects, records)
-    offline = _offline_run(pipeline, listing, strategy, options, progress)
-    pipeline, folder = offline.pipeline, ExportFolder(location, options.overwrite)
-    remaining = (*pipeline.between(offline.split.offline_stages), *pipeline.batch_stages)
+    folder = ExportFolder(location, options.overwrite)
     try:
-        with folder.locked(progress):
+        with contextlib.ExitStack() as held:
+            lock = functools.cache(lambda: held.enter_context(folder.locked(progress)))
+            if listing is None:  # the folder is taken first, since a pass may last for hours
+                lock()
+                spool = folder.make_spool_folder()
+                listing = spool_source(pipeline, spool, options.allow_frozen, progress).listing
+            for note in listing.notes:
+                progress.note(note)
+            tally, records = BuildTally(progress=progress), len(documents_of(listing))
+            if options.skip_bad:
+                limit = options.max_rejects
+                tally.max_rejects = parse_reject_limit("--max-rejects", limit, records)
+            offline = _offline_run(pipeline, listing, strategy, options, progress)
+            online = offline.pipeline.between(offline.split.offline_stages)
+            remaining = (*online, *offline.pipeline.batch_stages)
+            lock()
             shards, sizes, tally = _write(offline, name, strategy, folder, tally)
             suffix = f"-of-{len(sizes):05d}.{shards.ending}"
             made = Export(

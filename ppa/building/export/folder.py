@@ -3,7 +3,8 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 from ppa.errors import InputError
@@ -18,16 +19,21 @@ _SHARD_NAME = re.compile(r"shard-\d{5,}-of-\d{5,}\.(tar|parquet)")
 _STAGED_NAME = re.compile(r"\.ppa-(\d+|info)\.partial")
 """Hidden, and with another ending, so that no reader takes one for a shard."""
 _STAGED_INFO = ".ppa-info.partial"
+_SPOOL_NAME = re.compile(r"\.ppa-spool")
 
 
 def _files(folder: Location, pattern: re.Pattern[str]) -> list[Location]:
     return sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name))
 
 
-def unfinished_files(folder: Location) -> list[Location]:
-    """What an export that was killed has left, in an order in which it is safe to remove it."""
+def _unfinished_shards(folder: Location) -> list[Location]:
     was_renaming = (folder / _STAGED_INFO).exists() and not (folder / EXPORT_INFO_NAME).exists()
     return [*(_files(folder, _SHARD_NAME) if was_renaming else ()), *_files(folder, _STAGED_NAME)]
+
+
+def unfinished_files(folder: Location) -> list[Location]:
+    """What an export that was killed has left, in an order in which it is safe to remove it."""
+    return [*_unfinished_shards(folder), *_files(folder, _SPOOL_NAME)]
 
 
 class ExportFolder:
@@ -60,23 +66,34 @@ class ExportFolder:
             if not stack.enter_context(self._lock.held(wait=False)):
                 progress.note(f"Waiting for another builder of {self._folder}.")
                 stack.enter_context(self._lock.held(wait=True))
-            self.discard_unfinished()
+            self._discard(unfinished_files)
             is_taken = (self._folder / EXPORT_INFO_NAME).exists() or self._shards()
             if is_taken and not self._overwrite:
                 raise InputError(
                     f"{self._folder} holds an export already. "
                     "Name a new folder, or pass --overwrite."
                 )
-            stack.callback(self.discard_unfinished)
+            stack.callback(self._discard, unfinished_files)
             yield
 
     def _shards(self) -> list[Location]:
         return _files(self._folder, _SHARD_NAME)
 
-    def discard_unfinished(self) -> None:
+    def _discard(self, find: Callable[[Location], list[Location]]) -> None:
         self._lock.confirm()
-        for path in unfinished_files(self._folder):
-            path.unlink()
+        for path in find(self._folder):
+            storage_path(path).remove_all()
+
+    def discard_shards(self) -> None:
+        """Remove those that have been staged."""
+        self._discard(_unfinished_shards)
+
+    def make_spool_folder(self) -> Path | None:
+        """A hidden folder for the copy of a source that is read in one pass. None at a URL."""
+        if self._folder.is_remote:
+            return None
+        (path := Path(str(self._folder), ".ppa-spool")).mkdir()
+        return path
 
     def free_bytes(self) -> float:
         return self._folder.free_bytes()
