@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from ppa.building import input_table
@@ -40,31 +42,38 @@ class SpooledSource:
     inputs: pa.Table
 
 
-def _rereads(source: StreamSource, spool: StreamSpool) -> Iterator[tuple[str, int]]:
-    """The keys and hashes of some samples that the stream gives under other seeds."""
+def _rereads(source: StreamSource, spool: StreamSpool) -> Iterator[tuple[int, str, int]]:
+    """Some samples that the stream gives in other passes: each one's pass, key and hash."""
+    if len(spool.hashes) != source.facts.count:  # or it may just go on from where it was cut
+        yield from ((0, *sample) for sample in spool.next_pass)
     left = RECHECKED_SAMPLES
     for seed in range(1, _MOST_PASSES + 1):
-        given = 0
+        given, is_reordered = 0, False
         with contextlib.closing(read_chunks(source, StreamPass(seed))) as chunks:
             for chunk in chunks:
-                yield from zip(chunk.keys, chunk.hashes, strict=True)
-                given += len(chunk.keys)
-                # If the stored pass drew anywhere, this one must get as far as a draw.
-                if given >= left and (chunk.has_drawn or not spool.has_drawn):
+                yield from ((seed, *it) for it in zip(chunk.keys, chunk.hashes, strict=True))
+                stored = spool.hashes[given : (given := given + len(chunk.keys))]
+                is_reordered |= chunk.hashes != stored.tolist()
+                # If the stored pass drew anywhere, read on until it shows what draws decide.
+                if given >= left and ((chunk.has_drawn and is_reordered) or not spool.has_drawn):
                     return
-        if not spool.has_drawn and source.facts.head:
+        if given >= left or (not spool.has_drawn and source.facts.head):
             return
         left -= given
 
 
 def _refuse_if_random(source: StreamSource, spool: StreamSpool) -> None:
     """Draws that only decide the order are fine: another pass then gives stored samples."""
-    for key, digest in _rereads(source, spool):
-        if digest not in spool.seen:
-            is_cut = len(spool.hashes) == source.facts.count
+    is_cut, stored = len(spool.hashes) == source.facts.count, np.sort(spool.hashes)
+    given = Counter[tuple[int, int]]()
+    for number, key, digest in _rereads(source, spool):
+        given[number, digest] += 1
+        first, last = (stored.searchsorted(np.uint64(digest), it) for it in ("left", "right"))
+        if first == last or (given[number, digest] > last - first and not is_cut):
+            how = ", unlike any of the first" if first == last else " more often than the first"
             count = " If it only shuffles, raise count to take all of it." if is_cut else ""
             raise InputError(
-                f"the stream is random: a second pass gave {key}, unlike any of the first, so a "
+                f"the stream is random: a second pass gave {key}{how}, so a "
                 "store would give every epoch the same draws. Let it yield samples as they are "
                 "read, and augment them in a transform that it keeps as an attribute and whose "
                 "result it yields, or in a .map of single samples from WebDataset or Hugging "
@@ -98,7 +107,7 @@ def _spool_stream(
     load_listener()
     spool, tables, files = StreamSpool(source, folder), list[pa.Table](), list[InputFile]()
     watch = functools.partial(InputRecorder(native=True).watching, SHARED)
-    with contextlib.closing(spool.fill(watch)) as chunks:
+    with contextlib.closing(spool.fill(watch, 0 if allow_frozen else RECHECKED_SAMPLES)) as chunks:
         for chunk in chunks:
             progress.advance(len(chunk.keys))
             files += chunk.inputs

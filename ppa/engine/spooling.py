@@ -63,6 +63,19 @@ class PassChunk:
     has_drawn: bool = False
     """Whether the pass has drawn from a generator so far."""
     is_last: bool = False
+    next_pass: list[tuple[str, int]] = field(default_factory=list)
+    """In the last chunk, if asked for: the keys and hashes at the start of the next pass."""
+
+
+@dataclass(frozen=True)
+class PassOutput:
+    """What a pass does besides reporting its samples."""
+
+    path: Path | None = None
+    """The file that gets their records."""
+    watch: Watch | None = None
+    reread: int = 0
+    """How many samples to read of a next pass, which finds the stream as this one has left it."""
 
 
 def _key(sample: dict[str, Any], digest: int) -> str:
@@ -77,12 +90,11 @@ def _key(sample: dict[str, Any], digest: int) -> str:
 
 
 class _PassWorker:
-    """Makes a pass over a stream, a chunk for each task, and writes its records to any `path`."""
+    """Makes a pass over a stream, a chunk for each task."""
 
-    def __init__(
-        self, source: StreamSource, which: StreamPass, path: Path | None, watch: Watch | None
-    ) -> None:
-        self._path, self._watch, self._size = path, watch, CHUNK_SAMPLES
+    def __init__(self, source: StreamSource, which: StreamPass, output: PassOutput) -> None:
+        self._path, self._watch, self._size = output.path, output.watch, CHUNK_SAMPLES
+        self._next_pass = itertools.islice(source.function(which), output.reread)
         self._generators = RandomGenerators(source.facts.seeded)
         # The stored pass finds the stream's own generators as the user seeded them.
         (self._generators if which.seed else RandomGenerators(None)).seed(which.seed)
@@ -114,14 +126,19 @@ class _PassWorker:
                     file.writelines(records)
         except OSError as error:
             raise Error(f"writing {self._path} failed: {os_error_text(error)}.") from None
+        if chunk.is_last:
+            with contextlib.suppress(InputError, BadValueError):  # it may work only once
+                for sample in self._next_pass:
+                    digest = xxhash.xxh3_64_intdigest(to_record(sample))
+                    chunk.next_pass.append((_key(sample, digest), digest))
         return chunk
 
 
 def read_chunks(
-    source: StreamSource, which: StreamPass, path: Path | None = None, watch: Watch | None = None
+    source: StreamSource, which: StreamPass, output: PassOutput | None = None
 ) -> Generator[PassChunk, None, None]:
     """A pass over a stream. It is made in a worker, so that the user's stream is not used up."""
-    make = functools.partial(_PassWorker, source, which, path, watch)
+    make = functools.partial(_PassWorker, source, which, output or PassOutput())
     with contextlib.closing(ProcessPool(1, make)) as worker:
         for chunk in worker.map(itertools.repeat(None), ahead=0):
             yield chunk
@@ -130,7 +147,7 @@ def read_chunks(
 
 
 def first_chunk(source: StreamSource, which: StreamPass, path: Path | None = None) -> PassChunk:
-    with contextlib.closing(read_chunks(source, which, path)) as chunks:
+    with contextlib.closing(read_chunks(source, which, PassOutput(path))) as chunks:
         return next(chunks)
 
 
@@ -146,12 +163,13 @@ class StreamSpool:
         self._keys, self._lengths, self._bytes = list[str](), array.array("q"), 0
         self.hashes, self.seen = array.array("Q"), set[int]()
         self.has_drawn, self.is_whole = False, False
+        self.next_pass = list[tuple[str, int]]()
         self._repeats, self._cpu_s = 0, list[float]()
         self._free_bytes, self._ram_bytes = folder.free_bytes(), machine.usable_ram_bytes()
 
-    def fill(self, watch: Watch | None = None) -> Generator[PassChunk, None, None]:
+    def fill(self, watch: Watch | None = None, reread: int = 0) -> Generator[PassChunk, None, None]:
         """Read the stream for as long as the caller takes its chunks."""
-        chunks = read_chunks(self._source, StreamPass(), self._path, watch)
+        chunks = read_chunks(self._source, StreamPass(), PassOutput(self._path, watch, reread))
         with contextlib.closing(chunks):
             for chunk in chunks:
                 self._keys += chunk.keys
@@ -163,6 +181,7 @@ class StreamSpool:
                 self._bytes += sum(chunk.lengths)
                 self._cpu_s.append(chunk.cpu_s)
                 self.has_drawn, self.is_whole = chunk.has_drawn, chunk.is_last
+                self.next_pass = chunk.next_pass
                 self._refuse_if_endless()
                 yield chunk
 

@@ -275,6 +275,11 @@ def test_what_cannot_be_exported_is_refused_before_a_folder_is_made(pipeline, op
     assert not Path("out").exists()
 
 
+def test_a_string_from_a_numpy_array_is_text():
+    ppa.build(of_items([*np.array(["cat", "émeu"])]), "out", split="packed", format="parquet")
+    assert sorted(pq.read_table("out")["value"].to_pylist()) == ["cat", "émeu"]
+
+
 def test_advice_to_store_nothing_exports_the_sources_bytes(pipeline):
     export = ppa.build(pipeline, "out", strategy=ppa.Strategy.at("none"), format="webdataset")
     assert (export.split, export.fields["image"]) == ("packed", "jpg")

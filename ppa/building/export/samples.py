@@ -39,12 +39,14 @@ def _stored_value(chunk: EncodedChunk, field: str, row: int) -> Any:
 
 
 def _without_torch(value: Any) -> Any:
-    """Tensors as arrays, and single numbers as Python's own."""
+    """Tensors as arrays, and single numbers and strings as Python's own."""
     if hasattr(value, "as_subclass"):
         value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
     is_number = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
     if is_number and not value.ndim and value.dtype.itemsize <= 8:
         return value.item()
+    if isinstance(value, np.str_):
+        return str(value)
     if isinstance(value, dict):
         return {key: _without_torch(it) for key, it in value.items()}
     if isinstance(value, list | tuple):

@@ -141,6 +141,18 @@ def test_a_streams_store_is_exported_and_loads_without_its_source(shards):
     assert_identical(list(ppa.Loader(store="packed")), batches)
 
 
+@pytest.mark.slow
+def test_a_slice_is_stored_unless_it_is_of_each_workers_share(shards):
+    def sliced(workers):
+        stream = tars().decode().to_tuple("cls").slice(4)
+        return DataLoader(stream, batch_size=COUNT, num_workers=workers)
+
+    loader_of(sliced(0))
+    assert_identical(list(ppa.Loader(ppa.from_torch(sliced(0)), "packed")), list(sliced(0)))
+    with pytest.raises(ppa.InputError, match="a slice of each worker's"):
+        ppa.from_torch(sliced(2))
+
+
 def test_a_handler_leaves_out_a_bad_image_as_it_does_in_the_stream(shards):
     write_tar("shards/train-001.tar", {"a.jpg": b"no", "a.cls": b"1"})
     stream = tars().decode("pil", handler=wds.ignore_and_continue).to_tuple("jpg", "cls")
@@ -216,7 +228,8 @@ def test_a_ranks_shuffled_streaming_dataset_is_stored_whole_and_swapped(photos_o
         stream.set_epoch(rank)
         return DataLoader(stream.map(augmented).with_format("torch"), batch_size=COUNT)
 
-    assert "RandomCrop" in loader_of(made(1)).pipeline.origin.swapped
+    summary = loader_of(made(1)).pipeline.origin.summary
+    assert re.search(r"RandomCrop.* \(swap=False keeps them\)", summary)
     assert photo(3) in next(Path("packed").glob("shard*.arrow")).read_bytes()
     loader = ppa.Loader(ppa.from_torch(made(0)), "packed")
     first, second = (batch for _ in range(2) for batch in loader)

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 from torchvision import transforms
 
 import ppa
@@ -190,22 +190,79 @@ class Reseeded(IterableDataset):
         return iter(np.random.default_rng(self.epoch).random(20))
 
 
+class Counting(IterableDataset):
+    """What a function makes of a generator, whose seed is the number of passes so far."""
+
+    def __init__(self, counter, make):
+        self._counter, self._make = counter, [make]
+        setattr(self, counter, 0)
+
+    def __iter__(self):
+        yield from self._make[0](np.random.default_rng(getattr(self, self._counter)))
+        vars(self)[self._counter] += 1
+
+
+class SharedEpoch(IterableDataset):
+    def __init__(self, shared):
+        self.shared = shared
+
+    def set_epoch(self, epoch):
+        if torch.is_tensor(self.shared):
+            self.shared.fill_(epoch)
+        else:
+            self.shared.value = epoch
+
+    def __iter__(self):
+        epoch = self.shared.item() if torch.is_tensor(self.shared) else self.shared.value
+        return iter(np.random.default_rng(epoch).permutation(20).tolist())
+
+
 @pytest.mark.parametrize(
     "stream",
     [
         Numbers(lambda: (n + (torch.rand(()).item() < 0.03) / 2 for n in range(20))),
         Numbers(lambda: (n + np.random.default_rng().random() for n in range(20))),
         Numbers(lambda: (n + (random.random() if n > 1500 else 0.0) for n in range(1600))),
+        Numbers(lambda: (n + random.random() * (n == 2999) for n in range(3000))),
+        Numbers(lambda: (n for n in range(40) for _ in range(random.randint(1, 2)))),
         Reseeded(),
+        ChainDataset([Reseeded(), Reseeded()]),
+        Counting("passes", lambda generator: generator.random(20)),
     ],
-    ids=["rarely", "unseeded", "late", "by epoch"],
+    ids=["rarely", "unseeded", "late", "once", "repeats", "by epoch", "inner epoch", "by pass"],
 )
 @pytest.mark.slow
 def test_random_values_are_not_frozen_unasked(stream):
     with pytest.raises(ppa.InputError, match=r"the stream is random.*allow_frozen=True"):
         built(stream)
     assert os.listdir("store") == [".ppa-store"]
-    assert len(ppa.Loader(built(stream, allow_frozen=True), "store", batch_size=2000)) == 1
+    assert len(ppa.Loader(built(stream, allow_frozen=True), "store", batch_size=3000)) == 1
+
+
+def two_files():
+    files = [range(20), range(20, 40)]
+    np.random.shuffle(files)  # noqa: NPY002
+    return itertools.chain(*files)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Numbers(two_files),
+        lambda: Counting("epoch", lambda generator: generator.permutation(20).tolist()),
+        lambda: SharedEpoch(multiprocessing.Value("i", 0)),
+        lambda: SharedEpoch(torch.tensor(0).share_memory_()),
+    ],
+    ids=["two files", "own counter", "shared value", "shared tensor"],
+)
+@pytest.mark.slow
+def test_a_stream_that_shuffles_is_shuffled_and_left_in_its_epoch(make):
+    loader = ppa.Loader(built(DataLoader(stream := make(), batch_size=40)), "store")
+    first, second = (batch.tolist() for _ in range(2) for batch in loader)
+    assert first != second
+    assert sorted(first) == sorted(make())
+    if isinstance(stream, SharedEpoch):
+        assert list(stream) == list(make())
 
 
 def test_an_endless_stream_needs_a_count():

@@ -61,7 +61,7 @@ def _summary(layout: StreamLayout, made: StreamAssembly, division: Division) -> 
         sentences.append("The stream runs whole, as the source.")
     if made.swapped:
         swapped = ", ".join(dict.fromkeys(made.swapped))
-        sentences.append(f"Swapped for ppa's ops: {swapped} (swap=False or --no-swap keeps them).")
+        sentences.append(f"Swapped for ppa's ops: {swapped} (swap=False keeps them).")
     if made.kept:
         sentences.append(f"Run as they are: {', '.join(made.kept)}.")
     if not layout.head:

@@ -16,7 +16,7 @@ from ppa.errors import BadValueError, Error, InputError
 from ppa.pipeline.dependency_scan import DERIVED
 from ppa.pipeline.stream_source import StreamPass
 from ppa.pipeline.user_code import user_traceback
-from ppa.pytorch.from_torch.streams import huggingface, unsharded
+from ppa.pytorch.from_torch.streams import epochs, huggingface, unsharded
 from ppa.pytorch.from_torch.streams.held_transform import UntransformedStream
 from ppa.pytorch.from_torch.streams.steps import SampleStep, keys_of, run_steps
 
@@ -86,8 +86,7 @@ class WorkerSetup:
         unsharded.become_only_rank()
         huggingface.skip_waits()
         own: Any = stream.stream if isinstance(stream, UntransformedStream) else stream
-        if which.seed and hasattr(own, "set_epoch") and not huggingface.is_dataset(own):
-            own.set_epoch(which.seed)
+        epochs.enter_epoch(own, which.seed)
         if self.has_workers:
             unsharded.become_worker(own, which)
             if self.worker_init:

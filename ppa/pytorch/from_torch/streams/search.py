@@ -21,7 +21,7 @@ from ppa.engine.compile import compile_plan
 from ppa.engine.engine import Engine, EngineOptions
 from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.sample_index import SampleIndex
-from ppa.engine.spooling import first_chunk, head_digest
+from ppa.engine.spooling import PassChunk, first_chunk, head_digest
 from ppa.engine.steps import Sample
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import Error, InputError
@@ -55,6 +55,9 @@ from ppa.pytorch.item_structure import to_item, to_torch_batch
 from ppa.sources.catalog import SampleCatalog
 from ppa.sources.listing import SourceListing
 from ppa.sources.spool import from_record
+
+_ORDERS_TRIED = 12
+"""A stream that shuffles only two files starts alike under half of all seeds."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,13 @@ def _image_chain(
 
 def _decodes_to(decoder: Any, encoded: bytes, image: Any) -> bool:
     return np.array_equal(decoder.apply(bytes(encoded), np.zeros(0)), image)
+
+
+def _always_starts_with(source: StreamSource, chunk: PassChunk) -> bool:
+    seeds = range(1, 1 + (_ORDERS_TRIED if chunk.has_drawn else 1))
+    with contextlib.suppress(InputError):  # it may have no other epoch
+        return all(first_chunk(source, StreamPass(it)).hashes == chunk.hashes for it in seeds)
+    return False
 
 
 def _reason(error: Exception) -> str:
@@ -275,7 +285,7 @@ class StreamSearch:
                 raw = [from_record(file.read(length)) for length in chunk.lengths]
         if len(raw) < len(self._items) and not self._varies:
             raise DatasetMismatchError(f"it gave {len(raw)} samples, not {len(self._items)}")
-        if first_chunk(source, StreamPass(seed=1)).hashes == chunk.hashes:
+        if _always_starts_with(source, chunk):
             layout = replace(layout, head=head_digest(chunk.hashes))
         samples = self._compare(pipeline, raw, exact=True)
         if layout.chain:

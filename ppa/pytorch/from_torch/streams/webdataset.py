@@ -82,8 +82,9 @@ def _flattened(stream: Any) -> list[Any]:
 
 
 def _buffer_size(shuffle: Any) -> int:
-    is_class = _kind(shuffle) == "detshuffle"
-    return int(shuffle.bufsize if is_class else next(iter(shuffle.args), 1000))
+    if _kind(shuffle) == "detshuffle":
+        return int(shuffle.bufsize)
+    return int(next(iter(shuffle.args), shuffle.kw.get("bufsize", 1000)))
 
 
 def _unseeded(shuffle: Any) -> Any:
@@ -98,6 +99,8 @@ def _without_draws(stages: Sequence[Any]) -> list[Any]:
     for place, (stage, kind) in enumerate(zip(stages, kinds, strict=True)):
         later = set(kinds[place + 1 :]) - {*_SHUFFLES, *_SPLITTERS, *_READERS, *_ON_SAMPLES}
         if kind in _SPLITTERS or kind == "resampled_" or (kind in _SHUFFLES and not later):
+            continue
+        if kind in _SHUFFLES and not _shuffles(stage):  # its seed is another in each run
             continue
         if kind == "ResampledShards" or (kind == "SimpleShardList" and "islice" not in later):
             stage = library.SimpleShardList(stage.urls)
@@ -259,6 +262,21 @@ def with_any_seed(stream: Any, inner: Callable[[Any], Any]) -> Any:
     return other
 
 
+def _refuse_slices_of_shares(given: Any, stages: Sequence[Any]) -> None:
+    loader, kinds = loader_in(given), list(map(_kind, stages))
+    shares = {
+        "split_by_worker": 1 if loader is None else loader.num_workers,
+        "split_by_node": sys.modules["webdataset"].utils.pytorch_worker_info()[1],
+    }
+    is_divided = len(getattr(stages[0], "urls", ())) != 1
+    for place, kind in enumerate(kinds):
+        if is_divided and shares.get(kind, 1) > 1 and "islice" in kinds[place:]:
+            raise InputError(
+                "the stream takes a slice of each worker's or rank's share, and a store holds the "
+                "whole. Leave .slice() out, and pass count=N to ppa.from_torch."
+            )
+
+
 def divisions(given: Any, inner: Callable[[Any], Any]) -> list[Division]:
     """The ways to divide a pipeline or a DataLoader of one, finest first.
 
@@ -278,6 +296,7 @@ def divisions(given: Any, inner: Callable[[Any], Any]) -> list[Division]:
     convert = functools.partial(_convert_each, convert=data.default_convert)
     is_loaded = loader_in(given) is not None
     tail = stages[end:] + ([] if is_loaded or end == len(stages) else [convert])
+    _refuse_slices_of_shares(given, stages[:end])
     body = _without_draws([inner(stages[0]), *stages[1:end]])
     start = 1 + max(n for n, it in enumerate(body) if not n or _kind(it) not in _ON_SAMPLES)
     steps = [step for stage in body[start:] for step in _steps_of(stage)]
