@@ -28,7 +28,7 @@ def _unshare_counters(holder: Any) -> None:
     for name, value in held.items() if type(held) is dict else ():
         if isinstance(value, Synchronized):
             vars(value)["_obj"] = type(value.get_obj())(value.value)
-        elif type(value) is torch.Tensor and value.numel() == 1 and value.is_shared():
+        elif type(value) is torch.Tensor and value.numel() == 1 and value.is_shared():  # type: ignore[no-untyped-call]
             held[name] = value.clone()
 
 
