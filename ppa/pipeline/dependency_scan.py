@@ -152,6 +152,8 @@ class DependencyScan:
             self.libraries.add(value.__name__)
         if isinstance(value, types.ModuleType | types.CodeType | logging.Logger):
             return getattr(value, "__name__", type(value).__name__)
+        if type(value).__module__ == "multiprocessing.synchronize":  # a lock has a random name
+            return type(value).__name__
         if isinstance(value, property):
             return self._describe(value.fget)
         if isinstance(value, set | frozenset):

@@ -393,3 +393,17 @@ def test_a_profile_times_the_stream_itself_and_reads_only_its_start():
     assert (advice.baseline.split, advice.best.split) == ("original", "packed")
     assert max(it.samples_per_s for it in run.trials if it.split == "original") < 1200
     assert "none" not in {it.split for it in run.trials}
+
+
+@pytest.mark.parametrize("size", ["world", "n_ranks", "_num_gpus"])
+def test_a_stream_is_stored_whole_whatever_it_calls_the_world_size(size):
+    class Share(IterableDataset):
+        def __init__(self):
+            vars(self).update({"rank": 0, size: 2, "steps": multiprocessing.Value("i", 0)})
+
+        def __iter__(self):
+            return iter(range(self.rank, 6, getattr(self, size)))
+
+    ppa.build(ppa.from_torch(Share()), "store", split="packed", workers=1)
+    (batch,) = ppa.Loader(ppa.from_torch(Share()), "store", shuffle=False)  # with another lock
+    assert batch.tolist() == list(range(6))

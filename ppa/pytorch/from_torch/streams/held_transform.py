@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from ppa.errors import BadValueError, InputError
 from ppa.pipeline.user_code import callable_name
-from ppa.pytorch.from_torch.held_callables import variables_of, with_variables
+from ppa.pytorch.from_torch.held_callables import shallow_copy, variables_of, with_variables
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
 from ppa.pytorch.from_torch.streams.steps import SampleStep, keys_of, with_value
-from ppa.pytorch.from_torch.streams.unsharded import shallow_copy
 
 _TRANSFORM_LIBRARIES = ("torchvision", "timm", "albumentations")
 _ELSEWHERE = "does not hand on its transform's result as it did for the samples that were tried"

@@ -1,7 +1,7 @@
 """Making a stream give all its samples, whichever rank and worker it was meant for."""
 
-import copy
 import os
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,25 +11,12 @@ from torch.utils import data
 from torch.utils.data._utils import worker as torch_worker
 
 from ppa.pipeline.stream_source import StreamPass
+from ppa.pytorch.from_torch.held_callables import shallow_copy
 
-_RANKS = ("rank", "global_rank", "process_index", "dp_rank", "data_parallel_rank")
-_WORLD_SIZES = (
-    "world_size",
-    "num_replicas",
-    "num_processes",
-    "dp_world_size",
-    "data_parallel_size",
-)
+_RANKS = r"_*((global_|dp_|data_parallel_)?rank|process_index)"
+_WORLD_SIZES = r"\w*world\w*|\w*(replicas|ranks|procs|processes|gpus)|_*(dp|data_parallel)_size"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID")
 _SIZE_VARIABLES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS")
-
-
-def shallow_copy(value: Any) -> Any:
-    """A copy with attributes of its own, which `copy.copy` lacks if `__setstate__` adopts them."""
-    other = copy.copy(value)
-    if hasattr(other, "__dict__"):
-        object.__setattr__(other, "__dict__", dict(vars(other)))
-    return other
 
 
 def for_one_rank(stream: Any, inner: Callable[[Any], Any]) -> Any:
@@ -37,7 +24,7 @@ def for_one_rank(stream: Any, inner: Callable[[Any], Any]) -> Any:
     other = shallow_copy(stream)
     held = getattr(other, "__dict__", {})
     ranks, sizes = (
-        [name for name, it in held.items() if name.lstrip("_") in names and type(it) is int]
+        [name for name, it in held.items() if re.fullmatch(names, name) and type(it) is int]
         for names in (_RANKS, _WORLD_SIZES)
     )
     if ranks and sizes:
