@@ -6,6 +6,7 @@ Run it with a new folder's name when a format changes. Never touch a released fo
 import contextlib
 import inspect
 import json
+import runpy
 import shutil
 import sys
 import tempfile
@@ -47,6 +48,37 @@ stages: [pack_tokens: {length: 4, end_of_text: 0, method: best_fit}, batch_by_le
 }
 """Specs whose stores have other layouts: pages of frames, narrow tokens, and recorded sizes."""
 
+TORCH_DATASETS = """\
+import torch
+from PIL import Image
+from torchvision import transforms as T
+
+
+class Rows:
+    def __init__(self):
+        self.paths = ["photos/cat/000.jpg", "photos/dog/001.jpg"]
+        self.prepare = T.Compose([T.Resize(3), T.RandomCrop(2), T.ToTensor()])
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        image = self.prepare(Image.open(self.paths[index]).convert("RGB"))
+        return {"image": (image * 255).long(), "name": self.paths[index]}
+
+
+class Views(Rows):
+    def __getitem__(self, index):
+        image = Image.open(self.paths[index]).convert("RGB")
+        return [self.prepare(image), self.prepare(image)], index
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ((torch.arange(2) + number, number) for number in range(3))
+"""
+"""Their stores' manifests record how they are split, so that they load without the photographs."""
+
 
 def first_batch(spec, store):
     loader = ppa.Loader(ppa.load(spec), store, seed=3, with_index=True)
@@ -61,6 +93,26 @@ def build_other_stores(folder):
             (place / f"{name}.yaml").write_text(spec)
         ppa.build(f"{name}.yaml", folder / name, split=split)
     return {name: first_batch(f"{name}.yaml", folder / name) for name in OTHER_STORES}
+
+
+def torch_batches(folder):
+    """The first batch of each store from `from_torch`, where its source is absent."""
+    rows = runpy.run_path(str(folder / "torch_datasets.py"))["Rows"]()
+    loaders = {
+        name: ppa.Loader(given, folder / name, seed=3)
+        for name, given in {"Rows": rows, "Views": None, "Stream": None}.items()
+    }
+    batches = {name: next(iter(loader)) for name, loader in loaders.items()}
+    return json.loads(json.dumps(batches, default=torch.Tensor.tolist))
+
+
+def build_torch_stores(folder):
+    (folder / "torch_datasets.py").write_text(TORCH_DATASETS)
+    classes = runpy.run_path(str(folder / "torch_datasets.py"))
+    for name, split in {"Rows": "resize", "Views": "packed", "Stream": "packed"}.items():
+        ppa.build(ppa.from_torch(classes[name]()), folder / name, split=split)
+    shutil.rmtree("photos")
+    return torch_batches(folder)
 
 
 def counts_in(db):
@@ -147,6 +199,7 @@ def main(kept):
         expected = {
             "batch": first_batch("spec.yaml", folder / "store"),
             "other_batches": build_other_stores(folder),
+            "torch_batches": build_torch_stores(folder),
             "counts": counts_in(folder / "results.duckdb"),
             "rate": ppa.recommend().best.samples_per_s,
             "forecast": forecast_from(folder),

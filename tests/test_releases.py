@@ -9,7 +9,7 @@ from torchvision import datasets, transforms
 
 import ppa
 from conftest import ROOT
-from make_fixtures import counts_in, first_batch, forecast_from, interface
+from make_fixtures import counts_in, first_batch, forecast_from, interface, torch_batches
 from ppa.results import schema
 
 
@@ -30,6 +30,8 @@ def test_a_store_gives_the_same_batch(old):
     for name, batch in getattr(old, "other_batches", {}).items():
         assert ppa.verify(old.folder / name).ok
         assert first_batch(old.folder / f"{name}.yaml", old.folder / name) == batch
+    if expected := getattr(old, "torch_batches", None):
+        assert torch_batches(old.folder) == expected
 
 
 def test_a_split_torch_dataset_keeps_the_fingerprint_that_its_stores_have():

@@ -81,7 +81,8 @@ def _require_shared_paths(token: Location, source: str | None = None) -> None:
         if source and not storage_path(source).exists():
             raise InputError(f"it can't find {source}. Put the source where all nodes can.")
     except InputError as error:
-        raise InputError(f"the Ray node {platform.node()} can't take part: {error}") from None
+        reason = error.args[0]  # as it was written, since only the driver knows who reads it
+        raise InputError(f"the Ray node {platform.node()} can't take part: {reason}") from None
 
 
 def _check_node(token: Location, source: str | None) -> dict[str, str]:
