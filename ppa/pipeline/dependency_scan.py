@@ -30,6 +30,8 @@ _LIBRARIES = (
     "<frozen",
 )
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, type(...))
+_SHARED_STATE = ("multiprocessing.synchronize", "multiprocessing.heap")
+"""The modules of a shared value's lock and place in memory, which differ each time it is made."""
 _MAX_DEPTH = 60
 _UNOPENED = repr(None)
 """Stands for an open file, so that opening one on first use changes only `OPEN_FILES`."""
@@ -152,7 +154,7 @@ class DependencyScan:
             self.libraries.add(value.__name__)
         if isinstance(value, types.ModuleType | types.CodeType | logging.Logger):
             return getattr(value, "__name__", type(value).__name__)
-        if type(value).__module__ == "multiprocessing.synchronize":  # a lock has a random name
+        if type(value).__module__ in _SHARED_STATE:
             return type(value).__name__
         if isinstance(value, property):
             return self._describe(value.fget)
