@@ -8,6 +8,7 @@ import contextlib
 import copy
 import dataclasses
 import dis
+import hashlib
 import importlib
 import importlib.util
 import logging
@@ -293,6 +294,12 @@ class DependencyScan:
         names = [self._variable(name, value) for name, value in found.items()]
         self._record(function.__qualname__.rpartition("<locals>.")[2], f"{text}{defaults}{names}")
         return function.__name__
+
+
+def digest_of(value: object) -> str:
+    """One digest of all that a value reaches."""
+    digests = sorted(DependencyScan(value).digests.items())
+    return hashlib.sha256(ascii(digests).encode()).hexdigest()[:16]
 
 
 def module_location(name: str) -> str | None:

@@ -68,10 +68,9 @@ class DatasetFiles(Source, in_specs=False):
     @functools.cached_property
     def state(self) -> str:
         """A digest of all that the dataset holds. While that stays, so does a large listing."""
-        from ppa.pipeline.dependency_scan import DependencyScan
+        from ppa.pipeline.dependency_scan import digest_of
 
-        digests = sorted(DependencyScan(self.items).digests.items())
-        return hashlib.sha256(ascii(digests).encode()).hexdigest()[:16]
+        return digest_of(self.items)
 
     def types(self) -> dict[str, FieldType]:
         return dict.fromkeys(self.files, Bytes()) | {OTHER_FIELDS: ANY}

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from ppa import machine
 from ppa.pipeline.dependency_scan import PARAMETERS, DependencyScan
 from ppa.pipeline.pipeline import Pipeline
-from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
+from ppa.pytorch.from_torch.libraries.torch import innermost
 
 _CORES_FACTOR, _SIZE_FACTOR = 1.4, 2.0
 """How far the cores may differ before ppa decides again; and the RAM, batches and samples."""
@@ -38,7 +38,7 @@ def _transforms_and_switches(dataset: Any) -> dict[str, Any]:
 def inner_datasets(pipeline: Pipeline) -> list[Any]:
     """The datasets that the pipeline reads, without any `Subset` or `ConcatDataset` around them."""
     assert pipeline.origin is not None
-    return [dataset for dataset, _ in merge_parts(dataset_parts(pipeline.origin.dataset))]
+    return innermost(pipeline.origin.dataset)
 
 
 class DatasetIdentity(BaseModel, frozen=True):

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import inspect
 import linecache
 import os
 import re
@@ -12,30 +11,17 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+from ppa.pytorch.from_torch.calls.continuation import codes_in, find_definition
+
 _WIDTH = 90
 
 
 def compile_functions(module: ast.Module | str, file: str) -> dict[tuple[str, int], CodeType]:
     """The code of each function in a module, by its name and first line. Nothing is run."""
-
-    def nested(code: CodeType) -> Iterator[CodeType]:
-        yield code
-        for inner in filter(inspect.iscode, code.co_consts):
-            yield from nested(inner)
-
     with warnings.catch_warnings(action="ignore"):  # which the user saw at the import
         # A notebook's cell may await.
         code = compile(module, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    return {(it.co_name, it.co_firstlineno): it for it in nested(code)}
-
-
-def find_definition(module: ast.Module, code: CodeType) -> ast.FunctionDef:
-    return next(
-        node
-        for node in ast.walk(module)
-        if isinstance(node, ast.FunctionDef)
-        and min([node.lineno, *(it.lineno for it in node.decorator_list)]) == code.co_firstlineno
-    )
+    return {(it.co_name, it.co_firstlineno): it for it in codes_in(code)}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Stores' fingerprints hold their names and their fields' names, so those must not
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,11 @@ from ppa.pytorch.item_structure import ItemPath, map_leaves, value_at
 def unchanged(*values: Any, **named: Any) -> Any:
     """The identity transform, for any number of positional or keyword arguments."""
     return named or (values[0] if len(values) == 1 else values)
+
+
+def run_chain(calls: Iterable[Callable[[Any], Any]], value: Any) -> Any:
+    """What the calls make of a value, one after the other."""
+    return functools.reduce(lambda value, call: call(value), calls, value)
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class OpsWithFallback:
             or (self.kind is np.ndarray and pixels.shape[2] != 3)
             or _is_turned(image)
         ):
-            return functools.reduce(lambda value, call: call(value), self.transforms, image)
+            return run_chain(self.transforms, image)
         kernel, counts = _kernel_for(json.dumps(self.ops))
         made = kernel.apply(pixels, {name: rng.random((1, n)) for name, n in counts.items()})
         assert made is not None  # only an op after normalising can refuse an image

@@ -27,7 +27,7 @@ def _ending_at(paths: Sequence[ItemPath], ends: Sequence[ItemPath]) -> list[Item
 
 
 @dataclass(frozen=True)
-class Candidates:
+class LayoutCandidates:
     """Proposes layouts for the probed datasets, which a `ConcatDataset` may have several of."""
 
     probes: Sequence[DatasetProbe]

@@ -14,10 +14,10 @@ from ppa.pytorch.from_torch.isolation import find_layout
 from ppa.pytorch.from_torch.layout import make_pipeline
 from ppa.pytorch.from_torch.libraries import monai, timm, timm_loader
 from ppa.pytorch.from_torch.libraries.loaders import own_collate, unwrap_loader, worker_init_of
-from ppa.pytorch.from_torch.libraries.torch import check_dataset, check_loader
+from ppa.pytorch.from_torch.libraries.torch import check_dataset, check_loader, innermost
 from ppa.pytorch.from_torch.prefetching import prefetcher_stages
 from ppa.pytorch.from_torch.search import FromTorchOptions
-from ppa.pytorch.from_torch.stand_ins import innermost, with_stand_ins, with_verified_stand_ins
+from ppa.pytorch.from_torch.stand_ins import with_stand_ins, with_verified_stand_ins
 from ppa.pytorch.from_torch.streams import convert as streams
 from ppa.pytorch.samplers import current_dataset, sampled_dataset
 from ppa.pytorch.without_source.record import record_of

@@ -107,7 +107,7 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, _CONSTANTS) or type(value).__name__ == "ImageReadMode"
 
 
-class Damage(enum.Enum):
+class FileDamage(enum.Enum):
     """A way in which a file can be bad. A dataset may deal with only one of them."""
 
     MISSING = enum.auto()
@@ -127,7 +127,7 @@ class Deferral:
     fails: bool = False
     """Whether one file is to seem bad."""
     damaged_file: int = 0
-    damage: Damage = Damage.NO_IMAGE
+    damage: FileDamage = FileDamage.NO_IMAGE
     has_failed: bool = False
     """Whether the code has been shown that."""
     opened: int = 0
@@ -178,7 +178,7 @@ class PendingImage:
         return self._source, self._steps
 
     def _load(self) -> None:
-        if self._real is Damage.CUT_SHORT:
+        if self._real is FileDamage.CUT_SHORT:
             self._deferral.fail(OSError("image file is truncated"))
 
     def ppa_then(self, name: str, /, *arguments: Any, **keywords: Any) -> "PendingImage":
@@ -254,11 +254,11 @@ def _opened_damaged(deferral: Deferral, step: DecodingStep, source: str | bytes)
         return None
     if step.name != OPEN:
         deferral.fail(RuntimeError("Unsupported image file"))
-    if deferral.damage is Damage.NO_IMAGE:
+    if deferral.damage is FileDamage.NO_IMAGE:
         deferral.fail(UnidentifiedImageError("cannot identify image file"))
-    if deferral.damage is Damage.MISSING and isinstance(source, str):
+    if deferral.damage is FileDamage.MISSING and isinstance(source, str):
         deferral.fail(FileNotFoundError(source))
-    return PendingImage(deferral, source, (step,), Image.Image, Damage.CUT_SHORT)
+    return PendingImage(deferral, source, (step,), Image.Image, FileDamage.CUT_SHORT)
 
 
 def _opened(deferral: Deferral, name: str, given: Any, *arguments: Any, **keywords: Any) -> Any:

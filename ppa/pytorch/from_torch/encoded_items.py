@@ -27,10 +27,10 @@ from ppa.ops.image_decoding import DecodeAsImageFolder
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pytorch.from_torch import deferred_decoding as deferred
 from ppa.pytorch.from_torch.deferred_decoding import (
-    Damage,
     Decoder,
     DecodingStep,
     Deferral,
+    FileDamage,
     PendingImage,
 )
 from ppa.pytorch.from_torch.difference import first_difference
@@ -231,7 +231,7 @@ def _traced(items: EncodedItems, indices: Sequence[int]) -> DeferredDecoding:
     return replace(decoding, decoders=found[0])
 
 
-def _survives(items: EncodedItems, index: int, number: int, damage: Damage) -> bool:
+def _survives(items: EncodedItems, index: int, number: int, damage: FileDamage) -> bool:
     """Whether the dataset gives an item even if its file of this number is bad."""
     deferral = Deferral(items.decoding.chosen, fails=True, damaged_file=number, damage=damage)
     with contextlib.suppress(Exception):
@@ -247,7 +247,7 @@ def _handles_damage(items: EncodedItems, indices: Sequence[int]) -> bool:
     """Whether any of the joined datasets deals with any kind of damage to any of its files."""
     for index in {bisect.bisect_right(items.items.starts, it): it for it in indices}.values():
         list(items.pending([index], intact := Deferral(items.decoding.chosen)))
-        if any(_survives(items, index, n, how) for n in range(intact.opened) for how in Damage):
+        if any(_survives(items, index, n, how) for n in range(intact.opened) for how in FileDamage):
             return True
     return False
 

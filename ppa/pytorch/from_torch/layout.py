@@ -14,7 +14,7 @@ from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pipeline.python import Python
 from ppa.pipeline.sources import DatasetFiles, PythonSource
 from ppa.pytorch.from_torch.calls.finishing import finishing_stage
-from ppa.pytorch.from_torch.calls.rerouting import Finishing, Rerouted, Rerouting
+from ppa.pytorch.from_torch.calls.rerouting import ItemFinisher, Rerouted, Rerouting
 from ppa.pytorch.from_torch.encoded_items import DeferredDecoding, EncodedItems, native_decoder
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.torch import DatasetPart, dataset_parts, merge_parts
@@ -240,7 +240,7 @@ def make_pipeline(dataset: Any, layout: DatasetLayout, name: str = "pipeline") -
     if isinstance(builder, TargetStageBuilder) and builder.joined:
         structure = with_fields_joined(structure, builder.joined, builder.target_field)
     if rerouting and layout.finished:
-        finishing, swapped = Finishing.of(own_parts[0][0], rerouting), tuple(builder.swapped)
+        finishing, swapped = ItemFinisher.of(own_parts[0][0], rerouting), tuple(builder.swapped)
         builder.add(finishing_stage(finishing, structure, swapped, layout.finished.fields))
         structure = layout.finished.structure
     origin = TorchOrigin(

@@ -14,8 +14,13 @@ from ppa.errors import Error, InputError
 from ppa.pytorch.from_torch import comparison
 from ppa.pytorch.from_torch.adapters import unchanged
 from ppa.pytorch.from_torch.calls.attribute_use import adjusts_its_transforms
-from ppa.pytorch.from_torch.calls.rerouting import Finishing, Rerouted, Rerouting, find_reroutings
-from ppa.pytorch.from_torch.candidates import Candidates, all_equal
+from ppa.pytorch.from_torch.calls.rerouting import (
+    ItemFinisher,
+    Rerouted,
+    Rerouting,
+    find_reroutings,
+)
+from ppa.pytorch.from_torch.candidates import LayoutCandidates, all_equal
 from ppa.pytorch.from_torch.comparison import DatasetComparison, DatasetMismatchError
 from ppa.pytorch.from_torch.encoded_items import find_deferred_decoding
 from ppa.pytorch.from_torch.layout import (
@@ -96,8 +101,10 @@ class LayoutSearch:
         self._items = [item for probe in self._probes for item in probe.items]
         self.slowest_s = max(probe.slowest_s for probe in self._probes)
 
-    def _candidates_for(self, probes: Sequence[DatasetProbe], how: Rerouting | None) -> Candidates:
-        return Candidates(probes, bool(self._options.collate), self._options.basic_swaps, how)
+    def _candidates_for(
+        self, probes: Sequence[DatasetProbe], how: Rerouting | None
+    ) -> LayoutCandidates:
+        return LayoutCandidates(probes, bool(self._options.collate), self._options.basic_swaps, how)
 
     def _rerouted(self) -> Iterator[Proposal]:
         """The layouts that watching the dataset's calls leads to."""
@@ -108,7 +115,7 @@ class LayoutSearch:
                 probes = [
                     it.of_stand_in(Rerouted(it.dataset, rerouting), suspends) for it in self._probes
                 ]
-                if all_equal([Finishing.of(it.dataset, rerouting) for it in self._probes]):
+                if all_equal([ItemFinisher.of(it.dataset, rerouting) for it in self._probes]):
                     layouts = list(self._candidates_for(probes, rerouting).at_transform())
             for layout in layouts:
                 yield Proposal(own.finishing(layout) if suspends else layout, probes)

@@ -27,7 +27,7 @@ from ppa.pytorch.from_torch.adapters import (
     unchanged,
 )
 from ppa.pytorch.from_torch.basic_swaps import basic_swap_for
-from ppa.pytorch.from_torch.calls.call_graph import Spread
+from ppa.pytorch.from_torch.calls.call_graph import WithArguments
 from ppa.pytorch.from_torch.difference import comparable_type
 from ppa.pytorch.from_torch.libraries import torchvision
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
@@ -36,7 +36,7 @@ from ppa.pytorch.from_torch.probe import temporary_seed
 
 
 def transform_name(transform: Any) -> str:
-    while isinstance(transform, Keyworded | Nested | Spread):
+    while isinstance(transform, Keyworded | Nested | WithArguments):
         transform = transform.transform
     return callable_name(transform)
 

@@ -16,7 +16,6 @@ from ppa.pytorch.from_torch.difference import first_difference
 from ppa.pytorch.from_torch.held_callables import with_variables
 from ppa.pytorch.from_torch.isolation import is_changed_by
 from ppa.pytorch.from_torch.libraries import huggingface, monai, timm_loader
-from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
 from ppa.pytorch.from_torch.probe import temporary_seed
 
 _COMPARED_ITEMS = 3
@@ -90,8 +89,3 @@ def with_verified_stand_ins(dataset: Any, worker_init: Callable[[], None] | None
         if run_in_subprocess(functools.partial(is_changed_by, worker_init, dataset)):
             return dataset
     return with_stand_ins(dataset, _verified_stand_in)
-
-
-def innermost(dataset: Any) -> list[Any]:
-    """The datasets inside any `Subset`s and `ConcatDataset`s."""
-    return [it for it, _ in merge_parts(dataset_parts(dataset))]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppa.pipeline.dependency_scan import DependencyScan
-from ppa.pytorch.from_torch.calls.call_graph import Branches
+from ppa.pytorch.from_torch.calls.call_graph import ViewBranches
 from ppa.pytorch.from_torch.held_callables import held_at, with_callables_replaced
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.probe import MAX_CALLS, DatasetProbe, TransformSite, temporary_seed
@@ -33,7 +33,7 @@ class ViewLayout:
 
     def divide(self, transforms: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
         """The transforms that run once for an image, and those that then run for each view."""
-        if self.calls is None and isinstance(branches := transforms[0], Branches):
+        if self.calls is None and isinstance(branches := transforms[0], ViewBranches):
             return list(branches.shared), [list(chain) for chain in branches.views]
         if self.calls is None:
             return [], [list(transforms) for _ in self.paths]

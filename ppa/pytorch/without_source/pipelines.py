@@ -11,6 +11,7 @@ from torch.utils import data
 from ppa.building.staleness import stage_change, with_store_rewrites
 from ppa.errors import InputError, SpecError, StoreError
 from ppa.flags import StrPath
+from ppa.pipeline.dependency_scan import digest_of
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
 from ppa.pytorch.epoch_order import BATCH_SIZE
 from ppa.pytorch.without_source import manifest_stages
@@ -101,7 +102,7 @@ def pipeline_of_dataset(given: Any, store: StrPath) -> Pipeline:
 
 def _is_as_built(pipeline: Pipeline, manifest: Manifest) -> bool:
     """Whether a recorded layout needed no change, so that reading items would find it again."""
-    from ppa.pytorch.without_source.record import digest_of, single_transforms
+    from ppa.pytorch.without_source.record import single_transforms
 
     assert pipeline.origin is not None
     assert manifest.origin is not None
@@ -180,7 +181,6 @@ def _with_recorded_origin(
 ) -> Pipeline:
     """The pipeline, with the structure and types that its torch dataset's batches had."""
     from ppa.pytorch.without_source.plain_data import from_plain
-    from ppa.pytorch.without_source.record import digest_of
     from ppa.pytorch.without_source.recorded_layout import AbsentDataset
 
     record, collate = _record_in(manifest, folder), arguments.collate_fn

@@ -10,7 +10,7 @@ from torch.utils import data
 
 from ppa.errors import Error
 from ppa.pipeline.definitions import Stage
-from ppa.pipeline.dependency_scan import PARAMETERS, DependencyScan
+from ppa.pipeline.dependency_scan import PARAMETERS, DependencyScan, digest_of
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.sources import DatasetFiles
 from ppa.pipeline.user_code import callable_name
@@ -62,11 +62,6 @@ class OriginRecord(BaseModel, frozen=True):
     """If ppa listed the dataset's files: a digest of their names, labels and other values."""
     code: dict[str, str] = {}
     """Then also digests of the dataset's own code."""
-
-
-def digest_of(value: Any) -> str:
-    digests = sorted(DependencyScan(value).digests.items())
-    return hashlib.sha256(ascii(digests).encode()).hexdigest()[:16]
 
 
 def first_dataset(dataset: Any, layout: DatasetLayout) -> Any:

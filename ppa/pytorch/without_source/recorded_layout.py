@@ -19,7 +19,7 @@ from ppa.building.staleness import is_same_python
 from ppa.engine.workers.inline_pool import INLINE
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import Error, StoreError
-from ppa.pipeline.dependency_scan import PARAMETERS, DependencyScan
+from ppa.pipeline.dependency_scan import PARAMETERS, DependencyScan, digest_of
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.sources import DatasetFiles
 from ppa.pipeline.user_code import run_user_setup
@@ -31,7 +31,7 @@ from ppa.pytorch.from_torch.layout import (
     stages_for,
     view_names,
 )
-from ppa.pytorch.from_torch.libraries.torch import dataset_parts, merge_parts
+from ppa.pytorch.from_torch.libraries.torch import innermost
 from ppa.pytorch.from_torch.libraries.torchvision import is_image_folder
 from ppa.pytorch.from_torch.search import FromTorchOptions
 from ppa.pytorch.from_torch.stages import (
@@ -121,7 +121,7 @@ def _tried_on_an_image(dataset: Any, layout: DatasetLayout) -> DatasetLayout:
 def _with_transforms(dataset: Any, layout: DatasetLayout, built: Sequence[str]) -> DatasetLayout:
     """The layout for the transforms as they are now. `built` are the digests that they had."""
     transforms = records.single_transforms(dataset, layout)
-    if (digests := list(map(records.digest_of, transforms))) == built:
+    if (digests := list(map(digest_of, transforms))) == built:
         return layout
     new = [it for it, digest in zip(transforms, digests, strict=True) if digest not in built]
     if layout.site and layout.site.nested:  # only the values that the layout knows would be kept
@@ -165,14 +165,14 @@ def _with_lines_moved(dataset: Any, layout: DatasetLayout, built: Sequence[int])
 
 def _require_alike(dataset: Any, layout: DatasetLayout) -> None:
     """Only the first of several joined datasets gives the stages, and a folder runs no code."""
-    parts = [part for part, _ in merge_parts(dataset_parts(dataset))]
+    parts = innermost(dataset)
     if layout.files and not all(map(is_image_folder, parts)):
         raise _NeedsSourceError("it was built from plain ImageFolders")
     stages = (
         (records.single_transforms(it, layout), layout.files and it.target_transform)
         for it in parts
     )
-    if len(parts) > 1 and len(set(map(records.digest_of, stages))) > 1:
+    if len(parts) > 1 and len(set(map(digest_of, stages))) > 1:
         raise _NeedsSourceError("the joined datasets now have different transforms")
 
 
@@ -218,7 +218,7 @@ class RecordedConversion:
 
     def _for_collate(self, options: FromTorchOptions, is_absent: bool) -> DatasetLayout:
         layout, mixing, collate = self.layout, self.record.mixing, options.collate
-        if mixing and (records.digest_of(collate) == mixing[1] if collate else is_absent):
+        if mixing and (digest_of(collate) == mixing[1] if collate else is_absent):
             return layout
         was_own = bool(mixing or self.record.collate)  # so no other way to batch was compared
         return replace(layout, mixing=None, default_collate=layout.default_collate or was_own)

@@ -1,14 +1,14 @@
 """The calls that a dataset makes to its transforms, and one transform that stands for them all.
 
-Stores' fingerprints hold the names of `Each` and `Spread`, and of their fields.
+Stores' fingerprints hold the names of `Each` and `WithArguments`, and of their fields.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ppa.pytorch.from_torch.adapters import run_chain
 from ppa.pytorch.from_torch.libraries import flatten_transforms
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
 
@@ -26,12 +26,8 @@ class Call(NamedTuple):
     that the dataset's own code has made."""
 
 
-def run_chain(chain: Chain, value: Any) -> Any:
-    return functools.reduce(lambda value, transform: transform(value), chain, value)
-
-
 @dataclass(frozen=True)
-class Branches:
+class ViewBranches:
     """A transform that makes several views of one image."""
 
     shared: Chain
@@ -53,7 +49,7 @@ class Each:
 
 
 @dataclass(frozen=True)
-class Spread:
+class WithArguments:
     """Calls a transform with the arguments that one value holds."""
 
     transform: Callable[..., Any]
@@ -96,7 +92,7 @@ def joined_transform(callees: Sequence[Any], calls: Sequence[Call], outputs: Seq
     if len(chains) == 1:
         return steps(shared[1:])
     if shared:
-        return Branches(steps(shared[1:]), list(map(steps, own)))
+        return ViewBranches(steps(shared[1:]), list(map(steps, own)))
     if inputs != sorted(inputs, reverse=True):
         raise ValueError("its results are in another order than its inputs")
     return Each([steps(chain[1:]) for chain in own])

@@ -62,6 +62,11 @@ def _definition(code: types.CodeType) -> ast.FunctionDef:
     compiled = compile(tree, code.co_filename, "exec", dont_inherit=True)
     if _outline(code) not in map(_outline, codes_in(compiled)):
         raise NoContinuationError(f"the source of {code.co_name} is not at hand")
+    return find_definition(tree, code)
+
+
+def find_definition(tree: ast.Module, code: types.CodeType) -> ast.FunctionDef:
+    """A function's node in the syntax tree of its file."""
     return next(
         node
         for node in ast.walk(tree)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ppa.pipeline.pipeline import TorchOrigin
 from ppa.pipeline.python import Python
-from ppa.pytorch.from_torch.calls.rerouting import Finishing
+from ppa.pytorch.from_torch.calls.rerouting import ItemFinisher
 from ppa.pytorch.from_torch.untransformed import has_shape
 from ppa.pytorch.item_structure import ItemPath, WholeItem, map_leaves, to_item, value_at
 
@@ -18,7 +18,7 @@ from ppa.pytorch.item_structure import ItemPath, WholeItem, map_leaves, to_item,
 class AfterTransform:
     """Runs the rest of a dataset's `__getitem__` on a sample's fields, and gives its item's."""
 
-    finishing: Finishing
+    finishing: ItemFinisher
     given: tuple[str, ...]
     suspended: TorchOrigin
     """It has the structure in which `finishing` takes the `given` fields."""
@@ -32,7 +32,10 @@ class AfterTransform:
 
 
 def finishing_stage(
-    finishing: Finishing, structure: Any, swapped: tuple[str, ...], fields: Mapping[ItemPath, str]
+    finishing: ItemFinisher,
+    structure: Any,
+    swapped: tuple[str, ...],
+    fields: Mapping[ItemPath, str],
 ) -> Python:
     """The stage that takes the fields in `structure`, and gives `fields`."""
     names = list[str]()

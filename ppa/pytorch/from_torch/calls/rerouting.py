@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ppa.pytorch.from_torch.adapters import run_chain
 from ppa.pytorch.from_torch.calls.call_graph import (
-    Branches,
     Call,
     Each,
-    Spread,
+    ViewBranches,
+    WithArguments,
     chains_of,
     joined_transform,
-    run_chain,
 )
 from ppa.pytorch.from_torch.calls.call_recorder import CallRecorder, Recording
 from ppa.pytorch.from_torch.calls.call_watch import Callee, WatchedCall, call_groups, watch_calls
@@ -84,14 +84,14 @@ class Rerouted:
     """A dataset that passes another's inputs to its own `transform`, and returns the results.
 
     Its items are the other's. With a suspension they are dicts of the results and of the variables
-    that the rest of the other's code needs, from which `Finishing` makes the other's items.
+    that the rest of the other's code needs, from which `ItemFinisher` makes the other's items.
     """
 
     def __init__(self, dataset: Any, rerouting: Rerouting) -> None:
         calls, self._rerouting = rerouting.calls, rerouting
         callees = [callable_at(dataset, paths[0]) for paths in rerouting.callees]
         if not rerouting.paired:
-            self.transform: Any = Spread(callees[0], calls[0].keywords)
+            self.transform: Any = WithArguments(callees[0], calls[0].keywords)
         elif len(calls) == 1:
             (self.transform,) = callees
         else:
@@ -110,9 +110,9 @@ class Rerouted:
             return [self.transform(tuple(inputs))]
         if self._kind is list:
             return [run_chain(self.transform, *inputs)]
-        if self._kind is Branches and not isinstance(self.transform, Branches):
+        if self._kind is ViewBranches and not isinstance(self.transform, ViewBranches):
             return [self.transform(*inputs) for _ in outputs]
-        if self._kind in (Branches, Each) or (len(inputs) > 1 and not keywords):
+        if self._kind in (ViewBranches, Each) or (len(inputs) > 1 and not keywords):
             results: Sequence[Any] = self.transform(*inputs)
             return results if self._kind else [results[it] for it in outputs]
         if not keywords:
@@ -149,7 +149,7 @@ class _Numbered:
 
 
 @dataclass(frozen=True)
-class Finishing:
+class ItemFinisher:
     """Makes a dataset's own item of the one that a suspended `Rerouted` gives."""
 
     resume: Resumption
@@ -157,7 +157,7 @@ class Finishing:
     names: Mapping[int, str]
 
     @classmethod
-    def of(cls, dataset: Any, plan: Rerouting) -> "Finishing":
+    def of(cls, dataset: Any, plan: Rerouting) -> "ItemFinisher":
         names = dict(zip(plan.outputs, plan.output_names, strict=True))
         return cls(Resumption.of(dataset, plan.suspension), plan.results, names)
 

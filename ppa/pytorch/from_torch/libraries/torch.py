@@ -68,6 +68,11 @@ def merge_parts(parts: Sequence[DatasetPart]) -> list[DatasetPart]:
     return [(dataset, np.concatenate(taken[key])) for key, dataset in datasets.items()]
 
 
+def innermost(dataset: Any) -> list[Any]:
+    """The datasets inside any `Subset`s and `ConcatDataset`s."""
+    return [it for it, _ in merge_parts(dataset_parts(dataset))]
+
+
 def sequence_members(transform: Any) -> Any:
     """The modules of an `nn.Sequential`. None for anything else."""
     return list(transform) if type(transform) is torch.nn.Sequential else None
