@@ -1,6 +1,6 @@
-"""How wrong the advice is: profile without limits, then measure under limits on other samples.
+"""How wrong the advice is: profile a part without limits, then measure the rest under limits.
 
-Every figure of the first profile is scored. Shorter profiles show how steady the pick is.
+Every round profiles afresh, and then times what that profile predicts.
 """
 
 import argparse
@@ -8,216 +8,209 @@ import functools
 import json
 import statistics
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from common import PIPELINES, SPECS, arguments, interleave, log, paired, save
+from advice_pipelines import BATCH_SIZES, CASES, IN_PROCESSES, Folders
+from common import arguments, interleave, log, paired, save
 
 import ppa
+from ppa.engine.document_groups import documents_of
+from ppa.engine.inspection import inspect_stages
+from ppa.engine.sample_index import SampleIndex
+from ppa.engine.spooling import preview_samples
 from ppa.flags import DiskRating
 from ppa.profiling.options import ProfileOptions
 from ppa.profiling.sample import choose_sample
 from ppa.profiling.trial import TrialConfig
 from ppa.profiling.trial_runner import ProfiledSample, TrialRunner, open_workspace
-from ppa.sources.dispatch import list_source
+from ppa.results.records import TrialRecord
+from ppa.sources.listing import SourceListing
 
-PROFILED_SHARE, CHOOSING_ROUNDS = 0.3, 3
-SETTINGS = [(cpus, mb) for mb in (600, 200, 60, 20) for cpus in (2, 1)]
+PROFILED_SHARE = 0.3
+SETTINGS = [(2, 2000), (1, 2000), (2, 600), (1, 200)]
 """Cores and MB/s."""
-BATCH_SIZE, PATIENCE = 16, 2
-"""The slowest cells get smaller batches, which may take twice as long as a profile allows."""
+MIXED = ("images", "imagenet")
+SLOWEST_SHARE = 0.1
+"""A store that is predicted to give less than this share of the best rate is not timed."""
+PICK, MIX, CONTROL = "the pick", "the mix", "the control"
 
-Key = tuple[int, int, str]
-"""A setting and a strategy's id."""
 
+class Cell(NamedTuple):
+    """What is predicted and timed in every round: a split, the pick or a mix, in a setting."""
 
-@dataclass
-class Case:
-    """One pipeline: its profiles, and what was measured under each setting."""
-
+    cpus: int
+    mb_per_s: int
     name: str
-    runs: list[ppa.Run]
-    samples: int
-    choosing: dict[Key, list[float]]
-    scoring: dict[Key, list[float]]
-
-    def advice(self, run: ppa.Run, cpus: int, mb: int, **options: Any) -> ppa.Advice:
-        return ppa.recommend(run, cpus=cpus, disk=mb * 1e6, dataset_size=self.samples, **options)
-
-    def measured_best(self, cpus: int, mb: int) -> Key:
-        singles = [key for key in self.choosing if key[:2] == (cpus, mb) and "=" not in key[2]]
-        return max(singles, key=lambda key: statistics.median(self.choosing[key]))
-
-    def share_of_best(self, key: Key) -> dict[str, Any]:
-        return paired(self.scoring[key], self.scoring[self.measured_best(*key[:2])])
-
-    def mixes(self) -> list[tuple[int, int, ppa.Candidate]]:
-        """For each number of cores, the disk rate at which a mix is predicted to gain most."""
-        found = []
-        for cpus in (1, 2) if self.name in PIPELINES else ():
-            answers = {mb: self.advice(self.runs[0], cpus, mb) for mb in range(60, 400, 20)}
-            gains = {
-                mb: it.mix.samples_per_s / it.best.samples_per_s
-                for mb, it in answers.items()
-                if it.mix
-            }
-            found.append((cpus, mb := max(gains, key=gains.get), answers[mb].mix))
-        return found
 
 
-def divide(name: str, data: Path, folder: Path) -> tuple[ppa.Pipeline, ppa.Pipeline]:
-    """The samples that `profile` would choose, and the others, as two folders of links."""
-    pipeline = ppa.load(SPECS[name], data)
-    listing = list_source(pipeline)
-    sample = choose_sample(listing, round(PROFILED_SHARE * len(listing)), seed=0)
-    chosen = set(sample.catalog.keys.to_pylist())
-    for key in listing.catalog.keys.to_pylist():
-        link = folder / ("profiled" if key in chosen else "others") / key
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(data.resolve() / key)
-    return pipeline.with_data(folder / "profiled"), pipeline.with_data(folder / "others")
+@dataclass(frozen=True)
+class Timing:
+    """One round's prediction for a cell, and its trial on the samples that were not profiled."""
+
+    predicted: ppa.Candidate
+    trial: TrialRecord
 
 
-def measure(name: str, args: argparse.Namespace, folder: Path) -> Case:
-    data, rounds, repeats = args.data, args.rounds, args.repeats
-    profiled, others = divide(name, data, folder)
-    listing = list_source(others)
+Timings = dict[Cell, list[Timing]]
+
+
+def advise(run: ppa.Run, cpus: int, mb_per_s: int) -> ppa.Advice:
+    return ppa.recommend(run, cpus=cpus, disk=mb_per_s * 1e6)
+
+
+def mix_settings(run: ppa.Run) -> list[tuple[int, int]]:
+    """For each number of cores, the disk rate at which a mix is predicted to gain most."""
+
+    def gain(setting: tuple[int, int]) -> float:
+        advice = advise(run, *setting)
+        return advice.mix.samples_per_s / advice.best.samples_per_s if advice.mix else 0
+
+    return [max(((cpus, mb) for mb in range(60, 620, 40)), key=gain) for cpus in (1, 2)]
+
+
+def predict(run: ppa.Run, mixed_at: list[tuple[int, int]]) -> dict[Cell, ppa.Candidate]:
+    found = {}
+    for setting in SETTINGS:
+        advice = advise(run, *setting)
+        least = advice.best.samples_per_s * SLOWEST_SHARE
+        for it in advice.candidates:
+            if it.eligible and it.codec == "none" and (it.samples_per_s > least or not it.build_s):
+                found[Cell(*setting, it.split)] = it
+        found[Cell(*setting, PICK)] = advice.best
+    found[Cell(*SETTINGS[0], CONTROL)] = found[Cell(*SETTINGS[0], PICK)]
+    for setting in mixed_at:
+        if (advice := advise(run, *setting)).mix:
+            found |= {Cell(*setting, MIX): advice.mix, Cell(*setting, PICK): advice.best}
+    return found
+
+
+def unprofiled(listing: SourceListing, run: ppa.Run) -> SourceListing:
+    profiled = choose_sample(listing, run.about.sampled, seed=0)
+    return listing.take(np.flatnonzero(~np.isin(listing.catalog.ids, profiled.catalog.ids)))
+
+
+def time_cells(
+    runner: TrialRunner, run: ppa.Run, predicted: dict[Cell, ppa.Candidate], number: int
+) -> dict[Cell, Timing]:
+    """Time each cell once. Cells of one strategy share a trial, apart from the control."""
+    keys = {}
+    for cell, it in sorted(predicted.items(), key=lambda item: -item[1].samples_per_s):
+        config = TrialConfig(it.strategy, "cold", cell.cpus, DiskRating(cell.mb_per_s * 1e6))
+        runner.batch_size(config, it.samples_per_s, run.stages[-1].bytes_out)
+        if not runner.prepare(config, it.samples_per_s):
+            raise SystemExit(f"the scratch folder has no room for {config}")
+        keys[cell] = config, cell.name == CONTROL
+    trials = {key: functools.partial(runner.time, key[0], tries=2) for key in keys.values()}
+    timed = interleave(trials, range(number, number + 1), runner.new_round)
+    return {cell: Timing(predicted[cell], timed[key][0][-1]) for cell, key in keys.items()}
+
+
+def measure(
+    name: str, pipeline: ppa.Pipeline, scratch: Path, args: argparse.Namespace
+) -> tuple[ppa.Run, Timings]:
+    """The last profile, and every round's timings."""
+    listing, size = preview_samples(pipeline), BATCH_SIZES.get(name, 64)
     profile = functools.partial(
         ppa.profile,
-        profiled,
-        samples=len(listing),
-        scratch=folder,
-        db=folder / "runs.duckdb",
-        batch_size=64 if name in PIPELINES else BATCH_SIZE,
+        pipeline,
+        samples=round(PROFILED_SHARE * len(documents_of(listing))),
+        budget=args.budget,
+        batch_size=size,
+        executors="processes" if name in IN_PROCESSES else None,
+        scratch=scratch,
+        db=scratch / f"{name}.duckdb",
         quiet=True,
     )
-    runs = [profile(), *(profile(budget="20s", seed=seed + 1) for seed in range(repeats))]
-    case = Case(name, runs, len(listing), {}, {})
-
-    wanted = list(mixes := case.mixes())
-    for cpus, mb in SETTINGS + [mix[:2] for mix in mixes]:
-        advice, scored = case.advice(runs[0], cpus, mb), (cpus, mb) in SETTINGS
-        least = 0 if scored else advice.best.samples_per_s / 2
-        plain = (c for c in advice.candidates if c.eligible and c.codec == "none")
-        wanted += [(cpus, mb, c) for c in plain if c.samples_per_s > least]
-        wanted += [
-            (cpus, mb, case.advice(run, cpus, mb).best) for run in runs[: None if scored else 1]
-        ]
-    with open_workspace(str(folder), others) as space:
-        options = ProfileOptions.of(others, budget="60s", batch_size=BATCH_SIZE, seed=0, cpus=2)
-        bench = TrialRunner(space, ProfiledSample(listing, listing), options, args.trial)
-
-        def rate(cell: TrialConfig, number: int) -> float:
-            return bench.time(cell, number, tries=2)[-1].samples_per_s
-
-        cells = {}
-        for cpus, mb, candidate in sorted(wanted, key=lambda cell: -cell[2].samples_per_s):
-            cell = TrialConfig(candidate.strategy, "cold", cpus, DiskRating(mb * 1e6))
-            bench.batch_size(cell, candidate.samples_per_s * PATIENCE)
-            if not bench.prepare(cell, candidate.samples_per_s):
-                raise SystemExit(f"{folder} has no room for {cell}")
-            cells[cpus, mb, candidate.strategy_id] = functools.partial(rate, cell)
-        picks = [(*at, case.advice(runs[0], *at).best.strategy_id) for at in SETTINGS]
-        controls = {(*key[:2], "control"): cells[key] for key in picks}
-        run = functools.partial(interleave, before_round=bench.new_round, group=lambda key: key[:2])
-        case.scoring = run(cells | controls, range(rounds))
-
-        def may_win(key: Key) -> bool:
-            rivals = (case.scoring[k] for k in cells if k[:2] == key[:2] and "=" not in k[2])
-            return 1.25 * max(case.scoring[key]) > max(map(statistics.median, rivals))
-
-        contenders = {
-            key: cell for key, cell in cells.items() if may_win(key) and "=" not in key[2]
-        }
-        case.choosing = run(contenders, range(rounds, rounds + CHOOSING_ROUNDS))
-    return case
+    pipeline = inspect_stages(pipeline, SampleIndex.from_source(pipeline, listing), reruns=True)
+    options = ProfileOptions.of(pipeline, budget=args.budget, batch_size=size, seed=0, cpus=2)
+    rest, timings = unprofiled(listing, run := profile()), defaultdict[Cell, list[Timing]](list)
+    mixed_at = mix_settings(run) if name in MIXED else []
+    with open_workspace(str(scratch), pipeline) as space:
+        sample = ProfiledSample(rest, rest, run.about.outputs_per_sample)
+        runner = TrialRunner(space, sample, options, args.trial)
+        for number in range(args.rounds):
+            run = profile() if number else run
+            for cell, timing in time_cells(runner, run, predict(run, mixed_at), number).items():
+                timings[cell].append(timing)
+    return run, dict(timings)
 
 
-def predictions(case: Case, run: ppa.Run) -> list[dict[str, Any]]:
-    return [
-        {
-            "cpus": cpus,
-            "disk_mb_per_s": mb,
-            "strategy": c.strategy_id,
-            "bottleneck": c.bottleneck,
-            "predicted": c.samples_per_s,
-            "measured": (measured := statistics.median(case.scoring[cpus, mb, c.strategy_id])),
-            "error": c.samples_per_s / measured - 1,
-            "held": c.low <= measured <= c.high,
-            "reach": (c.high / c.low) ** 0.5 - 1,
-        }
-        for cpus, mb in SETTINGS
-        for c in case.advice(run, cpus, mb).candidates
-        if (cpus, mb, c.strategy_id) in case.scoring
-    ]
+def rates(timings: list[Timing]) -> list[float]:
+    return [it.trial.samples_per_s for it in timings]
 
 
-def picks(case: Case, run: ppa.Run) -> list[dict[str, Any]]:
-    keys = [(*at, case.advice(run, *at).best.strategy_id) for at in SETTINGS]
-    return [
-        {
-            "cpus": key[0],
-            "disk_mb_per_s": key[1],
-            "pick": key[2],
-            "measured_best": case.measured_best(*key[:2])[2],
-            "regret": max(0.0, 1 - case.share_of_best(key)["median"]),
-        }
-        for key in keys
-    ]
+def prediction(cell: Cell, timings: list[Timing]) -> dict[str, Any]:
+    """The paired error; and each profile's own, against the median trial of its strategy."""
+    predicted, singles = [it.predicted for it in timings], []
+    for it in predicted:
+        same = [other for other in timings if other.predicted.strategy_id == it.strategy_id]
+        measured = statistics.median(rates(same))
+        held, reach = it.low <= measured <= it.high, (it.high / it.low) ** 0.5 - 1
+        singles.append({"error": it.samples_per_s / measured - 1, "held": held, "reach": reach})
+    return cell._asdict() | {
+        "strategy": statistics.mode(it.strategy_id for it in predicted),
+        "bottleneck": statistics.mode(it.bottleneck for it in predicted),
+        "measured": statistics.median(rates(timings)),
+        "error": paired([it.samples_per_s for it in predicted], rates(timings))["median"] - 1,
+        "singles": {key: [it[key] for it in singles] for key in singles[0]},
+    }
 
 
 def accuracy(rows: list[dict[str, Any]]) -> dict[str, float]:
     errors = np.abs([row["error"] for row in rows])
+    by_cpu = np.abs([row["error"] for row in rows if row["bottleneck"] == "cpu"])
+    single = {key: [it for row in rows for it in row["singles"][key]] for key in rows[0]["singles"]}
     return {
         "predictions": len(rows),
         "median_error": float(np.median(errors)),
         "p90_error": float(np.quantile(errors, 0.9)),
-        "worst_error": float(errors.max()),
-        "intervals_held": statistics.fmean(row["held"] for row in rows),
-        "median_reach": statistics.median(row["reach"] for row in rows),
+        "cpu_bound": len(by_cpu),
+        "cpu_bound_median_error": float(np.median(by_cpu)) if len(by_cpu) else 0,
+        "single_median_error": float(np.median(np.abs(single["error"]))),
+        "single_p90_error": float(np.quantile(np.abs(single["error"]), 0.9)),
+        "intervals_held": statistics.fmean(single["held"]),
+        "median_reach": statistics.median(single["reach"]),
     }
 
 
-def score(case: Case) -> dict[str, Any]:
-    first, *repeats = case.runs
-    predicted, picked = predictions(case, first), picks(case, first)
-    regrets = [[row["regret"] for row in picks(case, run)] for run in repeats]
-    worst_regrets = list(map(max, regrets))
-    controls = [
-        paired(case.scoring[*at, "control"], case.scoring[*at, row["pick"]])["median"]
-        for at, row in zip(SETTINGS, picked, strict=True)
-    ]
+def predictions(timings: Timings) -> list[dict[str, Any]]:
+    """One for each split, and for each pick that is compressed."""
+
+    def is_scored(cell: Cell) -> bool:
+        if cell.name == PICK:
+            return statistics.mode(it.predicted.codec for it in timings[cell]) != "none"
+        return cell.name not in (MIX, CONTROL)
+
+    return [prediction(it, timings[it]) for it in timings if it[:2] in SETTINGS and is_scored(it)]
+
+
+def score(timings: Timings) -> dict[str, Any]:
+    def ratio(cell: Cell, name: str) -> float:
+        """The median ratio of its rate to another's in that setting, in the rounds with both."""
+        ours, theirs = (
+            {it.trial.round: it.trial.samples_per_s for it in timings[key]}
+            for key in (cell, cell._replace(name=name))
+        )
+        return statistics.median(ours[number] / theirs[number] for number in ours.keys() & theirs)
+
+    splits = [it for it in timings if it.name not in (PICK, MIX, CONTROL)]
+    rows = predictions(timings)
     return {
-        "profiled": first.about.sampled,
-        "measured_on": case.samples,
-        "summary": accuracy(predicted)
+        "summary": accuracy(rows)
         | {
-            "mean_regret": statistics.fmean(row["regret"] for row in picked),
-            "worst_regret": max(row["regret"] for row in picked),
-            "control_range": [min(controls), max(controls)],
-        },
-        "repeats": repeats
-        and accuracy([row for run in repeats for row in predictions(case, run)])
-        | {
-            "within_10_percent_in_every_setting": sum(regret <= 0.1 for regret in worst_regrets),
-            "within_10_percent_by_setting": (np.array(regrets) <= 0.1).sum(axis=0).tolist(),
-            "worst_regrets": worst_regrets,
+            "worst_pick_to_best": min(1 / ratio(it, PICK) for it in splits),
+            "control": ratio(Cell(*SETTINGS[0], CONTROL), PICK),
         },
         "mixes": [
-            {
-                "cpus": cpus,
-                "disk_mb_per_s": mb,
-                "strategy": mix.strategy_id,
-                "predicted": mix.samples_per_s,
-                "measured": statistics.median(case.scoring[cpus, mb, mix.strategy_id]),
-                "to_best_single": case.share_of_best((cpus, mb, mix.strategy_id)),
-            }
-            for cpus, mb, mix in case.mixes()
+            prediction(it, timings[it]) | {"to_best_single": ratio(it, PICK)}
+            for it in timings
+            if it.name == MIX
         ],
-        "picks": picked,
-        "predictions": predicted,
+        "predictions": rows,
     }
 
 
@@ -236,18 +229,23 @@ def presto(run: ppa.Run) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = arguments(__doc__, "advice", data="a folder of files for these pipelines")
-    parser.add_argument("--pipelines", nargs="+", default=list(PIPELINES), choices=SPECS)
-    parser.add_argument("--repeats", type=int, default=10)
-    parser.add_argument("--trial", type=float, default=1.0, help="seconds that a cell is timed")
+    parser = arguments(__doc__, "advice")
+    parser.add_argument("--shared", type=Path, required=True, help="has coco, html, speech, video")
+    parser.add_argument("--pipelines", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--made", type=Path, help="keeps the generated data for the next run")
+    parser.add_argument("--budget", default="30s", help="of each profile")
+    parser.add_argument("--trial", type=float, default=0.4, help="seconds that a cell is timed")
     args = parser.parse_args()
     results = json.loads(args.out.read_text())["pipelines"] if args.out.exists() else {}
     for name in args.pipelines:
-        with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-            case = measure(name, args, Path(scratch))
-        results[name] = score(case) | ({"presto": presto(case.runs[0])} if name == "images" else {})
+        with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
+            pipeline = CASES[name](name, Folders(args.data, args.shared, args.made or Path(folder)))
+            run, timings = measure(name, pipeline, Path(folder), args)
+        results[name] = {"profiled": run.about.sampled} | score(timings)
+        results[name] |= {"presto": presto(run)} if name == "images" else {}
         log(f"{name}: {json.dumps(results[name]['summary'])}")
-        save(args.out, {"pipelines": results})
+        every = [row for result in results.values() for row in result["predictions"]]
+        save(args.out, {"budget": args.budget, "all": accuracy(every), "pipelines": results})
 
 
 if __name__ == "__main__":

@@ -48,8 +48,8 @@ def _pack_with_datasets(data: Path, tokenizer: Tokenizer) -> None:
     packed.save_to_disk(data / "packed")
 
 
-def make_data(shared_data: Path, folder: Path, times: int = 1) -> Path:
-    """A folder with corpus.jsonl, tokenizer.json, and the corpus as `datasets` has packed it.
+def make_corpus(shared_data: Path, folder: Path, times: int = 1) -> Path:
+    """A folder with corpus.jsonl and tokenizer.json.
 
     Each document is a random choice of the chapters' paragraphs: about 20 million tokens in all.
     """
@@ -63,9 +63,15 @@ def make_data(shared_data: Path, folder: Path, times: int = 1) -> Path:
         for count in np.ceil(random.lognormal(2.7, 1.0, DOCUMENTS * times)).astype(int):
             chosen = random.integers(len(paragraphs), size=count)
             print(json.dumps({"text": "\n".join(paragraphs[n] for n in chosen)}), file=corpus)
-    (tokenizer := _train_tokenizer(paragraphs)).save(str(data / "tokenizer.json"))
+    _train_tokenizer(paragraphs).save(str(data / "tokenizer.json"))
+    return data
+
+
+def make_data(shared_data: Path, folder: Path, times: int = 1) -> Path:
+    """The corpus, and beside it the windows as `datasets` has packed them."""
+    data = make_corpus(shared_data, folder, times)
     if times == 1:
-        _pack_with_datasets(data, tokenizer)
+        _pack_with_datasets(data, Tokenizer.from_file(str(data / "tokenizer.json")))
     return data
 
 

@@ -151,6 +151,16 @@ def usable_ram_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().available, *(int(x) for x in limits if x.isdigit())])
 
 
+def keep_freed_memory() -> None:
+    """Have `malloc` reuse the memory of a stage's temporary arrays, and not map it afresh.
+
+    glibc returns large blocks to the system, at a page fault for every 4 kB of their next use,
+    unless it has seen a larger one freed. So the same stage can take three times as long in one
+    process as in another. Freeing the largest block that counts, untouched, settles that.
+    """
+    bytes(32 * 2**20 - 2**17)
+
+
 def can_pin() -> bool:
     return hasattr(os, "sched_setaffinity")
 

@@ -10,6 +10,9 @@ Z90 = 1.645
 SINGLE_TIMING_MARGIN = 0.3
 """The margin given to a single timing, which has no spread of its own."""
 
+STRATIFIED_POOL = 8
+"""For each sample that a profile wants, how many files' sizes it looks at."""
+
 
 class Estimate(NamedTuple):
     """A figure and its 90% interval."""
@@ -38,7 +41,14 @@ def median_with_interval(values: Sequence[float]) -> Estimate:
     return Estimate(median, min(mean.low, median), max(mean.high, median))
 
 
-def sampling_margin(variation: float, sampled: int, population: int) -> float:
-    """How far a sample's mean may lie from the population's, given deviation ÷ mean."""
-    unseen = max(0.0, 1 - sampled / population)
-    return Z90 * variation * math.sqrt(unseen / sampled)
+def sampling_margin(
+    variation: float, residual: float, sampled: int, source: int, population: float
+) -> float:
+    """How far the mean of a stratified sample of a source may lie from a population's.
+
+    `variation` is deviation ÷ mean, and `residual` the same within a stratum. The sample is spread
+    evenly over a random pool, so the rest of the variation counts only by the size of that pool.
+    """
+    pool, between = min(source, STRATIFIED_POOL * sampled), max(variation**2 - residual**2, 0)
+    variance = residual**2 * max(1 / sampled - 1 / population, 0)
+    return Z90 * math.sqrt(variance + between * max(1 / pool - 1 / population, 0))

@@ -8,7 +8,7 @@ from ppa.advice.scenario import TrainingScenario
 from ppa.advice.split_costs import SplitCost, memory_bandwidth
 from ppa.pipeline.strategy import BLOCK_BYTES, CACHED_SHARE, OPEN_BLOCKS
 from ppa.results.run import Run
-from ppa.stats import Estimate, sampling_margin
+from ppa.stats import Z90, Estimate, sampling_margin
 from ppa.storage.read_pool import LARGE_READS_IN_FLIGHT
 
 SplitShares = Sequence[tuple[SplitCost, float]]
@@ -17,8 +17,11 @@ SplitShares = Sequence[tuple[SplitCost, float]]
 Uncertainty = dict[str, float]
 """A margin for each independent source of error. Those that two rates share cancel in a ratio."""
 
-CPU_MARGIN = 0.08
-"""The machine's drift between a profile and the run that it predicts."""
+LEAST_DRIFT, UNKNOWN_DRIFT = 0.03, 0.05
+"""The deviation of a machine's speed between a profile and the run that it predicts.
+
+It is taken to be that between a profile's rounds, within these: at least, and with only one round.
+"""
 DISK_MARGIN = 0.03
 SPLIT_MARGIN = 0.02
 """No predicted difference below this counts as real."""
@@ -100,11 +103,14 @@ class CostModel:
     run: Run
     setting: TrainingScenario
 
-    def _sampling_margin(self, blend: SplitShares, of: Callable[[SplitCost], float]) -> float:
+    def _sampling_margin(self, variation: float, residual: float) -> float:
         about, samples = self.run.about, self.setting.source_samples
         # Any other size than the source's means other samples, of which none has been seen.
-        population = samples if samples == about.source_samples else 10**12
-        return sampling_margin(_mean(blend, of), about.sampled, population)
+        population = samples if samples == about.source_samples else math.inf
+        return sampling_margin(variation, residual, about.sampled, about.source_samples, population)
+
+    def _size_margin(self, blend: SplitShares) -> float:
+        return _mean(blend, lambda it: self._sampling_margin(it.bytes_variation, it.bytes_residual))
 
     def cacheable_bytes(self, cost: SplitCost) -> float:
         return 0 if self.setting.disk_of(cost).remote else cost.bytes_per_sample
@@ -147,17 +153,16 @@ class CostModel:
         def reads(cost: SplitCost) -> float:
             return missed(cost) * _reads_per_sample(cost, shuffle)
 
-        def core_us(cost: SplitCost) -> float:
+        def cpu_us(cost: SplitCost, cores: int = cores) -> float:
             if in_memory:
-                return cost.memory_us or cost.warm_us
+                return cost.core_us("memory", cores)
+            warm_us = cost.core_us("warm", cores)
             if (disk := setting.disk_of(cost)).latency_s:  # the client's copy stands for a disk's
                 client_us = reads(cost) * disk.request_cpu_us
                 client_us += cost.read_bytes * disk.byte_cpu_us
-                return cost.warm_us + client_us + cores * self._epoch_start_us(cost, shuffle)
-            return cost.warm_us + missed(cost) * (cost.cold_us - cost.warm_us)
-
-        def cpu_us(cost: SplitCost) -> float:
-            return core_us(cost) * cost.curve.stretch(cores)
+                return warm_us + client_us + cores * self._epoch_start_us(cost, shuffle)
+            cold_us = cost.core_us("block" if shuffle == "block" else "cold", cores)
+            return warm_us + missed(cost) * (cold_us - warm_us)
 
         def of_disk(name: str) -> list[ResourceDemand]:
             """Demands in seconds of disk time, since files and shards may get different rates."""
@@ -182,7 +187,7 @@ class CostModel:
                 return 0
             moved = cost.raw_bytes_per_sample * cost.read_share + self.run.stages[-1].bytes_out
             serial = max(cost.gil_us or 0, 1e6 * moved / memory_bandwidth(self.run, cores))
-            return min(serial, core_us(cost) / cost.timed_cores)
+            return min(serial, cpu_us(cost, cost.timed_cores) / cost.timed_cores)
 
         return [
             ResourceDemand("cpu", "cpu", cores * 1e6, cpu_us),
@@ -209,7 +214,8 @@ class CostModel:
             rate, is_cpu = demand.capacity / total, demand.kind == "cpu"
             parts = [(cost, share * demand.per_sample(cost) / total) for cost, share in blend]
             if is_cpu:
-                margins = self._cpu_uncertainty(parts, min(cores, timed), doublings)
+                margins = self._cpu_uncertainty(parts, cores, hits < 0.5 and shuffle == "full")
+                margins["cores"] = 0.05 * doublings
             elif demand.kind == "serial":
                 margins = {"serial": SERIAL_MARGIN}
             else:
@@ -220,12 +226,17 @@ class CostModel:
             cautious = min(cautious, rate / slowdown if is_cpu else rate)
         return ThroughputPrediction(bounds, hits, timed if cores > timed else None, cautious)
 
-    def _cpu_uncertainty(self, parts: SplitShares, cores: int, doublings: float) -> Uncertainty:
-        margins = {"drift": CPU_MARGIN, "cores": 0.05 * doublings}
-        margins["sample"] = self._sampling_margin(parts, lambda cost: cost.cpu_variation)
+    def _cpu_uncertainty(self, parts: SplitShares, cores: int, is_cold: bool) -> Uncertainty:
+        noise = parts[0][0].noise
+        margins = {"drift": Z90 * (UNKNOWN_DRIFT if noise is None else max(noise, LEAST_DRIFT))}
+        margins["sample"] = _mean(
+            parts, lambda it: self._sampling_margin(it.cpu_variation, it.cpu_residual)
+        )
         for cost, weight in parts:
-            timing = f"timing {cost.offline_stages}{cost.rewrites} on {cores} {cost.executor}"
-            margins[timing] = margins.get(timing, 0) + weight * cost.margin
+            cold_margin = cost.cold_margin if is_cold else None
+            trials = cost.split, cost.rewrites, cost.executor, min(cores, cost.timed_cores or cores)
+            timing = f"timing {trials} {'warm' if cold_margin is None else 'cold'}"
+            margins[timing] = weight * (cold_margin or cost.margin)
             margins[f"reading {cost.variant}"] = weight * SPLIT_MARGIN
         return margins
 
@@ -233,14 +244,14 @@ class CostModel:
         disk = self.setting.source if demand.name == "source" else self.setting.store
         margins = {"disk": DISK_MARGIN, f"probe {demand.name} {demand.kind}": disk.margin}
         if demand.kind == "bandwidth":
-            margins["sample"] = self._sampling_margin(parts, lambda cost: cost.bytes_variation)
+            margins["sample"] = self._size_margin(parts)
             margins |= {f"size {cost.variant}": weight * SPLIT_MARGIN for cost, weight in parts}
         return margins
 
     def store_size(self, blend: SplitShares) -> Estimate:
         """The bytes of a store of the whole dataset."""
         stored = self.setting.samples * _mean(blend, lambda cost: cost.stored_bytes)
-        return Estimate.around(stored, self._sampling_margin(blend, lambda c: c.bytes_variation))
+        return Estimate.around(stored, self._size_margin(blend))
 
     def build_time(self, blend: SplitShares) -> Estimate:
         """The seconds that building the store takes on all cores, with the source read cold."""

@@ -52,17 +52,24 @@ class SplitCost:
     raw_bytes_per_sample: float
     bytes_variation: float
     cpu_variation: float
+    bytes_residual: float
+    cpu_residual: float
     build_cpu_us: float
+    decompress_us: float
     psnr_db: float | None
     worst_error: float | None
     read_share: float
     warm_us: float
     cold_us: float
+    block_us: float | None
     memory_us: float | None
     gil_us: float | None
     timed_cores: int | None
     margin: float
+    cold_margin: float | None
+    noise: float | None
     curve: CoreTimeCurve
+    cold_curve: CoreTimeCurve
 
     @property
     def variant(self) -> Variant:
@@ -78,6 +85,15 @@ class SplitCost:
         """Whether the split stores nothing, so that every epoch reads the source."""
         return self.split in (NONE, ORIGINAL)
 
+    def core_us(self, state: str, cores: int) -> float:
+        """A sample's core time on so many cores: `warm`, `cold`, cold by `block`, or in `memory`."""
+        timed = {"warm": self.warm_us, "block": self.block_us, "memory": self.memory_us}.get(state)
+        core_us, curve = (timed, self.curve) if timed else (self.cold_us, self.cold_curve)
+        if state == "memory":
+            return (timed or self.warm_us) * self.curve.stretch(cores)
+        # The curves are of uncompressed stores. Decompressing waits for no other core.
+        return core_us + max(core_us - self.decompress_us, 0) * (curve.stretch(cores) - 1)
+
     @property
     def read_bytes(self) -> float:
         """What loading a sample reads. Of a video, that is only a clip."""
@@ -92,17 +108,20 @@ class SplitCost:
 def split_costs(run: Run) -> list[SplitCost]:
     """The run's costs, without codecs that save too little."""
 
-    def curve(cost: Row) -> CoreTimeCurve:
+    def curve(cost: Row, column: str) -> CoreTimeCurve:
         keys = ("offline_stages", "rewrites", "executor")
         rows = (row for row in run.speedups if all(row[key] == cost[key] for key in keys))
-        return CoreTimeCurve(tuple((row["cores"], row["stretch"]) for row in rows))
+        return CoreTimeCurve(tuple((row["cores"], row[column]) for row in rows))
 
     def is_wanted(row: Row) -> bool:
         saves = row["bytes_per_sample"] < (1 - MIN_CODEC_SAVING) * row["raw_bytes_per_sample"]
         return saves or row["codec"] == "none" or "codecs" in run.options["given"]
 
     rows = filter(is_wanted, run.costs)
-    return [SplitCost(**row, curve=curve(row)) for row in rows]
+    return [
+        SplitCost(**row, curve=curve(row, "stretch"), cold_curve=curve(row, "cold_stretch"))
+        for row in rows
+    ]
 
 
 def memory_bandwidth(run: Run, cores: int) -> float:

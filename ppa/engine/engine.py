@@ -4,12 +4,13 @@ import contextlib
 import functools
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppa import machine
 from ppa.engine.batcher import Batcher, Outputs, RegroupingBatcher, TaskResult
 from ppa.engine.buffers import BufferPool, Lend, ScratchMemory
 from ppa.engine.compile import BatchFormat, compile_plan, fields_in_format
@@ -90,6 +91,7 @@ class Engine:
         self, pipeline: Pipeline, sample_index: SampleIndex, options: EngineOptions
     ) -> None:
         self.pipeline, self.sample_index, self.options = pipeline, sample_index, options
+        machine.keep_freed_memory()
         if options.seeding.owns_generators:
             run_worker_init(pipeline)
         starts = [part.offline_stages for part in sample_index.parts]
@@ -124,10 +126,16 @@ class Engine:
     def load(self, task: BatchTask) -> TaskResult:
         return self.complete(result := TaskResult(task), self.request(result))
 
-    def complete(self, result: TaskResult, requests: Mapping[int, StartedReads]) -> TaskResult:
+    def complete(
+        self,
+        result: TaskResult,
+        requests: Mapping[int, StartedReads],
+        before_chunk: Callable[[], None] = lambda: None,
+    ) -> TaskResult:
         """Do all that follows `request`, on this thread."""
         self.batcher.allocate(result)
         for chunk in self.chunks(result.task):
+            before_chunk()
             result.spent.update(self.fill(result, chunk, requests[chunk.part]))
         self.batcher.finish(result)
         return result

@@ -106,6 +106,7 @@ class StageTimer:
         self._sample_index = SampleIndex.from_source(pipeline, listing)
         self._reader = self._sample_index.parts[0].reader
         ranges = [(pipeline.start, 0), *((n, n + 1) for n in range(len(pipeline.stages)))]
+        machine.keep_freed_memory()
         run_worker_init(pipeline)
         self._plans = [compile_plan(pipeline, *pair, seeding=Seeding(True)) for pair in ranges]
         self._names = [SOURCE, *(stage.name for stage in pipeline.stages)]

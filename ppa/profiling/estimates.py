@@ -33,6 +33,12 @@ def _variation(values: NDArray[np.float64]) -> float:
     return float(values.std() / values.mean()) if values.any() else 0.0
 
 
+def _residual(values: NDArray[np.float64], file_sizes: NDArray[np.float64]) -> float:
+    """Deviation ÷ mean among samples of about one file size, by successive differences."""
+    steps = np.diff(values[np.argsort(file_sizes, kind="stable")])
+    return float(np.sqrt(np.mean(steps**2) / 2) / values.mean()) if steps.any() else 0.0
+
+
 def _executors(pipeline: Pipeline, split: Split, options: ProfileOptions) -> str:
     """The executors worth timing at this split, the plainest first, joined by commas."""
     start, starts_workers = split.offline_stages, pipeline.origin and pipeline.origin.worker_init
@@ -53,9 +59,16 @@ def _executors(pipeline: Pipeline, split: Split, options: ProfileOptions) -> str
 
 
 def split_records(
-    pipeline: Pipeline, options: ProfileOptions, profile: StageProfile, codecs: CodecCosts
+    pipeline: Pipeline,
+    options: ProfileOptions,
+    profile: StageProfile,
+    codecs: CodecCosts,
+    stratified: bool,
 ) -> list[SplitRecord]:
-    """A record for each split and codec to consider, estimated from the stages' profile."""
+    """A record for each split and codec to consider, estimated from the stages' profile.
+
+    `stratified` is whether the sample was spread evenly over the files' sizes.
+    """
     records = []
     for ordinal, split in enumerate(splits_of(pipeline)):
         done, in_source = max(split.offline_stages, 0), split.name == NONE
@@ -80,6 +93,12 @@ def split_records(
             executors=_executors(pipeline, split, options),
             read_share=profile.read_share(done),
         )
+        if stratified:
+            plain = replace(
+                plain,
+                bytes_residual=_residual(profile.bytes_out[:, done], profile.bytes_out[:, 0]),
+                cpu_residual=_residual(online_us, profile.bytes_out[:, 0]),
+            )
         if in_source and pipeline.origin:
             original = replace(plain, split=ORIGINAL, ordinal=-1, offline_stages=-2)
             records.append(replace(original, executors="dataloader"))

@@ -88,8 +88,12 @@ def _budget(run: Run, untimed: Sequence[str]) -> Finding:
 
 def _sample_size(run: Run) -> Finding:
     about, costs = run.about, [cost for cost in run.costs if cost["eligible"]]
-    variation = max(max(cost["bytes_variation"], cost["cpu_variation"]) for cost in costs)
-    margin = sampling_margin(variation, about.sampled, about.source_samples - about.bad_samples)
+    good = about.source_samples - about.bad_samples
+    margin = max(
+        sampling_margin(cost[f"{of}_variation"], cost[f"{of}_residual"], about.sampled, good, good)
+        for cost in costs
+        for of in ("bytes", "cpu")
+    )
     reach = math.expm1(margin)
     message = f"The {about.sampled:,} samples give the source's mean costs to ±{reach:.0%}."
     if margin <= 0.1:

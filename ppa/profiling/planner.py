@@ -22,6 +22,8 @@ MAX_ROUNDS = 12
 CLOSE = 0.8
 """A strategy that may reach this share of the leader's rate is a contender."""
 MAX_CONTENDERS = 4
+DEAR_READS = 1.3
+"""The ratio of cold to warm core time past which fewer workers are timed cold too."""
 
 
 class TrialPlanner:
@@ -114,6 +116,10 @@ class TrialPlanner:
         ]
         configs = (self._config(strategy, cache) for cache in caches for strategy in counted)
         yield from sorted(configs, key=lambda config: config.workers)
+        if "cold" in options.cache:  # which has its own curve, where reading is much of the work
+            costs = ((it, self._costs[it.variant]) for it in counted)
+            dear = (it for it, cost in costs if cost.cold_us > DEAR_READS * cost.warm_us)
+            yield from (self._config(strategy, "cold") for strategy in dear)
 
     def _side_axes(self, best: Strategy) -> Iterator[TrialConfig]:
         """Further trials that need only the best strategy's store."""

@@ -74,7 +74,8 @@ def set_up_profile(
     codecs = process.run_stages(
         measure_codecs, pipeline, local, timed, options.codecs, options.budget_s / 25
     )
-    splits, findings = estimates.split_records(pipeline, options, costs, codecs), []
+    splits = estimates.split_records(pipeline, options, costs, codecs, bool(listing.spans))
+    findings = []
     if any(seekable_fields(pipeline, split.offline_stages) for split in timed):
         splits = process.run_stages(with_seek_tables, pipeline, local, splits)
     if variants and options.allow_lossy:

@@ -7,9 +7,7 @@ import numpy as np
 
 from ppa.sources.catalog import Positions
 from ppa.sources.listing import FileField, SourceListing
-
-_POOL = 8
-"""For each sample wanted, how many files' sizes are looked at."""
+from ppa.stats import STRATIFIED_POOL
 
 
 def _size(path: str) -> int:
@@ -34,7 +32,7 @@ def choose_sample(listing: SourceListing, count: int, seed: int) -> SourceListin
     if count >= len(listing):
         return listing.take(np.arange(len(listing)))
     random = np.random.default_rng(seed)
-    pool = random.choice(len(listing), min(len(listing), _POOL * count), replace=False)
+    pool = random.choice(len(listing), min(len(listing), STRATIFIED_POOL * count), replace=False)
     if listing.spans:
         pool = pool[np.argsort(_sizes(listing.spans[0], pool), kind="stable")]
     evenly = ((np.arange(count) + random.random()) * len(pool) / count).astype(np.int64)

@@ -38,6 +38,7 @@ from ppa.store.store import Store
 
 COLD_SHARE, WARM_SHARE = 0.9, 0.05
 """Of its bytes, the least that a cold trial fetches from storage, and the most for a warm one."""
+_GROUPED_BATCHES = 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 """Its multiples lie evenly between the whole numbers, however few are taken."""
 
@@ -166,8 +167,10 @@ def _grouped_order(trial: Trial, sample_index: SampleIndex) -> GroupedSampler | 
     oversized = oversized_samples(stage, sizes, sample_index, rows)
     if len(oversized) == len(rows):
         raise oversized[0]
-    order = _order(trial, sample_index, np.delete(rows, [*oversized]))
-    return GroupedSampler(order, stage, sizes, trial.batch_size)
+    rows = np.delete(rows, [*oversized])
+    if not _read_once(trial, sample_index):  # or a small sample would give only small batches
+        rows = np.tile(rows, -(-_GROUPED_BATCHES * trial.batch_size // len(rows)))
+    return GroupedSampler(_order(trial, sample_index, rows), stage, sizes, trial.batch_size)
 
 
 def _grouped_tasks(order: GroupedSampler) -> list[BatchTask]:

@@ -105,6 +105,8 @@ class SplitRecord(TableRecord):
     psnr_db: float | None = None
     worst_error: float | None = None
     read_share: float = 1.0
+    bytes_residual: float | None = None
+    cpu_residual: float | None = None
 
     @property
     def variant(self) -> Variant:

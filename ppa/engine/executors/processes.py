@@ -13,6 +13,7 @@ from ppa.engine.executors.shared_samples import pack_samples, unpack_samples
 from ppa.engine.python_step import Seeding
 from ppa.engine.sample_index import SampleIndex
 from ppa.engine.sampler import BatchTask
+from ppa.engine.workers import worker_main
 from ppa.engine.workers.inline_pool import INLINE, InlinePool
 from ppa.engine.workers.process_pool import ProcessPool, start_workers
 from ppa.engine.workers.worker_main import ResultWithFiles, TaskHandler
@@ -37,7 +38,8 @@ def _worker(pipeline: Pipeline, sample_index: SampleIndex, options: EngineOption
 
         def finish() -> ResultWithFiles:
             nonlocal clock
-            pack_samples(engine.complete(result, requests), pool.lend)
+            engine.complete(result, requests, worker_main.task_queue.begin_arrived)
+            pack_samples(result, pool.lend)
             descriptors = pool.export(result.fields)
             started, clock = clock, time.process_time_ns()
             result.spent[WORKER_TIME] = clock - started

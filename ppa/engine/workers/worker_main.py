@@ -49,6 +49,40 @@ worker_id: WorkerId | None = None
 """This process's, set before `make` is called. None unless it is a worker."""
 
 
+class TaskQueue:
+    """A worker's tasks: those that have arrived, and those whose reads have been started."""
+
+    def __init__(self) -> None:
+        self.arrived: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.handler: TaskHandler | None = None
+        self._begun: deque[Callable[[], Any]] = deque()
+
+    def begin_arrived(self) -> None:
+        """Start the reads of the tasks that have arrived. A long task calls this as it goes."""
+        while not self.arrived.empty():
+            self._begin_next()
+
+    def finish_next(self) -> Any:
+        """Finish the oldest task, waiting for one if need be."""
+        if not self._begun:
+            self._begin_next()
+        self.begin_arrived()
+        return self._begun.popleft()()
+
+    def _begin_next(self) -> None:
+        """A failure is raised only when that task's turn comes."""
+        task = self.arrived.get()
+        try:
+            assert self.handler is not None
+            self._begun.append(self.handler(pickle.loads(task)))
+        except BaseException as error:
+            self._begun.append(functools.partial(_raise, error))
+
+
+task_queue = TaskQueue()
+"""This process's. It is empty unless that is a worker."""
+
+
 class ResultWithFiles(NamedTuple):
     """A task's result, with open file descriptors to be sent to the parent along with it."""
 
@@ -151,7 +185,7 @@ def run_worker(
     connection: Connection, lifeline: Connection, forked: ForkInheritance | None = None
 ) -> None:
     """Answers each task from the parent, until that kills this process or dies."""
-    global worker_id
+    global worker_id, task_queue
     gc.freeze()  # what a fork inherited is not ours to finalise
     _die_with_parent(lifeline)
     if forked and forked.parents_connection:
@@ -165,36 +199,25 @@ def run_worker(
     activity.report_to(activity.ActivityBoard(receive_descriptor(connection)))
     worker_id = connection.recv()
     _limit_thread_pools(forked.thread_pools if forked else ThreadpoolController())
-    tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(connection, tasks), daemon=True).start()
-    begun: deque[Callable[[], Any]] = deque()
-    handler, sender = None, ThreadPoolExecutor(1)
+    task_queue = tasks = TaskQueue()
+    threading.Thread(target=_receive, args=(connection, tasks.arrived), daemon=True).start()
+    sender = ThreadPoolExecutor(1)
 
     def start() -> TaskHandler:
         with activity.ThreadActivity(None, ()) as starting:
             starting.enter("the start of a worker", is_users=True)
-            return (forked.make if forked else pickle.loads(tasks.get()))()
-
-    def begin(task: bytes) -> Callable[[], Any]:
-        """Starts a task. A failure is raised only when that task's turn comes."""
-        try:
-            assert handler is not None
-            return handler(pickle.loads(task))
-        except BaseException as error:
-            return functools.partial(_raise, error)
+            return (forked.make if forked else pickle.loads(tasks.arrived.get()))()
 
     while True:
         try:
-            handler = handler or start()
-            while not (begun and tasks.empty()):
-                begun.append(begin(tasks.get()))
-            done = begun.popleft()()
+            tasks.handler = tasks.handler or start()
+            done = tasks.finish_next()
             result, descriptors = done if isinstance(done, ResultWithFiles) else (done, [])
             message = pickle.dumps((False, result, len(descriptors)), pickle.HIGHEST_PROTOCOL)
         except BaseException as error:
             message, descriptors = _pickled_failure(error), []
         sending = sender.submit(_send, connection, message, descriptors)
-        if handler is None:
+        if tasks.handler is None:
             sending.result()
             threading.Event().wait()  # for the parent to read why, and end us
 
