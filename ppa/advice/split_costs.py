@@ -86,11 +86,11 @@ class SplitCost:
         return self.split in (NONE, ORIGINAL)
 
     def core_us(self, state: str, cores: int) -> float:
-        """A sample's core time on so many cores: `warm`, `cold`, cold by `block`, or in `memory`."""
-        timed = {"warm": self.warm_us, "block": self.block_us, "memory": self.memory_us}.get(state)
-        core_us, curve = (timed, self.curve) if timed else (self.cold_us, self.cold_curve)
+        """A sample's core time on so many cores: `warm`, `cold`, cold by `block`, or `memory`."""
         if state == "memory":
-            return (timed or self.warm_us) * self.curve.stretch(cores)
+            return (self.memory_us or self.warm_us) * self.curve.stretch(cores)
+        timed = {"warm": self.warm_us, "block": self.block_us}.get(state)
+        core_us, curve = (timed, self.curve) if timed else (self.cold_us, self.cold_curve)
         # The curves are of uncompressed stores. Decompressing waits for no other core.
         return core_us + max(core_us - self.decompress_us, 0) * (curve.stretch(cores) - 1)
 

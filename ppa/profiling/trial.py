@@ -1,10 +1,9 @@
 """One timed run of one strategy in one cache state, on the engine that `Loader` runs."""
 
 import contextlib
-import itertools
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,33 +13,27 @@ from ppa.engine.batcher import Batcher, TaskResult
 from ppa.engine.buffers import BufferPool
 from ppa.engine.engine import Chunk, Engine, EngineOptions, StartedReads
 from ppa.engine.executors.threads import ThreadExecutor
-from ppa.engine.grouped_sampler import GroupedSampler, oversized_samples
 from ppa.engine.readers.base import touch
 from ppa.engine.rewrites import apply_rewrites
 from ppa.engine.sample_index import SampleIndex
-from ppa.engine.sample_sizes import SampleSizes
-from ppa.engine.sampler import BatchTask, EpochSampler
+from ppa.engine.sampler import BatchTask
 from ppa.engine.steps import CpuTimes, Sample
 from ppa.engine.stream import BatchStream, StreamOptions
 from ppa.flags import DiskRating
-from ppa.pipeline.grouping import grouping_among
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import ORIGINAL, Strategy
 from ppa.profiling import page_cache
 from ppa.profiling.gil import GilSampler
 from ppa.profiling.slow_disk import SlowDisk, SlowDiskReader
 from ppa.profiling.timing import TrialLength, TrialTiming, time_tasks
+from ppa.profiling.trial_order import TrialOrder
 from ppa.results.records import TrialRecord
-from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
 from ppa.storage.locations import Location
 from ppa.store.store import Store
 
 COLD_SHARE, WARM_SHARE = 0.9, 0.05
 """Of its bytes, the least that a cold trial fetches from storage, and the most for a warm one."""
-_GROUPED_BATCHES = 16
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
-"""Its multiples lie evenly between the whole numbers, however few are taken."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +79,11 @@ class Trial:
         """The trial with its rewrites applied, since only the exact pipeline is sent with it."""
         return replace(self, pipeline=apply_rewrites(self.pipeline, self.config.strategy))
 
+    def order(self, sample_index: SampleIndex) -> TrialOrder:
+        strategy, is_cold = self.config.strategy, self.config.cache == "cold"
+        seed = self.seed * 1000 + self.round
+        return TrialOrder(self.pipeline, sample_index, strategy, is_cold, self.batch_size, seed)
+
 
 class _ReadOnlyEngine(Engine):
     """An engine that makes the same reads and runs no stage, to time storage alone."""
@@ -106,7 +104,7 @@ def _open_stream(trial: Trial, sample_index: SampleIndex) -> BatchStream:
     origin, config = trial.pipeline.origin, trial.config
     options = EngineOptions(trial.seed, collates=not (origin and origin.collate))
     engine = Engine(trial.pipeline, sample_index, options)
-    grouped = _grouped_order(trial, sample_index)
+    grouped = trial.order(sample_index).grouped()
     size = grouped.mean_batch_size if grouped else trial.batch_size
     return BatchStream(engine, StreamOptions(config.executor, config.workers, size))
 
@@ -141,76 +139,13 @@ def _touch_buffers(stream: BatchStream) -> None:
             array.fill(0)
 
 
-def _read_once(trial: Trial, sample_index: SampleIndex) -> bool:
-    store = sample_index.store
-    return trial.config.cache == "cold" and bool(store and store.manifest.shards)
-
-
-def _order(trial: Trial, sample_index: SampleIndex, rows: Positions) -> EpochSampler:
-    return EpochSampler(
-        sample_index.catalog.ids,
-        trial.seed * 1000 + trial.round,
-        blocks=sample_index.blocks() if trial.config.strategy.shuffle == "block" else None,
-        chosen=rows,
-        blocks_ahead=sample_index.blocks_ahead,
-    )
-
-
-def _grouped_order(trial: Trial, sample_index: SampleIndex) -> GroupedSampler | None:
-    """The loader's sampler, if the pipeline groups samples by their sizes."""
-    if not (stage := grouping_among(trial.pipeline.batch_stages)):
-        return None
-    finder = SampleSizes(trial.pipeline, stage)
-    if (sizes := finder.recorded_in(sample_index.stores[0])) is None:
-        sizes = finder.measure(sample_index, trial.config.workers)
-    rows = np.arange(len(sample_index))
-    oversized = oversized_samples(stage, sizes, sample_index, rows)
-    if len(oversized) == len(rows):
-        raise oversized[0]
-    rows = np.delete(rows, [*oversized])
-    if not _read_once(trial, sample_index):  # or a small sample would give only small batches
-        rows = np.tile(rows, -(-_GROUPED_BATCHES * trial.batch_size // len(rows)))
-    return GroupedSampler(_order(trial, sample_index, rows), stage, sizes, trial.batch_size)
-
-
-def _grouped_tasks(order: GroupedSampler) -> list[BatchTask]:
-    """An epoch's tasks, ordered so that the few which a trial times have the usual mix of sizes."""
-    tasks = list(order.tasks(0))
-    if order.order.blocks is not None:
-        return tasks
-    tasks.sort(key=lambda task: order.sizes[task.rows[0]])
-    turns = (np.arange(len(tasks)) * _GOLDEN_RATIO + order.order.seed * np.pi) % 1
-    return [tasks[place] for place in turns.argsort().argsort()]
-
-
-def _tasks(trial: Trial, sample_index: SampleIndex, size: int) -> Iterator[BatchTask]:
-    """Full tasks, epoch after epoch. Cold shards are read once."""
-    config, rows = trial.config, np.arange(len(sample_index))
-    if grouped := _grouped_order(trial, sample_index):
-        tasks = _grouped_tasks(grouped)
-        for epoch in range(1) if _read_once(trial, sample_index) else itertools.count():
-            yield from (replace(task, epoch=epoch) for task in tasks)
-        return
-    order = _order(trial, sample_index, rows)
-    if _read_once(trial, sample_index):
-        yield from order.tasks(0, size, whole=True)
-        return
-    waiting = rows[:0]
-    for epoch in itertools.count():
-        # In one fixed order, a cold file is not asked for again while it is still being read.
-        waiting = np.concatenate([waiting, order.rows(0 if config.cache == "cold" else epoch)])
-        while len(waiting) >= size:
-            yield BatchTask(epoch, waiting[:size])
-            waiting = waiting[size:]
-
-
 def _time_dataloader(trial: Trial, sample_index: SampleIndex) -> TrialTiming:
     from ppa.profiling.dataloader import TorchExecutor
 
     config, size = trial.config, trial.batch_size
     original = trial.sample if config.strategy.split == ORIGINAL else None
     executor = TorchExecutor(trial.pipeline, sample_index, config.workers, original)
-    made = executor.run(_tasks(trial, sample_index, size))
+    made = executor.run(trial.order(sample_index).tasks(size))
     length = TrialLength.of(executor, config.cache, size)
     return time_tasks(made, length, trial.seconds, None, foreign=True)
 
@@ -225,6 +160,7 @@ def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = Fals
     in_processes = config.executor == "processes" and not read_only
     shard_paths = sample_index.store.shard_paths
     sample_index = sample_index.with_block_cache(None, in_processes and in_blocks)
+    order = trial.order(sample_index)
     if config.cache == "cold":
         page_cache.evict(() if at_url else shard_paths)
         sample_index = sample_index.map_readers(page_cache.evicting)
@@ -233,17 +169,19 @@ def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = Fals
         slow = disk = SlowDisk(limit, config.workers if in_processes else 1)
         sample_index = sample_index.map_readers(lambda reader: SlowDiskReader(slow, reader))
     stream = _open_stream(trial, sample_index)
+    tasks = order.tasks(stream.task_size)
     if read_only:
         engine = _ReadOnlyEngine(trial.pipeline, sample_index)
         stream.executor = ThreadExecutor(engine, config.workers, stream.task_size)
     elif config.executor == "threads":
         _touch_buffers(stream)
     elif not trial.pipeline.runs_users_code(sample_index.start):
-        first = next(_tasks(trial, sample_index, 1)).rows[:1]
-        stream.engine.load(BatchTask(0, first))  # so that the forks find the kernels loaded
+        first = next(order.tasks(1))
+        stream.engine.load(
+            BatchTask(0, first.rows[:1])
+        )  # so that the forks find the kernels loaded
 
     def made() -> Generator[TaskResult, None, None]:
-        tasks = _tasks(trial, sample_index, stream.task_size)
         with contextlib.ExitStack() as stack:
             run = stream.executor.run(tasks) if read_only else stream.run(tasks)
             stack.callback(run.close)
@@ -255,10 +193,7 @@ def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = Fals
                 batches.clear()
                 yield result
 
-    last = None
-    if _read_once(trial, sample_index):
-        grouped = _grouped_order(trial, sample_index)
-        last = grouped.batches() if grouped else len(sample_index) // stream.task_size
+    last = order.count(stream.task_size)
     return time_tasks(made(), _length(config, stream, at_url), trial.seconds, last, limit)
 
 

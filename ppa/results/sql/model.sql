@@ -40,9 +40,9 @@ WITH timed AS (
         if(cache = 'cold' AND shuffle = 'block', 'block', cache) AS state,
         least(workers, r.cpus) AS cores,
         cores * 1e6 / samples_per_s AS wall_us,
-        samples_per_s * greatest(
-            bytes_per_sample * read_share / least(t.disk_limit, if(split = 'none', source_bytes_per_s, store_bytes_per_s)),
-            rows_per_sample / least((options ->> 'iops')::DOUBLE, if(split = 'none', source_iops, store_iops))
+        samples_per_s * (
+            bytes_per_sample * read_share / least(t.disk_limit, if(split = 'none', source_bytes_per_s, store_bytes_per_s))
+            + rows_per_sample / least((options ->> 'iops')::DOUBLE, if(split = 'none', source_iops, store_iops))
         ) AS disk_load
     FROM _trials t JOIN _runs r USING (run_id) JOIN _splits USING (run_id, split, rewrites, codec)
     LEFT JOIN disks USING (run_id)
@@ -58,34 +58,33 @@ WITH timed AS (
 SELECT
     *,
     greatest(cpu_us, CASE
-        WHEN cache != 'cold' OR (disk_load < 0.5 AND wall_us < 1.5 * busy_us) THEN wall_us
+        WHEN cache != 'cold' OR (disk_load < 0.7 AND wall_us < 2 * busy_us) THEN wall_us
         ELSE least(wall_us, busy_us)
     END) AS core_us
 FROM busy;
 
--- The repeats of each trial. A few say little about their own spread, so that is pooled with the run's.
+-- The repeats of each trial. A few say little about their own spread, so that is pooled with the run's
+-- noise: the deviation that the median step from a trial to its next repeat implies.
 CREATE OR REPLACE VIEW _repeats AS
-WITH grouped AS (
+WITH steps AS (
+    SELECT run_id, abs(ln(core_us / lag(core_us) OVER repeats)) AS step FROM _timings
+    WINDOW repeats AS (PARTITION BY run_id, split, rewrites, codec, executor, state, cores ORDER BY trial)
+), noises AS (
+    SELECT run_id, median(step) / 0.954 AS noise, least(count(step), 4) AS borrowed FROM steps GROUP BY ALL
+), grouped AS (
     SELECT
         run_id, split, rewrites, codec, executor, state, cores, offline_stages, ordinal, decompress_us,
         count(*) AS trials, median(core_us) AS core_us, median(storage_us) AS storage_us,
         (count(*) - 1) * coalesce(var_samp(ln(core_us)), 0) AS squares
     FROM _timings
     GROUP BY ALL
-), pooled AS (
-    SELECT
-        *,
-        sum(trials - 1) OVER (PARTITION BY run_id)::INTEGER AS freedom,
-        sqrt(sum(squares) OVER (PARTITION BY run_id) / nullif(freedom, 0)) AS noise,
-        least(freedom - (trials - 1), 4) AS borrowed
-    FROM grouped
 )
 SELECT
-    * EXCLUDE (squares, freedom, borrowed),
-    if(freedom = 0, _margin(1, 0), _margin(
+    * EXCLUDE (squares, borrowed),
+    _margin(
         trials + borrowed, sqrt((squares + borrowed * noise ** 2) / (trials - 1 + borrowed))
-    ) * sqrt((trials + borrowed) / trials)) AS margin
-FROM pooled;
+    ) * sqrt((trials + borrowed) / trials) AS margin
+FROM grouped JOIN noises USING (run_id);
 
 -- Splits that leave the same stages online share a curve for each executor. It is that of one of them in
 -- one cache state. Where reading cold is much of the work, it scales otherwise, and has a curve of its own.
@@ -171,7 +170,10 @@ WITH top AS (
         ) AS cold_guess_us,
         decompress_us + bytes_per_sample * plain.block_read_us / raw_bytes_per_sample AS block_guess_us,
         reading.warm_read_us, reading.cold_read_us, reading.block_read_us, reading.memory_us
-    FROM (SELECT *, unnest(string_split(executors, ',')) AS executor FROM _splits) s
+    FROM (
+        SELECT *, executor = 'dataloader' AS by_torch
+        FROM (SELECT *, unnest(string_split(executors, ',')) AS executor FROM _splits)
+    ) s
     LEFT JOIN top USING (run_id, offline_stages, rewrites, executor)
     LEFT JOIN gil USING (run_id, offline_stages, rewrites, executor)
     LEFT JOIN reading USING (run_id, split, rewrites, codec, executor)
@@ -179,8 +181,9 @@ WITH top AS (
     LEFT JOIN per_byte USING (run_id)
     LEFT JOIN (SELECT DISTINCT run_id, noise FROM _repeats) USING (run_id)
     LEFT JOIN (
-        SELECT * EXCLUDE (codec, memory_us) FROM reading WHERE codec = 'none'
-    ) plain USING (run_id, split, rewrites, executor)
+        SELECT run_id, split, rewrites, executor = 'dataloader' AS by_torch, median(COLUMNS('_read_us'))
+        FROM reading WHERE codec = 'none' GROUP BY ALL
+    ) plain USING (run_id, split, rewrites, by_torch)
 )
 SELECT
     run_id, split, rewrites, codec, executor, ordinal, offline_stages, eligible, reason, rows_per_sample,
