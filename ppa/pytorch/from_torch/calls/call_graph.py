@@ -1,6 +1,6 @@
 """The calls that a dataset makes to its transforms, and one transform that stands for them all.
 
-Stores' fingerprints hold the names of `Each` and `WithArguments`, and of their fields.
+Stores' fingerprints hold the names of `PerValueTransform` and `WithArguments`, and of their fields.
 """
 
 import itertools
@@ -39,7 +39,7 @@ class ViewBranches:
 
 
 @dataclass(frozen=True)
-class Each:
+class PerValueTransform:
     """A transform of several values with a chain for each, as for a pair of images."""
 
     chains: Sequence[Chain]
@@ -95,4 +95,4 @@ def joined_transform(callees: Sequence[Any], calls: Sequence[Call], outputs: Seq
         return ViewBranches(steps(shared[1:]), list(map(steps, own)))
     if inputs != sorted(inputs, reverse=True):
         raise ValueError("its results are in another order than its inputs")
-    return Each([steps(chain[1:]) for chain in own])
+    return PerValueTransform([steps(chain[1:]) for chain in own])

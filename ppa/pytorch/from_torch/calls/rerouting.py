@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ppa.pytorch.from_torch.adapters import run_chain
 from ppa.pytorch.from_torch.calls.call_graph import (
     Call,
-    Each,
+    PerValueTransform,
     ViewBranches,
     WithArguments,
     chains_of,
@@ -112,7 +112,7 @@ class Rerouted:
             return [run_chain(self.transform, *inputs)]
         if self._kind is ViewBranches and not isinstance(self.transform, ViewBranches):
             return [self.transform(*inputs) for _ in outputs]
-        if self._kind in (ViewBranches, Each) or (len(inputs) > 1 and not keywords):
+        if self._kind in (ViewBranches, PerValueTransform) or (len(inputs) > 1 and not keywords):
             results: Sequence[Any] = self.transform(*inputs)
             return results if self._kind else [results[it] for it in outputs]
         if not keywords:
@@ -123,7 +123,7 @@ class Rerouted:
     def __getitem__(self, index: int) -> Any:
         plan = self._rerouting
         save = SuspensionPoint(self.dataset, plan.suspension).save if plan.suspension else None
-        recording = self._recorder.read(index, save, merges=self._kind is not Each)
+        recording = self._recorder.read(index, save, merges=self._kind is not PerValueTransform)
         used = recording.stopped if plan.suspension else recording.item
         if (tuple(recording.calls), _numbers_in(used)) != (plan.calls, plan.outputs):
             raise unsplittable(index, "uses its transforms otherwise than those that were tried")

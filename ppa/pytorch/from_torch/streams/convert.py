@@ -20,7 +20,7 @@ from ppa.pytorch.from_torch.streams.search import (
     StreamSearch,
     make_pipeline,
 )
-from ppa.pytorch.from_torch.streams.steps import Division
+from ppa.pytorch.from_torch.streams.steps import DividedStream
 from ppa.pytorch.from_torch.streams.webdataset import loader_in
 from ppa.pytorch.stored_stream import StoredStream, with_stored_length
 from ppa.pytorch.without_source.record import record_of
@@ -41,7 +41,7 @@ class _Converted:
         return self.convert(item)
 
 
-def _state(division: Division) -> dict[str, str]:
+def _state(division: DividedStream) -> dict[str, str]:
     return DependencyScan((division.raw, division.steps, division.batching)).digests
 
 
@@ -55,7 +55,7 @@ def _record(pipeline: Pipeline, samples: int) -> dict[str, Any] | None:
     return record_of(stored, samples)
 
 
-def _summary(layout: StreamLayout, made: StreamAssembly, division: Division) -> str:
+def _summary(layout: StreamLayout, made: StreamAssembly, division: DividedStream) -> str:
     sentences = list(layout.rejections)
     if not made.stages:
         sentences.append("The stream runs whole, as the source.")

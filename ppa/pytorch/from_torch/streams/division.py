@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils import data
 
 from ppa.pytorch.from_torch.streams import huggingface, unsharded, webdataset
-from ppa.pytorch.from_torch.streams.steps import Batching, Division
+from ppa.pytorch.from_torch.streams.steps import Batching, DividedStream
 
 
 def _whole(stream: Any) -> Any:
@@ -20,14 +20,14 @@ def _whole(stream: Any) -> Any:
     return unsharded.for_one_rank(stream, _whole) if is_stream else stream
 
 
-def _own_stream(stream: Any) -> Division:
+def _own_stream(stream: Any) -> DividedStream:
     whole, length = _whole(stream), None
     with contextlib.suppress(Exception):  # many define a `__len__` that raises
         length = len(whole)
-    return Division(whole, (), whole, seeded=whole, is_opaque=True, length=length)
+    return DividedStream(whole, (), whole, seeded=whole, is_opaque=True, length=length)
 
 
-def divisions(given: Any) -> list[Division]:
+def divisions(given: Any) -> list[DividedStream]:
     """The ways to divide a stream, finest first. Nothing is read."""
     stream = given.dataset if isinstance(given, data.DataLoader) else given
     if webdataset.is_pipeline(stream):

@@ -17,7 +17,7 @@ import torch
 from ppa.errors import InputError
 from ppa.pipeline.dependency_scan import DependencyScan
 from ppa.pipeline.user_code import callable_name
-from ppa.pytorch.from_torch.streams.steps import Division, EachValue, SampleStep
+from ppa.pytorch.from_torch.streams.steps import DividedStream, EachValue, SampleStep
 
 _SHUFFLES = ("BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable")
 _READERS = ("ExamplesIterable", "ArrowExamplesIterable")
@@ -234,7 +234,7 @@ def _rows(dataset: Any, layers: list[Any]) -> int | None:
     return splits[str(dataset.split)].num_examples if str(dataset.split) in splits else None
 
 
-def divisions(given: Any) -> list[Division]:
+def divisions(given: Any) -> list[DividedStream]:
     """The ways to divide a streaming dataset, finest first."""
     dataset = for_one_rank(given)
     layers, peeled = list(_layers(dataset._ex_iterable)), list[Any]()
@@ -260,7 +260,7 @@ def divisions(given: Any) -> list[Division]:
     uncut = itertools.takewhile(lambda it: _kind(it) != "TakeExamplesIterable", layers)
     is_endless = any(getattr(it, "num_times", 0) is None for it in uncut)
     readers = (it for it in layers if _kind(it) in _READERS)
-    whole = Division(
+    whole = DividedStream(
         reference,
         (),
         reference,

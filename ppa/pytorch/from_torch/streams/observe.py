@@ -17,7 +17,13 @@ from ppa.pytorch.from_torch.probe import copy_item, temporary_seed
 from ppa.pytorch.from_torch.streams import held_transform
 from ppa.pytorch.from_torch.streams.encoded import EncodedStream, StreamDecoding
 from ppa.pytorch.from_torch.streams.held_transform import BeforeTransform, HeldTransform
-from ppa.pytorch.from_torch.streams.steps import Division, EachValue, SampleStep, keys_of, run_steps
+from ppa.pytorch.from_torch.streams.steps import (
+    DividedStream,
+    EachValue,
+    SampleStep,
+    keys_of,
+    run_steps,
+)
 
 PROBED_SAMPLES = 16
 _MOST_FIELDS = 64
@@ -90,8 +96,8 @@ def divided(step: SampleStep | EachValue, choice: Choice) -> list[SampleStep]:
 
 
 def with_transform_out(
-    division: Division, held: HeldTransform, decoding: StreamDecoding | None = None
-) -> Division:
+    division: DividedStream, held: HeldTransform, decoding: StreamDecoding | None = None
+) -> DividedStream:
     """A stream that is one piece of code, divided into that and the transform that it holds."""
     deferring = held_transform.deferring(division.raw, held.name)
     raw, step = held_transform.UntransformedStream(deferring, held.key), held.step(division.raw)
@@ -105,7 +111,7 @@ class StepObserver:
     """Follows a few samples through a division's steps. It runs the user's code."""
 
     def __init__(
-        self, division: Division, raw: Iterable[Any], generators: RandomGenerators
+        self, division: DividedStream, raw: Iterable[Any], generators: RandomGenerators
     ) -> None:
         self._generators, self.found = generators, Observation()
         self.items = [self._first_samples(division, raw)]
@@ -116,7 +122,7 @@ class StepObserver:
                 self._follow(each)
         self.found.outlines = list(map(SampleOutline.of, self.items))
 
-    def _first_samples(self, division: Division, raw: Iterable[Any]) -> list[Any]:
+    def _first_samples(self, division: DividedStream, raw: Iterable[Any]) -> list[Any]:
         """Enough raw samples for some to pass every filter, with a few that don't."""
         passing, dropped = list[Any](), list[Any]()
         for item in map(copy_item, raw):
@@ -163,6 +169,6 @@ class StepObserver:
         self.items.append(kept)
 
 
-def all_steps(division: Division, seen: Observation) -> list[SampleStep]:
+def all_steps(division: DividedStream, seen: Observation) -> list[SampleStep]:
     pairs = zip(division.steps, seen.choices, strict=True)
     return list(itertools.chain.from_iterable(itertools.starmap(divided, pairs)))

@@ -50,7 +50,7 @@ from ppa.pytorch.from_torch.streams.observe import (
     with_transform_out,
 )
 from ppa.pytorch.from_torch.streams.reader import StreamReader, WorkerSetup
-from ppa.pytorch.from_torch.streams.steps import Division, SampleStep
+from ppa.pytorch.from_torch.streams.steps import DividedStream, SampleStep
 from ppa.pytorch.item_structure import to_item, to_torch_batch
 from ppa.sources.catalog import SampleCatalog
 from ppa.sources.listing import SourceListing
@@ -88,7 +88,7 @@ class StreamLayout:
     pads: bool = False
     rejections: tuple[str, ...] = ()
 
-    def division_among(self, divisions: Sequence[Division]) -> Division:
+    def division_among(self, divisions: Sequence[DividedStream]) -> DividedStream:
         if self.division is None:
             return divisions[0].undivided()
         found = divisions[self.division]
@@ -103,7 +103,7 @@ def _file_bytes(paths: Sequence[str]) -> int | None:
 
 
 def make_pipeline(
-    divisions: Sequence[Division], layout: StreamLayout, options: FromStreamOptions
+    divisions: Sequence[DividedStream], layout: StreamLayout, options: FromStreamOptions
 ) -> tuple[Pipeline, StreamAssembly]:
     """The pipeline that a layout describes, with a bare origin. Nothing is read."""
     division, seen = layout.division_among(divisions), layout.seen
@@ -177,7 +177,7 @@ class StreamSearch:
     Each pass is made in a fork, which gets its own copy even of a generator that works only once.
     """
 
-    def __init__(self, divisions: Sequence[Division], options: FromStreamOptions) -> None:
+    def __init__(self, divisions: Sequence[DividedStream], options: FromStreamOptions) -> None:
         self._divisions, self._options = divisions, options
         self._generators = RandomGenerators(divisions[0].seeded)
         self._items = self._reference(0)

@@ -85,7 +85,7 @@ class Batching:
 
 
 @dataclass(frozen=True)
-class Division:
+class DividedStream:
     """A stream taken apart: its raw samples, whole and unshuffled where that is known how."""
 
     raw: Iterable[Any]
@@ -107,5 +107,5 @@ class Division:
     shards: int | None = None
     """The most workers that get samples."""
 
-    def undivided(self) -> "Division":
+    def undivided(self) -> "DividedStream":
         return replace(self, raw=self.reference, steps=())

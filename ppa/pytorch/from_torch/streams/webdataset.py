@@ -13,7 +13,7 @@ from torch.utils import data
 
 from ppa.errors import InputError
 from ppa.pipeline.user_code import callable_name
-from ppa.pytorch.from_torch.streams.steps import Batching, Division, EachValue, SampleStep
+from ppa.pytorch.from_torch.streams.steps import Batching, DividedStream, EachValue, SampleStep
 
 _CHEAP = ("_to_tuple", "_rename", "_rename_keys", "_extract_keys")
 _OTHER_MAPS = ("_decode", "_xdecode", "_associate")
@@ -277,7 +277,7 @@ def _refuse_slices_of_shares(given: Any, stages: Sequence[Any]) -> None:
             )
 
 
-def divisions(given: Any, inner: Callable[[Any], Any]) -> list[Division]:
+def divisions(given: Any, inner: Callable[[Any], Any]) -> list[DividedStream]:
     """The ways to divide a pipeline or a DataLoader of one, finest first.
 
     `inner` makes a whole stream of one that the pipeline starts with.
@@ -301,7 +301,7 @@ def divisions(given: Any, inner: Callable[[Any], Any]) -> list[Division]:
     start = 1 + max(n for n, it in enumerate(body) if not n or _kind(it) not in _ON_SAMPLES)
     steps = [step for stage in body[start:] for step in _steps_of(stage)]
     urls = tuple(getattr(body[0], "urls", ()))
-    plain = Division(
+    plain = DividedStream(
         _pipeline_of(body[:start]),
         tuple(steps),
         _pipeline_of(body),
