@@ -3,6 +3,7 @@
 import inspect
 import json
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -11,10 +12,16 @@ from typing import Any
 from torch.utils import data
 
 from ppa.errors import InputError
-from ppa.pytorch.frameworks import prepared
+from ppa.pytorch.frameworks import prepared, takeover
 from ppa.pytorch.frameworks.wrapping import Call, wrap
 from ppa.pytorch.loader import Loader
 from ppa.pytorch.samplers import START_AN_EPOCH
+
+_REMEDY = "prepare it after load_state to start its data anew"
+_IN_ITS_PLACE = "_ppa_loader"
+"""The attribute of a prepared DataLoader that holds the loader which has taken over from it."""
+_WITHOUT_STATE: "weakref.WeakSet[Loader]" = weakref.WeakSet()
+"""The loaders for which the last checkpoint that was loaded had no state."""
 
 
 def patch(accelerator: ModuleType) -> None:
@@ -23,6 +30,8 @@ def patch(accelerator: ModuleType) -> None:
     wrap(accelerator, "save_accelerator_state", _save)
     wrap(accelerator, "load_accelerator_state", _load)
     home, name = sys.modules["accelerate.data_loader"], "skip_first_batches"
+    for kind in (home.DataLoaderShard, home.DataLoaderDispatcher):
+        wrap(kind, "__iter__", _iterate)
     original = getattr(home, name)
     wrap(home, name, _skip)
     for module in list(sys.modules.values()):  # scripts import it by name
@@ -63,10 +72,19 @@ def _prepare_data_loader(call: Call, data_loader: Any) -> Any:
     return _in_place_of(data_loader, call(data_loader=_stand_in(data_loader)))
 
 
+def _iterate(call: Call, self: Any) -> Any:
+    return iter(vars(self)[_IN_ITS_PLACE]) if _IN_ITS_PLACE in vars(self) else call()
+
+
 def _skip(call: Call, dataloader: Any, num_batches: int) -> Any:
+    if isinstance(dataloader, data.DataLoader):
+        dataloader = vars(dataloader).get(_IN_ITS_PLACE, dataloader)
     if isinstance(dataloader, prepared.SkippingLoader):
         dataloader, num_batches = dataloader._loader, dataloader._batches + num_batches
     if isinstance(dataloader, Loader):
+        if num_batches and dataloader in _WITHOUT_STATE and takeover.has_own_order(dataloader):
+            raise takeover.cannot_skip("skip no batches, to start it anew")
+        _WITHOUT_STATE.discard(dataloader)
         return prepared.SkippingLoader(dataloader, num_batches)
     return call()
 
@@ -92,21 +110,38 @@ def _save(call: Call, output_dir: str, dataloaders: list[Any], process_index: in
     return call()
 
 
+def _take_over(dataloader: Any, state: dict[str, Any]) -> Loader:
+    """The script holds the DataLoader, so from now on that gives a loader's batches."""
+    loader = takeover.loader_in_place_of(dataloader, state, _REMEDY)
+    prepared.follow(loader, dataloader)
+    vars(dataloader).update({_IN_ITS_PLACE: loader, "set_epoch": loader.set_epoch})
+    return loader
+
+
 def _load(call: Call, input_dir: str, dataloaders: list[Any], process_index: int) -> Any:
     """Each process takes its own state, or the first one's if their number has changed."""
-    for number, loader in _numbered_loaders(dataloaders):
-        files = [_state_file(input_dir, number, it) for it in (0, process_index)]
-        if not (files := [file for file in files if file.exists()]):
+    loaders = dict(_numbered_loaders(dataloaders))
+    for number, dataloader in enumerate(dataloaders):
+        files, loader = (
+            [_state_file(input_dir, number, it) for it in (0, process_index)],
+            loaders.get(number),
+        )
+        files = [file for file in files if file.exists()]
+        if loader is not None:
+            (_WITHOUT_STATE.discard if files else _WITHOUT_STATE.add)(loader)
+        if not files:
             continue
         try:
             saved = json.loads((file := files[0]).read_text())
             if saved["processes"] == _processes():
                 saved = json.loads((file := files[-1]).read_text())
-            loader.load_state_dict(saved["state"])
+            if loader is None and takeover.is_within_epoch(saved["state"]):
+                loader = _take_over(dataloader, saved["state"])
+            if loader is not None:
+                loader.load_state_dict(saved["state"])
         except (InputError, json.JSONDecodeError) as error:
+            remedy = f"Make the loader as it was, or {_REMEDY}."
             reason = str(error).removesuffix(f". {START_AN_EPOCH}")
-            raise InputError(
-                f"{file}: {reason}. Make the loader as it was, or prepare it after load_state to "
-                "start its data anew."
-            ) from None
+            said = reason if reason.endswith(f"{_REMEDY}.") else f"{reason}. {remedy}"
+            raise InputError(f"{file}: {said}") from None
     return call()

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ppa.errors import InputError, UncountedError
+from ppa.pytorch.frameworks import takeover
 from ppa.pytorch.frameworks.prepared import PREPARED
 from ppa.pytorch.frameworks.wrapping import Call, wrap
 from ppa.pytorch.loader import Loader
@@ -13,8 +14,9 @@ from ppa.pytorch.samplers import START_AN_EPOCH
 
 _KEY = "ppa.Loader"
 """Of the loader's state, among the callbacks' in `trainer_state.json`."""
-_TRAINING: "weakref.WeakKeyDictionary[Any, Loader]" = weakref.WeakKeyDictionary()
+_TRAINING: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 """The loader that each Trainer is about to train on."""
+_REMEDY = "set ignore_data_skip=True to start its data anew"
 
 
 def patch(trainer: ModuleType) -> None:
@@ -32,9 +34,7 @@ def _prepare(call: Call, self: Any, dataloader: Any) -> Any:
 
 
 def _prepare_to_train(call: Call, self: Any, dataloader: Any) -> Any:
-    _TRAINING.pop(self, None)
-    if isinstance(dataloader, Loader):
-        _TRAINING[self] = dataloader
+    _TRAINING[self] = dataloader
     return _prepare(call, self, dataloader)
 
 
@@ -48,15 +48,24 @@ def _restore(call: Call, self: Any, num_train_epochs: int) -> Any:
     """The epoch and batch to go on from. Trainer derives them from its step and today's sizes."""
     by_step = call()
     loader, saved = _TRAINING.get(self), self.state.stateful_callbacks.get(_KEY, {})
-    if loader is None or self.args.ignore_data_skip or saved.get("step") != self.state.global_step:
+    if loader is None or self.args.ignore_data_skip:
         return by_step
+    if saved.get("step") != self.state.global_step:
+        if by_step[1] and isinstance(loader, Loader) and takeover.has_own_order(loader):
+            raise takeover.cannot_skip(_REMEDY)
+        return by_step
+    if not isinstance(loader, Loader):
+        if not (by_step[1] or takeover.is_within_epoch(saved["state"])):
+            return by_step
+        loader = _TRAINING[self] = takeover.loader_in_place_of(loader, saved["state"], _REMEDY)
+        self.accelerator.prepare_data_loader(loader)
     try:
         loader.load_state_dict(saved["state"])
         epoch, batches = loader._progress.next.epoch + 1, 0
         if not loader._progress.next.is_at_end:
             epoch, batches = epoch - 1, loader._progress.counted_batches(loader._opened.epochs)
     except InputError as error:
-        remedy = "Make the loader as it was, or set ignore_data_skip=True to start its data anew."
+        remedy = f"Make the loader as it was, or {_REMEDY}."
         raise InputError(str(error).replace(START_AN_EPOCH, remedy)) from None
     _recount_steps(self, loader, epoch, batches, num_train_epochs)
     return epoch, batches - batches % self.args.gradient_accumulation_steps
@@ -80,8 +89,8 @@ def _recount_steps(trainer: Any, loader: Loader, epoch: int, batches: int, epoch
         )
 
 
-def _schedule(call: Call, self: Any, max_steps: int) -> Any:
-    """The learning rate's schedule ends at that last step."""
-    return call(
-        max_steps=self.state.max_steps if _TRAINING.pop(self, None) is not None else max_steps
-    )
+def _schedule(call: Call, self: Any, max_steps: int, train_dataloader: Any) -> Any:
+    """The learning rate's schedule ends at that last step. The loader may have taken over."""
+    if isinstance(loader := _TRAINING.pop(self, train_dataloader), Loader):
+        return call(max_steps=self.state.max_steps, train_dataloader=loader)
+    return call()

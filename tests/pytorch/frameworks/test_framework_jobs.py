@@ -17,6 +17,12 @@ pytestmark = pytest.mark.slow
 SAMPLES = 36
 EVERY = list(range(SAMPLES))
 FRAMEWORKS = ["lightning", "trainer", "accelerate"]
+OWN_DATALOADER = (
+    'ppa.tune(super().get_train_dataloader(), store="store")',
+    "self.accelerator.prepare(ppa.tune(__import__('torch').utils.data.DataLoader("
+    "dataset, BATCH_SIZE, True, collate_fn=collate), 'store'))",
+)
+"""For Trainer, whose own DataLoader has a sampler that ppa follows."""
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +62,11 @@ def documented(page, ranks=1, batch_size=2, save_every=2, change=("", "")):
     script = script.replace("logger=False", f"logger=False, accelerator='cpu', devices={ranks}")
     assert change[0] in script
     return script.replace("save_steps=", "use_cpu=True, save_steps=").replace(*change)
+
+
+def keeping_its_dataloader(script):
+    refusing = "import ppa.api.tune\nppa.api.tune.from_torch = lambda *_, **__: 1 / 0\n"
+    return refusing + script.replace("ppa.tune(", "ppa.api.tune.tune(")
 
 
 def batches_of(log):
@@ -117,9 +128,44 @@ def test_a_checkpoint_at_an_epochs_last_batch_goes_on_with_the_next_epoch(run, p
 def test_a_job_goes_on_when_tune_now_keeps_its_dataloader(run, page):
     script = documented(page, 1, 6, save_every=6 if page == "lightning" else 3)
     first = run(script, 1, kill_at=7)
-    kept = script.replace("ppa.tune(", "ppa.api.tune.tune(")
-    refusing = "import ppa.api.tune\nppa.api.tune.from_torch = lambda *_, **__: 1 / 0\n"
-    assert_two_epochs(samples_of(first, run(refusing + kept, 1)))
+    assert_two_epochs(samples_of(first, run(keeping_its_dataloader(script), 1)))
+
+
+@pytest.mark.parametrize("page", FRAMEWORKS)
+def test_an_epoch_that_ppas_loader_began_is_finished_when_tune_keeps_its_dataloader(run, page):
+    script = documented(page, 2).replace(*OWN_DATALOADER)
+    kept = keeping_its_dataloader(script)
+    jobs = [run(text, 2, kill_at) for text, kill_at in [(script, 5), (kept, 5), (kept, None)]]
+    assert 0 < len(samples_of(jobs[0])) < SAMPLES
+    assert_two_epochs(samples_of(*jobs))
+
+
+@pytest.mark.parametrize("page", ["trainer", "accelerate"])
+def test_batches_that_a_dataloader_gave_are_not_skipped_in_another_order(run, page):
+    script = documented(page).replace(*OWN_DATALOADER)
+    run(keeping_its_dataloader(script), 1, kill_at=5)
+    assert "Finish that epoch with the DataLoader" in run(script, 1, fails=True)
+
+
+def test_trainers_own_order_goes_on_in_ppas_loader(run, tmp_path):
+    script = documented("trainer", batch_size=4)
+    theirs = run(keeping_its_dataloader(script), 1)
+    shutil.rmtree(tmp_path / "checkpoints")
+    jobs = run(keeping_its_dataloader(script), 1, kill_at=5), run(script, 1)
+    assert samples_of(*jobs) == samples_of(theirs)
+
+
+def test_an_epoch_that_ppa_can_no_longer_finish_is_refused(run):
+    run(script := documented("lightning"), 1, kill_at=5)
+    own = "class DataLoader(DataLoader):\n    def __iter__(self): return super().__iter__()\n"
+    script = keeping_its_dataloader(script).replace("\nBATCH_SIZE, ", f"\n{own}BATCH_SIZE, ")
+    assert "would lose and repeat samples of that epoch" in run(script, 1, fails=True)
+
+
+def test_lightning_resumes_a_loader_that_a_schedule_has_had_set_up_early(run):
+    early = "self.trainer.estimated_stepping_batches\n        return torch.optim"
+    script = documented("lightning", change=("return torch.optim", early))
+    assert_two_epochs(samples_of(run(script, 1, kill_at=5), run(script, 1)))
 
 
 def test_trainer_refuses_a_resume_that_would_end_before_max_steps(run):
