@@ -235,6 +235,54 @@ class ChangesAnAlias(Photos):
         return image, target
 
 
+class ChangesAView(Photos):
+    def __init__(self, paths, make):
+        super().__init__(paths)
+        self.make = [make]
+
+    def __getitem__(self, index):
+        boxes, corner = self.make[0](index)
+        image = self.transform(self.open(index)).double()
+        if index == RARE:
+            corner[0][0] += 1
+        return image, boxes
+
+
+@pytest.mark.parametrize(
+    ("make", "splits"),
+    [
+        (lambda _: (it := np.ones(4), [it[2:]]), False),
+        (lambda _: ({"boxes": (it := torch.ones(2, 4))}, it.T), False),
+        (lambda _: (torch.from_numpy(it := np.ones((2, 4))), it[::-1]), False),
+        (lambda _: ({"a": (it := [1, 2])}, [it]), False),
+        (lambda n: (it := np.ones((2, 4)), it[1:] if n == RARE else np.ones((1, 4))), True),
+        (lambda _: ((it := np.ones((2, 4)))[:, :2], it[:, 2:]), True),
+        (lambda _: ((it := np.ones((2, 2, 4)))[0], it[0]), True),
+    ],
+    ids=["array", "tensor", "both", "nested", "rarely", "apart", "same view"],
+)
+def test_a_write_after_the_transform_reaches_all_that_shares_its_memory(make, splits):
+    pipeline = split(dataset := ChangesAView(write_files(), make))
+    assert bool(pipeline.stages) == splits
+    assert_gives_its_items(dataset, pipeline, stored=not splits)
+
+
+class ChangesAViewOfItsInput(Photos):
+    def __getitem__(self, index):
+        whole = torch.from_numpy(np.array(self.open(index))).permute(2, 0, 1)
+        top, centre = whole[:, :12], self.crop(whole)
+        if index == RARE:
+            centre //= 2
+        return centre.clone(), top
+
+    crop = T.CenterCrop(8)
+
+
+def test_a_write_to_a_result_reaches_the_input_that_it_is_a_view_of():
+    dataset = ChangesAViewOfItsInput(write_files())
+    assert_gives_its_items(dataset, split(dataset))
+
+
 class AsksItsBase(Photos):
     def __getitem__(self, index):
         image = self.transform(self.open(index)).double()

@@ -103,7 +103,8 @@ class CallRecorder:
             recording.made.append((callers[0], result))
             if len(recording.calls) == self._count:
                 if not recording.has_used_results:
-                    recording.stopped = at_last(callers, recording.results_by_position())
+                    results = recording.results_by_position()
+                    recording.stopped = at_last(callers, results, recording.inputs)
                 raise _Stop
         return result
 

@@ -194,13 +194,13 @@ def _trace(
     taken = {"index", "input", *(f"input_{number}" for number in range(2, 100))}
     plans = list[tuple[SuspendedFunction, ...]]()
 
-    def plan_and_save(callers: Any, results: Any) -> Any:
+    def plan_and_save(callers: Any, results: Any, inputs: Any) -> Any:
         keywords = {
             key for made in results.values() for it in made if type(it) is dict for key in it
         }
         positions = (*(it for it in results if it != callers[0].position), callers[0].position)
         plans.append(plan_suspension(recorder.dataset, callers, positions, taken | keywords))
-        return SuspensionPoint(recorder.dataset, plans[0]).save(callers, results)
+        return SuspensionPoint(recorder.dataset, plans[0]).save(callers, results, inputs)
 
     with temporary_seed(probe.generators, seed):
         recording = recorder.read(index, plan_and_save if suspends else None)

@@ -26,6 +26,12 @@ from ppa.pytorch.from_torch.calls.continuation import (
     position_in,
 )
 from ppa.pytorch.from_torch.calls.object_paths import held_objects, object_at
+from ppa.pytorch.from_torch.calls.shared_memory import (
+    has_shared_parts,
+    is_same_view,
+    share_memory,
+    writes_in_place,
+)
 from ppa.pytorch.item_structure import ItemPath, container_keys, value_at
 from ppa.store.values import serialize_value
 
@@ -121,7 +127,7 @@ def _to_look_up(frame: types.FrameType, positions: tuple[Position, ...]) -> froz
 
 
 def _paths_to(part: Any, whole: Any, path: ItemPath = ()) -> Iterator[ItemPath]:
-    if whole is part:
+    if is_same_view(whole, part):
         yield path
     for key in container_keys(whole) or ():
         yield from _paths_to(part, whole[key], (*path, key))
@@ -206,15 +212,17 @@ class SuspensionPoint:
         self._dataset, self._plan = dataset, plan
 
     def save(
-        self, callers: Sequence[Caller], results: Mapping[Position, list[Any]]
+        self, callers: Sequence[Caller], results: Mapping[Position, list[Any]], inputs: list[Any]
     ) -> tuple[list[Any], dict[str, Any]] | None:
         """The results that the innermost function goes on with, and the variables by field.
 
-        None if this item has taken another way through the code.
+        None if this item has taken another way through the code. Or if variables share memory,
+        as an array and its view do, or with the transforms' `inputs`, of which a result may be a
+        view: saved apart, one would miss what is done to the other in place.
         """
         if [it.position for it in callers] != [it.positions[-1] for it in self._plan]:
             return None
-        saved = dict[str, Any]()
+        saved, writes = dict[str, Any](), False
         for (frame, _), function in zip(callers, self._plan, strict=True):
             rest = function.continuation(frame.f_code)
             now = replace(function, defined=frozenset(frame.f_locals)).continuation(frame.f_code)
@@ -231,6 +239,9 @@ class SuspensionPoint:
                 if path not in _paths_to(variables[name], {path[0]: variables[path[0]]}):
                     return None
             saved |= {field: variables[name] for name, field in function.saved.items()}
+            writes |= writes_in_place(rest.code)
+        if has_shared_parts(saved) or (writes and share_memory(saved, inputs)):
+            return None
         frame, given = callers[0].frame, list[Any]()
         for position, iterable in self._plan[0].continuation(frame.f_code).calls.items():
             made = results.get(position, [])
