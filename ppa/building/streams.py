@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ppa.building import input_table
-from ppa.building.input_recorder import InputRecorder
 from ppa.building.input_table import SHARED, InputChanges, InputFile
 from ppa.building.seccomp import load_listener
+from ppa.building.store_folder import ExistingStore
+from ppa.building.stream_folders import StreamInputRecorder, folder_change
 from ppa.engine.document_groups import list_samples
 from ppa.engine.spooling import StreamSpool, first_chunk, head_digest, read_chunks
 from ppa.errors import InputError
@@ -32,6 +35,8 @@ from ppa.units import format_count
 RECHECKED_SAMPLES = 400
 """Something that happens 2% of the time then goes unseen with a chance of 0.03%."""
 _MOST_PASSES = 12
+ANY_ORDER = "any order"
+"""A store's `stream`, if the stream's passes give all of its samples, but start with others."""
 
 
 @dataclass(frozen=True)
@@ -106,14 +111,15 @@ def _spool_stream(
     progress.begin("Reading the stream", source.facts.count or source.facts.length)
     load_listener()
     spool, tables, files = StreamSpool(source, folder), list[pa.Table](), list[InputFile]()
-    watch = functools.partial(InputRecorder(native=True).watching, SHARED)
+    watch = functools.partial(StreamInputRecorder().watching, SHARED)
     with contextlib.closing(spool.fill(watch, 0 if allow_frozen else RECHECKED_SAMPLES)) as chunks:
         for chunk in chunks:
             progress.advance(len(chunk.keys))
             files += chunk.inputs
             if len(files) > 4096 or chunk.is_last:
                 tables, files = [*tables, input_table.from_files(files)], []
-    listing = spool.listing()
+    is_checked = not allow_frozen and len(spool.hashes) != source.facts.count
+    listing = spool.listing(ANY_ORDER if is_checked else "")
     progress.begin("Checking the stream")
     if not (source.facts.head or first_chunk(source, StreamPass()).keys):
         raise InputError(
@@ -143,7 +149,7 @@ def spool_source(
     return SpooledSource(list_samples(pipeline, spooled.listing).stamped_for(None), spooled.inputs)
 
 
-def stream_change(pipeline: Pipeline, manifest: Manifest) -> str | None:
+def stream_change(pipeline: Pipeline, folder: Location, manifest: Manifest) -> str | None:
     """A change in the stream that a store was built from, as far as is seen without a pass."""
     source = pipeline.source
     if isinstance(source, WebDataset):
@@ -154,16 +160,23 @@ def stream_change(pipeline: Pipeline, manifest: Manifest) -> str | None:
     if source.facts.head == manifest.stream:
         return None
     # The pipeline may be older than the store, so only a fresh look proves a change.
-    is_same = head_digest(first_chunk(source, StreamPass()).hashes) == manifest.stream
+    first = first_chunk(source, StreamPass())
+    if manifest.stream != ANY_ORDER:
+        is_same = head_digest(first.hashes) == manifest.stream
+    elif pipeline.packing or (stored := ExistingStore(folder, manifest).source_keys()) is None:
+        return None
+    else:  # one is enough, since the build's stages may have dropped the others
+        keys = pa.array(map(os.fsencode, first.keys), pa.large_binary())
+        is_same = bool(pc.any(pc.is_in(stored, keys)).as_py())
     return None if is_same else "the stream now starts with other samples"
 
 
 def is_known_unchanged(pipeline: Pipeline, folder: Location, manifest: Manifest) -> bool:
     """Whether files show that a pass would give what the store was built from."""
-    if manifest.stream is None or stream_change(pipeline, manifest):
+    if manifest.stream is None or stream_change(pipeline, folder, manifest):
         return False
     table = input_table.of_store(folder, manifest, pipeline)
     has_files = any(it.state.size > 0 for it in input_table.iter_files(table))
-    return (has_files or isinstance(pipeline.source, WebDataset)) and not InputChanges(
-        table
-    ).changed
+    if not (has_files or isinstance(pipeline.source, WebDataset)):
+        return False
+    return not (folder_change(table) or InputChanges(table).changed)

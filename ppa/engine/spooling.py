@@ -217,13 +217,14 @@ class StreamSpool:
         total = known if known < math.inf else by_size
         return max(int(total), read) if total else None
 
-    def listing(self) -> SpooledListing:
+    def listing(self, without_head: str = "") -> SpooledListing:
+        """Its state is the digest of its first samples, or `without_head` if those vary."""
         if not (read := len(self._keys)):
             raise InputError("the stream is empty. Check its path.")
         # The first chunk also pays for imports and for filling buffers.
         later, total = read - CHUNK_SAMPLES, self._source_samples()
         cpu_s = sum(self._cpu_s[1:]) / later if later >= CHUNK_SAMPLES else sum(self._cpu_s) / read
-        state = head_digest(self.hashes) if self._source.facts.head else ""
+        state = head_digest(self.hashes) if self._source.facts.head else without_head
         summary = SpoolSummary(self._folder, state, self.is_whole, total, cpu_s)
         size = f"of about {total:,}" if total else "and its length is unknown"
         note = f"Only the stream's first {format_count(read, 'sample')} were read, {size}."

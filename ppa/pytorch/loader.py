@@ -26,6 +26,7 @@ from ppa.pytorch.image_format import ImageConverter
 from ppa.pytorch.loader_views import BatchSamplerView, LazyDataset, SamplerView
 from ppa.pytorch.opened_pipeline import OpenedPipeline
 from ppa.pytorch.options import OrderOptions, ReadOptions, Sharding, Stores
+from ppa.pytorch.stream_ranks import refuse_other_streams
 from ppa.pytorch.without_source.pipelines import StoreArguments, pipeline_to_load
 
 
@@ -149,6 +150,7 @@ class Loader:
     def _start(self, pipeline: Pipeline) -> None:
         self._pipeline, self._opened = pipeline, self._open(pipeline)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._has_compared_ranks = False
         wrapping.IN_USE.set()
         if prepared.is_accelerates(self._dataloader):
             prepared.follow(self, self._dataloader)
@@ -306,6 +308,9 @@ class Loader:
         """An epoch, which is chosen at the first batch: Lightning sets it after calling `iter`."""
         self._refresh()
         opened, progress, rank = self._opened, self._progress, self.rank
+        if not self._has_compared_ranks:
+            refuse_other_streams(opened)
+            self._has_compared_ranks = True
         tasks, start = progress.begin_pass(opened)
         epoch, reached = start.epoch, start
         opened.seed_workers(derive_seed(self.seed, epoch, f"/workers/{rank}"))

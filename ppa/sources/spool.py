@@ -1,8 +1,11 @@
 """A spool: a temporary copy of a source that is read in one pass, to be read in any order."""
 
+import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
+import time
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -21,6 +24,9 @@ from ppa.store.values import deserialize_value, serialize_value
 
 HEAD_BYTES = 256 * 2**20
 """The most that is spooled of a source's start, to check or profile it."""
+_PREFIX, _FILE_NAMES = "ppa-spool-", "shard-*.partial"
+_UNLOCKED_S = 60
+"""An empty folder that is younger may be one that its maker is about to lock."""
 
 
 class NeedsStoreError(InputError):
@@ -33,22 +39,48 @@ class NeedsStoreError(InputError):
         )
 
 
-def _remove(folder: Path, owner: int) -> None:
+def _remove(folder: Path, descriptor: int, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    """Remove a killed run's temporary spool. Raises `OSError` if it is in use, or may be."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        files, status = list(folder.glob(_FILE_NAMES)), os.fstat(descriptor)
+        if status.st_uid == os.getuid() and (files or status.st_mtime < time.time() - _UNLOCKED_S):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for file in files:
+                file.unlink()
+            folder.rmdir()
+    finally:
+        os.close(descriptor)
 
 
 class SpoolFolder:
-    """The folder of a spool's files: a store's, or a temporary one that goes with this object."""
+    """The folder of a spool's files: a store's, or a temporary one that goes with this object.
+
+    A temporary one is locked while it is in use. Making one removes those of killed runs.
+    """
 
     def __init__(self, store: Path | None = None) -> None:
-        self.path = store.absolute() if store else Path(tempfile.mkdtemp(prefix="ppa-spool-"))
-        if store is None:
-            weakref.finalize(self, _remove, self.path, os.getpid())
+        self.path = store.absolute() if store else self._make_temporary()
+
+    def _make_temporary(self) -> Path:
+        for other in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError):
+                _remove_if_abandoned(other)
+        descriptor = os.open(path := Path(tempfile.mkdtemp(prefix=_PREFIX)), os.O_RDONLY)
+        with contextlib.suppress(OSError):  # without `flock`, no other run can remove it either
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        weakref.finalize(self, _remove, path, descriptor, os.getpid())
+        return path
 
     def new_file(self) -> Path:
         """A name that builds and `ppa clean` know for a half-written file, and remove."""
-        return self.path / f"shard-{uuid.uuid4().hex}.partial"
+        return self.path / _FILE_NAMES.replace("*", uuid.uuid4().hex)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free

@@ -121,6 +121,17 @@ class RankMeeting:
         finally:
             ended.set()
 
+    def has_other_mark(self, own: str) -> bool:
+        """Wait for the other ranks' marks of what they load, and say whether any differs."""
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"mark/{self._rank}", own)
+            self._wait_for(range(self._world_size), self._arrival_deadline, for_marks=True)
+            keys = (f"mark/{rank}" for rank in range(self._world_size))
+            return any(
+                self._store.get(it).decode() != own for it in keys if self._store.check([it])
+            )
+        return False
+
     def agree(self, own: RankChoice) -> RankChoice:
         """Wait for the others. All keep the original if one does, and take the first's seed."""
         if not self.is_late:
@@ -134,11 +145,15 @@ class RankMeeting:
         keeps_original = any(it.keeps_original for it in choices.values())
         return RankChoice(keeps_original, choices[min(choices)].seed)
 
-    def _wait_for(self, ranks: range | list[int], arrival_deadline: float) -> list[int]:
+    def _wait_for(
+        self, ranks: range | list[int], arrival_deadline: float, for_marks: bool = False
+    ) -> list[int]:
         """Wait while one of these is at work or may yet begin, and give those that never began."""
         while True:
             absent, working = list[int](), list[int]()
             for rank in ranks:
+                if for_marks and self._store.check([f"mark/{rank}"]):
+                    continue
                 if self._store.check([f"choice/{rank}"]):
                     if choice := json.loads(self._store.get(f"choice/{rank}")):
                         self._choices[rank] = RankChoice(*choice)

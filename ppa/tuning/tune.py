@@ -12,6 +12,7 @@ from ppa.engine.random_generators import RandomGenerators
 from ppa.errors import InputError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pytorch.frameworks.wrapping import IN_USE, UNKNOWN
+from ppa.pytorch.stream_ranks import OTHER_STREAMS
 from ppa.tuning.identity import inner_datasets
 from ppa.tuning.ranks import RankChoice, RankMeeting, has_several_nodes
 from ppa.tuning.stand_in import (
@@ -37,7 +38,7 @@ def tune(request: TuneRequest) -> TuneOutcome:
     working = meeting.working() if meeting else contextlib.nullcontext()
     # A first run does more than a second, and the script's draws must not show which it is.
     with working, RandomGenerators(None).borrowed():
-        tuner, outcome = _tune_alone(request, bool(meeting and meeting.is_late))
+        tuner, outcome = _tune_alone(request, meeting)
     keeps_original, seed, reason = outcome.loader is None, launcher_seed(), _OTHER_RANK
     if meeting:
         keeps_original, seed = meeting.agree(RankChoice(keeps_original, stand_in.script_seed()))
@@ -53,9 +54,11 @@ def tune(request: TuneRequest) -> TuneOutcome:
     return outcome
 
 
-def _tune_alone(request: TuneRequest, is_late: bool) -> tuple[Tuner | None, TuneOutcome]:
+def _tune_alone(
+    request: TuneRequest, meeting: RankMeeting | None
+) -> tuple[Tuner | None, TuneOutcome]:
     """This rank's own outcome, and its tuner unless ppa can't take the DataLoader."""
-    stand_in = request.stand_in
+    stand_in, is_late = request.stand_in, bool(meeting and meeting.is_late)
     try:
         _refuse_if_sharding_is_unknown(stand_in)
         cpu_target.target_context.refresh()  # or numba sets itself up in each fork, for 0.2 s
@@ -63,6 +66,9 @@ def _tune_alone(request: TuneRequest, is_late: bool) -> tuple[Tuner | None, Tune
         if pipeline.origin is None or pipeline.origin.loader is None:
             raise InputError(f"{type(stand_in.original).__name__} is no DataLoader.")
         tuner = Tuner(pipeline, request)
+        is_shared_out = stand_in.is_stream and stand_in.options.get("world_size") != 1
+        if meeting and is_shared_out and not is_late and meeting.has_other_mark(tuner.mark):
+            raise InputError(OTHER_STREAMS)
     except Exception as error:  # a fault of the dataset's own will show in the original
         return None, _refused(stand_in, error)
     _refuse_folder_among_classes(request.folder, pipeline)

@@ -79,6 +79,13 @@ class _WaitingNote(Progress):
                 progress.note(message)
 
 
+class _WithoutNotes(Progress):
+    """A receiver that shows only the bars, since `tune`'s three lines say what it has done."""
+
+    def __init__(self, shown: Progress) -> None:
+        vars(self).update(begin=shown.begin, describe=shown.describe, advance=shown.advance)
+
+
 @contextlib.contextmanager
 def _doubts_refused() -> Iterator[None]:
     """Have a store that only may be stale refused too, since a build can settle that."""
@@ -111,6 +118,11 @@ class Tuner:
         self._dataset = DatasetIdentity.of(pipeline, self._stand_in.is_stream)
         self._conditions = TuningConditions.of(pipeline.origin.loader, options)
         self._timer = LoaderTimer(pipeline, self._stand_in, request.budget_s)
+
+    @property
+    def mark(self) -> str:
+        """What differs between ranks whose streams do."""
+        return f"{self._dataset.contents} {self._source_mark}"
 
     def open(self, decision: TuningDecision | None, store: TunedStore | None) -> TunedLoader:
         """Open a loader, which keeps its store from being rebuilt."""
@@ -177,7 +189,8 @@ class Tuner:
 
     def _decide_or_give_up(self, known: TuningDecision | None) -> TuneOutcome:
         try:
-            with garbage_collection(enabled=True), self._request.show_progress() as self._progress:
+            with garbage_collection(enabled=True), self._request.show_progress() as shown:
+                self._progress = _WithoutNotes(shown)
                 return self._decide(known)
         except Exception as error:  # the script ran without ppa, and can still
             return self._give_up(error)

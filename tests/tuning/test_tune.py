@@ -62,7 +62,9 @@ def run(dataset, capsys, **options):
     """What a script would load and print. Its loader is then let go, as at the script's end."""
     numbers = sorted(numbers_in(tuned(dataset, **options)))
     gc.collect()
-    _, did, _ = capsys.readouterr().out.splitlines()
+    printed = capsys.readouterr()
+    assert all("%" in line for line in printed.err.splitlines())  # of progress, and no notes
+    _, did, _ = printed.out.splitlines()
     return numbers, did
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import ppa
 from ppa.tuning import ranks
@@ -183,3 +183,42 @@ def test_ranks_wait_for_each_other_before_they_have_a_process_group(monkeypatch)
     with listener:
         (first, second), _ = run_ranks(2, work, joins=False)
     assert (sorted(first + second), Path("builds").read_text()) == (ALL, "x")
+
+
+class Share(IterableDataset):
+    def __init__(self, me, among):
+        self.me, self.among = me, among
+
+    def __iter__(self):
+        return iter(range(self.me, 24, self.among))
+
+
+def test_ranks_whose_streams_hold_their_shares_keep_their_dataloaders(monkeypatch):
+    monkeypatch.setattr("ppa.tuning.stand_in.FRAMEWORKS", ("torch",))
+    monkeypatch.setattr("ppa.tuning.decisions.LoaderGain.is_enough", True)
+
+    def work(rank):
+        return torch.cat(list(tuned(DataLoader(Share(rank, 2), 4), f"node{rank}"))).tolist()
+
+    results, printed = run_ranks(2, work)
+    assert list(results) == [torch.cat(list(DataLoader(Share(it, 2), 4))).tolist() for it in (0, 1)]
+    assert "Kept your DataLoader, since ppa can't take it: the ranks have different" in printed[0]
+
+
+def test_a_loader_shards_a_streams_stores_only_if_the_ranks_have_the_same():
+    def loaded(stream, store, **options):
+        pipeline = ppa.from_torch(DataLoader(stream, 4), quiet=True)
+        ppa.build(pipeline, store, split="packed", workers=1, quiet=True)
+        try:
+            return torch.cat(list(ppa.Loader(pipeline, store, workers=0, **options))).tolist()
+        except ppa.InputError as error:
+            return str(error)
+
+    def work(rank):
+        whole, share = loaded(Share(0, 1), f"whole{rank}"), (Share(rank, 2), f"share{rank}")
+        return whole, loaded(*share, world_size=1), loaded(*share)
+
+    results, _ = run_ranks(2, work)
+    whole, own, again = zip(*results, strict=True)
+    assert sorted(whole[0] + whole[1]) == sorted(own[0] + own[1]) == ALL
+    assert any("the ranks have different streams" in it for it in again)

@@ -6,6 +6,7 @@ Stores' fingerprints hold the names of `Untransformed`, `Placeholder` and their 
 import bisect
 import contextlib
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,6 +28,14 @@ OPERATOR_METHODS = (
 """Python looks these up in a token's class, and never asks its `__getattr__`."""
 
 
+class _UseCount(threading.local):
+    count = 0
+
+
+RESULT_USES = _UseCount()
+"""How often this thread has tried to use a `PendingResult`, also one that it has then dropped."""
+
+
 class PendingResult:
     """A token that a dataset gets in place of its transform's result, which a later stage makes.
 
@@ -35,22 +44,27 @@ class PendingResult:
     dataset may catch the error, or only ask `isinstance` and go on.
     """
 
-    __slots__ = ("_argument", "_number", "_was_used")
+    __slots__ = ("_argument", "_keyword", "_number", "_was_used")
 
-    def __init__(self, argument: Any, number: int) -> None:
-        self._argument, self._number, self._was_used = argument, number, False
+    def __init__(self, argument: Any, number: int = 0, keyword: str | None = None) -> None:
+        self._argument, self._number, self._keyword = argument, number, keyword
+        self._was_used = False
+
+    def _note_use(self) -> None:
+        self._was_used = True
+        RESULT_USES.count += 1
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        self._was_used = True
+        self._note_use()
         return PendingResult
 
     def __getattr__(self, name: str) -> NoReturn:
-        self._was_used = True
+        self._note_use()
         raise AttributeError(f"the transform's result is not made yet, so it has no {name}")
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        self._was_used = True
+        self._note_use()
         raise TypeError("the transform's result is not made yet")
 
     __eq__ = __bool__ = __array__ = __reduce_ex__ = __hash__ = _refuse

@@ -15,7 +15,13 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import (
+    ChainDataset,
+    DataLoader,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 from torchvision import transforms
 
 import ppa
@@ -33,14 +39,11 @@ class Numbers(IterableDataset):
 
 
 class Lines(IterableDataset):
-    """The numbers in a file, divided among ranks and workers. It logs each line that it reads."""
-
-    def __init__(self, rank=0, world_size=1):
-        self.rank, self.world_size = rank, world_size
+    """The numbers in a file, divided among workers. It logs each line that it reads."""
 
     def __iter__(self):
         info = get_worker_info()
-        lines = Path("numbers.txt").read_text().split()[self.rank :: self.world_size]
+        lines = Path("numbers.txt").read_text().split()
         for line in lines[info.id :: info.num_workers] if info else lines:
             with open("reads.log", "a") as log:
                 log.write(".")
@@ -89,10 +92,10 @@ def test_one_pass_gives_a_length_a_shuffle_and_resuming():
 
 
 @pytest.mark.slow
-def test_a_ranks_stream_is_stored_whole_and_its_changes_lose_nothing():
+def test_a_workers_stream_is_stored_whole_and_its_changes_lose_nothing():
     write_numbers(range(30))
-    pipeline = built(DataLoader(Lines(1, 2), batch_size=4, num_workers=2))
-    assert only_batch(ppa.from_torch(Lines(0, 2)), "store")["name"] == [*map(str, range(30))]
+    pipeline = built(DataLoader(Lines(), batch_size=4, num_workers=2))
+    assert only_batch(ppa.from_torch(Lines()), "store")["name"] == [*map(str, range(30))]
     write_numbers(range(33))
     with pytest.raises(ppa.StoreError, match=r"numbers\.txt, which your code opens, has changed"):
         ppa.Loader(pipeline, "store")
@@ -395,15 +398,97 @@ def test_a_profile_times_the_stream_itself_and_reads_only_its_start():
     assert "none" not in {it.split for it in run.trials}
 
 
-@pytest.mark.parametrize("size", ["world", "n_ranks", "_num_gpus"])
-def test_a_stream_is_stored_whole_whatever_it_calls_the_world_size(size):
-    class Share(IterableDataset):
+def test_numbers_that_are_named_like_a_rank_and_a_world_size_stay_as_they_are():
+    class LowRank(IterableDataset):
         def __init__(self):
-            vars(self).update({"rank": 0, size: 2, "steps": multiprocessing.Value("i", 0)})
+            self.rank, self.num_procs, self.steps = 3, 4, multiprocessing.Value("i", 0)
 
         def __iter__(self):
-            return iter(range(self.rank, 6, getattr(self, size)))
+            return (torch.ones(self.rank) * it for it in range(self.num_procs))
 
-    ppa.build(ppa.from_torch(Share()), "store", split="packed", workers=1)
-    (batch,) = ppa.Loader(ppa.from_torch(Share()), "store", shuffle=False)  # with another lock
-    assert batch.tolist() == list(range(6))
+    built(DataLoader(LowRank(), 4), workers=1)
+    theirs = DataLoader(LowRank(), 4)  # with another lock
+    assert_identical(list(ppa.Loader(ppa.from_torch(theirs), "store")), list(theirs))
+
+
+def shuffled_share():
+    share = list(range(int(os.environ["OWN_NAME_FOR_THE_RANK"]), 40, 2))
+    return random.sample(share, len(share))
+
+
+@pytest.mark.slow
+def test_a_shuffled_share_that_nothing_else_shows_is_refused_by_the_other_ranks(monkeypatch):
+    monkeypatch.setenv("OWN_NAME_FOR_THE_RANK", "0")
+    pipeline = built(Numbers(shuffled_share))
+    assert sorted(only_batch(pipeline, "store").tolist()) == sorted(shuffled_share())
+    monkeypatch.setenv("OWN_NAME_FOR_THE_RANK", "1")
+    with pytest.raises(ppa.StoreError, match="now starts with other samples"):
+        ppa.Loader(pipeline, "store")
+
+
+def without_nones(samples):
+    return default_collate([it for it in samples if it is not None])
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [lambda n: None if n == 18 else n, lambda n: (n, np.full(2, n)) if n % 3 else None],
+    ids=["late", "early"],
+)
+def test_a_sample_that_is_none_reaches_the_collate_function(sample):
+    theirs = DataLoader(Numbers(lambda: map(sample, range(22))), 4, collate_fn=without_nones)
+    assert_identical(list(ppa.Loader(built(theirs), "store", workers=0)), list(theirs))
+
+
+def test_a_late_none_among_samples_with_fields_is_an_error_unless_the_stream_runs_whole():
+    stream = Numbers(lambda: (None if n == 18 else {"n": n} for n in range(22)))
+    theirs = DataLoader(stream, 4, collate_fn=list)
+    with pytest.raises(ppa.InputError, match=r"a sample is None.*whole=True"):
+        built(theirs)
+    ppa.build(pipeline := ppa.from_torch(theirs, whole=True), "store", split="packed", workers=1)
+    assert list(ppa.Loader(pipeline, "store", workers=0)) == list(theirs)
+
+
+class AsksAboutItsResult(IterableDataset):
+    def __init__(self, first, drops):
+        self.transform, self.first, self.drops = transforms.PILToTensor(), first, drops
+
+    def __iter__(self):
+        for number in range(20):
+            image = self.transform(Image.fromarray(pixels(number, 4, 4)))
+            is_asked = number >= self.first
+            is_tensor = is_asked and isinstance(image, torch.Tensor)
+            if is_tensor or not (is_asked and self.drops):
+                yield image, number + 100 * (is_tensor and number == 19)
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_stream_that_asks_what_its_result_is_gets_the_real_one_or_is_refused(drops):
+    theirs = DataLoader(AsksAboutItsResult(3, drops), 20)
+    assert_identical(list(ppa.Loader(built(theirs, workers=1), "store")), list(theirs))
+    with pytest.raises(ppa.InputError, match="does not hand on its transform's result"):
+        built(AsksAboutItsResult(19, drops), "late")
+
+
+@pytest.mark.parametrize("folder", ["parts", "."])
+@pytest.mark.slow
+def test_a_new_or_lost_file_in_a_folder_that_the_stream_lists_makes_the_store_stale(folder):
+    def write(number):
+        Path(folder, f"{number}.txt").write_text(" ".join(map(str, range(number, number + 20))))
+
+    def read():
+        paths = sorted(Path(folder).glob("*.txt"))
+        return (int(word) for path in paths for word in path.read_text().split())
+
+    os.makedirs(folder, exist_ok=True)
+    for number in (100, 200, 300):
+        write(number)
+    pipeline = built(theirs := DataLoader(Numbers(read), 99))
+    Path("training.log").touch()
+    assert_identical(list(ppa.Loader(pipeline, "store")), list(theirs))
+    for change in (lambda: write(400), Path(folder, "200.txt").unlink):
+        change()
+        with pytest.raises(ppa.StoreError, match="is stale"):
+            ppa.Loader(pipeline, "store")
+        built(theirs, allow_drop=True)
+        assert_identical(list(ppa.Loader(pipeline, "store")), list(theirs))

@@ -11,13 +11,13 @@ from ppa.pytorch.from_torch.streams.steps import Batching, DividedStream
 
 
 def _whole(stream: Any) -> Any:
-    """A copy of a stream that gives all its samples, and is the same on each rank."""
+    """A copy of a stream without a library's sharding, and without its epoch."""
     if huggingface.is_dataset(stream):
         return huggingface.for_one_rank(stream)
     if webdataset.is_pipeline(stream):
         return webdataset.with_any_seed(stream, _whole)
     is_stream = isinstance(stream, data.IterableDataset)
-    return unsharded.for_one_rank(stream, _whole) if is_stream else stream
+    return unsharded.in_first_epoch(stream, _whole) if is_stream else stream
 
 
 def _own_stream(stream: Any) -> DividedStream:

@@ -4,37 +4,25 @@ import functools
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from ppa.errors import BadValueError, InputError
 from ppa.pipeline.user_code import callable_name
 from ppa.pytorch.from_torch.held_callables import shallow_copy, variables_of, with_variables
 from ppa.pytorch.from_torch.libraries.albumentations import Keyworded
 from ppa.pytorch.from_torch.streams.steps import SampleStep, keys_of, with_value
+from ppa.pytorch.from_torch.untransformed import RESULT_USES, PendingResult
 
 _TRANSFORM_LIBRARIES = ("torchvision", "timm", "albumentations")
 _ELSEWHERE = "does not hand on its transform's result as it did for the samples that were tried"
-
-
-class _Deferred:
-    """What a transform's caller gets in place of the result: its argument, to be used later."""
-
-    __slots__ = ("_argument", "_keyword")
-
-    def __init__(self, argument: Any, keyword: str | None) -> None:
-        self._argument, self._keyword = argument, keyword
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise TypeError("the transform's result is not made yet")
-
-    __bool__ = __eq__ = __hash__ = __array__ = _refuse
 
 
 def defer(*values: Any, **named: Any) -> Any:
     """Stands in for a transform of one value."""
     given: list[tuple[str | None, Any]] = [*((None, it) for it in values), *named.items()]
     ((keyword, value),) = given
-    return _Deferred(value, keyword) if keyword is None else {keyword: _Deferred(value, keyword)}
+    result = PendingResult(value, keyword=keyword)
+    return result if keyword is None else {keyword: result}
 
 
 class HeldTransform(NamedTuple):
@@ -82,19 +70,27 @@ def deferring(holder: Any, name: str) -> Any:
 
 def locate(name: str, items: Iterable[Any]) -> HeldTransform | None:
     """The transform's place, if all these samples of a `deferring` holder agree on one."""
-    found = set[HeldTransform | None]()
+    found, uses = set[HeldTransform | None](), RESULT_USES.count
     for item in items:
         values = [(None, item), *((key, item[key]) for key in keys_of(item) or ())]
-        places = [HeldTransform(name, k, it._keyword) for k, it in values if type(it) is _Deferred]
+        places = [HeldTransform(name, k, it._keyword) for k, it in values if _is_unused(it)]
         found.add(places[0] if len(places) == 1 else None)
-    return found.pop() if len(found) == 1 else None
+    return found.pop() if len(found) == 1 and RESULT_USES.count == uses else None
+
+
+def _is_unused(value: Any) -> bool:
+    return type(value) is PendingResult and not value._was_used
+
+
+def _require(is_handed_on: bool) -> None:
+    if not is_handed_on:
+        raise BadValueError(f"it {_ELSEWHERE}. Pass whole=True to from_torch")
 
 
 def _with_argument(item: Any, key: Any) -> Any:
     """The sample with the transform's argument where its result would be."""
-    value = item if key is None else item[key] if key in (keys_of(item) or ()) else None
-    if type(value) is not _Deferred:
-        raise BadValueError(f"it {_ELSEWHERE}. Pass whole=True to from_torch")
+    value: Any = item if key is None else item[key] if key in (keys_of(item) or ()) else None
+    _require(_is_unused(value))
     return value._argument if key is None else with_value(item, key, value._argument)
 
 
@@ -106,7 +102,8 @@ class BeforeTransform:
     key: Any
 
     def __call__(self, item: Any) -> Any:
-        result = self.function(item)
+        uses, result = RESULT_USES.count, self.function(item)
+        _require(RESULT_USES.count == uses)
         return None if result is None else _with_argument(result, self.key)
 
 
@@ -119,7 +116,10 @@ class UntransformedStream:
 
     def __iter__(self) -> Iterator[Any]:
         try:
+            uses = RESULT_USES.count
             for item in self.stream:
+                _require(RESULT_USES.count == uses)
                 yield _with_argument(item, self.key)
+            _require(RESULT_USES.count == uses)
         except BadValueError:
             raise InputError(f"the stream {_ELSEWHERE}. Make it do so for all.") from None

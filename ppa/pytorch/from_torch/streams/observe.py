@@ -128,7 +128,9 @@ class StepObserver:
         for item in map(copy_item, raw):
             with self._generators.borrowed():
                 self._generators.seed(len(passing) + len(dropped))
-                passes = run_steps(division.steps, copy_item(item)) is not None
+                passes = (
+                    run_steps(division.steps, copy_item(item)) is not None or not division.steps
+                )
             (passing if passes else dropped).append(item)
             del dropped[PROBED_SAMPLES:]
             if len(passing) == PROBED_SAMPLES:

@@ -33,6 +33,11 @@ class ItemForm:
     def split(self, item: Any) -> dict[str, Any]:
         if self.kind is None:
             return {self.names[0]: item}
+        if item is None:
+            raise BadValueError(
+                "a sample is None, unlike those that were tried. Leave it out in the stream, or "
+                "pass whole=True to from_torch"
+            )
         if (type(item), set(keys_of(item) or ())) != (self.kind, set(self.keys)):
             raise BadValueError(
                 f"a sample is a {type(item).__name__} of {keys_of(item)!r:.200}, and those that "
@@ -113,7 +118,8 @@ class StreamReader:
 
     def _one_round(self, which: StreamPass) -> Iterator[dict[str, Any]]:
         for raw in self.setup.start(self.raw, which):
-            if (item := run_steps(self.steps, raw)) is None:
+            # Only a step drops a sample. A None that the stream itself yields is a sample too.
+            if (item := run_steps(self.steps, raw)) is None and self.steps:
                 continue
             if not self.gate or run_steps(self.gate, copy.deepcopy(item)) is not None:
                 yield self.form.split(item)

@@ -5,12 +5,10 @@ import copy
 import functools
 import itertools
 import os
-import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,7 +52,7 @@ from ppa.pytorch.from_torch.streams.steps import DividedStream, SampleStep
 from ppa.pytorch.item_structure import to_item, to_torch_batch
 from ppa.sources.catalog import SampleCatalog
 from ppa.sources.listing import SourceListing
-from ppa.sources.spool import from_record
+from ppa.sources.spool import SpoolFolder, from_record
 
 _ORDERS_TRIED = 12
 """A stream that shuffles only two files starts alike under half of all seeds."""
@@ -276,13 +274,16 @@ class StreamSearch:
 
     def _verified(self, layout: StreamLayout) -> StreamLayout:
         layout = self._observed(layout)
+        if layout.held and layout.seen and layout.seen.dropping:
+            raise DatasetMismatchError("its transform gave None, which a stage takes for no sample")
         pipeline, _ = make_pipeline(self._divisions, replace(layout, chain=None), self._options)
         source = pipeline.source
         assert isinstance(source, StreamSource)
-        with tempfile.TemporaryDirectory() as folder:
-            chunk = first_chunk(source, StreamPass(), path := Path(folder, "samples"))
-            with path.open("rb") as file:
-                raw = [from_record(file.read(length)) for length in chunk.lengths]
+        folder = SpoolFolder()
+        chunk = first_chunk(source, StreamPass(), path := folder.new_file())
+        with path.open("rb") as file:
+            raw = [from_record(file.read(length)) for length in chunk.lengths]
+        del folder  # which removes it, even if an error's traceback outlives this worker
         if len(raw) < len(self._items) and not self._varies:
             raise DatasetMismatchError(f"it gave {len(raw)} samples, not {len(self._items)}")
         if _always_starts_with(source, chunk):

@@ -1,7 +1,6 @@
 """Making a stream give all its samples, whichever rank and worker it was meant for."""
 
 import os
-import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -13,22 +12,17 @@ from torch.utils.data._utils import worker as torch_worker
 from ppa.pipeline.stream_source import StreamPass
 from ppa.pytorch.from_torch.held_callables import shallow_copy
 
-_RANKS = r"_*((global_|dp_|data_parallel_)?rank|process_index)"
-_WORLD_SIZES = r"\w*world\w*|\w*(replicas|ranks|procs|processes|gpus)|_*(dp|data_parallel)_size"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID")
 _SIZE_VARIABLES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS")
 
 
-def for_one_rank(stream: Any, inner: Callable[[Any], Any]) -> Any:
-    """A copy of a stream, as the only rank has it in epoch 0. `inner` maps those that it holds."""
+def in_first_epoch(stream: Any, inner: Callable[[Any], Any]) -> Any:
+    """A copy of a stream as it is in epoch 0. `inner` maps the streams that it holds.
+
+    A rank that it keeps in an attribute stays, since nothing tells that from any other number.
+    """
     other = shallow_copy(stream)
     held = getattr(other, "__dict__", {})
-    ranks, sizes = (
-        [name for name, it in held.items() if re.fullmatch(names, name) and type(it) is int]
-        for names in (_RANKS, _WORLD_SIZES)
-    )
-    if ranks and sizes:
-        held |= dict.fromkeys(ranks, 0) | dict.fromkeys(sizes, 1)
     for name, value in held.items():
         if name.lstrip("_") == "epoch" and type(value) is int and hasattr(other, "set_epoch"):
             held[name] = 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils import data
 
-from ppa.errors import InputError
+from ppa.errors import BadValueError, InputError
 from ppa.pipeline.user_code import callable_name
 from ppa.pytorch.from_torch.streams.steps import Batching, DividedStream, EachValue, SampleStep
 
@@ -123,7 +123,11 @@ class OnOneSample:
     stage: Any
 
     def __call__(self, sample: Any) -> Any:
-        return next(iter(self.stage(iter([sample]))), None)
+        for result in self.stage(iter([sample])):
+            if result is None:
+                raise BadValueError("a sample is None. Pass whole=True to from_torch")
+            return result
+        return None
 
 
 @dataclass(frozen=True)
