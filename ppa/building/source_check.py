@@ -21,6 +21,7 @@ from ppa.building.page_checksums import SPOT_CHECK_PAGES
 from ppa.building.recompute import MAX_AT_ONCE, SPOT_CHECK_SAMPLES, SampleRecomputer, call_isolated
 from ppa.building.shard_reuse import SampleStamps, with_store_stamps
 from ppa.building.staleness import check_code, dataset_state_change, stale_store_error
+from ppa.building.stream_folders import folder_change
 from ppa.building.streams import stream_change
 from ppa.engine.document_groups import list_samples
 from ppa.engine.workers.process_pool import WorkerDiedError, WorkerTimeoutError
@@ -125,6 +126,8 @@ class _SourceComparison:
                 unsure.append(recorded)
         self._inputs_absent = 2 * len(missing) > files
         doubted, deadline = [] if self._inputs_absent else missing, time.monotonic() + _DOUBT_S
+        if doubted and self._manifest.stream is not None:  # of which nothing can be recomputed
+            return f"{doubted[0].state.path}, which your code opens, is gone"
         for recorded in unsure:
             in_time = time.monotonic() < deadline
             change, state = compare_with_disk(recorded.state, by_contents=in_time)
@@ -142,7 +145,10 @@ class _SourceComparison:
             self._doubts.append(doubt)
             self._all_in_doubt = True
         if self._manifest.stream is not None:
-            return None if self._inputs_absent else stream_change(self._pipeline, self._manifest)
+            if self._inputs_absent:
+                return None
+            stream = self._pipeline, self._store.path, self._manifest
+            return folder_change(table) or stream_change(*stream)
         large = self._manifest.source_samples > input_table.LARGE_SOURCE_SAMPLES
         if self._pipeline.packing:  # its samples are groups, and only many documents get landmarks
             large = bool(pc.any(table["landmark"]).as_py())

@@ -50,7 +50,7 @@ class StreamUpdate(StoreUpdate):
         return self._inputs
 
     def _has_samples_of(self, old: Manifest) -> bool:
-        return old.stream is not None and not stream_change(self.pipeline, old)
+        return old.stream is not None and not stream_change(self.pipeline, self.folder, old)
 
     def _state_change(self, old: Manifest) -> str | None:
         """None, since a stream of other files is an update, which may not drop many samples."""

@@ -86,7 +86,7 @@ def verify(
         raise InputError(f"{folder} was read in one pass. To repair it, build with --overwrite.")
     try:
         if pipeline and manifest.stream is not None:
-            moved_on = stream_change(pipeline, manifest) or ""
+            moved_on = stream_change(pipeline, folder, manifest) or ""
         elif pipeline:
             listing = list_samples(pipeline)
     except (InputError, ReadError):  # a store may be used without its source
