@@ -50,5 +50,6 @@ def sampling_margin(
     evenly over a random pool, so the rest of the variation counts only by the size of that pool.
     """
     pool, between = min(source, STRATIFIED_POOL * sampled), max(variation**2 - residual**2, 0)
-    variance = residual**2 * max(1 / sampled - 1 / population, 0)
+    within = residual**2 + between / sampled  # one offset moves all samples within their strata
+    variance = within * max(1 / sampled - 1 / population, 0)
     return Z90 * math.sqrt(variance + between * max(1 / pool - 1 / population, 0))

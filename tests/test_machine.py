@@ -1,5 +1,8 @@
 import math
 import os
+import platform
+import subprocess
+import sys
 
 import pytest
 
@@ -89,3 +92,23 @@ def test_cpus_are_divided_only_among_the_ranks_that_share_them(
 def test_ranks_that_inherit_their_cores_share_them(tmp_path, monkeypatch):
     system(tmp_path, {f"proc/{os.getppid()}/status": "Cpus_allowed_list:\t0-11,12,13-23\n"})
     assert job(tmp_path, monkeypatch, [range(24)] * 8, seen=False) == 3
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc's malloc")
+def test_a_stages_temporary_arrays_are_not_mapped_afresh_for_every_sample():
+    program = """
+import resource, sys
+from ppa import machine
+if sys.argv[1] == "kept":
+    machine.keep_freed_memory()
+for sample in range(21):
+    before = before if sample > 1 else resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    temporaries = [bytearray(2**20) for _ in range(8)]
+    del temporaries
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    plain, kept = (
+        int(subprocess.check_output([sys.executable, "-c", program, way]))
+        for way in ("plain", "kept")
+    )
+    assert kept < plain / 20

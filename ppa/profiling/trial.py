@@ -176,10 +176,8 @@ def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = Fals
     elif config.executor == "threads":
         _touch_buffers(stream)
     elif not trial.pipeline.runs_users_code(sample_index.start):
-        first = next(order.tasks(1))
-        stream.engine.load(
-            BatchTask(0, first.rows[:1])
-        )  # so that the forks find the kernels loaded
+        first = next(order.tasks(1)).rows[:1]
+        stream.engine.load(BatchTask(0, first))  # so that the forks find the kernels loaded
 
     def made() -> Generator[TaskResult, None, None]:
         with contextlib.ExitStack() as stack:

@@ -52,13 +52,8 @@ class TrialOrder:
     def _sampler(self, rows: Positions) -> EpochSampler:
         index = self.sample_index
         blocks = index.blocks() if self.strategy.shuffle == "block" else None
-        return EpochSampler(
-            index.catalog.ids,
-            self.seed,
-            blocks=blocks,
-            chosen=rows,
-            blocks_ahead=index.blocks_ahead,
-        )
+        sampler = EpochSampler(index.catalog.ids, self.seed, chosen=rows)
+        return replace(sampler, blocks=blocks, blocks_ahead=index.blocks_ahead)
 
     def _single_samples(self) -> EpochSampler:
         """Blocks keep their order, and a mix its chance runs of one split, as in training."""

@@ -129,3 +129,23 @@ def test_a_worker_knows_its_id_before_its_first_task(method):
 def test_inline_workers_run_in_the_callers_process_and_have_no_id():
     assert answers("inline", 2) == [(None, os.getpid())] * 2
     assert run_in_subprocess(os.getpid, "inline") == os.getpid()
+
+
+def test_a_task_that_arrives_during_a_long_one_has_its_reads_started(tmp_path):
+    running, begun = tmp_path / "running", []
+
+    def finish():
+        running.touch()
+        while len(begun) < 2:
+            worker_main.task_queue.begin_arrived()
+        return list(begun)
+
+    def tasks():
+        yield "long"
+        while not running.exists():
+            time.sleep(0.01)
+        yield "late"
+
+    pool = ProcessPool(1, lambda: lambda task: begun.append(task) or finish, "fork")
+    with contextlib.closing(pool):
+        assert next(pool.map(tasks(), ahead=1, timeout_s=20)) == ["long", "late"]
