@@ -20,6 +20,12 @@ def run(line: str) -> None:
     subprocess.run([sys.executable, "-m", *words], check=True, capture_output=True)
 
 
+def link_by_class(files: list[Path], folder: Path) -> None:
+    for file in files:  # its name starts with its class
+        (own := folder / file.name.partition("_")[0]).mkdir(parents=True, exist_ok=True)
+        (own / file.name).symlink_to(file)
+
+
 def main() -> None:
     args, waits = arguments(__doc__, "tutorial").parse_args(), defaultdict(list)
     files, out = jpegs_in(args.data.resolve()), args.out.resolve()
@@ -31,9 +37,7 @@ def main() -> None:
         return pace.samples_per_s
 
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder, contextlib.chdir(folder):
-        for file in files:  # its name starts with its class
-            (own := Path("photos", file.name.partition("_")[0])).mkdir(parents=True, exist_ok=True)
-            (own / file.name).symlink_to(file)
+        link_by_class(files, Path("photos"))
         before, after = runpy.run_path(str(ROOT / "tests/tutorial.py"))["walk"](Path(), run)
         scripts = {"before": before, "after": after, "again": after}
         contenders = {name: functools.partial(rate, name, it) for name, it in scripts.items()}

@@ -1,5 +1,7 @@
 """Training jobs with planted faults: real ones, and records of those that need a GPU."""
 
+import contextlib
+import datetime
 import gc
 import itertools
 import json
@@ -7,12 +9,16 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 import ppa
 from ppa import machine
+from ppa.jobs.watch.hooks import installer
 from ppa.jobs.watch.hooks.jsonl_writer import JsonlWriter
 from ppa.results.recorder import record_rows, save_rows
 from ppa.results.records import BaseRunRecord
@@ -56,6 +62,20 @@ def train(
         model(batch).sum().backward()
         optimizer.step()
         each(step)
+
+
+@contextlib.contextmanager
+def hooked(table="_steps", pause_s=30):
+    """A watch's hooks alone. The list that it gives has the table's rows once the block ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"folder": folder, "origin": time.monotonic(), "operators": 0}
+        installed, found = installer.install(json.dumps(settings | {"pause_s": pause_s})), []
+        try:
+            yield found
+        finally:
+            installed.remove()
+        for file in sorted(Path(folder).glob(f"{table}.*")):
+            found += [SimpleNamespace(**json.loads(line)) for line in file.read_text().splitlines()]
 
 
 def statuses(diagnosis):
@@ -163,6 +183,18 @@ def with_a_straggler():
     torch.distributed.init_process_group("gloo")
     late = torch.distributed.get_rank() == 1
     train(40, model=torch.nn.parallel.DistributedDataParallel(Pause(0.08 if late else 0.02)))
+    gc.collect()
+    torch.distributed.destroy_process_group()
+
+
+def with_a_slow_loader():
+    import torch.distributed.nn
+
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    load_s = 0.1 * torch.distributed.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(Pause(0.01))
+    train(30, load=lambda: time.sleep(load_s), model=model, num_workers=1)
+    del model
     gc.collect()
     torch.distributed.destroy_process_group()
 

@@ -58,6 +58,7 @@ def read_timeline(connection: Connection, record: BaseRunRecord, ranks: list[Row
     for name, node in sorted((by_name | {it["node"]: it for it in saved}).items()):
         readings = columns(metrics, "_readings WHERE run_id = ? AND node = ? ORDER BY at_s", name)
         nodes.append(NodeTimeline.of(node, ranks, readings))
-    steps = columns(("mode", *timeline.STEP_COLUMNS), "steps WHERE run_id = ? ORDER BY rank, step")
+    names = ("mode", "pause", *timeline.STEP_COLUMNS)
+    steps = columns(names, "steps WHERE run_id = ? ORDER BY rank, step")
     running, traced = record.status == "running", record.kind == "trace"
     return JobTimeline(timeline.step_records(steps), nodes, record.elapsed_s, running, traced)

@@ -1,7 +1,7 @@
 """A training job's steps and system readings as NumPy record arrays, which the rules read."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -31,7 +31,8 @@ def _record_array(columns: Mapping[str, Any]) -> RecordArray:
 
 def step_records(column: ColumnGetter) -> RecordArray:
     numbers = {name: np.array(column(name), float) for name in STEP_COLUMNS}
-    return _record_array(numbers | {"mode": np.array(column("mode"), "U5")})
+    timed = np.array(column("pause"), object) == "timed"
+    return _record_array(numbers | {"mode": np.array(column("mode"), "U5"), "timed": timed})
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class JobTimeline:
 
     @functools.cached_property
     def steps(self) -> RecordArray:
-        """The steady steps: not each rank's first, nor those that the profiler slowed."""
+        """The steady steps: not each rank's first, nor those that profiling or a pause affects."""
         return select(self.all_steps, self.all_steps.steady == 1)
 
     @functools.cached_property
@@ -82,12 +83,9 @@ class JobTimeline:
     @functools.cached_property
     def synchronized_steps(self) -> RecordArray | None:
         """The training steps that all ranks have, with a row for each rank, if they communicate."""
-        own = [_since_restart(select(it, it.mode == "train")) for it in self.ranks.values()]
-        if len(own) < 2 or not self.steps.comm_s.any():
+        if len(self.ranks) < 2 or not self.steps.comm_s.any():
             return None
-        shared = functools.reduce(np.intersect1d, (it.train_step for it in own))
-        rows = [select(it, np.isin(it.train_step, shared)) for it in own]
-        return np.stack(rows).view(np.recarray) if len(shared) else None
+        return align_ranks(self.ranks.values())
 
     @functools.cached_property
     def readings_during_steps(self) -> dict[str, RecordArray]:
@@ -115,6 +113,14 @@ def select(records: RecordArray, chosen: Any) -> RecordArray:
 
 def by_rank(steps: RecordArray) -> dict[int, RecordArray]:
     return {int(rank): select(steps, steps.rank == rank) for rank in np.unique(steps.rank)}
+
+
+def align_ranks(ranks: Iterable[RecordArray]) -> RecordArray | None:
+    """The training steps that all these ranks have, with a row for each rank."""
+    own = [_since_restart(select(it, it.mode == "train")) for it in ranks]
+    shared = functools.reduce(np.intersect1d, (it.train_step for it in own))
+    rows = [select(it, np.isin(it.train_step, shared)) for it in own]
+    return np.stack(rows).view(np.recarray) if len(shared) else None
 
 
 def _since_restart(steps: RecordArray) -> RecordArray:

@@ -9,7 +9,7 @@ from rich.console import Console
 from ppa.jobs.timeline import PHASES
 from ppa.jobs.watch.diagnosis import Diagnosis
 from ppa.reporting.console import make_console, make_table, print_line
-from ppa.results.database import db_flag
+from ppa.results.database import db_flag, relative_to_cwd
 from ppa.tabular import Row
 from ppa.units import format_count, format_duration, format_number, format_rate, format_size
 from ppa.wording import spell_command
@@ -25,6 +25,7 @@ _IDLE = {
     "idle_queued": "though queued",
 }
 _LONGEST_NAME = 80
+_LEAST_WAIT, _LEAST_STACKS, _LEAST_SHARE = 0.05, 20, 0.02
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class JobSummary:
     """The text and tables of a job's summary, before they are rendered."""
 
     headline: str
+    causes: list[str]
+    """What the loader spends its time in, and why the rate with no wait is only predicted."""
     details: list[str]
     tables: list[JobTable]
     past_alerts: list[str]
@@ -60,11 +63,42 @@ def _headline(job: Diagnosis) -> str:
     if pace.data_share is None or pace.step_s_without_input_wait is None:
         return f"A step takes {format_duration(pace.step_s)}. No loader's batches were seen."
     waits = f"{_STEPS[pace.mode].capitalize()}s wait for data {pace.data_share:.0%} of the time."
+    interval = pace.interval_without_input_wait
     if pace.samples_per_s and pace.samples_per_s_without_input_wait:
         now, free = map(format_number, (pace.samples_per_s, pace.samples_per_s_without_input_wait))
-        return f"{waits} The job takes {now} samples a second, and would take {free} with no wait."
+        how = f"measured, {'–'.join(map(format_number, interval))}" if interval else "predicted"
+        rates = f"{now} samples a second, and would take {free} with no wait ({how})"
+        return f"{waits} The job takes {rates}."
     now, free = map(format_duration, (pace.step_s, pace.step_s_without_input_wait))
-    return f"{waits} A step takes {now}, and would take {free} with no wait."
+    how = "measured" if interval else "predicted"
+    return f"{waits} A step takes {now}, and would take {free} with no wait ({how})."
+
+
+def _loader_profile(job: Diagnosis) -> list[Row]:
+    """The rows worth showing: of a job that waits, and with enough stacks behind them."""
+    if not job.pace or (job.pace.data_share or 0) < _LEAST_WAIT:
+        return []
+    rows = (it for it in job.loader_profile if it["of_stacks"] >= _LEAST_STACKS)
+    modes = {it["mode"] for it in job.phases}
+    return [it for it in rows if it["share"] >= _LEAST_SHARE and it["mode"] in modes]
+
+
+def _place(row: Row) -> str:
+    return f"{relative_to_cwd(row['file'])}:{row['line']}" if row["file"] else ""
+
+
+def _causes(job: Diagnosis) -> list[str]:
+    if job.traces or not (pace := job.pace) or (pace.data_share or 0) < _LEAST_WAIT:
+        return []
+    lines, slowest = [], [it for it in _loader_profile(job) if it["mode"] == pace.mode][:4]
+    if slowest:
+        names = (" at ".join(filter(None, (it["stage"], _place(it)))) for it in slowest)
+        shares = (f"{name} {it['share']:.0%}" for name, it in zip(names, slowest, strict=True))
+        lines.append(f"The loader's time goes to: {', '.join(shares)}.")
+    reason = next(filter(None, (it["no_pause_reason"] for it in job.ranks)), None)
+    if reason and not pace.interval_without_input_wait:
+        lines.append(f"The rate with no wait is not measured: {reason}.")
+    return lines
 
 
 def _details(job: Diagnosis) -> list[str]:
@@ -133,12 +167,18 @@ def _tables(job: Diagnosis) -> list[JobTable]:
         [row["node"], row["metric"], *(_FORMATTERS[row["unit"]](row[name]) for name in _SPREAD)]
         for row in job.system
     ]
+    loading = [
+        [row["mode"], row["stage"], _place(row), row["innermost"], f"{row['share']:.0%}"]
+        for row in _loader_profile(job)
+    ]
+    by_stage = ["mode", "transform or function", "your line", "mostly in", "share"]
     by_phase = ["mode", "rank", "steps", "step", *PHASES]
     by_operator = ["operator", "calls", *devices]
     unprofiled = "" if job.traces else "not taken; --operators 5 profiles five steps"
     unread = "" if job.traces else "no reading was taken"
     tables = [
         JobTable("Time by phase, in ms a step", by_phase, phases, "no steady step"),
+        JobTable("The loader's time", by_stage, loading, labels=4),
         *(_trace_tables(job) if job.traces else ()),
         JobTable("Time by operator, in ms a step", by_operator, operators, unprofiled),
         JobTable("System use", ["node", "metric", *_SPREAD], system, unread, labels=2),
@@ -170,13 +210,15 @@ def summarise_job(job: Diagnosis) -> JobSummary:
         for alert in job.alerts
         if alert["rule"] not in fired
     ]
-    return JobSummary(_headline(job), _details(job), _tables(job), past_alerts, _next_steps(job))
+    lead = _headline(job), _causes(job), _details(job)
+    return JobSummary(*lead, _tables(job), past_alerts, _next_steps(job))
 
 
 def print_job(out: Console, job: Diagnosis) -> None:
     summary = summarise_job(job)
     print_line(out, f"\n{summary.headline}", "bold")
-    print_line(out, " ".join(summary.details))
+    for line in (*summary.causes, " ".join(summary.details)):
+        print_line(out, line)
     for table in summary.tables:
         print_line(out, f"\n{table.title}:{'' if table.rows else f' {table.instead}.'}", "bold")
         if table.rows:

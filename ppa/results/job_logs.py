@@ -15,7 +15,8 @@ from ppa.results.schema import Connection, transaction
 NODE_FILE, ENDED_FILE = "node", "ended"
 """Files in a run's folder: one has the node's name, and the other says that nothing will follow."""
 
-_NAME = re.compile(r"(_nodes|_ranks|_steps|_readings|_operators|_alerts)\.[\d-]+\.(\d+)\.jsonl")
+_TABLES = "_nodes|_ranks|_steps|_readings|_operators|_alerts|_loader_stacks"
+_NAME = re.compile(rf"({_TABLES})\.[\d-]+\.(\d+)\.jsonl")
 
 
 def log_table_name(file: Path) -> str | None:
@@ -88,7 +89,7 @@ class JobLogs:
             connection.execute("DELETE FROM _streams WHERE file = ?", [_key(file)])
         for folder in ended:
             if not any(folder.glob("*.jsonl")):
-                for name in (NODE_FILE, ENDED_FILE):
-                    (folder / name).unlink(missing_ok=True)
+                for file in (*folder.glob("workers.*"), folder / NODE_FILE, folder / ENDED_FILE):
+                    file.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
                     folder.rmdir()

@@ -29,6 +29,14 @@ _TABLES_SQL = {
     "alerts": "SELECT * EXCLUDE (run_id) FROM alerts WHERE run_id = ? ORDER BY at_s",
     "ranks": "SELECT * EXCLUDE (run_id) FROM ranks WHERE run_id = ? ORDER BY rank",
     "phases": PHASES_SQL,
+    "loader_profile": """SELECT mode, stage, file, line, arg_max(innermost, seconds) AS innermost,
+        sum(seconds) / sum(sum(seconds)) OVER modes AS share,
+        (sum(sum(stacks)) OVER modes)::BIGINT AS of_stacks
+    FROM (SELECT mode, stage, file, line, innermost, sum(seconds) AS seconds, sum(stacks) AS stacks
+        FROM loader_profile WHERE run_id = ? GROUP BY ALL)
+    GROUP BY mode, stage, file, line WINDOW modes AS (PARTITION BY mode)
+    QUALIFY row_number() OVER (modes ORDER BY sum(seconds) DESC) <= 10
+    ORDER BY mode DESC, share DESC, stage""",
     "operators": """SELECT operator, avg(calls) AS calls, avg(cpu_s) AS cpu_s, avg(gpu_s) AS gpu_s
     FROM operators WHERE run_id = ? AND NOT regexp_matches(operator, '^enumerate.Data|^ppa.Loader')
     GROUP BY ALL ORDER BY avg(gpu_s) DESC, avg(cpu_s) DESC LIMIT 10""",
@@ -61,6 +69,8 @@ class Diagnosis(TabularResult):
     alerts: list[Row] = field(repr=False)
     ranks: list[Row] = field(repr=False)
     phases: list[Row] = field(repr=False)
+    loader_profile: list[Row] = field(repr=False)
+    """The transforms and lines that took the most of the loader's time, for each mode."""
     operators: list[Row] = field(repr=False)
     system: list[Row] = field(repr=False)
     traces: list[Row] = field(repr=False)

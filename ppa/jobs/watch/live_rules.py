@@ -52,7 +52,8 @@ class LiveRules:
         self._offsets = {file: place for file, place in self._offsets.items() if file.exists()}
         for step in self._new_rows("_steps"):
             del step["phases"], step["ends_us"]
-            step["steady"] = bool(step["step"] and step["train_step"] != 0 and not step["profiled"])
+            is_first = not step["step"] or step["train_step"] == 0
+            step["steady"] = not (is_first or step["profiled"] or step.get("pause"))
             step["other_s"] = step["wall_s"] - sum(step.get(f"{it}_s") or 0 for it in PHASES)
             if step is not self._first_steps.setdefault(step["pid"], step):
                 self._steps.append(step)

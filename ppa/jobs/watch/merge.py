@@ -23,8 +23,10 @@ from ppa.results.schema import Connection, transaction
 from ppa.results.spool import upsert_rows
 
 _DRIFT_SHOWS_S, _AGREEMENT_S, _MIN_STEPS = 600, 0.05, 3
-_TABLES = ("_ranks", "_operators", "_steps", "_alerts")
-_TIME_COLUMNS = {"_steps": "started_s", "_alerts": "at_s", "_readings": "at_s"}
+_TABLES = ("_ranks", "_operators", "_steps", "_alerts", "_loader_stacks")
+_TIME_COLUMNS = {"_steps": "started_s"} | dict.fromkeys(
+    ("_alerts", "_readings", "_loader_stacks"), "at_s"
+)
 _NODE_TABLES = ("_readings", "_nodes")
 _COLLECTIVE_ENDS_SQL = """SELECT train_step, max(ended_s)
 FROM phases JOIN steps USING (run_id, rank, step)

@@ -55,6 +55,7 @@ class Watch:
         run.start()
         self.run_id, steps = run.record.run_id, self._options.operator_steps
         settings = {"folder": str(run.folder), "origin": run.origin, "operators": steps}
+        settings["pause_s"] = self._options.pause_s
         path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
         return {"PPA_WATCH": json.dumps(settings), "PYTHONPATH": path}
 

@@ -36,6 +36,7 @@ class WatchOptions:
     operator_steps: int
     node: str | None
     quiet: bool
+    pause_s: float
 
     def __post_init__(self) -> None:
         if self.interval_s < 0.05:

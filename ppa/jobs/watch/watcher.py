@@ -18,7 +18,10 @@ from ppa.jobs.watch.live_rules import LiveRules
 from ppa.jobs.watch.rules.rule_set import BUILT_IN_RULES, RuleSet
 from ppa.jobs.watch.system_monitor import SystemMonitor
 from ppa.jobs.watch.watched_run import WatchedRun
+from ppa.results.job_logs import log_table_name
 from ppa.results.recorder import save_rows
+
+_SEGMENTED = ("_steps", "_readings")
 
 
 def _warn(text: str) -> None:
@@ -65,7 +68,8 @@ class Watcher:
                 _warn(f"{it.rule}: {it.message} {it.remedy or ''}")
 
     def _drain(self) -> None:
-        if any(file.stat().st_size >= SEGMENT_BYTES for file in self._run.folder.iterdir()):
+        logs = (it for it in self._run.folder.iterdir() if log_table_name(it) in _SEGMENTED)
+        if any(file.stat().st_size >= SEGMENT_BYTES for file in logs):
             save_rows(self._run.options.db, [])
 
 

@@ -12,6 +12,15 @@ CREATE OR REPLACE VIEW operators AS
 SELECT run_id, node, rank, operator, calls, cpu_s, gpu_s
 FROM _operators JOIN ranks USING (run_id, node, pid);
 
+-- Workers do not know what their batches are for, so the mode is that of the step under way.
+CREATE OR REPLACE VIEW loader_profile AS
+SELECT run_id, node, rank, mode, stage, file, line, innermost, sum(stacks)::BIGINT AS stacks, sum(seconds) AS seconds
+FROM (
+    SELECT l.*, s.mode FROM _loader_stacks l ASOF JOIN _steps s
+    ON l.run_id = s.run_id AND l.node = s.node AND l.pid = s.pid AND l.at_s >= s.started_s
+) JOIN ranks USING (run_id, node, pid)
+GROUP BY ALL;
+
 -- A restarted rank is a new process, whose steps are numbered on from the last one's.
 CREATE OR REPLACE VIEW _numbered AS
 SELECT
@@ -20,7 +29,7 @@ SELECT
     s.* EXCLUDE (run_id, node, pid, step, profiled),
     greatest(wall_s - coalesce(data_s, 0) - forward_s - backward_s - comm_s - optimizer_s, 0) AS other_s,
     -- A trace's steps, for which `profiled` is null, have had the profiler's own warm-up.
-    profiled IS NULL OR NOT (profiled OR step = 0 OR train_step IS NOT DISTINCT FROM 0) AS steady
+    profiled IS NULL OR NOT (profiled OR step = 0 OR train_step IS NOT DISTINCT FROM 0 OR pause IS NOT NULL) AS steady
 FROM _steps s JOIN (
     SELECT
         run_id, node, pid, rank,

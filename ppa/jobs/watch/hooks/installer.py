@@ -15,6 +15,7 @@ from typing import Any
 
 from . import loaders
 from .import_hook import PostImportHook
+from .stack_sampler import StackSampler
 from .step_log import StepLog
 from .tracer import StepTracer, TracedStep
 from .wrappers import Function, TorchWrappers
@@ -63,6 +64,7 @@ class TorchHooks:
     def _flush(self) -> None:
         self._tracer.close()
         self._safely(self._log.close)
+        self._safely(self._sampler.close)
 
     def _replace(self, owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
         original = getattr(owner, name, None)
@@ -73,16 +75,23 @@ class TorchHooks:
     def _hook_torch(self, torch: Any) -> None:
         def start_afresh() -> None:
             self._tracer.restart()
-            self._log = StepLog(torch, self._settings)
+            self._log: StepLog = StepLog(torch, self._settings, self._safely)
+            self._sampler: StackSampler = StackSampler(torch, self._settings, self._safely)
+
+        def sampled(original: Function) -> Function:
+            return lambda fetcher, indices: self._sampler.fetch(original, fetcher, indices)
 
         self._tracer = StepTracer(self._finish, self._event)
-        self._log, self._has_cuda = StepLog(torch, self._settings), torch.cuda.is_initialized
+        self._has_cuda = torch.cuda.is_initialized
+        start_afresh()
         os.register_at_fork(after_in_child=start_afresh)
-        wrap = TorchWrappers(torch, self._tracer, lambda: self._log.clock, self._safely)
+        wrap = TorchWrappers(torch, self._tracer, lambda: self._log, self._safely)
         self._wrappers = wrap
         data, updates = torch.utils.data.dataloader, sys.modules["torch.optim.optimizer"]
         self._replace(data.DataLoader, "__iter__", wrap.begin_pass(loaders.torch_info))
         self._replace(data._BaseDataLoaderIter, "__next__", wrap.fetch)
+        for fetcher in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
+            self._replace(getattr(torch.utils.data._utils.fetch, fetcher, None), "fetch", sampled)
         self._replace(torch.nn.Module, "__call__", wrap.forward)
         self._replace(torch.autograd, "backward", wrap.backward)
         for name in _COLLECTIVES.split():

@@ -12,6 +12,12 @@ SEGMENT_BYTES = 2 * 2**20
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
+def append_text(path: str, text: str) -> None:
+    """Append in one write, so that several processes can share the file."""
+    with open(path, "ab", buffering=0) as file:
+        file.write(text.encode())
+
+
 class JsonlWriter:
     """Appends one table's rows to numbered JSON Lines files, unbuffered, so a crash loses none."""
 

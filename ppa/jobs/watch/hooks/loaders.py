@@ -1,14 +1,17 @@
-"""Describing a job's data loader, and counting the samples in its batches."""
+"""Describing a job's data loader, and looking into its batches."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import linecache
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _TRAINING = {"backward", "step", "fit", "train", "parse_args"}
+_MAX_PARTS = 1024
 
 
 class LoaderInfo(NamedTuple):
@@ -44,6 +47,26 @@ def count_samples(batch: Any, nominal: int | None) -> int:
     if not lengths or (nominal and len(set(lengths)) > 1):
         return nominal or 0
     return int(min(lengths[0], nominal or lengths[0]))
+
+
+def _parts(batch: Any, depth: int) -> Iterator[Any]:
+    yield batch
+    if depth and not hasattr(type(batch), "ndim"):
+        inner = batch if isinstance(batch, (dict, list, tuple)) else getattr(batch, "__dict__", ())
+        for part in list(inner.values()) if isinstance(inner, dict) else inner:
+            yield from _parts(part, depth - 1)
+
+
+def batch_buffers(torch: Any, batch: Any) -> Iterator[Any]:
+    """The storages and arrays that own a batch's memory on the host. Of very many, the first."""
+    for part in itertools.islice(_parts(batch, 4), _MAX_PARTS):
+        if isinstance(part, torch.Tensor):
+            if part.is_cpu and part.layout == torch.strided:
+                yield part.untyped_storage()
+        elif hasattr(type(part), "ndim"):
+            while hasattr(getattr(part, "base", None), "ndim"):
+                part = part.base
+            yield part
 
 
 def find_dataset_function(dataset: str) -> str | None:

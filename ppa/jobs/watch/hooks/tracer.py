@@ -42,6 +42,8 @@ class TracedStep:
         self.optimizers: list[int] = []
         self.samples, self.gc_s = 0, 0.0
         self.new_pass = self.computed = self.trained = self.is_over = False
+        self.pause: str | None = None
+        """`timed` or `untimed`, if a pause affects it."""
 
     @property
     def mode(self) -> str:
@@ -111,8 +113,8 @@ class StepTracer:
         self.switch(DATA)
         return step
 
-    def received(self, source: int, loader: Any, samples: int) -> None:
-        """Note a batch. Only now is it known that the request began a step, and ended no pass."""
+    def received(self, source: int, loader: Any, samples: int) -> TracedStep | None:
+        """Note a batch, and return its step. Only now is it known that the request began one."""
         step = self._step
         if step is not None:
             if step.computed or (source in step.sources and not self._has_computed):
@@ -120,6 +122,13 @@ class StepTracer:
             step.sources.append(source)
             step.loader, step.samples = step.loader or loader, samples + step.samples
         self.switch(OTHER)
+        return step
+
+    def resume(self) -> None:
+        """Let the step that has just got its batch begin now, so that a pause is in no step."""
+        if self._step is not None:
+            self._step.marks = []
+            self.switch(OTHER)
 
     def exhausted(self) -> None:
         self.switch(OTHER)

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .cuda_clock import CudaClock
 from .loaders import LoaderInfo, count_samples
+from .step_log import StepLog
 from .tracer import BACKWARD, COMM, DATA, FORWARD, OPTIMIZER, OTHER, StepTracer
 
 Function = Callable[..., Any]
@@ -20,9 +20,9 @@ class TorchWrappers:
     """Makes the wrappers for torch's module calls, backward, collectives and loaders."""
 
     def __init__(
-        self, torch: Any, tracer: StepTracer, clock: Callable[[], CudaClock], safely: Function
+        self, torch: Any, tracer: StepTracer, log: Callable[[], StepLog], safely: Function
     ) -> None:
-        self._torch, self._tracer, self._clock, self._safely = torch, tracer, clock, safely
+        self._torch, self._tracer, self._log, self._safely = torch, tracer, log, safely
         self._compiling = torch.compiler.is_dynamo_compiling
 
     def forward(self, original: Function) -> Function:
@@ -86,7 +86,7 @@ class TorchWrappers:
         tracer, compiling = self._tracer, self._compiling
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or self._safely(self._clock().note_collective):
+            if compiling() or self._safely(self._log().clock.note_collective):
                 return original(*args, **kwargs)
             if tracer.phase == DATA or tracer.thread != threading.get_ident():
                 return original(*args, **kwargs)
@@ -98,7 +98,7 @@ class TorchWrappers:
         def call(stream: Any, *args: Any, **kwargs: Any) -> Any:
             event = original(stream, *args, **kwargs)
             if not self._compiling():
-                self._safely(self._clock().note_event, stream, event)
+                self._safely(self._log().clock.note_event, stream, event)
             return event
 
         return call
@@ -108,7 +108,8 @@ class TorchWrappers:
         tracer = self._tracer
 
         def call(stream: Any, event: Any) -> Any:
-            if self._compiling() or not self._safely(self._clock().waits_for_comm, stream, event):
+            waits_for_comm = self._log().clock.waits_for_comm if not self._compiling() else None
+            if not (waits_for_comm and self._safely(waits_for_comm, stream, event)):
                 return original(stream, event)
             # On a GPU, autograd's own thread runs the backward pass while the job's waits for it.
             if tracer.phase != BACKWARD and tracer.thread != threading.get_ident():
@@ -170,12 +171,16 @@ class TorchWrappers:
         tracer = self._tracer
         if not tracer.can_begin_phase():
             return take(batches)
-        tracer.request_batch()
+        before = tracer.request_batch()
         try:
             batch = take(batches)
         except BaseException:
             tracer.exhausted()
             raise
         samples = self._safely(count_samples, batch, info and info.batch_size)
-        tracer.received(id(batches), info, samples or 0)
+        self._safely((pauses := self._log().pauses).take_over, batch)
+        step = tracer.received(id(batches), info, samples or 0)
+        if step and pauses.after_batch(batches, step, before):
+            self._safely(pauses.take_over, batch)
+            tracer.resume()
         return batch

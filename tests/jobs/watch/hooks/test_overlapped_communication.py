@@ -90,6 +90,7 @@ def phases(folder, forward, backward=lambda: None):
             autograd.submit(backward).result()
 
     settings = {"folder": str(folder), "origin": time.monotonic(), "operators": 0}
+    settings["pause_s"] = 30
     installed = installer.install(json.dumps(settings))
     try:
         for batch in torch.utils.data.DataLoader(torch.ones(1, 1)):

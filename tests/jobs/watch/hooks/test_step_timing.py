@@ -1,11 +1,9 @@
 """How the hooks cut real training loops into steps and phases."""
 
-import contextlib
 import copy
 import gc
 import io
 import itertools
-import json
 import threading
 import time
 from pathlib import Path
@@ -16,27 +14,11 @@ import torch
 from torch.utils.data import DataLoader
 
 import ppa
-from ppa.jobs.watch.hooks import installer, step_log, tracer
+from ppa.jobs.watch.hooks import step_log, tracer
 from ppa.jobs.watch.hooks.cuda_clock import CudaClock
 from ppa.jobs.watch.hooks.loaders import count_samples
 from ppa.jobs.watch.hooks.tracer import TracedStep
-from training_jobs import Numbers, Pause, train
-
-
-@pytest.fixture
-def steps(tmp_path):
-    @contextlib.contextmanager
-    def recording():
-        settings = {"folder": str(tmp_path), "origin": time.monotonic(), "operators": 0}
-        installed, found = installer.install(json.dumps(settings)), []
-        try:
-            yield found
-        finally:
-            installed.remove()
-        for file in sorted(tmp_path.glob("_steps.*")):
-            found += [SimpleNamespace(**json.loads(line)) for line in file.read_text().splitlines()]
-
-    return recording
+from training_jobs import Numbers, Pause, hooked, train
 
 
 def update(model, optimizer, batch):
@@ -53,10 +35,10 @@ def order(step):
     return "".join(letter for letter, _ in itertools.groupby(step.phases.replace("o", "")))
 
 
-def test_each_phase_gets_its_own_time(steps):
+def test_each_phase_gets_its_own_time():
     model = Pause(0.02)
     model.inner.weight.register_hook(lambda _: time.sleep(0.03))
-    with steps() as seen:
+    with hooked() as seen:
         train(5, load=lambda: time.sleep(0.01), model=model, each=lambda _: time.sleep(0.04))
     assert [(it.step, it.mode, it.samples) for it in seen] == [(n, "train", 8) for n in range(5)]
     for it in seen:
@@ -69,14 +51,12 @@ def test_each_phase_gets_its_own_time(steps):
         assert step.started_s + step.wall_s == pytest.approx(following.started_s, abs=1e-5)
 
 
-def test_evaluation_is_told_from_training_and_what_lies_between_passes_is_in_no_step(
-    steps, monkeypatch
-):
+def test_evaluation_is_told_from_training_and_what_lies_between_passes_is_in_no_step(monkeypatch):
     # On a fast CPU, the fetch that ends a pass is otherwise too brief to be listed.
     monkeypatch.setattr(tracer, "_BRIEF_US", 0)
     model, transform = Pause(0), torch.nn.Identity()
     loader = DataLoader(Numbers(2, lambda: transform(0)), 6)
-    with steps() as seen:
+    with hooked() as seen:
         model(torch.zeros(1, 4))  # as for a summary
         for _ in range(2):
             train(2, model=model)
@@ -153,29 +133,29 @@ def in_a_thread(model):
         (leaving_early, 8),
     ],
 )
-def test_loops_of_other_shapes_have_a_step_for_each_turn(steps, loop, samples):
-    with steps() as seen:
+def test_loops_of_other_shapes_have_a_step_for_each_turn(loop, samples):
+    with hooked() as seen:
         loop(Pause(0.002))
     assert [(it.mode, it.samples) for it in seen] == [("train", samples)] * 4
     assert all(it.forward_s >= 0.002 and it.backward_s for it in seen)
     assert {it.data_s is None for it in seen} == {samples is None}
 
 
-def test_the_thread_that_trains_is_followed(steps):
-    with steps() as seen:
+def test_the_thread_that_trains_is_followed():
+    with hooked() as seen:
         in_a_thread(Pause(0))
     assert [it.samples for it in seen[-4:]] == [8] * 4
 
 
-def test_a_loop_that_only_loads_has_steps_too(steps):
-    with steps() as seen:
+def test_a_loop_that_only_loads_has_steps_too():
+    with hooked() as seen:
         assert len(list(DataLoader(Numbers(3), 8))) == 3
     assert [(it.mode, it.samples) for it in seen] == [("load", 8)] * 3
 
 
-def test_ppas_own_loader_is_timed_and_still_closes(steps, pipeline, store):
+def test_ppas_own_loader_is_timed_and_still_closes(pipeline, store):
     model = torch.nn.Conv2d(3, 1, 1)
-    with steps() as seen, ppa.Loader(pipeline, store, batch_size=10, workers=2) as loader:
+    with hooked() as seen, ppa.Loader(pipeline, store, batch_size=10, workers=2) as loader:
         optimizer = sgd(model)
         for batch in loader:
             update(model, optimizer, batch["image"])
@@ -186,20 +166,20 @@ def test_ppas_own_loader_is_timed_and_still_closes(steps, pipeline, store):
     assert all(it.data_s for it in seen)
 
 
-def test_garbage_collection_is_timed(steps):
-    with steps() as seen:
+def test_garbage_collection_is_timed():
+    with hooked() as seen:
         train(3, step_s=0, each=lambda step: step == 1 and gc.collect())
     assert 0 < seen[1].gc_s < seen[1].wall_s
 
 
-def test_a_step_of_endless_calls_is_held_in_bounded_memory(steps):
+def test_a_step_of_endless_calls_is_held_in_bounded_memory():
     module = torch.nn.Identity()
-    with steps() as seen:
+    with hooked() as seen:
         train(1, step_s=0, each=lambda _: [module(0) for _ in range(50_000)])
     assert len(seen[0].phases) < 2100
 
 
-def test_a_watched_model_learns_copies_saves_and_compiles_as_it_would_unwatched(steps):
+def test_a_watched_model_learns_copies_saves_and_compiles_as_it_would_unwatched():
     class Broken(torch.nn.Linear):
         def forward(self, batch):
             torch._dynamo.graph_break()
@@ -221,18 +201,18 @@ def test_a_watched_model_learns_copies_saves_and_compiles_as_it_would_unwatched(
         return graphs, [it.tolist() for it in whole.parameters()]
 
     before, expected = torch.nn.Module.__call__, learn()
-    with steps() as seen:
+    with hooked() as seen:
         assert learn() == expected
     assert [bool(it.forward_s) for it in seen] == [True] * 6
     assert torch.nn.Module.__call__ is before
 
 
-def test_a_fault_in_the_hooks_is_told_once_and_the_job_goes_on(steps, monkeypatch, capsys):
+def test_a_fault_in_the_hooks_is_told_once_and_the_job_goes_on(monkeypatch, capsys):
     monkeypatch.setattr(
         step_log.JsonlWriter, "add_line", lambda *_: Path("/dev/full").write_bytes(b"x")
     )
     done = []
-    with steps():
+    with hooked():
         train(4, step_s=0, each=done.append)
     assert done == [0, 1, 2, 3]
     assert capsys.readouterr().err.count("goes on unwatched") == 1
@@ -267,14 +247,14 @@ def test_a_wait_for_data_counts_only_while_the_gpu_has_no_work():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_phases_have_the_devices_time_and_nothing_synchronises(steps):
+def test_on_a_gpu_phases_have_the_devices_time_and_nothing_synchronises():
     class Busy(torch.nn.Linear):
         def forward(self, batch):
             torch.cuda._sleep(10**8)
             return super().forward(self.weight.new_ones(batch.shape))
 
     model = Busy(4, 1).cuda()
-    with steps() as seen:
+    with hooked() as seen:
         torch.cuda.set_sync_debug_mode("error")
         try:
             train(10, model=model, load=lambda: time.sleep(0.005))
