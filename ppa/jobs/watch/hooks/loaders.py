@@ -59,7 +59,7 @@ def _parts(batch: Any, depth: int) -> Iterator[Any]:
 
 def batch_buffers(torch: Any, batch: Any) -> Iterator[Any]:
     """The storages and arrays that own a batch's memory on the host. Of very many, the first."""
-    for part in itertools.islice(_parts(batch, 4), _MAX_PARTS):
+    for part in itertools.islice(_parts(batch, 6), _MAX_PARTS):
         if isinstance(part, torch.Tensor):
             if part.is_cpu and part.layout == torch.strided:
                 yield part.untyped_storage()

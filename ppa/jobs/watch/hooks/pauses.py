@@ -7,57 +7,19 @@ draws from its sampler as ever, and only its messages to the workers are held ba
 
 from __future__ import annotations
 
-import functools
-import mmap
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from . import buffer_reuse
-from .loaders import batch_buffers
+from .headroom import has_room
+from .held_batches import HeldBatches
 from .tracer import TracedStep
 
 TIMED, UNTIMED = "timed", "untimed"
 _LEAST_WAIT_SHARE, _ENOUGH_STEPS, _POLL_S = 0.05, 12, 0.005
 _TOO_LONG = "the workers would need too long a pause to get ahead"
-
-
-class HeldTasks:
-    """Keeps a DataLoader's new tasks from its workers, until it needs them.
-
-    That is when it would wait for a result, ends or begins a pass. So it can't hang, whatever the
-    job does. This refers only to the queues, or a loop that is left would not stop its workers.
-    """
-
-    def __init__(self, batches: Any) -> None:
-        self.is_holding = True
-        self.buffers: list[Any] = []
-        """Memory to free when the hold ends."""
-        self._tasks: list[tuple[Any, Any]] = []
-        self._queues, self._results = list(batches._index_queues), batches._data_queue
-        self._results.get = self._get
-        for queue in self._queues:
-            queue.put = functools.partial(self._put, queue)
-
-    def _put(self, queue: Any, message: Any) -> None:
-        self._tasks.append((queue, message))
-        if type(message) is not tuple:
-            self.release()
-
-    def _get(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._results.qsize():
-            self.release()
-        return type(self._results).get(self._results, *args, **kwargs)
-
-    def release(self) -> None:
-        self.is_holding = False
-        self.buffers.clear()
-        vars(self._results).pop("get", None)
-        for queue in self._queues:
-            vars(queue).pop("put", None)
-        while self._tasks:
-            queue, message = self._tasks.pop(0)
-            queue.put(message)
 
 
 def _obstacle(batches: Any) -> str | None:
@@ -91,7 +53,7 @@ class PauseSchedule:
         self._batches = self._due = self._rested_steps = 0
         self._source = self._steps_left = 0
         """The iterator of the latest pause, and how many more of its steps that affects."""
-        self._held: HeldTasks | None = None
+        self._held: HeldBatches | None = None
         self._is_rested = False
 
     def count_step(self, wall_s: float, waited_s: float) -> None:
@@ -100,35 +62,24 @@ class PauseSchedule:
         self._wall_s += wall_s
         self._waited_s += waited_s
 
-    def take_over(self, batch: Any) -> None:
-        """Keep the cost of a batch's shared memory out of the timed steps, for it is the loader's.
-
-        Mapping its pages and freeing them can take as long as a small model's whole step.
-        """
-        if self._held and self._held.is_holding:
-            torch = self._torch
-            for buffer in batch_buffers(torch, batch):
-                self._held.buffers.append(buffer)
-                if isinstance(buffer, torch.UntypedStorage) and buffer.is_shared():
-                    view = torch.empty(0, dtype=torch.uint8, device="cpu").set_(buffer)
-                    view[:: mmap.PAGESIZE].sum()
-
-    def after_batch(self, batches: Any, step: TracedStep, before: TracedStep) -> bool:
-        """Perhaps pause, with a batch in hand for `step`. Returns whether it did."""
-        if not (limit_s := self._safely(self._plan, batches, step, before)):
+    def after_batch(self, batches: Any, batch: Any, step: TracedStep, before: TracedStep) -> bool:
+        """Perhaps pause, with `batch` in hand for `step`. Returns whether it did."""
+        if not (limit_s := self._safely(self._plan, batches, batch, step, before)):
             return False
         deadline = time.monotonic() + limit_s
         # Outside `safely`: what a signal's handler raises here is the job's.
         while _is_loading(batches) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
-        self._safely(self._hold, batches)
+        self._safely(self._hold, batches, batch)
         return True
 
-    def _hold(self, batches: Any) -> None:
+    def _hold(self, batches: Any, batch: Any) -> None:
         self._is_rested = not _is_loading(batches)
-        self._held, self.obstacle = HeldTasks(batches), None if self._is_rested else _TOO_LONG
+        self._held, self.obstacle = HeldBatches(batches), None if self._is_rested else _TOO_LONG
+        self._held.keep(self._torch, batch)
+        self._held.receive(self._torch, batches)
 
-    def _plan(self, batches: Any, step: TracedStep, before: TracedStep) -> float:
+    def _plan(self, batches: Any, batch: Any, step: TracedStep, before: TracedStep) -> float:
         """Mark the step, and return for how long to pause before it at most."""
         trains = before is not step and before.trained and before.sources[-1:] == [id(batches)]
         self._batches += trains
@@ -145,17 +96,19 @@ class PauseSchedule:
             off = None if self._settings["pause_s"] else "pauses are turned off"
             self.obstacle = off or _obstacle(batches)
             if not self.obstacle:
-                return self._begin(batches, step)
+                return self._begin(batches, batch, step)
             self._due = 2 * self._batches
         return 0
 
-    def _begin(self, batches: Any, step: TracedStep) -> float:
+    def _begin(self, batches: Any, batch: Any, step: TracedStep) -> float:
         workers = batches._num_workers
         depth = batches._prefetch_factor * workers
         # By then a worker that reuses its buffers has been seen to.
         is_early = self._batches < depth + 2 * workers or batches._num_yielded <= workers
         if is_early or batches._send_idx - batches._rcvd_idx < depth:
             self.obstacle = "the job or its epochs were too short for a pause"
+            return 0
+        if "get" in vars(batches._data_queue):  # it has batches left from an earlier pause
             return 0
         group = self._torch.distributed
         has_peers = group.is_available() and group.is_initialized()
@@ -168,18 +121,23 @@ class PauseSchedule:
         self._due = 2 * self._batches + depth + workers
         if self._rested_steps > _ENOUGH_STEPS:  # from here on, pauses cost under 1%
             self._due = max(2 * self._due, 100 * self._rested_steps)
-        limit_s = self._limit_s(batches, depth + workers, has_peers) if waits else 0
+        limit_s = self._limit_s(batches, batch, depth + workers, has_peers) if waits else 0
         if limit_s or has_peers:  # which may pause, though this rank does not
             step.pause, self._source, self._steps_left = UNTIMED, id(batches), depth + workers
         return limit_s
 
-    def _limit_s(self, batches: Any, count: int, has_peers: bool) -> float:
+    def _limit_s(self, batches: Any, batch: Any, count: int, has_peers: bool) -> float:
         """How long to wait for `count` batches, or 0 if that is not safe."""
         expected_s, most_s = count * self._wall_s / self._steps, self._settings["pause_s"]
+        ranks = self._torch.distributed.get_world_size() if has_peers else 1
+        if (local := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal():
+            ranks = int(local)
         if has_peers:
             most_s = min(most_s, _shortest_timeout_s(self._torch.distributed) / 4)
         if not buffer_reuse.are_batches_fresh(self._settings["folder"], batches._workers):
             self.obstacle = "the workers may reuse their batches' memory"
+        elif not has_room(self._torch, batch, count, ranks):
+            self.obstacle = "there is too little memory, /dev/shm or `ulimit -n` to hold batches"
         elif expected_s > most_s:
             self.obstacle = _TOO_LONG
         # A worker whose stream has ended never answers its last tasks.

@@ -178,9 +178,7 @@ class TorchWrappers:
             tracer.exhausted()
             raise
         samples = self._safely(count_samples, batch, info and info.batch_size)
-        self._safely((pauses := self._log().pauses).take_over, batch)
         step = tracer.received(id(batches), info, samples or 0)
-        if step and pauses.after_batch(batches, step, before):
-            self._safely(pauses.take_over, batch)
+        if step and self._log().pauses.after_batch(batches, batch, step, before):
             tracer.resume()
         return batch

@@ -2,7 +2,9 @@
 
 import itertools
 import multiprocessing
+import os
 import random
+import resource
 import signal
 import time
 from types import SimpleNamespace
@@ -13,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ppa.jobs.watch.hooks import pauses
+from ppa.jobs.watch.hooks import headroom, pauses
 from training_jobs import hooked
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -83,11 +85,16 @@ def loader(dataset=Noisy, kind=DataLoader, **options):
     return lambda: kind(dataset(), 2, **{"num_workers": 2} | options)
 
 
+def evaluate(_):
+    return len(list(DataLoader(range(2)))) if torch.rand(()) < 0.3 else 0
+
+
 JOBS = {
     "shuffled": (loader(shuffle=True), {}),
     "a sampler that draws as it goes": (loader(sampler=Drawing()), {}),
     "left while tasks are held": (loader(), {"most": 11}),
     "persistent, and left so": (loader(persistent_workers=True), {"most": 11}),
+    "a pass over other data while they are held": (loader(), {"each": evaluate}),
     "errors among the held batches": (loader(lambda: Noisy(bad={20, 25})), {}),
     "a stream that ends unevenly": (loader(Uneven), {}),
     "checkpoints of the loader": (
@@ -158,6 +165,42 @@ def test_where_a_pause_is_not_safe_none_is_made_and_the_reason_is_kept(options, 
     assert not any(getattr(it, "pause", None) for it in rows)
     ranks = [it for it in rows if hasattr(it, "rank")]
     assert reason in max(ranks, key=lambda it: it.step).no_pause_reason
+
+
+def test_a_job_that_is_short_of_file_descriptors_or_shared_memory_is_not_paused(monkeypatch):
+    batch = [torch.zeros(1000) for _ in range(10)]
+    assert headroom.has_room(torch, batch, 6, 1)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 100, limits[1]))
+    try:
+        assert [headroom.has_room(torch, batch, it, 1) for it in (4, 6)] == [True, False]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    monkeypatch.setattr(headroom.shutil, "disk_usage", lambda _: SimpleNamespace(free=300))
+    with hooked() as steps:
+        job(loader())
+    assert not any(it.pause for it in steps)
+
+
+class Unreadable:
+    def __reduce__(self):
+        return {}.__getitem__, ("missing",)
+
+
+def test_a_batch_that_cant_be_unpickled_raises_in_its_turn():
+    def collate(samples):
+        return Unreadable() if samples[0][0] == 12 else torch.stack(samples)
+
+    model, taken = torch.nn.Linear(4, 1), []
+
+    def train():
+        for batch in loader(num_workers=1, collate_fn=collate)():
+            model(batch).sum().backward()
+            taken.append(batch)
+
+    with hooked() as steps, pytest.raises(KeyError, match="missing"):
+        train()
+    assert (len(taken), steps[-1].pause) == (6, "timed")
 
 
 def test_without_workers_the_job_is_the_same_too():
