@@ -27,6 +27,7 @@ def watch(
     interval: Annotated[Quantity, Flag("TIME", "Between readings of the system.")] = "500ms",
     patience: Annotated[Quantity, Flag("TIME", "How long a rule fires before it is told.")] = "10s",
     operators: Annotated[Quantity | None, Flag("N", "Run torch.profiler for N steps.")] = None,
+    pause: Annotated[Quantity, Flag("TIME", "The longest pause for a measurement, or 0.")] = "30s",
     settings: "Thresholds" = (),
     rules: "Rules" = (),
     node: Annotated[str | None, Flag("NAME", "This node's name; else the host's.")] = None,
@@ -46,7 +47,8 @@ def watch(
     interval_s = flags.parse_value("--interval", parse_time, interval)
     patience_s = flags.parse_value("--patience", parse_time, patience)
     steps = flags.parse_count("--operators", operators) if operators else 0
-    options = WatchOptions(database_path(db), interval_s, patience_s, steps, node, quiet)
+    pause_s = 0 if pause in (0, "0", "0s") else flags.parse_value("--pause", parse_time, pause)
+    options = WatchOptions(database_path(db), interval_s, patience_s, steps, node, quiet, pause_s)
     watching = Watch(options, RuleSet.of(rules, settings), watch_printer(quiet))
     return watching if command is None else watching.run(command)
 
