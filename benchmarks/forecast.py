@@ -25,6 +25,11 @@ from ppa.jobs.forecast.step_time import DataParallelSetup, predict_step_time
 from ppa.jobs.ranks.trainers import RankTrainer
 from ppa.jobs.scaling.communication import NetworkLink
 
+TUNING = """alexnet resnet18 resnet50 googlenet squeezenet1_0 mobilenet_v3_large mnasnet0_75
+    shufflenet_v2_x1_5 efficientnet_b1 regnet_y_400mf regnet_x_800mf convnext_small swin_v2_t"""
+HELD_OUT = """vgg11 squeezenet1_1 regnet_x_400mf regnet_y_800mf resnet34 resnext50_32x4d densenet121
+    mobilenet_v2 mobilenet_v3_small mnasnet1_0 shufflenet_v2_x0_5 shufflenet_v2_x1_0 efficientnet_b0
+    convnext_tiny swin_t"""
 BATCH_SIZES = {
     "lenet": (16, 64, 256),
     "alexnet": (4, 16, 32),
