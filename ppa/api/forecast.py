@@ -41,6 +41,10 @@ def forecast(
     batch_size: Quantity = 32,
     optimizer: Annotated[str, Flag("NAME", "sgd or adam.")] = "sgd",
     device_profile: Annotated[StrPath | None, Flag("FILE", "Else ppa-device.json.")] = None,
+    measure: Annotated[
+        str, Flag("WHICH", "Operators to time if the device is here: new, all or none.")
+    ] = "new",
+    budget: Annotated[Quantity, Flag("TIME", "The most that timing them takes.")] = "30s",
     ranks: Annotated[Quantity, Flag("N", "Each on a device of its own.", _RANKS)] = 1,
     method: Annotated[str, Flag("NAME", "allreduce or p2p.", _RANKS)] = "allreduce",
     link: Annotated[Quantity, Flag("RATE", "The slowest between them.", _RANKS)] = "100Gbit/s",
@@ -53,13 +57,16 @@ def forecast(
         Quantity | None, Flag("N", "What the loader needs; else by the latest profile.", _RESOURCES)
     ] = None,
     db: StrPath | None = None,
+    quiet: bool = False,
 ) -> "Forecast":
-    """Predict a model's step time and its use of resources, without doing its arithmetic."""
+    """Predict a model's step time and its use of resources, without training it.
+
+    If the device of the profile is here, the step's distinct operators are timed, and kept in it.
+    """
     from ppa.jobs import models
     from ppa.jobs.forecast.forecast import run_forecast
-    from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
+    from ppa.jobs.forecast.measure import MEASURE_CHOICES
     from ppa.jobs.forecast.options import ForecastOptions
-    from ppa.jobs.forecast.resources.predictor import ResourcePredictor
     from ppa.jobs.ranks.task import UPDATE_METHODS
     from ppa.jobs.scaling.communication import DEFAULT_LATENCY_S
 
@@ -73,9 +80,11 @@ def forecast(
         latency_s=flags.parse_optional("--latency", parse_time, latency) or DEFAULT_LATENCY_S,
         ranks_per_node=flags.parse_count("--ranks-per-node", ranks_per_node),
         loader_cores=flags.parse_optional("--loader-cores", parse_number, loader_cores),
+        measure=flags.parse_choice("--measure", measure, MEASURE_CHOICES),
+        budget_s=flags.parse_value("--budget", parse_time, budget),
     )
-    profile = DeviceProfile.find(device_profile)
-    return run_forecast(options, profile, ResourcePredictor.find(predictor), database_path(db))
+    with show_progress(quiet) as progress:
+        return run_forecast(options, device_profile, predictor, database_path(db), progress)
 
 
 @flags.declares_flags

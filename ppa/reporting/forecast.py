@@ -58,9 +58,11 @@ def print_forecast(out: Console, it: Forecast) -> None:
     print_line(out, f"The device is active for {_ms(it.active_ms)}, and idle for {idle}.")
     print_line(
         out,
-        f"Of the active time, {it.fallback_share:.0%} rests on fallbacks, and "
-        f"{it.extrapolated_share:.0%} on shapes larger than any timed.\n",
+        f"Of the active time, {it.measured_share:.0%} is measured and {1 - it.measured_share:.0%} "
+        f"predicted: {it.fallback_share:.0%} by fallbacks, and {it.extrapolated_share:.0%} on "
+        "shapes larger than any timed.",
     )
+    print_line(out, f"{it.timing_note}\n" if it.timing_note else "")
     rows = [
         (row["operator"], row["calls"], _ms(row["ms"]), f"{row['share']:.0%}", row["estimator"])
         for row in it.operators[:_MOST_OPERATORS]

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch.utils.flop_counter import flop_registry
 
 from ppa.errors import InputError
 from ppa.jobs import models
+from ppa.jobs.forecast.call_spec import CallSpec
 from ppa.jobs.forecast.operator_work import operator_work
 from ppa.jobs.forecast.work import OperatorWork, TensorSpec, tensors_in
 from ppa.pipeline import user_code
@@ -43,10 +45,16 @@ class OperatorCall:
     work: OperatorWork
     producers: tuple[int, ...]
     """The positions of the calls that made its inputs."""
+    spec: CallSpec | None = None
     kept_bytes: int = 0
     """Of its outputs that are kept for the backward pass."""
     gradient_bytes: int = 0
     """Of the weights whose gradients are ready once it has run."""
+
+    @property
+    def key(self) -> str:
+        """Its name among a device profile's timings. Empty for work that is no call of torch's."""
+        return self.spec.key if self.spec else ""
 
 
 def _with_tensor_specs(value: Any) -> Any:
@@ -87,6 +95,7 @@ class _OperatorRecorder(TorchDispatchMode):
         self.phase: str | None = None
         self.failed_operator: str | None = None
         self._outputs: dict[StorageWeakRef, tuple[int, int]] = {}
+        self._recent = deque[set[StorageWeakRef]](maxlen=2)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = f"{func.namespace}::{func.overloadpacket.__name__}"
@@ -98,10 +107,18 @@ class _OperatorRecorder(TorchDispatchMode):
         if self.phase and (work := _work_of_call(func, args, kwargs or {}, out)):
             if self.phase == "backward" and work.name == "add":
                 work = work.in_place()  # as autograd sums gradients outside a dispatch mode
+                func = torch.ops.aten.add_.Tensor if func is torch.ops.aten.add.Tensor else func
             producers = {self._outputs[it][0] for it, _ in _storages(args) if it in self._outputs}
             self._outputs |= {it: (len(self.calls), size) for it, size in _storages(out)}
-            self.calls.append(OperatorCall(operator, self.phase, work, tuple(sorted(producers))))
+            spec = CallSpec.of(func, args, kwargs or {}, self._is_cold)
+            self._recent.append({it for it, _ in _storages((args, out))})
+            self.calls.append(
+                OperatorCall(operator, self.phase, work, tuple(sorted(producers)), spec)
+            )
         return out
+
+    def _is_cold(self, value: Any) -> bool:
+        return not any(it in touched for it, _ in _storages(value) for touched in self._recent)
 
     def count_kept_activations(self) -> None:
         for storage, (producer, size) in self._outputs.items():

@@ -8,8 +8,10 @@ from typing import Any
 from ppa.advice.advice import advise
 from ppa.advice.query import AdviceQuery
 from ppa.errors import InputError
+from ppa.flags import StrPath
 from ppa.jobs.forecast.capture import capture_step
-from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
+from ppa.jobs.forecast.kernels.device_profile import DEFAULT_PROFILE_FILE, DeviceProfile
+from ppa.jobs.forecast.measure import measure_step
 from ppa.jobs.forecast.options import ForecastOptions
 from ppa.jobs.forecast.resources.predictor import ResourcePredictor
 from ppa.jobs.forecast.resources.resource_forecast import forecast_resources
@@ -17,12 +19,13 @@ from ppa.jobs.forecast.resources.step_graph import StepGraph
 from ppa.jobs.forecast.step_time import DataParallelSetup, predict_step_time
 from ppa.jobs.scaling.communication import NetworkLink
 from ppa.pipeline.user_code import callable_name
+from ppa.progress import Progress
 from ppa.results.recorder import RunWriter
 from ppa.results.run import find_run
 from ppa.tabular import Row, TabularResult
 from ppa.units import format_count, format_number, format_rate
 
-_DETAILS = ("operators", "resources", "assumptions", "db")
+_DETAILS = ("operators", "resources", "assumptions", "timing_note", "db")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Forecast(TabularResult):
     active_ms: float
     idle_ms: float
     exposed_comm_ms: float
+    measured_share: float
     fallback_share: float
     extrapolated_share: float
     samples_per_s: float
@@ -51,6 +55,7 @@ class Forecast(TabularResult):
     operators: list[Row] = field(repr=False)
     resources: dict[str, Any] = field(repr=False)
     assumptions: list[str] = field(repr=False)
+    timing_note: str | None = field(repr=False)
     db: Path = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -90,10 +95,25 @@ def _loader_rate_per_core(db: Path) -> tuple[float | None, list[str]]:
 
 
 def run_forecast(
-    options: ForecastOptions, profile: DeviceProfile, predictor: ResourcePredictor, db: Path
+    options: ForecastOptions,
+    profile_path: StrPath | None,
+    predictor_path: StrPath | None,
+    db: Path,
+    progress: Progress,
 ) -> Forecast:
+    profile, predictor = DeviceProfile.find(profile_path), ResourcePredictor.find(predictor_path)
     writer, name = RunWriter(db, "forecast"), callable_name(options.model)
     calls = capture_step(options.model, options.batch_size, options.optimizer, profile.is_gpu)
+    note, path = None, Path(profile_path or DEFAULT_PROFILE_FILE)
+    if options.measure != "none":
+        profile, note = measure_step(
+            calls,
+            profile,
+            path,
+            again=options.measure == "all",
+            budget_s=options.budget_s,
+            progress=progress,
+        )
     link = NetworkLink(options.latency_s, options.link_bytes_per_s, overlaps=True)
     step = predict_step_time(calls, profile, DataParallelSetup(options.ranks, options.method, link))
     rank_rate = 1000 * options.batch_size / step.step_ms
@@ -105,6 +125,7 @@ def run_forecast(
         target=rank_rate * min(options.ranks, options.ranks_per_node),
         resources=forecast_resources(predictor, StepGraph.of(calls), options, profile, core_rate),
         assumptions=[*_assumptions(options, profile), *about_loader],
+        timing_note=note,
         db=db,
     )
     row = {key: it for key, it in vars(result).items() if key not in _DETAILS}

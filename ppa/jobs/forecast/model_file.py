@@ -1,6 +1,11 @@
 """Fitted models as JSON files. They hold numbers and names, so reading one runs nothing."""
 
+import contextlib
+import fcntl
 import json
+import os
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -32,6 +37,20 @@ def weights_from_json(weights: JsonWeights) -> dict[str, torch.Tensor]:
     if not all(it.isfinite().all() for it in tensors.values()):
         raise ValueError("a weight is not a number")
     return tensors
+
+
+def _to_json(data: dict[str, Any]) -> str:
+    return json.dumps(data, separators=(",", ":")) + "\n"
+
+
+@contextlib.contextmanager
+def _folder_lock(path: Path) -> Iterator[None]:
+    """Lock the file's folder, where that can be done: unlike the file, it is never replaced."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 class ModelFile(FrozenModel):
@@ -80,7 +99,25 @@ class ModelFile(FrozenModel):
     def write(self, path: Path) -> None:
         data = {"format": f"ppa {self.NAME}", "version": self.VERSION, **self.model_dump()}
         try:
-            with durable.atomic_output(path) as partial:
-                partial.write_text(json.dumps(data, separators=(",", ":")) + "\n")
+            with _folder_lock(path), durable.atomic_output(path) as partial:
+                partial.write_text(_to_json(data))
         except OSError as error:
             raise Error(_UNWRITABLE.format(path, os_error_text(error))) from None
+
+    @classmethod
+    @contextlib.contextmanager
+    def editing(cls, path: Path) -> Iterator[dict[str, Any]]:
+        """Give the file's JSON to change, then replace the file. Its mode and links to it stay."""
+        with _folder_lock(path := path.resolve()):
+            if not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+                raise Error("it is read-only, or gone")
+            try:
+                data = cls._read_json(path)
+            except _DAMAGED:
+                raise Error(f"it is no longer a {cls.NAME}") from None
+            yield data
+            with durable.atomic_output(path) as partial:
+                partial.write_text(_to_json(data))
+                shutil.copymode(path, partial)
+                with contextlib.suppress(PermissionError):
+                    os.chown(partial, path.stat().st_uid, path.stat().st_gid)

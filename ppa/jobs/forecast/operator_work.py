@@ -51,7 +51,17 @@ def _convolution_work(
     else:
         work = OperatorWork.of("conv", "conv", flops, [x, weight], [y])
     traits = (window[-1] == taps, inputs < 4, each == 1 < groups, -after[-1] % 4, *needs_grad)
-    return work._replace(sizes=sizes, variant=(x.itemsize, taps, stride, groups), traits=traits)
+    return work._replace(
+        sizes=sizes,
+        variant=(x.itemsize, taps, stride, groups),
+        traits=traits,
+        family="" if groups == 1 else "depthwise" if each == 1 else "grouped",
+        layout=(
+            x.is_channels_last or weight.is_channels_last,
+            taps == 1,
+            -(outputs // groups) % 16,
+        ),
+    )
 
 
 @_formula("convolution")

@@ -19,3 +19,6 @@ class ForecastOptions:
     latency_s: float
     ranks_per_node: int
     loader_cores: float | None
+    measure: str
+    """Which operator calls to time, if the device is here: `new`, `all` or `none`."""
+    budget_s: float

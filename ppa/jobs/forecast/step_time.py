@@ -1,13 +1,13 @@
 """Predicts a step's time, by giving each operator call its kernel's time and replaying them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ppa.jobs.forecast.capture import OperatorCall
 from ppa.jobs.forecast.kernels.device_profile import DeviceProfile, KernelEstimate
 from ppa.jobs.forecast.kernels.kernel_model import group_by
-from ppa.jobs.forecast.work import OperatorWork
+from ppa.jobs.forecast.work import MAPPED_BYTES, OperatorWork
 from ppa.jobs.scaling.communication import BUCKET_BYTES, NetworkLink
 from ppa.jobs.traces.replay import CriticalPathReplay, DeviceDelays, ReplayScenario
 from ppa.stats import Z90, Estimate
@@ -15,6 +15,7 @@ from ppa.tabular import Row
 
 _STEP_DEVIATION, _FALLBACK_DEVIATION, _UNTESTED_DEVIATION = 0.1, 0.7, 0.3
 """Deviations of logarithms: of what no kernel shows, of a fallback, and of an untested model."""
+_FAULTS, _FAULTS_ERROR, _MEASURED_ERROR = "page faults", 1.0, 0.05
 _HOST, _COMPUTE, _LINK = "host", "compute", "link"
 _REPLAYED_STEPS = 3
 """The host runs ahead of the device, so only a later step is a steady one."""
@@ -44,6 +45,7 @@ class PredictedStepTime(NamedTuple):
     idle_ms: float
     exposed_comm_ms: float
     """The part of the idle time that is spent waiting for other ranks."""
+    measured_share: float
     fallback_share: float
     extrapolated_share: float
     """Of the active time: on shapes larger than any that the profile has seen."""
@@ -52,6 +54,35 @@ class PredictedStepTime(NamedTuple):
 
 def _gradient_copy(size: int, phase: str) -> OperatorCall:
     return OperatorCall("copy of gradients", phase, OperatorWork("copy", "copy", 0, 2 * size), ())
+
+
+def _page_faults(calls: Sequence[OperatorCall]) -> OperatorCall:
+    """The faulting in of heap pages that the last step handed back.
+
+    Activations and gradients grow the heap. Once they are freed, it shrinks as far as its highest
+    block that lives on. That may lie anywhere, so on average half of them are handed back.
+    """
+    sizes = (size for it in calls for size in (it.kept_bytes, it.gradient_bytes))
+    grown = sum(it for it in sizes if it < MAPPED_BYTES)
+    return OperatorCall(_FAULTS, "forward", OperatorWork(_FAULTS, "copy", 0, grown / 2), ())
+
+
+def _cost_function(
+    calls: Sequence[OperatorCall], profile: DeviceProfile
+) -> Callable[[OperatorCall], KernelEstimate]:
+    """Gives each of these calls its measured time, or else its predicted one."""
+    works = [it.work for it in calls]
+    predicted = dict(zip(works, profile.costs(works), strict=True))
+
+    def cost_of(call: OperatorCall) -> KernelEstimate:
+        if call.operator == _FAULTS:
+            us = call.work.bytes * profile.overheads.refault_us_per_byte
+            return KernelEstimate(us, "allocator", _FAULTS_ERROR, False)
+        if us := profile.measured_us.get(call.key, 0):
+            return KernelEstimate(us, "measured", _MEASURED_ERROR, False)
+        return predicted[call.work]
+
+    return cost_of
 
 
 def _with_gradient_exchanges(
@@ -74,7 +105,7 @@ def _with_gradient_exchanges(
 
 def _replay_ms(
     parts: Sequence[OperatorCall | _GradientExchange],
-    cost_of: Mapping[OperatorWork, KernelEstimate],
+    cost_of: Callable[[OperatorCall], KernelEstimate],
     profile: DeviceProfile,
     setup: DataParallelSetup,
 ) -> float:
@@ -86,9 +117,9 @@ def _replay_ms(
         for part in parts:
             if isinstance(part, OperatorCall):
                 if is_gpu:
-                    replay.launch(_HOST, _COMPUTE, cost_of[part.work].us, "kernel")
+                    replay.launch(_HOST, _COMPUTE, cost_of(part).us, "kernel")
                 else:
-                    replay.host_work(_HOST, cost_of[part.work].us, "cpu")
+                    replay.host_work(_HOST, cost_of(part).us, "cpu")
                 for kind, us in overheads.host_us.items():
                     replay.host_work(_HOST, us, kind)
                 release_us = part.work.made_bytes * overheads.release_us_per_byte
@@ -116,21 +147,22 @@ def predict_step_time(
 ) -> PredictedStepTime:
     alone = setup.world_size == 1
     parts = calls if alone else list(_with_gradient_exchanges(calls, setup.method))
+    if profile.overheads.refault_us_per_byte:
+        parts = [_page_faults(calls), *parts]
     calls = [it for it in parts if isinstance(it, OperatorCall)]
-    costs = profile.costs(works := [it.work for it in calls])
-    cost_of = dict(zip(works, costs, strict=True))
+    costs = list(map(cost_of := _cost_function(calls, profile), calls))
     step_ms, active_us = _replay_ms(parts, cost_of, profile, setup), sum(it.us for it in costs)
     free_link = setup._replace(link=NetworkLink(0, math.inf, overlaps=True))
     idle_ms = max(step_ms - active_us / 1000, 0)
     host_deviation = _FALLBACK_DEVIATION if profile.overheads.assumed else _UNTESTED_DEVIATION
     operators: list[Row] = []
     deviations_us = [1000 * idle_ms * host_deviation]
-    groups = group_by(calls, lambda it: (it.operator, cost_of[it.work].estimator))
+    groups = group_by(calls, lambda it: (it.operator, cost_of(it).estimator))
     for (operator, estimator), alike in groups.items():
-        us = sum(cost_of[it.work].us for it in alike)
+        us = sum(cost_of(it).us for it in alike)
         row = {"operator": operator, "estimator": estimator, "calls": len(alike)}
         operators.append(row | {"ms": us / 1000, "share": us / active_us})
-        deviations_us.append(sum(_deviation_us(cost_of[it.work]) for it in alike))
+        deviations_us.append(sum(_deviation_us(cost_of(it)) for it in alike))
     deviation = math.hypot(_STEP_DEVIATION, math.hypot(*deviations_us) / (1000 * step_ms))
     extrapolated_us = sum(it.us for it in costs if it.extrapolated and not it.is_fallback)
     return PredictedStepTime(
@@ -138,6 +170,7 @@ def predict_step_time(
         active_ms=active_us / 1000,
         idle_ms=idle_ms,
         exposed_comm_ms=0.0 if alone else step_ms - _replay_ms(parts, cost_of, profile, free_link),
+        measured_share=sum(it.us for it in costs if it.estimator == "measured") / active_us,
         fallback_share=sum(it.us for it in costs if it.is_fallback) / active_us,
         extrapolated_share=extrapolated_us / active_us,
         operators=sorted(operators, key=lambda it: -it["ms"]),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
-_MAPPED_BYTES = 32 * 2**20
+MAPPED_BYTES = 32 * 2**20
 """From this size glibc maps each allocation anew, so that every page of it faults."""
 
 
@@ -29,6 +29,10 @@ class TensorSpec(NamedTuple):
     @property
     def is_transposed(self) -> bool:
         return bool(self.strides) and self.strides[-1] > 1 and self.shape[-1] > 1
+
+    @property
+    def is_channels_last(self) -> bool:
+        return len(self.strides) > 2 and self.strides[1] == 1 < min(self.shape[1], self.strides[-1])
 
     def like(self, *shape: int) -> "TensorSpec":
         """A tensor of the same element size and another shape."""
@@ -60,6 +64,14 @@ class OperatorWork(NamedTuple):
     """What picks another algorithm, so that timings of one value say little of others."""
     traits: tuple[int, ...] = ()
     """Whatever else changes the time."""
+    family: str = ""
+    """Calls of one operator that run other kernels, as depthwise convolutions do."""
+    layout: tuple[int, ...] = ()
+    """Traits of its tensors' layout, which models of format 1 were fitted without."""
+
+    @property
+    def model_name(self) -> str:
+        return f"{self.family} {self.name}".lstrip()
 
     @classmethod
     def of(
@@ -68,7 +80,7 @@ class OperatorWork(NamedTuple):
         """The work of a call that reads some tensors and allocates others."""
         new = [it.bytes for it in made]
         moved = sum(it.bytes for it in read) + sum(new)
-        fresh = sum(it for it in new if it >= _MAPPED_BYTES)
+        fresh = sum(it for it in new if it >= MAPPED_BYTES)
         return cls(name, kind, flops, moved, sum(new), fresh, **more)
 
     def in_place(self) -> Self:

@@ -54,6 +54,20 @@ def test_the_share_that_rests_on_fallbacks_is_given_and_widens_the_interval(tmp_
     assert {it["estimator"] for it in made.operators} == {"roofline", "fallback: elementwise"}
 
 
+def test_a_cpu_faults_in_half_of_the_heap_that_a_step_grows(tmp_path):
+    def wide(size):
+        """Of its gradients, that of 64 MB is mapped, and its faults are its kernel's own."""
+        sizes = (4096, 4096), (4096, 1024)
+        network = torch.nn.Sequential(*(torch.nn.Linear(*it, bias=False) for it in sizes))
+        return network, torch.randn(size, 4096), torch.mean
+
+    profile = constant_time_profile(1, 1, False)
+    overheads = profile.overheads.model_copy(update={"refault_us_per_byte": 1e-3})
+    made = on(tmp_path, profile.model_copy(update={"overheads": overheads}), wide, batch_size=256)
+    assert made.operators[0]["operator"] == "page faults"
+    assert made.operators[0]["ms"] == approx(1e-6 * 4 * 4096 * (1024 + 256) / 2, rel=1e-3)
+
+
 def layers(size):
     """Eight weights of 26 MB, each of which fills a bucket."""
     network = torch.nn.Sequential(*(torch.nn.Linear(2560, 2560, bias=False) for _ in range(8)))
@@ -153,6 +167,7 @@ def test_the_command_gives_the_answer_first_and_saves_it(tmp_path):
     [
         ({"batch_size": 0}, "`batch_size` must be"),
         ({"optimizer": "adma"}, 'Did you mean "adam"'),
+        ({"measure": "al"}, 'Did you mean "all"'),
         ({"link": "100"}, "`link` takes"),
         ({"model": "resnet"}, 'Did you mean "resnet50"'),
         ({"predictor": "ppa-device.json"}, "not a resource predictor"),

@@ -10,6 +10,7 @@ import torch
 from ppa import machine
 from ppa.errors import InputError, unknown_name_text
 from ppa.jobs.forecast.kernels.device_profile import ASSUMED_OVERHEADS, DeviceProfile
+from ppa.jobs.forecast.kernels.local_device import timing_setting
 from ppa.jobs.forecast.kernels.microbenchmarks import time_kernels
 from ppa.jobs.forecast.kernels.timing_tables import read_timing_table
 from ppa.jobs.forecast.kernels.trace_timings import TraceTimings
@@ -73,6 +74,7 @@ def _time_device(device: torch.device, budget_s: float, progress: Progress) -> D
         threads=threads,
         sources=[source],
         overheads=overheads,
+        setting=timing_setting(device),
     )
 
 

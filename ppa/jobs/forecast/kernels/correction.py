@@ -35,7 +35,8 @@ def _features(works: Sequence[OperatorWork], most_flops: float) -> Any:
     aligned = np.log2(np.minimum(tiled & -tiled, 32))
     others = np.log1p([(*it.variant, *it.traits, it.fresh_bytes > 0) for it in works])
     bytes_shrunk = moved - excess * (1 - 1 / sizes.shape[1])
-    return np.hstack([shrunk, flops - excess, bytes_shrunk, others, aligned, *waste])
+    layout = np.log1p([it.layout for it in works])
+    return np.hstack([shrunk, flops - excess, bytes_shrunk, others, aligned, *waste, layout])
 
 
 class _MlpEnsemble(torch.nn.Module):
@@ -106,7 +107,8 @@ class RooflineCorrection(FrozenModel):
 
     def _log_factors(self, works: Sequence[OperatorWork]) -> Any:
         with torch.no_grad():
-            found = self._networks(self._normalize(_features(works, self.most_flops)))
+            features = _features(works, self.most_flops)[:, : len(self.lowest)]
+            found = self._networks(self._normalize(features))
         return found.double().numpy().clip(*self.limits)
 
     def factors(self, works: Sequence[OperatorWork]) -> Any:

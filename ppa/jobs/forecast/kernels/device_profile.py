@@ -1,13 +1,14 @@
 """The device profile: the file that `ppa calibrate` writes and `ppa forecast` reads."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import pydantic
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
-from ppa.errors import InputError
+from ppa.errors import Error, InputError
 from ppa.flags import StrPath
 from ppa.jobs.forecast.kernels.kernel_model import (
     KernelModel,
@@ -29,7 +30,9 @@ class HostOverheads(FrozenModel):
     host_us: dict[str, NonNegativeFloat]
     """For each operator that does work, by the kinds that `ppa trace` tells apart."""
     release_us_per_byte: NonNegativeFloat = 0
-    """For each new tensor. A CPU frees it between operators, and may hand its pages back."""
+    """For each new tensor, in format 1, whose kernel times include chance page faults."""
+    refault_us_per_byte: NonNegativeFloat = 0
+    """For heap memory that a CPU hands back to the system, and then faults in again."""
     launch_us: NonNegativeFloat = 0
     gap_us: NonNegativeFloat = 0
     assumed: bool = False
@@ -44,7 +47,7 @@ class KernelEstimate(NamedTuple):
 
     us: float
     estimator: str
-    """`learned`, `roofline` or `cache`; or `fallback: ` and the roofline that stood in."""
+    """`measured`, `learned`, `roofline`, `cache` or `allocator`; or `fallback: ` and a kind."""
     error: float | None
     extrapolated: bool
 
@@ -56,7 +59,7 @@ class KernelEstimate(NamedTuple):
 class DeviceProfile(ModelFile):
     """A device's kernel-time models and host overheads, which can be used on any machine."""
 
-    NAME, VERSION, MADE_BY = "device profile", 1, "calibrate"
+    NAME, VERSION, MADE_BY = "device profile", 2, "calibrate"
 
     name: str
     is_gpu: bool
@@ -66,6 +69,10 @@ class DeviceProfile(ModelFile):
     overheads: HostOverheads
     operators: dict[str, KernelModel]
     kinds: dict[str, KernelModel]
+    setting: dict[str, str] | None = None
+    """Of a device that `ppa calibrate` timed. Only timings in just this setting are added."""
+    measured_us: dict[str, PositiveFloat] = pydantic.Field(default_factory=dict)
+    """The times of the calls that `ppa forecast` has timed, by `CallSpec.key`."""
 
     @pydantic.model_validator(mode="after")
     def _has_a_model(self) -> Self:
@@ -89,21 +96,31 @@ class DeviceProfile(ModelFile):
         one with more shapes is kept.
         """
         operators, kinds = [], []
+        # A micro-benchmark stalls on memory that is new to the process. A steady step has none.
+        fit = functools.partial(KernelModel.fit, with_stalls=not about.get("setting"))
         for timings, with_call in ((median_timings(kernels), False), (median_timings(calls), True)):
             by_kind = {
-                kind: KernelModel.fit(own, learn=False, with_call=with_call)
+                kind: fit(own, learn=False, with_call=with_call)
                 for kind, own in group_by(timings, lambda it: it.work.kind).items()
             }
             kinds += list(by_kind.items())
-            for name, own in group_by(timings, lambda it: it.work.name).items():
+            for name, own in group_by(timings, lambda it: it.work.model_name).items():
                 prior = by_kind[own[0].work.kind].roofline
-                operators.append((name, KernelModel.fit(own, prior, with_call=with_call)))
+                operators.append((name, fit(own, prior, with_call=with_call)))
         for models in (operators, kinds):
             models.sort(key=lambda it: (it[0], it[1].timings))
         return cls(**about, operators=dict(operators), kinds=dict(kinds))
 
+    def add_to_file(self, path: Path, measured_us: dict[str, float]) -> None:
+        """Add timings to the file that this was read from, unless it is now another device's."""
+        with self.editing(path) as data:
+            if data.get("setting") != self.setting:
+                raise Error("it has been replaced by that of another setting")
+            data["measured_us"] = data.get("measured_us", {}) | measured_us
+
     def _model_for(self, work: OperatorWork) -> tuple[KernelModel, str]:
-        if (own := self.operators.get(work.name)) and own.covers(work):
+        own = self.operators.get(work.model_name) or self.operators.get(work.name)
+        if own and own.covers(work):
             return own, own.estimator
         if work.kind in _ROOFLINE_KINDS and work.kind in self.kinds:
             return self.kinds[work.kind], "roofline"
@@ -115,7 +132,7 @@ class DeviceProfile(ModelFile):
 
     def costs(self, works: Sequence[OperatorWork]) -> list[KernelEstimate]:
         """The predicted time of each call."""
-        groups = group_by(dict.fromkeys(works), lambda it: (it.name, self._model_for(it)[1]))
+        groups = group_by(dict.fromkeys(works), lambda it: (it.model_name, self._model_for(it)[1]))
         found: dict[OperatorWork, KernelEstimate] = {}
         for alike in groups.values():
             model, estimator = self._model_for(alike[0])

@@ -110,8 +110,12 @@ class KernelModel(FrozenModel):
         *,
         learn: bool = True,
         with_call: bool = False,
+        with_stalls: bool = True,
     ) -> Self:
-        """Fit to timings. `with_call` says that they include the call, which the quickest shows."""
+        """Fit to timings. `with_call` says that they include the call, which the quickest shows.
+
+        Without `with_stalls` it gives the usual time, and not the mean.
+        """
         works = [it.work for it in timings]
         us, positions = np.array([it[1:] for it in timings]).T
         extra_us = (drift_us := _drift_us(works, us, positions) if with_call else 0) * positions
@@ -128,13 +132,14 @@ class KernelModel(FrozenModel):
                 unseen[~seen] = Roofline.fit(some, us[seen], prior, extra_us[seen]).us(works)[~seen]
         variants = [set(it) for it in zip(*(work.variant for work in works), strict=False)]
         usual = extra_us + (roofline.us(works) if unseen is None else unseen)
+        mean_factor = np.average(np.minimum(us / usual, _STALL_FACTOR), weights=usual**0.5)
         return cls(
             kind=works[0].kind,
             timings=len(us),
             error=None if unseen is None else np.abs(usual / us - 1).mean(),
             call_us=max(min(us.min(), roofline.latency_us) - _SHORTEST_US, 0) if with_call else 0,
             drift_us=drift_us,
-            mean_factor=np.average(np.minimum(us / usual, _STALL_FACTOR), weights=usual**0.5),
+            mean_factor=mean_factor if with_stalls else 1,
             most_flops=max(it.flops for it in works),
             most_bytes=max(it.bytes for it in works),
             variant=[it.pop() if len(it) == 1 else None for it in variants],

@@ -3,6 +3,7 @@
 Chains run forward and backward as a network's layers do, so caches are as warm as in training.
 """
 
+import functools
 import math
 import random
 from collections.abc import Callable
@@ -13,10 +14,14 @@ import torch.nn.functional as F
 
 LayerChain = Callable[[], torch.Tensor]
 _RANDOM_VALUES, _MAX_BATCH_SIZE = 2**24 + 1, 128
-_WINDOWS = [(1, 1)] * 7 + [(3, 3)] * 7 + [(5, 5), (5, 5), (7, 7), (1, 7), (7, 1), (1, 3), (3, 1)]
-_FIRST_WINDOWS = [((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((7, 7), 2), ((11, 11), 4)]
+_WINDOWS = [(1, 1)] * 14 + [(3, 3)] * 9 + [(2, 2), (5, 5), (5, 5), (7, 7), (1, 7), (7, 1), (1, 3)]
+_FIRST_WINDOWS = [
+    ((side, side), stride)
+    for side, stride in ((3, 1), (3, 2), (3, 2), (4, 4), (5, 1), (7, 2), (11, 4))
+]
 """With their strides, for a network's first layer."""
-_ACTIVATIONS = [torch.relu_] * 6 + [torch.relu, torch.tanh, F.gelu, F.silu, F.relu6, F.hardswish]
+_ACTIVATIONS = [torch.relu_] * 6 + [torch.relu, torch.tanh, F.gelu, F.silu]
+_ACTIVATIONS += [functools.partial(it, inplace=True) for it in (F.silu, F.relu6, F.hardswish)]
 
 
 class LayerChainGenerator:
@@ -69,36 +74,63 @@ class LayerChainGenerator:
             return lambda x: F.adaptive_avg_pool2d(x, adaptive if kind < 0.08 else 1)
         return (lambda x: pool(x, *shape)) if kind < 0.6 else lambda x: x
 
-    def convolution(self, seconds: float) -> LayerChain | None:
+    def _convolution_shape(self) -> tuple[int, int, int, int, tuple[int, int], int]:
+        """Its input and output channels, groups, input's side, window and stride."""
         choice, kind = self._random.choice, self._random.random()
-        inputs, side, groups = self._size(6, 2048, 16), self._size(5, 150), 1
-        outputs = self._size(max(inputs / 6, 6), min(inputs * 5, 2048), 16)
-        window, stride = choice(_WINDOWS), choice([1, 1, 1, 1, 2])
-        if first := kind < 0.15:
-            inputs, outputs = choice([1, 3, 3]), self._size(4, 96, 16)
-            side, (window, stride) = self._size(28, 320), choice(_FIRST_WINDOWS)
-        elif kind < 0.25:
-            outputs, groups, window = inputs, inputs, choice([(3, 3), (3, 3), (5, 5), (7, 7)])
-        elif kind < 0.28 and inputs % 16 == outputs % 16 == 0:
-            groups = choice([2, 8])
-        padding = [it // 2 for it in window] if side < 14 or self._random.random() < 0.8 else [0, 0]
+        inputs, side = self._size(12, 2048, choice([2, 8, 8, 16, 32])), self._size(3, 120)
+        stride, square = choice([1, 1, 1, 2]), choice([(3, 3), (3, 3), (5, 5), (7, 7)])
+        outputs = self._size(max(inputs / 7, 12), min(inputs * 7, 2048), choice([2, 8, 8, 16, 32]))
+        if kind < 0.1:
+            first = choice([1, 3, 3, 3]), self._size(6, 128, 8), 1, self._size(28, 320)
+            return *first, *choice(_FIRST_WINDOWS)
+        if kind < 0.33:
+            return inputs, inputs, inputs, side, square, stride
+        if kind < 0.48:
+            groups, each = self._size(2, 64), choice([4, 8, 8, 16, 16, 24, 32, 48, 56, 64])
+            return groups * each, groups * each, groups, side, (3, 3), stride
+        window = choice(_WINDOWS)
+        return inputs, outputs, 1, side, window, 2 if window == (2, 2) else choice([1, 1, stride])
+
+    def _gate(self, channels: int) -> Callable[[Any], Any]:
+        """Squeeze and excitation, whose convolutions are of one pixel."""
+        narrow = max(channels // self._random.choice([4, 4, 8, 24]), 4)
+        first, second = (
+            (self._weight(b, a, 1, 1), self._weight(b))
+            for a, b in ((channels, narrow), (narrow, channels))
+        )
+        squash: Any = self._random.choice([torch.sigmoid, F.hardsigmoid])
+        return lambda x: x * squash(F.conv2d(F.conv2d(x.mean((2, 3), True), *first), *second))
+
+    def convolution(self, seconds: float) -> LayerChain | None:
+        inputs, outputs, groups, side, window, stride = self._convolution_shape()
+        is_padded = side < 14 or self._random.random() < 0.85
+        padding = [(it - 1) // 2 * is_padded for it in window]
         after, each = (side + 2 * padding[0] - window[0]) // stride + 1, inputs // groups
         size = outputs * each * math.prod(window)
         values = 2 * inputs * side**2 + 4 * outputs * after**2
-        batch = self._samples(seconds, 2 * size * after**2, values, _MAX_BATCH_SIZE, 4 * size)
-        if not batch or size > 4e6:
+        # Kernels work on 16 channels at once, however few a group has.
+        flops = 2 * size * after**2 * (max(16 // each, 1) if groups > 1 else 1)
+        batch = self._samples(seconds, flops, values, _MAX_BATCH_SIZE, 4 * size)
+        if not batch or size > 5e6:
             return None
-        x = (self._values if first else self._input)(batch, inputs, side, side)
-        weight, normed = self._weight(outputs, each, *window), self._random.random() < 0.7
+        make = self._values if (first := inputs < 4) else self._input
+        if self._random.random() < (0.3 if each == 1 < groups else 0.08):
+            x = make(batch, side, side, inputs).permute(0, 3, 1, 2)
+        else:
+            x = make(batch, inputs, side, side)
+        weight = self._weight(outputs, each, *window)
+        normed = self._random.random() < 0.7 and x.is_contiguous()
         scale, shift = self._weight(outputs), self._weight(outputs)
         running, bias = self._values(2, outputs), None if normed else shift
-        activation, pooling = choice(_ACTIVATIONS), self._pooling(after)
+        activation = self._random.choice(_ACTIVATIONS)
+        is_gated = groups > 1 and self._random.random() < 0.3
+        last = self._gate(outputs) if is_gated or not x.is_contiguous() else self._pooling(after)
 
         def chain() -> Any:
             y = F.conv2d(x if first else x + 1, weight, bias, stride, padding, 1, groups)
             if normed:
                 y = F.batch_norm(y, running[0], running[1], scale, shift, training=True)
-            return pooling(activation(y))
+            return last(activation(y))
 
         return chain
 
@@ -177,7 +209,7 @@ class LayerChainGenerator:
 
     def draw(self, seconds: float) -> LayerChain | None:
         """Draw a chain of any family."""
-        families = {self.convolution: 11, self.dense: 4, self.matmul: 1.2, self.attention: 1.2}
+        families = {self.convolution: 15, self.dense: 4, self.matmul: 1.2, self.attention: 1.2}
         families |= {self.lookup: 1.8, self.elementwise: 0.8}
         (family,) = self._random.choices(list(families), list(families.values()))
         return next(filter(None, (family(seconds) for _ in range(30))), None)

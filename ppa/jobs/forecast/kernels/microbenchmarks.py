@@ -1,20 +1,22 @@
 """Times kernels on this machine, by training random layer chains under torch's profiler."""
 
+import itertools
 import math
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
-from scipy.optimize import nnls
+from torch import nn
 from torch.profiler import ProfilerActivity
 
 from ppa.errors import Error
 from ppa.jobs import models, networks
 from ppa.jobs.forecast.kernels.device_profile import HostOverheads
+from ppa.jobs.forecast.kernels.heap import refault_us_per_byte, resident_heap
 from ppa.jobs.forecast.kernels.kernel_model import KernelTiming
 from ppa.jobs.forecast.kernels.layer_chains import LayerChainGenerator
 from ppa.jobs.forecast.kernels.trace_timings import TraceTimings
@@ -30,29 +32,44 @@ class KernelBenchmark:
 
     def __init__(self, device: torch.device, trace: Path) -> None:
         self._device, self._trace, self._on_gpu = device, trace, device.type == "cuda"
-        self._gaps: list[tuple[int, float, float]] = []
-        """For each trace: its operators, the bytes that they made, and the time outside them."""
 
-    def _profile(self, step: Callable[[], object], times: int) -> TraceTimings:
+    def _profile(self, step: Callable[[], object], times: int) -> tuple[TraceTimings, float]:
+        """The timings in that many steps, and the median microseconds of a step."""
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_gpu else [])]
         with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
-            outside_us = 1e6 * median_seconds(self._device, step, times) * times
+            step_us = 1e6 * median_seconds(self._device, step, times)
         profiler.export_chrome_trace(str(self._trace))
-        timings = (traced := TraceTimings.read(self._trace)).timings
+        traced = TraceTimings.read(self._trace)
         if self._on_gpu and not traced.is_gpu:
             raise Error(
                 "torch's profiler recorded no kernels, as when CUPTI is missing or not permitted. "
                 "Mend that, or give `ppa calibrate` a table of timings."
             )
-        outside_us -= sum(it.us for it in timings)
-        self._gaps.append((len(timings), sum(it.work.made_bytes for it in timings), outside_us))
-        return traced
+        return traced, step_us
 
-    def release_us_per_byte(self) -> float:
-        """The cost of freeing tensors on a CPU, fitted to the gaps between traced operators."""
-        gaps = np.array(self._gaps)
-        gaps /= np.sqrt(gaps[:, :1] + gaps[:, 1:2] / 1e6)  # since longer gaps vary more
-        return 0 if self._on_gpu else float(nnls(gaps[:, :2], gaps[:, 2])[0][1])
+    def _training_step(self, network: torch.nn.Module, *shape: int) -> Callable[[], None]:
+        x = torch.ones(shape, device=self._device)
+        optimizer = models.make_optimizer("sgd", [*network.to(self._device).parameters()], 0.0)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            network(x).mean().backward()
+            optimizer.step()
+
+        return step
+
+    def _cold_us(self) -> float:
+        """How much longer a CPU takes between operators whose kernels empty its caches."""
+        blocks = ((nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.ReLU()) for _ in range(8))
+        network = nn.Sequential(*itertools.chain(*blocks))
+        small, large = (self._training_step(network, 8, 64, side, side) for side in (2, 28))
+
+        def gap_us(step: Callable[[], None]) -> float:
+            step()
+            traced, step_us = self._profile(step, 1)
+            return (step_us - sum(it.us for it in traced.timings)) / len(traced.timings)
+
+        return max(statistics.median(gap_us(large) - gap_us(small) for _ in range(5)), 0)
 
     def chain_generator(self) -> LayerChainGenerator:
         """A generator of chains, sized by a first look at the device's rates."""
@@ -81,29 +98,20 @@ class KernelBenchmark:
             optimizer.step()
 
         # The first step picks algorithms and makes the optimiser's state.
-        if median_seconds(self._device, step, 1) < 0.1:
-            median_seconds(self._device, step, 1)
-        return self._profile(step, 1).timings
+        median_seconds(self._device, step, 1)
+        return self._profile(step, 1)[0].timings
 
     def overheads(self) -> HostOverheads:
         """Measure a network so small that the host sets its pace, less the profiler's cost."""
-        network = networks.mlp(*[16] * 9).to(self._device)
-        x = torch.ones(4, 16, device=self._device)
-        optimizer = models.make_optimizer("sgd", [*network.parameters()], 0.0)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            network(x).mean().backward()
-            optimizer.step()
-
-        step_us, traced = (
-            1e6 * median_seconds(self._device, step, 60),
-            self._profile(step, times := 10),
-        )
+        step = self._training_step(networks.mlp(*[16] * 9), 4, 16)
+        step_us = 1e6 * median_seconds(self._device, step, 60)
+        traced, _ = self._profile(step, times := 10)
         seen, work_us = traced.overheads(), sum(it.us for it in traced.timings)
         each_us = (step_us * times - (0 if self._on_gpu else work_us)) / len(traced.timings)
         factor = max(each_us, 0) / sum(seen.host_us.values())
         host_us = {kind: us * factor for kind, us in seen.host_us.items()}
+        if not self._on_gpu:
+            host_us["between_operators"] += self._cold_us()
         return seen.model_copy(update={"host_us": host_us})
 
 
@@ -114,7 +122,9 @@ def time_kernels(device: torch.device, seconds: float) -> tuple[list[KernelTimin
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
     # A GPU's memory would not hold what it can work through in the longest time.
     longest_s = min(_LONGEST_S, seconds / 400) / (20 if on_gpu else 1)
+    refaults: list[float] = []
     with (
+        resident_heap(device),
         tempfile.TemporaryDirectory(prefix="ppa-") as scratch,
         torch.cuda.device(device if on_gpu else -1),  # -1 selects none
         torch.random.fork_rng([device] if on_gpu else []),
@@ -124,5 +134,7 @@ def time_kernels(device: torch.device, seconds: float) -> tuple[list[KernelTimin
         overheads, chains, number = bench.overheads(), bench.chain_generator(), 0
         while not timings or time.monotonic() < deadline:
             timings += bench.time_chains(chains, number := number + 1, max(longest_s, 1e-4))
-    release = {"release_us_per_byte": bench.release_us_per_byte()}
-    return timings, overheads.model_copy(update=release)
+            if not on_gpu and number % 16 == 1:  # now and then, since its cost drifts
+                refaults.append(refault_us_per_byte())
+    refault = {"refault_us_per_byte": statistics.median(refaults or [0])}
+    return timings, overheads.model_copy(update=refault)

@@ -1,11 +1,15 @@
 """`ppa calibrate`, on tables of timings and on this machine."""
 
 import gzip
+import sys
 
 import pytest
+import torch
 
 import ppa
 from conftest import ok, real
+from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
+from ppa.jobs.forecast.kernels.local_device import timing_setting
 from ppa.jobs.forecast.kernels.timing_tables import read_timing_table
 
 approx = pytest.approx
@@ -61,9 +65,11 @@ def test_the_recorded_v100_has_nearly_its_published_bandwidth():
 def test_a_new_user_calibrates_this_machine_and_forecasts_the_model_that_the_output_names():
     printed = ok("calibrate", "--budget", "4s", "--device", "cpu")
     assert printed.splitlines()[-1] == "Next: ppa forecast resnet50"
-    found = ppa.forecast("resnet50").to_dict()
+    found = ppa.forecast("resnet50", measure="none").to_dict()
     # Which of them takes longest is up to the machine.
     operators = {it["operator"]: it for it in found["operators"]}
     assert operators["aten::convolution_backward"]["calls"] == 53
     assert sum(it["ms"] for it in operators.values()) == approx(found["active_ms"])
     assert found["low_ms"] < found["step_ms"] < found["high_ms"]
+    assert operators["page faults"]["ms"] > 0 or sys.platform != "linux"
+    assert DeviceProfile.find(None).setting == timing_setting(torch.device("cpu"))

@@ -17,6 +17,7 @@ from ppa.jobs.forecast.work import TensorSpec
 
 approx = pytest.approx
 HEADER = "latency_ms,B,M,N,K"
+ABOUT = {"name": "A", "is_gpu": False, "threads": 1, "sources": [], "overheads": {"host_us": {}}}
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +81,38 @@ def test_calls_that_grow_slower_down_a_table_are_not_taken_for_the_kernels(tmp_p
     )
 
 
+def convolution(channels, groups, strides=()):
+    x = TensorSpec((8, channels, 14, 14), strides=strides)
+    weight = TensorSpec((channels, channels // groups, 3, 3))
+    return operator_work("convolution", [x, weight, None, [1], [1], [1], False, [0], groups])
+
+
+def test_depthwise_and_grouped_convolutions_have_models_of_their_own():
+    flops_per_us = {"conv": 1e5, "grouped conv": 2e4, "depthwise conv": 3e3}
+
+    def families(channels):
+        return [convolution(channels, groups) for groups in (1, channels // 8, channels)]
+
+    seen = [it for channels in range(32, 200, 24) for it in families(channels)]
+    timings = [KernelTiming(it, it.flops / flops_per_us[it.model_name]) for it in seen]
+    profile = DeviceProfile.fit(timings, [], **ABOUT)
+    expected = [
+        it.flops / rate for it, rate in zip(families(96), flops_per_us.values(), strict=True)
+    ]
+    assert [it.us for it in profile.costs(families(96))] == approx(expected, rel=0.15)
+
+
+def test_a_convolution_model_of_format_1_serves_every_family_and_layout():
+    seen = [convolution(it, groups) for it in range(8, 200, 8) for groups in (1, it)]
+    as_then = [it._replace(family="", layout=()) for it in seen]
+    profile = DeviceProfile.fit([KernelTiming(it, it.flops**0.5) for it in as_then], [], **ABOUT)
+    assert profile.costs(seen) == profile.costs(as_then)
+    assert {it.estimator for it in profile.costs(seen)} == {"learned"}
+    last = convolution(8, 8, (1568, 1, 112, 8))
+    assert last.layout != seen[1].layout
+    assert profile.costs([last]) == profile.costs([seen[1]])
+
+
 def test_only_a_profile_is_replaced_and_only_a_whole_one_is_read(tmp_path, from_a_table):
     (other := tmp_path / "notes.json").write_text("{}")
     with pytest.raises(ppa.InputError, match="so it stays"):
@@ -89,7 +122,7 @@ def test_only_a_profile_is_replaced_and_only_a_whole_one_is_read(tmp_path, from_
     text = path.read_text()
     for broken, message in [
         (text[:999], "damaged"),
-        (text.replace('"version":1', '"version":2'), "Upgrade ppa"),
+        (text.replace('"version":2', '"version":3'), "Upgrade ppa"),
         (text.replace('"lowest":[', '"lowest":[1,'), "damaged"),
         (text.replace('"latency_us":', '"latency_us":-'), "damaged"),
         (json.dumps(json.loads(text) | {"kinds": {}}), "Make one with `ppa.calibrate`"),

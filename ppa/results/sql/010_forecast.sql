@@ -1,0 +1,1 @@
+ALTER TABLE _forecasts ADD COLUMN measured_share DOUBLE DEFAULT 0;
