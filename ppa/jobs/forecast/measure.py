@@ -1,6 +1,5 @@
 """Decides which of a step's operator calls to time here, and keeps their times in the profile."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -85,10 +84,9 @@ def measure_step(
         return profile, f"Nothing was timed now. {_LEFT_OUT}"
     progress.begin(f"Timing {format_count(len(specs), 'operator call')} on {profile.name}")
     step_bytes = sum(it.kept_bytes + 3 * it.gradient_bytes for it in calls)
-    started, waited_s = time.monotonic(), local_device.waited_for_cores_s()
+    waiting_share = local_device.watch_waiting_for_cores()
     timed = time_operators(specs, device, step_bytes, budget_s)
-    waiting = (local_device.waited_for_cores_s() - waited_s) / (time.monotonic() - started)
-    if waiting > _MOST_WAITING and not profile.is_gpu:
+    if waiting_share() > _MOST_WAITING and not profile.is_gpu:
         return profile, "The new timings were dropped, since other work was taking the cores."
     if not timed:
         return profile, f"Nothing was timed now. {_LEFT_OUT}"

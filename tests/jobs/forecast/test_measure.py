@@ -46,7 +46,7 @@ def of_this_cpu(kernel_us=100, **changes):
 
 @pytest.fixture(autouse=True)
 def _a_profile_of_this_cpu_as_if_it_were_idle(monkeypatch, _in_a_folder_of_its_own):
-    monkeypatch.setattr(local_device, "waited_for_cores_s", lambda: 0)
+    monkeypatch.setattr(local_device, "_waited_for_cores_s", lambda: 0)
     monkeypatch.setattr(operator_timer, "_MOST_PASSES", 3)
     monkeypatch.setattr(heap, "_HOLES", 0)
     of_this_cpu().write(PATH)
@@ -131,7 +131,7 @@ def test_a_call_too_large_for_the_memory_is_predicted():
 
 
 def test_timings_on_a_busy_machine_are_dropped(monkeypatch):
-    monkeypatch.setattr(local_device, "waited_for_cores_s", iter([0, 1e6]).__next__)
+    monkeypatch.setattr(local_device, "_waited_for_cores_s", iter([0, 1e6]).__next__)
     made = forecast(small)
     assert (made.measured_share, DeviceProfile.read(PATH).measured_us) == (0, {})
     assert "other work" in made.timing_note

@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import psutil
@@ -67,10 +68,15 @@ def is_shared_gpu(device: torch.device) -> bool:
     return total - free - torch.cuda.memory_reserved(device) > _CUDA_CONTEXT_BYTES
 
 
-def waited_for_cores_s() -> float:
-    """How long this process's threads have been ready to run without a core. 0 where unknown."""
+def _waited_for_cores_s() -> float:
     waited_ns = 0
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with contextlib.suppress(OSError, IndexError):
             waited_ns += int(path.read_text().split()[1])
     return waited_ns / 1e9
+
+
+def watch_waiting_for_cores() -> Callable[[], float]:
+    """Gives the share of the time from now that a thread waits for a core. 0 where unknown."""
+    started, waited_s = time.monotonic(), _waited_for_cores_s()
+    return lambda: (_waited_for_cores_s() - waited_s) / (time.monotonic() - started)

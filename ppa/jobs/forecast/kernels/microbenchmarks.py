@@ -1,6 +1,5 @@
 """Times kernels on this machine, by training random layer chains under torch's profiler."""
 
-import itertools
 import math
 import os
 import statistics
@@ -10,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import nn
 from torch.profiler import ProfilerActivity
 
 from ppa.errors import Error
@@ -19,10 +17,12 @@ from ppa.jobs.forecast.kernels.device_profile import HostOverheads
 from ppa.jobs.forecast.kernels.heap import refault_us_per_byte, resident_heap
 from ppa.jobs.forecast.kernels.kernel_model import KernelTiming
 from ppa.jobs.forecast.kernels.layer_chains import LayerChainGenerator
+from ppa.jobs.forecast.kernels.local_device import watch_waiting_for_cores
 from ppa.jobs.forecast.kernels.trace_timings import TraceTimings
 from ppa.jobs.ranks.trainers import median_seconds
 
 _SHORTEST_S, _LONGEST_S, _GROUP_S, _MAX_CHAINS = 15e-6, 0.06, 0.06, 16
+_MOST_WAITING = 0.08
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 """Multiples of it spread evenly, however few the budget allows."""
 
@@ -33,11 +33,10 @@ class KernelBenchmark:
     def __init__(self, device: torch.device, trace: Path) -> None:
         self._device, self._trace, self._on_gpu = device, trace, device.type == "cuda"
 
-    def _profile(self, step: Callable[[], object], times: int) -> tuple[TraceTimings, float]:
-        """The timings in that many steps, and the median microseconds of a step."""
+    def _profile(self, step: Callable[[], object], times: int) -> TraceTimings:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_gpu else [])]
         with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
-            step_us = 1e6 * median_seconds(self._device, step, times)
+            median_seconds(self._device, step, times)
         profiler.export_chrome_trace(str(self._trace))
         traced = TraceTimings.read(self._trace)
         if self._on_gpu and not traced.is_gpu:
@@ -45,31 +44,7 @@ class KernelBenchmark:
                 "torch's profiler recorded no kernels, as when CUPTI is missing or not permitted. "
                 "Mend that, or give `ppa calibrate` a table of timings."
             )
-        return traced, step_us
-
-    def _training_step(self, network: torch.nn.Module, *shape: int) -> Callable[[], None]:
-        x = torch.ones(shape, device=self._device)
-        optimizer = models.make_optimizer("sgd", [*network.to(self._device).parameters()], 0.0)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            network(x).mean().backward()
-            optimizer.step()
-
-        return step
-
-    def _cold_us(self) -> float:
-        """How much longer a CPU takes between operators whose kernels empty its caches."""
-        blocks = ((nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.ReLU()) for _ in range(8))
-        network = nn.Sequential(*itertools.chain(*blocks))
-        small, large = (self._training_step(network, 8, 64, side, side) for side in (2, 28))
-
-        def gap_us(step: Callable[[], None]) -> float:
-            step()
-            traced, step_us = self._profile(step, 1)
-            return (step_us - sum(it.us for it in traced.timings)) / len(traced.timings)
-
-        return max(statistics.median(gap_us(large) - gap_us(small) for _ in range(5)), 0)
+        return traced
 
     def chain_generator(self) -> LayerChainGenerator:
         """A generator of chains, sized by a first look at the device's rates."""
@@ -99,19 +74,25 @@ class KernelBenchmark:
 
         # The first step picks algorithms and makes the optimiser's state.
         median_seconds(self._device, step, 1)
-        return self._profile(step, 1)[0].timings
+        return self._profile(step, 1).timings
 
     def overheads(self) -> HostOverheads:
         """Measure a network so small that the host sets its pace, less the profiler's cost."""
-        step = self._training_step(networks.mlp(*[16] * 9), 4, 16)
+        network = networks.mlp(*[16] * 9).to(self._device)
+        x = torch.ones(4, 16, device=self._device)
+        optimizer = models.make_optimizer("sgd", [*network.parameters()], 0.0)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            network(x).mean().backward()
+            optimizer.step()
+
         step_us = 1e6 * median_seconds(self._device, step, 60)
-        traced, _ = self._profile(step, times := 10)
+        traced = self._profile(step, times := 10)
         seen, work_us = traced.overheads(), sum(it.us for it in traced.timings)
         each_us = (step_us * times - (0 if self._on_gpu else work_us)) / len(traced.timings)
         factor = max(each_us, 0) / sum(seen.host_us.values())
         host_us = {kind: us * factor for kind, us in seen.host_us.items()}
-        if not self._on_gpu:
-            host_us["between_operators"] += self._cold_us()
         return seen.model_copy(update={"host_us": host_us})
 
 
@@ -122,6 +103,7 @@ def time_kernels(device: torch.device, seconds: float) -> tuple[list[KernelTimin
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
     # A GPU's memory would not hold what it can work through in the longest time.
     longest_s = min(_LONGEST_S, seconds / 400) / (20 if on_gpu else 1)
+    undisturbed: list[KernelTiming] = []
     refaults: list[float] = []
     with (
         resident_heap(device),
@@ -133,8 +115,13 @@ def time_kernels(device: torch.device, seconds: float) -> tuple[list[KernelTimin
         bench = KernelBenchmark(device, Path(scratch, "trace.json"))
         overheads, chains, number = bench.overheads(), bench.chain_generator(), 0
         while not timings or time.monotonic() < deadline:
-            timings += bench.time_chains(chains, number := number + 1, max(longest_s, 1e-4))
+            waiting_share = watch_waiting_for_cores()
+            group = bench.time_chains(chains, number := number + 1, max(longest_s, 1e-4))
+            timings += group
+            undisturbed += group if on_gpu or waiting_share() < _MOST_WAITING else []
             if not on_gpu and number % 16 == 1:  # now and then, since its cost drifts
                 refaults.append(refault_us_per_byte())
     refault = {"refault_us_per_byte": statistics.median(refaults or [0])}
-    return timings, overheads.model_copy(update=refault)
+    # On a machine that is always busy, that is the speed to expect.
+    kept = undisturbed if 4 * len(undisturbed) > len(timings) else timings
+    return kept, overheads.model_copy(update=refault)

@@ -1,13 +1,17 @@
 """`ppa calibrate`, on tables of timings and on this machine."""
 
+import contextlib
 import gzip
+import itertools
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import ppa
 from conftest import ok, real
+from ppa.jobs.forecast.kernels import microbenchmarks
 from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
 from ppa.jobs.forecast.kernels.local_device import timing_setting
 from ppa.jobs.forecast.kernels.timing_tables import read_timing_table
@@ -59,6 +63,21 @@ def test_a_bad_file_is_refused_with_its_fault(tmp_path, name, text, message):
 def test_the_recorded_v100_has_nearly_its_published_bandwidth():
     profile = ppa.calibrate(real("kernels") / "add.csv.gz", device="V100", quiet=True).profile
     assert profile.operators["add"].roofline.bytes_per_s == approx(0.92 * 900e9, rel=0.08)
+
+
+@pytest.mark.parametrize(("waiting", "kept"), [([0, 0.5, 0], [1, 3]), ([0.5] * 3, [1, 2, 3])])
+def test_chains_that_waited_for_a_core_are_left_out_unless_all_did(monkeypatch, waiting, kept):
+    bench = mock.Mock(time_chains=lambda chains, number, longest_s: [number])
+    replaced = {
+        "KernelBenchmark": lambda *_: bench,
+        "resident_heap": contextlib.nullcontext,
+        "refault_us_per_byte": float,
+        "watch_waiting_for_cores": lambda shares=iter(waiting): shares.__next__,  # noqa: B008
+        "time": mock.Mock(monotonic=itertools.count().__next__),
+    }
+    for name, it in replaced.items():
+        monkeypatch.setattr(microbenchmarks, name, it)
+    assert microbenchmarks.time_kernels(torch.device("cpu"), 3)[0] == kept
 
 
 @pytest.mark.slow
