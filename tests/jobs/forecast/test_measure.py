@@ -83,6 +83,7 @@ def test_a_call_made_again_has_the_arguments_that_it_was_captured_with(name, on_
     class Seen(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             seen.append(measure.CallSpec.of(func, args, kwargs or {}, lambda _: False).key)
+            return func(*args, **(kwargs or {}))
 
     for spec in specs.values():
         call = pool.call(spec)
@@ -119,6 +120,14 @@ def test_nothing_is_timed_for_another_setting_or_beyond_the_budget(profile, opti
     before, made = PATH.read_bytes(), forecast(small, **options)
     assert (made.measured_share, PATH.read_bytes()) == (0, before)
     assert note in str(made.timing_note)
+
+
+def test_a_gpus_setting_includes_what_picks_its_kernels(monkeypatch):
+    monkeypatch.setattr(local_device, "device_name", lambda _: "G1")
+    setting = local_device.timing_setting(gpu := torch.device("cuda"))
+    assert local_device.setting_difference(setting, gpu) is None
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert local_device.setting_difference(setting, gpu).startswith("TF32")
 
 
 def test_a_call_too_large_for_the_memory_is_predicted():

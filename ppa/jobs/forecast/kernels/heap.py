@@ -48,7 +48,7 @@ def refault_us_per_byte() -> float:
     if not _allocator_returns_pages():
         return 0
     region = mmap.mmap(-1, _PROBE_BYTES, flags=mmap.MAP_PRIVATE)
-    tensors = torch.frombuffer(region, dtype=torch.float32).split(_TENSOR_BYTES // 4)
+    tensors = torch.frombuffer(region, dtype=torch.float32).view(-1, _TENSOR_BYTES // 4).unbind()
 
     def write_s(hand_back: bool) -> float:
         started = time.perf_counter()
