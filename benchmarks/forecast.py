@@ -43,7 +43,7 @@ def in_new_process(function: Callable[..., Any], *given: Any) -> Any:
 
 def step_ms(name: str, _round: int) -> float:
     trainer = RankTrainer(make(name, BATCH_SIZE), torch.device("cpu"))
-    warm_ms = [trainer.step().step_ms for _ in range(2)][-1]
+    warm_ms = [trainer.step().step_ms for _ in range(3)][-1]  # the heap grows that long
     return statistics.fmean(trainer.step().step_ms for _ in range(max(round(500 / warm_ms), 3)))
 
 

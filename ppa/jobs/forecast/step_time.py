@@ -13,7 +13,7 @@ from ppa.jobs.traces.replay import CriticalPathReplay, DeviceDelays, ReplayScena
 from ppa.stats import Z90, Estimate
 from ppa.tabular import Row
 
-_STEP_DEVIATION, _FALLBACK_DEVIATION, _UNTESTED_DEVIATION = 0.08, 0.7, 0.3
+_STEP_DEVIATION, _FALLBACK_DEVIATION, _UNTESTED_DEVIATION = 0.09, 0.7, 0.3
 """Deviations of logarithms: of the machine's drift, of a fallback, and of an untested model."""
 _FAULTS, _FAULTS_ERROR, _MEASURED_ERROR = "page faults", 0.6, 0.05
 _HOST, _COMPUTE, _LINK = "host", "compute", "link"
