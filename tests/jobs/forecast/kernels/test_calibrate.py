@@ -13,6 +13,7 @@ import ppa
 from conftest import ok, real
 from ppa.jobs.forecast.kernels import microbenchmarks
 from ppa.jobs.forecast.kernels.device_profile import DeviceProfile
+from ppa.jobs.forecast.kernels.kernel_model import group_by
 from ppa.jobs.forecast.kernels.local_device import timing_setting
 from ppa.jobs.forecast.kernels.timing_tables import read_timing_table
 
@@ -85,10 +86,10 @@ def test_a_new_user_calibrates_this_machine_and_forecasts_the_model_that_the_out
     printed = ok("calibrate", "--budget", "4s", "--device", "cpu")
     assert printed.splitlines()[-1] == "Next: ppa forecast resnet50"
     found = ppa.forecast("resnet50", measure="none").to_dict()
-    # Which of them takes longest is up to the machine.
-    operators = {it["operator"]: it for it in found["operators"]}
-    assert operators["aten::convolution_backward"]["calls"] == 53
-    assert sum(it["ms"] for it in operators.values()) == approx(found["active_ms"])
+    # An operator has a row for each estimator, and which were fitted in time is up to the machine.
+    operators = group_by(found["operators"], lambda it: it["operator"])
+    assert sum(it["calls"] for it in operators["aten::convolution_backward"]) == 53
+    assert sum(it["ms"] for it in found["operators"]) == approx(found["active_ms"])
     assert found["low_ms"] < found["step_ms"] < found["high_ms"]
-    assert operators["page faults"]["ms"] > 0 or sys.platform != "linux"
+    assert "page faults" in operators or sys.platform != "linux"
     assert DeviceProfile.find(None).setting == timing_setting(torch.device("cpu"))
