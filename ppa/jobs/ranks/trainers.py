@@ -95,11 +95,11 @@ class RankTrainer:
         spans = ("start end", "start computed", "backward computed", "updating updated")
         return StepTiming(*(self._ms_between(*span.split()) for span in spans))
 
-    def steps_in(self, seconds: float, least: int) -> int:
-        """Warm up, and agree with the other ranks how many steps would take that long."""
+    def steps_in(self, seconds: float, least: int, group: Any = None) -> int:
+        """Warm up, and agree with the ranks of `group` how many steps would take that long."""
         step_ms = [self.step().step_ms for _ in range(self._warmup_steps)][-1]
         steps = torch.tensor(max(round(1000 * seconds / step_ms), least), device=self._device)
-        dist.broadcast(steps, 0, self._group)
+        dist.broadcast(steps, 0, group or self._group)
         return int(steps)
 
 
@@ -125,7 +125,8 @@ class ParameterServerTrainer(RankTrainer):
         pieces = zip(self._flat.split(sizes), self.weights, strict=True)
         self._parts = [piece.view(weight.shape) for piece, weight in pieces]
         self._peers = range(1, dist.get_world_size(self._group))
-        self._arriving = torch.empty_like(self._flat) if dist.get_rank() == 0 else None
+        serves = dist.get_rank(self._group) == 0
+        self._arriving = torch.empty_like(self._flat) if serves else None
         self._share_weights()
 
     @torch.no_grad()

@@ -8,7 +8,8 @@ import numpy as np
 
 from ppa.jobs.ranks.trainers import StepTiming
 from ppa.jobs.scaling.communication import DEFAULT_LATENCY_S, NetworkLink, predict_step
-from ppa.jobs.scaling.options import ScalingConfig, ScalingOptions
+from ppa.jobs.scaling.interference import Interference
+from ppa.jobs.scaling.options import ScalingConfig, ScalingOptions, nearest_one_rank
 from ppa.stats import median_with_interval
 from ppa.tabular import Row
 
@@ -61,6 +62,12 @@ class ScalingMeasurements:
         line = first - (second - first) / (sizes[1] - sizes[0]) * (sizes[0] - 1)
         return StepTiming(*np.clip(line, first / sizes[0], first).tolist())
 
+    def _slowest_rank(self, config: ScalingConfig, alone: StepTiming) -> StepTiming:
+        """The step of the slowest of that many ranks, before they communicate."""
+        trials = self._trials(nearest_one_rank(config, self.options.timed_configs()))
+        shares = (statistics.median(it[name] for it in trials) for name in Interference._fields)
+        return Interference(*shares).slowest_of(config.ranks, alone)
+
     def _bottleneck(
         self, config: ScalingConfig, timing: StepTiming, ideal_ms: float, link: NetworkLink | None
     ) -> str:
@@ -85,7 +92,8 @@ class ScalingMeasurements:
         if measured and trials:
             timing, margin = median_timing(trials), 1.0
         elif not measured and alone and link:
-            timing = predict_step(alone, method, ranks, self.gradient_bytes, link)
+            slowest = self._slowest_rank(config, alone)
+            timing = predict_step(slowest, method, ranks, self.gradient_bytes, link)
             margin = _MODEL_MARGIN
         else:
             return None

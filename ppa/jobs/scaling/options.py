@@ -58,3 +58,14 @@ class ScalingOptions:
         timed = {it for it in wanted if it.ranks <= self.most_ranks}
         alone = {it._replace(ranks=1) for it in wanted if it.batch_size > 1 or it in timed}
         return sorted(timed | alone)
+
+    def predicted_from(self) -> set[ScalingConfig]:
+        """The configurations of one rank from which more ranks than fit are predicted."""
+        timed, wanted = self.timed_configs(), (config for _, config in self.requested())
+        return {nearest_one_rank(it, timed) for it in wanted if it.ranks > self.most_ranks}
+
+
+def nearest_one_rank(config: ScalingConfig, timed: list[ScalingConfig]) -> ScalingConfig:
+    """Of the timed configurations of one rank with the same method, the nearest in batch size."""
+    alone = (it for it in timed if (it.method, it.ranks) == (config.method, 1))
+    return min(alone, key=lambda it: abs(it.batch_size - config.batch_size))

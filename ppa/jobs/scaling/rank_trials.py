@@ -6,10 +6,11 @@ import gc
 import random
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -17,7 +18,8 @@ from ppa.jobs.models import ModelReference, make_workload
 from ppa.jobs.ranks.process_group import COLLECTIVE_TIMEOUT
 from ppa.jobs.ranks.task import ReportFn
 from ppa.jobs.ranks.trainers import TRAINERS, RankTrainer, StepTiming, median_seconds
-from ppa.jobs.scaling.communication import BUCKET_BYTES
+from ppa.jobs.scaling.communication import BUCKET_BYTES, bucket_count
+from ppa.jobs.scaling.interference import Interference
 from ppa.jobs.scaling.options import ScalingConfig, ScalingOptions
 from ppa.tabular import Row
 
@@ -54,26 +56,33 @@ def _round_trip(data: torch.Tensor) -> None:
         dist.recv(data, 0)
 
 
+def _all_reduce(data: torch.Tensor) -> None:
+    """As DDP does, start each bucket without waiting for the last, so that their waits overlap."""
+    for work in [dist.all_reduce(it, async_op=True) for it in data.split(BUCKET_BYTES // 4)]:
+        work.wait()
+
+
 def _probe_link(method: str, gradient_bytes: int, device: torch.device) -> Row:
     """Time a tiny and a large exchange, and solve the communication model for its constants."""
-    ranks, size = (
-        dist.get_world_size(),
-        min(max(gradient_bytes, _MIN_PROBE_BYTES), 2 * BUCKET_BYTES),
-    )
+    ranks = dist.get_world_size()
+    size = min(max(gradient_bytes, _MIN_PROBE_BYTES), 4 * BUCKET_BYTES)
     exchange: Callable[[torch.Tensor], Any] = _round_trip
-    hops, moved = 2, 2.0 * size
+    hops, messages, moved = 2, 1, 2.0 * size
     if method == "allreduce":
-        size = min(size, BUCKET_BYTES)
-        exchange, hops, moved = dist.all_reduce, 2 * (ranks - 1), 2 * (ranks - 1) * size / ranks
+        exchange, hops, messages = _all_reduce, 2 * (ranks - 1), bucket_count(size)
+        moved = hops * size / ranks
 
     def seconds(count: int) -> float:
+        """The mean, as a step's time is. Brief exchanges now and then stall for milliseconds."""
         data = torch.zeros(count // 4, device=device)
         median_seconds(device, lambda: exchange(data), 1)  # to warm up
         times = _PROBE_REPEATS * (1 if count > _MIN_PROBE_BYTES else 8)
-        return median_seconds(device, lambda: exchange(data), times)
+        return statistics.fmean(
+            median_seconds(device, lambda: exchange(data), 1) for _ in range(times)
+        )
 
     least, full = seconds(4 * ranks), seconds(size)
-    bandwidth = moved / max(full - least, full / 10)
+    bandwidth = moved / max(full - messages * least, full / 10)
     return {"method": method, "latency_s": least / hops, "bytes_per_s": bandwidth}
 
 
@@ -91,34 +100,58 @@ def _gradient_bytes(model: ModelReference, batch_size: int, device: torch.device
         raise
 
 
-def _time_steps(
+def _trainer(
     options: ScalingOptions, config: ScalingConfig, device: torch.device, group: Any
-) -> tuple[list[float], int | None]:
-    """The mean of each part of a step, in milliseconds, and the peak memory."""
+) -> RankTrainer:
     _reset_peak(device)
-    kind = TRAINERS[config.method]
-    trainer = kind(make_workload(options.model, config.batch_size), device, group)
-    times = [trainer.step() for _ in range(trainer.steps_in(options.seconds, _MIN_STEPS))]
-    return list(map(statistics.mean, zip(*times, strict=True))), _peak_bytes(device)
+    return TRAINERS[config.method](make_workload(options.model, config.batch_size), device, group)
+
+
+def _summary(steps: Sequence[Sequence[StepTiming]], peaks: Sequence[int | None]) -> Row:
+    """A trial's figures, from each rank's steps. Which rank computes longest changes by step."""
+    times = np.array(steps)
+    step_ms, _, _, optimizer_ms = times.mean(axis=1).max(axis=0).tolist()
+    _, compute_ms, backward_ms, _ = times.max(axis=0).mean(axis=0).tolist()
+    timing = StepTiming(step_ms, compute_ms, backward_ms, optimizer_ms)
+    return timing._asdict() | {"peak_bytes": list(peaks)} | dict.fromkeys(Interference._fields)
 
 
 def run_rank_trials(options: ScalingOptions, device: torch.device, report: ReportFn) -> None:
     """Time every configuration that fits in memory, in each round, in an order all ranks share."""
     configs, size = options.timed_configs(), 0
+    rank, world = dist.get_rank(), dist.get_world_size()
     everyone: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-    groups = {n: dist.new_group(list(range(n))) for n in sorted({it.ranks for it in configs})}
+    groups = {n: dist.new_group(list(range(n))) for n in sorted({it.ranks for it in configs} - {1})}
+    groups[1], _ = dist.new_subgroups(1)
+    predicted_from = options.predicted_from()
 
     def all_gather(own: Any) -> list[Any]:
-        found: list[Any] = [None] * dist.get_world_size()
+        found: list[Any] = [None] * world
         dist.all_gather_object(found, own, everyone)
         return found
 
     def trial(config: ScalingConfig) -> Row:
-        takes_part = dist.get_rank() < config.ranks
-        own = _time_steps(options, config, device, groups[config.ranks]) if takes_part else None
-        times, peaks = zip(*all_gather(own)[: config.ranks], strict=True)
-        slowest = {name: max(ms) for name, *ms in zip(StepTiming._fields, *times, strict=True)}
-        return config._asdict() | slowest | {"peak_bytes": list(peaks)}
+        steps = []
+        if rank < config.ranks:
+            trainer = _trainer(options, config, device, groups[config.ranks])
+            steps = [trainer.step() for _ in range(trainer.steps_in(options.seconds, _MIN_STEPS))]
+        return _summary(
+            *zip(*all_gather((steps, _peak_bytes(device)))[: config.ranks], strict=True)
+        )
+
+    def trial_with_interference(config: ScalingConfig) -> Row:
+        """Every rank trains a model of its own. In turn, rank 0 steps alone, and all at once."""
+        trainer = _trainer(options, config, device, groups[1])
+        alone, side_by_side_ms = [], []
+        for _ in range(trainer.steps_in(options.seconds, _MIN_STEPS, dist.group.WORLD)):
+            dist.barrier(everyone)
+            if rank == 0:
+                alone.append(trainer.step())
+            dist.barrier(everyone)
+            side_by_side_ms.append((trainer.step() if world > 1 else alone[-1]).step_ms)
+        alone, peak = all_gather((alone, _peak_bytes(device)))[0]
+        row = _summary([alone], [peak])
+        return row | Interference.of(row["step_ms"], all_gather(side_by_side_ms))._asdict()
 
     for batch_size in sorted({config.batch_size for config in configs}):
         if None in (sizes := all_gather(_gradient_bytes(options.model, batch_size, device))):
@@ -130,4 +163,5 @@ def run_rank_trials(options: ScalingOptions, device: torch.device, report: Repor
         for method in options.methods if dist.get_world_size() > 1 else ():
             report("link", {"round": number, **_probe_link(method, size, device)})
         for config in random.Random(number).sample(configs, len(configs)):
-            report("trial", {"round": number, **trial(config)})
+            row = (trial_with_interference if config in predicted_from else trial)(config)
+            report("trial", {"round": number, **config._asdict(), **row})

@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -13,6 +14,7 @@ from conftest import ok, run_ppa
 from ppa import machine
 from ppa.jobs.ranks.trainers import StepTiming
 from ppa.jobs.scaling.communication import BUCKET_BYTES, NetworkLink, predict_step
+from ppa.jobs.scaling.interference import Interference
 from ppa.jobs.scaling.measurements import ScalingMeasurements
 from ppa.jobs.scaling.options import ScalingOptions
 from training_jobs import rows, run_torchrun
@@ -21,11 +23,15 @@ approx = pytest.approx
 two_cores = pytest.mark.skipif(machine.usable_cpus() < 2, reason="needs two cores")
 QUICK = ["--rounds", "1", "--duration", "10ms"]
 MODELS = """
-import os, torch
+import os, time, torch
 
 def small(batch_size):
     torch.empty(2**42 * (batch_size > 8), dtype=torch.uint8)
     return torch.nn.Linear(8, 8), (torch.randn(batch_size, 8),), torch.sum
+
+def uneven(batch_size):
+    delay_s = 0.1 if os.environ["RANK"] == "1" else 0.02
+    return *small(batch_size)[:2], lambda scores: time.sleep(delay_s) or scores.sum()
 
 def dying(batch_size):
     open(f"pid{os.getpid()}", "w").close()
@@ -62,6 +68,18 @@ def test_ranks_that_fit_are_measured_and_a_batch_that_does_not_is_a_row():
     assert found["gradient_bytes"] == 4 * 72
     assert rows("SELECT max(ranks), max(len(peak_bytes)) FROM scale_trials") == [(2, 2)]
     assert rows("SELECT count(*) FROM scale_rows") == [(len(found["rows"]),)]
+
+
+@pytest.mark.slow
+@two_cores
+def test_a_prediction_waits_for_the_slowest_rank():
+    options = {"methods": "p2p", "scaling": "weak", "rounds": 1, "duration": "10ms"}
+    with machine.pin_to_cpus(2):
+        found = ppa.scale("m.py:uneven", ranks=4, batch_sizes=4, quiet=True, **options)
+    one, four = found.rows
+    assert (one["basis"], four["basis"]) == ("measured", "predicted")
+    assert four["compute_ms"] > 100  # as rank 1 sleeps, though rank 0 alone does not
+    assert rows("SELECT ranks, spread > 0 FROM scale_trials") == [(1, True)]
 
 
 @pytest.mark.slow
@@ -138,7 +156,7 @@ def test_strong_scaling_is_limited_by_its_small_batches_down_to_one_sample():
     timed = [
         cell._asdict()
         | {"step_ms": 10 + cell.batch_size, "compute_ms": 10 + cell.batch_size}
-        | {"backward_ms": 1, "optimizer_ms": 0, "peak_bytes": [1]}
+        | {"backward_ms": 1, "optimizer_ms": 0, "peak_bytes": [1], "contention": 0, "spread": 0}
         for cell in plan.timed_configs()
     ]
     found = ScalingMeasurements(plan, timed, gradient_bytes=4).rows()
@@ -158,3 +176,17 @@ def test_a_row_gives_the_rate_of_all_ranks_and_the_target_of_one_node():
     rows = ScalingMeasurements(options, timed).rows()
     found = [(it["samples_per_s"], it["target"], it["efficiency"]) for it in rows]
     assert found == [approx((200, 200, 1)), approx((2560, 1280, 0.8))]
+
+
+@pytest.mark.parametrize("timed", [1, 2, 8])
+@pytest.mark.parametrize("ranks", [2, 64])
+def test_the_slowest_of_many_ranks_is_predicted_from_a_few(timed, ranks):
+    random = np.random.default_rng(timed)
+    interference = Interference.of(100, random.normal(110, 5, (timed, 4000)))
+    slowest = interference.slowest_of(ranks, StepTiming(100, 90, 60, 8))
+    truth = random.normal(110, 5, (ranks, 4000)).max(axis=0).mean()
+    assert slowest == approx((truth, truth - 10, 60, 8), abs=0.6)
+
+
+def test_a_drift_that_all_ranks_share_makes_none_a_straggler():
+    assert Interference.of(100, [[80, 120, 130]] * 4) == approx((0.1, 0))
