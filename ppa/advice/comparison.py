@@ -2,12 +2,13 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
+from ppa.advice.core_speeds import MachineChange, core_times
 from ppa.advice.run_config import ConfigDifference, config_differences
 from ppa.errors import InputError
 from ppa.pipeline.strategy import CACHES
@@ -24,20 +25,24 @@ _POOLED_DEGREES = 4
 """Degrees of freedom that a strategy's spread takes from its run's, since it has few trials."""
 _MEDIAN_ERROR_RATIO = 1.2
 """A median's standard error over a mean's."""
-FASTEST = "fastest"
+_MIN_CORE_NOISE, _SINGLE_VISIT_NOISE, _CORE_DRIFT = 0.02, 0.08, 0.015
+"""Deviations of times on one core: between visits, at least and if unknown, and between runs."""
+_UNTRACKED_SHARE = 0.25
+"""No reference slows just as a pipeline does, so this share of a correction counts as drift."""
+FASTEST, SPLIT, STAGE = "fastest", "split", "stage"
 
 
 @dataclass(frozen=True)
 class SpeedChange:
-    """The speed of one stage or strategy in two runs, `a` and `b`, and the ratio between them."""
+    """The speed of one stage, split or strategy in two runs, `a` and `b`, and their ratio."""
 
     kind: str
-    """`stage`, `strategy`, or `fastest` for each run's fastest strategy in a cache state."""
+    """`stage`, `split`, `strategy`, or `fastest`: each run's fastest in a cache state."""
     name: str
     cache: str | None
     a: float | None
     b: float | None
-    """Samples a second; for a stage, on one core. None where that run has no such thing."""
+    """Samples a second; for a stage or split, on one core. None where that run has none."""
     a_bytes: float | None
     b_bytes: float | None
     ratio: float | None = None
@@ -49,6 +54,13 @@ class SpeedChange:
     fails: bool = False
     fails_under: float | None = None
     """The ratio under which it is surely below the gate's threshold."""
+    added_wait_us: float | None = None
+    """On one core: how much longer a sample is blocked in `b`, as by a sleep or a lock."""
+
+    @property
+    def added_us(self) -> float:
+        """How much longer a sample takes in `b`."""
+        return (1e6 / self.b if self.b else 0) - (1e6 / self.a if self.a else 0)
 
 
 @dataclass(frozen=True)
@@ -60,11 +72,19 @@ class Comparison(TabularResult):
     differences: list[ConfigDifference] = field(repr=False)
     changes: list[SpeedChange] = field(repr=False)
     fail_below: float | None
+    machine: MachineChange = field(repr=False)
 
     @property
     def ok(self) -> bool:
-        """Whether no strategy is surely below `fail_below` times its rate in `a`."""
+        """Whether no split or strategy is surely below `fail_below` times its rate in `a`."""
         return not any(change.fails for change in self.changes)
+
+    @property
+    def slowed_stages(self) -> list[SpeedChange]:
+        """The stages that are new or surely slower, from the one that adds the most time."""
+        stages = (it for it in self.changes if it.kind == STAGE)
+        slowed = (it for it in stages if it.verdict == "slower" or it.a is None)
+        return sorted(slowed, key=lambda it: -it.added_us)
 
     def to_dict(self) -> dict[str, Any]:
         """The comparison as `--json` prints it."""
@@ -73,6 +93,8 @@ class Comparison(TabularResult):
             "b": self.b.run_id,
             "ok": self.ok,
             "fail_below": self.fail_below,
+            "machine": asdict(self.machine),
+            "slowed_stages": [it.name for it in self.slowed_stages],
             "differences": [asdict(it) for it in self.differences],
             "changes": self._rows(),
         }
@@ -86,7 +108,7 @@ class Comparison(TabularResult):
 
 
 class _Speed(NamedTuple):
-    """The throughput of a stage or strategy in one run, with its errors and bytes a sample."""
+    """The throughput of a stage, split or strategy in one run, with its errors and sample size."""
 
     name: str
     rate: float
@@ -94,6 +116,7 @@ class _Speed(NamedTuple):
     drift: float
     """Deviations of the rate's logarithm: its own, and one that the whole run shares."""
     size: float | None
+    wait_us: float | None = None
 
 
 _Speeds = dict[tuple[str, str, str | None], _Speed]
@@ -104,33 +127,35 @@ def _sum_of_squares(values: list[float]) -> float:
     return len(values) * statistics.pvariance(values)
 
 
-def _pooled_noise(timings: Collection[list[float]]) -> float:
-    """The deviation of trials from their repeats. A whole run may drift as far from the next."""
+def _pooled_noise(timings: Collection[list[float]], least: float, unknown: float) -> float:
+    """The deviation of timings from their repeats, or `unknown` if none was repeated."""
     if not (freedom := sum(len(values) - 1 for values in timings)):
-        return SINGLE_TIMING_MARGIN / Z90
-    return max(math.sqrt(sum(map(_sum_of_squares, timings)) / freedom), _MIN_NOISE)
+        return unknown
+    return max(math.sqrt(sum(map(_sum_of_squares, timings)) / freedom), least)
 
 
-def _strategy_speed(row: Row, values: list[float], noise: float) -> _Speed:
+def _median_error(values: list[float], noise: float) -> float:
     freedom = len(values) - 1 + _POOLED_DEGREES
     variance = (_sum_of_squares(values) + _POOLED_DEGREES * noise**2) / freedom
-    # Three trials that agree are more often luck than a sign of steadiness.
-    error = _MEDIAN_ERROR_RATIO * max(math.sqrt(variance), noise) / math.sqrt(len(values))
-    rate = math.exp(statistics.median(values))
-    return _Speed(row["strategy_id"], rate, error, noise, row["bytes_per_sample"])
+    # Three timings that agree are more often luck than a sign of steadiness.
+    return _MEDIAN_ERROR_RATIO * max(math.sqrt(variance), noise) / math.sqrt(len(values))
 
 
-def _speeds(run: Run) -> _Speeds:
+def _trial_speeds(run: Run) -> _Speeds:
+    """Each strategy's speed by the wall clock, and each stage's as the profile first timed it."""
     found: _Speeds = {}
     logs = defaultdict(list)
     for trial in run.trials:
         logs[trial.strategy_id, trial.cache].append(math.log(trial.samples_per_s))
-    noise = _pooled_noise(logs.values())
+    # A whole run may drift from the next as far as a trial from its repeats.
+    noise = _pooled_noise(logs.values(), _MIN_NOISE, SINGLE_TIMING_MARGIN / Z90)
     frozen = {split.split for split in run.splits if not (split.eligible or split.rewrites)}
     for cache in CACHES:
         timed, exact = [], []
         for row in (row for row in run.strategies if row["cache"] == cache):
-            timed.append(_strategy_speed(row, logs[row["strategy_id"], cache], noise))
+            own = logs[row["strategy_id"], cache]
+            rate, error = math.exp(statistics.median(own)), _median_error(own, noise)
+            timed.append(_Speed(row["strategy_id"], rate, error, noise, row["bytes_per_sample"]))
             if not (row["split"] in frozen or row["rewrites"]):
                 exact.append(timed[-1])
         if exact:
@@ -139,21 +164,42 @@ def _speeds(run: Run) -> _Speeds:
     for it in run.stages:
         rate, error = 1e6 / max(it.cpu_us, 0.001), it.cpu_variation / math.sqrt(run.about.sampled)
         speed = _Speed(it.stage, rate, error, _STAGE_DRIFT * noise, it.bytes_out)
-        found["stage", it.stage, None] = speed
+        found[STAGE, it.stage, None] = speed
+    return found
+
+
+def _core_speeds(run: Run, other: Run, machine: MachineChange) -> _Speeds:
+    """The speed of each split and stage on one core, on the samples that both runs timed."""
+    times, found = core_times(run, other, machine.same_reference), _Speeds()
+    logs = {key: [math.log(max(us, 0.001)) for us in it.total_us] for key, it in times.items()}
+    splits = [own for (kind, _), own in logs.items() if kind == SPLIT]
+    # The median, so that one unsteady split does not blunt the gate for the others.
+    each = [_pooled_noise([own], _MIN_CORE_NOISE, _SINGLE_VISIT_NOISE) for own in splits]
+    noise = statistics.median(each or [_SINGLE_VISIT_NOISE])
+    # Times that the reference can't correct may be off by all of the machine's change.
+    change = math.log(machine.reference_speed or 1) / math.sqrt(2)  # each run takes its part
+    untracked = change * (_UNTRACKED_SHARE if machine.same_reference else 1)
+    drift = math.hypot(_CORE_DRIFT if machine.same_reference else noise, untracked)
+    sizes = {(STAGE, it.stage): it.bytes_out for it in run.stages}
+    for (kind, name), own in logs.items():
+        rate, error = 1e6 / math.exp(statistics.median(own)), _median_error(own, noise)
+        own_drift, size = drift * (_STAGE_DRIFT if kind == STAGE else 1), sizes.get((kind, name))
+        wait_us = times[kind, name].wait_us
+        found[kind, name, None] = _Speed(name, rate, error, own_drift, size, wait_us)
     return found
 
 
 def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
-    """Compare two profiles, and mark the strategies that surely fell below `fail_below`."""
-    before, after = _speeds(a), _speeds(b)
-    gated = sum(kind != "stage" for kind, _, _ in before.keys() & after.keys())
-    if fail_below and not gated:
+    """Compare two profiles, and mark the splits and strategies that surely fell below a ratio."""
+    machine = MachineChange.between(a, b)
+    before = _trial_speeds(a) | _core_speeds(a, b, machine)
+    after = _trial_speeds(b) | _core_speeds(b, a, machine)
+    shared = Counter(kind for kind, _, _ in before.keys() & after.keys())
+    if fail_below and shared.keys() <= {STAGE}:
         raise InputError(
             f"runs {a.run_id} and {b.run_id} timed nothing in the same cache state, so "
             "--fail-below has nothing to check. Profile both with the same options."
         )
-    # Of dozens of intervals some always miss, so the gate widens each by their number.
-    z_error, z_drift = (NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / n) for n in (max(gated, 1), 1))
 
     def change(kind: str, name: str, cache: str | None) -> SpeedChange:
         old, new = before.get((kind, name, cache)), after.get((kind, name, cache))
@@ -163,13 +209,22 @@ def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
         if not (old and new):
             return SpeedChange(kind, name, cache, *rates, *sizes)
         error, drift = math.hypot(old.error, new.error), math.hypot(old.drift, new.drift)
-        ratio = Estimate.around(new.rate / old.rate, Z90 * math.hypot(error, drift))
-        verdict = "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "unclear"
-        found = SpeedChange(kind, name, cache, *rates, *sizes, *ratio, verdict)
-        if kind == "stage" or not fail_below:
+        ratio, low, high = Estimate.around(new.rate / old.rate, Z90 * math.hypot(error, drift))
+        # A strategy may have followed the machine's change wholly, or not at all.
+        capacity = machine.capacity if cache else 1
+        low, high = low / max(capacity, 1), high / min(capacity, 1)
+        verdict = "faster" if low > 1 else "slower" if high < 1 else "unclear"
+        found = SpeedChange(kind, name, cache, *rates, *sizes, ratio, low, high, verdict)
+        if old.wait_us is not None and new.wait_us is not None:
+            found = replace(found, added_wait_us=new.wait_us - old.wait_us)
+        if kind == STAGE or not fail_below:
             return found
-        limit = fail_below / math.exp(math.hypot(z_error * error, z_drift * drift))
-        return replace(found, fails=ratio.value < limit, fails_under=limit)
+        # Of dozens of intervals some always miss, so the gate widens each by their number.
+        count = shared[SPLIT] if kind == SPLIT else shared["strategy"] + shared[FASTEST]
+        z_error, z_drift = (NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / n) for n in (count, 1))
+        margin = math.hypot(z_error * error, z_drift * drift)
+        limit = fail_below * min(capacity, 1) / math.exp(margin)
+        return replace(found, fails=ratio < limit, fails_under=limit)
 
     changes = [change(*key) for key in after | before]
-    return Comparison(a, b, config_differences(a, b), changes, fail_below)
+    return Comparison(a, b, config_differences(a, b), changes, fail_below, machine)

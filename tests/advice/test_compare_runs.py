@@ -2,12 +2,15 @@
 
 import itertools
 import json
+import random
+from dataclasses import replace
 
 import pytest
 
 import ppa
 from conftest import ok, run_ppa, write_photos
 from planted import SPLITS, plant
+from ppa.results.records import CoreTimingRecord
 
 
 @pytest.fixture
@@ -23,6 +26,94 @@ def slowed(split, factor):
 def change(comparison, name, cache):
     wanted = ("stage" if cache is None else "strategy", name, cache)
     return next(it for it in comparison.changes if (it.kind, it.name, it.cache) == wanted)
+
+
+@pytest.fixture(scope="module")
+def two_runs(tmp_path_factory):
+    db = tmp_path_factory.mktemp("runs") / "ppa.duckdb"
+    return plant(db, rounds=3), plant(db, rounds=3, seed=1)
+
+
+def core_timings(seed, speed=1.0, added_us=0, wait_us=0, counts=(32, 8), **changes):
+    """Visits on a machine whose speed wanders. What is added or waited for is in `resize`."""
+    jitter, records = random.Random(seed), []
+    times = {
+        ("split", "none"): (2000 + added_us, wait_us),
+        ("split", "decode_image"): (500 + added_us, wait_us),
+        ("split", "resize"): (100, 0),
+        ("stage", "decode_image"): (1500, 0),
+        ("stage", "resize"): (400 + added_us, wait_us),
+    }
+    about = {"reference": "r", "crowding": 0.0} | changes
+    for visit in range(6):
+        slowness = jitter.lognormvariate(0, 0.15) / speed
+        for (key, (cpu_us, waited_us)), count in itertools.product(times.items(), counts):
+            cpu_us *= slowness * jitter.lognormvariate(0, 0.02) * count**0.2
+            figures = (cpu_us, waited_us * count**0.2, 2000 * slowness)
+            record = CoreTimingRecord(visit, *key, count, str(count), *figures, "", 0)
+            records.append(replace(record, **about))
+    return records
+
+
+def gate(runs, a, b, wall_speed=1.0):
+    trials = [replace(it, samples_per_s=it.samples_per_s * wall_speed) for it in runs[1].trials]
+    second = replace(runs[1], core_timings=b, trials=trials)
+    return ppa.compare(replace(runs[0], core_timings=a), second, fail_below=0.9)
+
+
+@pytest.mark.parametrize("slow_down", ["added_us", "wait_us"])
+@pytest.mark.parametrize("speed", [0.9, 1, 1.1])
+def test_a_fifth_less_speed_fails_and_is_traced_to_its_stage(two_runs, slow_down, speed):
+    found = [
+        gate(two_runs, core_timings(seed), core_timings(-seed, speed, **{slow_down: 125}))
+        for seed in range(1, 21)
+    ]
+    assert sum(not it.ok for it in found) >= 17
+    assert {it.name for each in found for it in each.changes if it.fails} == {"decode_image"}
+    assert {it.slowed_stages[0].name for it in found} == {"resize"}
+
+
+@pytest.mark.parametrize(
+    ("machine", "wall_speed"),
+    [({"speed": 0.6}, 0.6), ({"crowding": 0.5}, 0.5), ({"counts": (8,)}, 1)],
+)
+def test_a_slower_or_shared_machine_is_no_slow_down(two_runs, machine, wall_speed):
+    for seed in range(1, 21):
+        found = gate(two_runs, core_timings(seed), core_timings(-seed, **machine), wall_speed)
+        assert found.ok
+        splits = [it.ratio for it in found.changes if it.kind == "split"]
+        assert splits == pytest.approx([1, 1, 1], abs=0.06)
+
+
+def test_lost_parallelism_fails_by_wall_time(two_runs):
+    found = gate(two_runs, core_timings(1), core_timings(1), wall_speed=0.6)
+    assert {it.kind for it in found.changes if it.fails} == {"strategy", "fastest"}
+
+
+def test_another_reference_corrects_nothing(two_runs):
+    found = gate(two_runs, core_timings(1), core_timings(1, 0.5, reference="other"), 0.5)
+    splits = [it for it in found.changes if it.kind == "split"]
+    assert [it.ratio for it in splits] == pytest.approx([0.5] * 3)
+    assert not found.ok
+
+
+@pytest.mark.parametrize("baseline", [[], core_timings(1, digest="other data")])
+def test_runs_with_no_fixed_samples_in_common_compare_by_wall_time(two_runs, baseline):
+    for wall_speed in (1, 0.6):
+        found = gate(two_runs, baseline, core_timings(1), wall_speed)
+        assert found.ok == (wall_speed == 1)
+        assert "split" not in {it.kind for it in found.changes}
+
+
+def test_the_output_names_the_stage_and_says_that_it_waits(db):
+    plant(db, rounds=1, more=core_timings(1))
+    plant(db, rounds=1, more=core_timings(2, wait_us=300))
+    done = run_ppa("compare", "--fail-below", "0.9")
+    verdict = " ".join(done.stdout.partition("Failed:")[2].split())
+    assert done.returncode == 1
+    assert "decode_image, on one core" in verdict
+    assert "The stage resize went from" in verdict
+    assert "mostly by waiting" in verdict
 
 
 def test_it_names_what_changed_in_the_spec_the_machine_and_the_versions(db):
