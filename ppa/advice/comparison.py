@@ -17,7 +17,7 @@ from ppa.stats import SINGLE_TIMING_MARGIN, Z90, Estimate
 from ppa.tabular import Row, TabularResult
 
 FALSE_ALARM_RATE = 0.02
-"""The chance that the gate fails though every true ratio is just at its threshold."""
+"""The chance that some strategy fails the gate though every true ratio is just at its threshold."""
 _MIN_NOISE = 0.03
 _STAGE_DRIFT = 1.5
 """Stages are timed in one short stretch, so they drift further than strategies."""
@@ -25,8 +25,10 @@ _POOLED_DEGREES = 4
 """Degrees of freedom that a strategy's spread takes from its run's, since it has few trials."""
 _MEDIAN_ERROR_RATIO = 1.2
 """A median's standard error over a mean's."""
-_MIN_CORE_NOISE, _SINGLE_VISIT_NOISE, _CORE_DRIFT = 0.02, 0.08, 0.015
-"""Deviations of times on one core: between visits, at least and if unknown, and between runs."""
+_MIN_CORE_NOISE, _SINGLE_VISIT_NOISE = 0.02, 0.08
+"""The deviation between visits of a time on one core: at least, and where it is unknown."""
+_CORE_DRIFT = {"split": 0.015, "stage": 0.045}
+"""Its deviation between runs. A brief stage depends more on what is left in the CPU's caches."""
 _UNTRACKED_SHARE = 0.25
 """No reference slows just as a pipeline does, so this share of a correction counts as drift."""
 FASTEST, SPLIT, STAGE = "fastest", "split", "stage"
@@ -178,14 +180,13 @@ def _core_speeds(run: Run, other: Run, machine: MachineChange) -> _Speeds:
     noise = statistics.median(each or [_SINGLE_VISIT_NOISE])
     # Times that the reference can't correct may be off by all of the machine's change.
     change = math.log(machine.reference_speed or 1) / math.sqrt(2)  # each run takes its part
-    untracked = change * (_UNTRACKED_SHARE if machine.same_reference else 1)
-    drift = math.hypot(_CORE_DRIFT if machine.same_reference else noise, untracked)
+    untracked = _UNTRACKED_SHARE * change if machine.same_reference else math.hypot(change, noise)
     sizes = {(STAGE, it.stage): it.bytes_out for it in run.stages}
     for (kind, name), own in logs.items():
         rate, error = 1e6 / math.exp(statistics.median(own)), _median_error(own, noise)
-        own_drift, size = drift * (_STAGE_DRIFT if kind == STAGE else 1), sizes.get((kind, name))
+        drift, size = math.hypot(_CORE_DRIFT[kind], untracked), sizes.get((kind, name))
         wait_us = times[kind, name].wait_us
-        found[kind, name, None] = _Speed(name, rate, error, own_drift, size, wait_us)
+        found[kind, name, None] = _Speed(name, rate, error, drift, size, wait_us)
     return found
 
 
@@ -219,8 +220,10 @@ def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
             found = replace(found, added_wait_us=new.wait_us - old.wait_us)
         if kind == STAGE or not fail_below:
             return found
-        # Of dozens of intervals some always miss, so the gate widens each by their number.
-        count = shared[SPLIT] if kind == SPLIT else shared["strategy"] + shared[FASTEST]
+        if kind == SPLIT:
+            return replace(found, fails=high < fail_below, fails_under=fail_below * ratio / high)
+        # Of dozens of strategies' intervals some always miss, so each is widened by their number.
+        count = shared["strategy"] + shared[FASTEST]
         z_error, z_drift = (NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / n) for n in (count, 1))
         margin = math.hypot(z_error * error, z_drift * drift)
         limit = fail_below * min(capacity, 1) / math.exp(margin)

@@ -89,7 +89,8 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
     for change in changes:
         if change.kind == FASTEST and change.ratio is not None:
             print_line(out, _headline(change), "bold")
-    if cause := _cause(comparison):
+    is_slower = any(it.verdict == "slower" for it in changes if it.kind != STAGE)
+    if is_slower and (cause := _cause(comparison)):
         print_line(out, cause, "bold")
     for letter, run in (("A", comparison.a.about), ("B", comparison.b.about)):
         print_line(out, f"{letter}: {run.label}, {run.started_at[:16]} UTC, {run.host}", "dim")
