@@ -127,7 +127,9 @@ def _stages_job(pipeline: Pipeline, listing: SourceListing) -> _Job:
     return job
 
 
-def time_fixed_work(pipeline: Pipeline, work: FixedWork, seconds: float) -> dict[_Key, list[float]]:
+def time_fixed_work(
+    pipeline: Pipeline, work: FixedWork, seconds: float
+) -> dict[_Key, tuple[float, float, float]]:
     """For each split and stage, the median CPU time, wait and reference's time, in microseconds."""
     if pipeline.start_method != INLINE:  # which would be the user's own process
         keep_freed_memory()
@@ -144,7 +146,7 @@ def time_fixed_work(pipeline: Pipeline, work: FixedWork, seconds: float) -> dict
             for key, own in times.items():
                 passes[key].append((*own, (before + after) / 2))
             before = after
-    return {key: (np.median(own, axis=0) / 1000).tolist() for key, own in passes.items()}
+    return {key: tuple((np.median(own, axis=0) / 1000).tolist()) for key, own in passes.items()}
 
 
 class CoreTimer:

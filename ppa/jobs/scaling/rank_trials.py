@@ -58,7 +58,7 @@ def _round_trip(data: torch.Tensor) -> None:
 
 def _all_reduce(data: torch.Tensor) -> None:
     """As DDP does, start each bucket without waiting for the last, so that their waits overlap."""
-    for work in [dist.all_reduce(it, async_op=True) for it in data.split(BUCKET_BYTES // 4)]:
+    for work in [dist.all_reduce(it, async_op=True) for it in torch.split(data, BUCKET_BYTES // 4)]:
         work.wait()
 
 
