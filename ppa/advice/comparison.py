@@ -151,6 +151,8 @@ def _trial_speeds(run: Run) -> _Speeds:
         logs[trial.strategy_id, trial.cache].append(math.log(trial.samples_per_s))
     # A whole run may drift from the next as far as a trial from its repeats.
     noise = _pooled_noise(logs.values(), _MIN_NOISE, SINGLE_TIMING_MARGIN / Z90)
+    if run.core_timings:  # other programs come and go, and slow some trials far more than others
+        noise = math.hypot(noise, run.core_timings[-1].crowding)
     frozen = {split.split for split in run.splits if not (split.eligible or split.rewrites)}
     for cache in CACHES:
         timed, exact = [], []
@@ -183,7 +185,8 @@ def _core_speeds(run: Run, other: Run, machine: MachineChange) -> _Speeds:
     untracked = _UNTRACKED_SHARE * change if machine.same_reference else math.hypot(change, noise)
     sizes = {(STAGE, it.stage): it.bytes_out for it in run.stages}
     for (kind, name), own in logs.items():
-        rate, error = 1e6 / math.exp(statistics.median(own)), _median_error(own, noise)
+        rate = 1e6 / math.exp(statistics.median(own))
+        error = _median_error(own, max(noise, statistics.pstdev(own)))
         drift, size = math.hypot(_CORE_DRIFT[kind], untracked), sizes.get((kind, name))
         wait_us = times[kind, name].wait_us
         found[kind, name, None] = _Speed(name, rate, error, drift, size, wait_us)
@@ -210,6 +213,8 @@ def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
         if not (old and new):
             return SpeedChange(kind, name, cache, *rates, *sizes)
         error, drift = math.hypot(old.error, new.error), math.hypot(old.drift, new.drift)
+        if kind == SPLIT:  # some have two speeds, and a run may have met only one of them
+            error = math.sqrt(2) * max(old.error, new.error)
         ratio, low, high = Estimate.around(new.rate / old.rate, Z90 * math.hypot(error, drift))
         # A strategy may have followed the machine's change wholly, or not at all.
         capacity = machine.capacity if cache else 1

@@ -51,7 +51,7 @@ _MOST_FOR_STAGES = 8
 _PASS_SHARE, _VISIT_SHARE, _GAP_SHARE = 1 / 50, 1 / 150, 1 / 10
 """Of the budget: the most for one pass unfused, a visit's passes, and the time between visits."""
 _FEWEST_VISITS, _GAP_VISITS = 4, 10
-"""Once there have been the fewest visits, a gap is also at least so many visits long."""
+"""The first visits follow one trial each. Later, a gap is also at least so many visits long."""
 _SHORTEST_NS = 3e6
 
 _Key = tuple[str, str, int, str]
@@ -179,8 +179,8 @@ class CoreTimer:
                 visit = functools.partial(time_fixed_work, pipeline, work, _VISIT_SHARE * budget_s)
                 times = self._space.process.call(run_in_subprocess, visit, pipeline.start_method)
                 now, self._visits = time.monotonic(), self._visits + 1
-                slow_gap_s = _GAP_VISITS * (now - started) if self._visits >= _FEWEST_VISITS else 0
-                self._due_s = now + max(_GAP_SHARE * budget_s, slow_gap_s)
+                gap_s = max(_GAP_SHARE * budget_s, _GAP_VISITS * (now - started))
+                self._due_s = now + gap_s if self._visits >= _FEWEST_VISITS else now
                 about = ReferenceWorkload.name(), self._crowding.share()
                 return [CoreTimingRecord(self._visits, *k, *it, *about) for k, it in times.items()]
         return []

@@ -55,8 +55,8 @@ class ReferenceWorkload:
 def keep_freed_memory() -> None:
     """Stop glibc from giving memory back to the system, for the rest of this process.
 
-    Whether it does depends on where the heap's blocks happen to lie, and the page faults that
-    follow can double a pipeline's time.
+    Whether it does depends on where the heap's blocks happen to lie, and so do the page faults
+    that follow.
     """
     with contextlib.suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt

@@ -85,6 +85,15 @@ def test_a_slower_or_shared_machine_is_no_slow_down(two_runs, machine, wall_spee
         assert splits == pytest.approx([1, 1, 1], abs=0.06)
 
 
+def test_a_split_with_two_speeds_does_not_fail_for_meeting_only_the_slower(two_runs):
+    def slower_in(visits):
+        timings = core_timings(1)
+        return [replace(it, cpu_us=it.cpu_us * (1 + (it.visit in visits))) for it in timings]
+
+    assert gate(two_runs, slower_in(range(3)), slower_in(range(6))).ok
+    assert not gate(two_runs, slower_in(()), slower_in(range(6))).ok
+
+
 def test_lost_parallelism_fails_by_wall_time(two_runs):
     found = gate(two_runs, core_timings(1), core_timings(1), wall_speed=0.6)
     assert {it.kind for it in found.changes if it.fails} == {"strategy", "fastest"}
