@@ -31,6 +31,8 @@ _CORE_DRIFT = {"split": 0.015, "stage": 0.045}
 """Its deviation between runs. A brief stage depends more on what is left in the CPU's caches."""
 _UNTRACKED_SHARE = 0.25
 """No reference slows just as a pipeline does, so this share of a correction counts as drift."""
+_UNEXPLAINED_RATIO = 0.75
+"""A split that mostly copies memory may be this slow for a whole run, with no stage slower."""
 FASTEST, SPLIT, STAGE = "fastest", "split", "stage"
 
 
@@ -235,4 +237,14 @@ def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
         return replace(found, fails=ratio < limit, fails_under=limit)
 
     changes = [change(*key) for key in after | before]
-    return Comparison(a, b, config_differences(a, b), changes, fail_below, machine)
+    found = Comparison(a, b, config_differences(a, b), changes, fail_below, machine)
+    stage_us = max((it.added_us for it in found.slowed_stages), default=0)
+    return replace(found, changes=[_with_corroboration(it, stage_us) for it in changes])
+
+
+def _with_corroboration(change: SpeedChange, stage_us: float) -> SpeedChange:
+    """The change, with a looser limit if it is a split that fails though no stage explains it."""
+    if change.kind != SPLIT or not change.fails or stage_us >= change.added_us / 2:
+        return change
+    limit = (change.fails_under or 0) * _UNEXPLAINED_RATIO
+    return replace(change, fails=(change.ratio or 0) < limit, fails_under=limit)
