@@ -165,7 +165,7 @@ def profile(
     pipeline = as_pipeline(pipeline)
     options = ProfileOptions.of(pipeline, **arguments)
     with show_progress(quiet) as progress:
-        run = run_profile(pipeline, options, database_path(db), progress)
+        run = run_profile(pipeline, options, database_path(db), progress, gated=True)
         if run.line_report and not audience.on_command_line:  # which prints it with the advice
             progress.note(run.line_report)
     return run

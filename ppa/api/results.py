@@ -76,7 +76,7 @@ def compare(
 ) -> Comparison:
     """How run `b` differs from `a`: by default the latest profile, and its pipeline's one before.
 
-    The result is not `ok` if a strategy is surely below `fail_below` times its rate in `a`.
+    The result is not `ok` if a split or strategy is surely below `fail_below` of its rate in `a`.
     """
     from ppa.advice.comparison import compare_runs
     from ppa.results.run import Run, find_run

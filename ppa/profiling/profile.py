@@ -15,6 +15,7 @@ from ppa.engine.workers import watchdog
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy
 from ppa.profiling import findings
+from ppa.profiling.core_timing import CoreTimer
 from ppa.profiling.lines.findings import is_worth_timing, judge_lines
 from ppa.profiling.options import ProfileOptions
 from ppa.profiling.planner import MAX_ROUNDS, SCREENING_ROUNDS, TrialPlanner
@@ -33,8 +34,10 @@ _ROUND_S, _TRIAL_OVERHEAD_S, _USUAL_BATCHES = 1.0, 0.12, 9
 
 
 @watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
-def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress: Progress) -> Run:
-    """Profile a pipeline, saving to the results file `db` as it goes."""
+def run_profile(
+    pipeline: Pipeline, options: ProfileOptions, db: Path, progress: Progress, gated: bool = False
+) -> Run:
+    """Profile a pipeline, saving to `db` as it goes. `gated` adds the timings for `ppa compare`."""
     progress.begin("Listing the source")
     listing = preview_samples(pipeline)
     for note in listing.notes:
@@ -70,7 +73,7 @@ def run_profile(pipeline: Pipeline, options: ProfileOptions, db: Path, progress:
         ):
             scheduler = _TrialScheduler(space, options, setup, log, progress)
             try:
-                scheduler.run()
+                scheduler.run(CoreTimer(space, listing, setup, options) if gated else None)
             finally:
                 log.save(*findings.judge_trials(log.read(), scheduler.untimed()))
     return log.read()
@@ -104,7 +107,7 @@ class _TrialScheduler:
         """The trials planned for the first round that never ran."""
         return [str(config) for config in self._screening if config not in self._took_s]
 
-    def run(self) -> None:
+    def run(self, core_timer: CoreTimer | None) -> None:
         shuffler = random.Random(self._options.seed)
         for number in range(MAX_ROUNDS):
             planner = TrialPlanner(self._options, self._log.read(), self._cold_source)
@@ -122,6 +125,8 @@ class _TrialScheduler:
                 if config not in needed and self._left_s(number) <= 0:
                     return
                 self._time(config, number)
+                if core_timer and (timed := core_timer.visit_if_due(it.strategy for it in chosen)):
+                    self._log.save(*timed)
 
     def _left_s(self, number: int) -> float:
         return self._options.budget_s + (0 if number else GRACE_S) - self._log.elapsed_s

@@ -154,6 +154,24 @@ class TrialRecord(TableRecord):
 
 
 @dataclass(frozen=True)
+class CoreTimingRecord(TableRecord):
+    """A row of `core_timings`: a split's or stage's time on one core, beside the reference's."""
+
+    table = "_core_timings"
+
+    visit: int
+    kind: str
+    name: str
+    samples: int
+    digest: str
+    cpu_us: float
+    wait_us: float
+    reference_us: float
+    reference: str
+    crowding: float
+
+
+@dataclass(frozen=True)
 class ProbeRecord(TableRecord):
     """A row of `probes`: the measured speed of a disk, a URL or memory for one access pattern."""
 

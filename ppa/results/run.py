@@ -16,6 +16,7 @@ from ppa.results.records import (
     LINES,
     SLOWEST_LINE,
     SPLIT_CHANGE,
+    CoreTimingRecord,
     Finding,
     ProbeRecord,
     ProfileRunRecord,
@@ -57,6 +58,7 @@ class Run(TabularResult):
     disks: list[Row] = field(repr=False)
     advised: Strategy | None = field(repr=False)
     """The pick of the latest `ppa recommend`, if that was for other limits or goals."""
+    core_timings: list[CoreTimingRecord] = field(repr=False, default_factory=list)
 
     @classmethod
     def read(cls, connection: Connection, run_id: str, db: Path) -> "Run":
@@ -87,6 +89,7 @@ class Run(TabularResult):
             costs=rows("costs", "ordinal, rewrites, codec != 'none', codec, executor DESC"),
             speedups=rows("speedups", "offline_stages, rewrites, executor, cores"),
             disks=rows("disks", "1"),
+            core_timings=[CoreTimingRecord(**row) for row in rows("_core_timings", "visit")],
         )
 
     def remember(self, pick: Strategy | None) -> None:

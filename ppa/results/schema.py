@@ -24,6 +24,7 @@ _SCRIPTS = (
     "006_read_share",
     "009_watch",
     "010_forecast",
+    "008_gate",
 )
 MIGRATIONS: Sequence[str] = tuple(_read_script(f"{name}.sql") for name in _SCRIPTS)
 """A file's version is how many of these it has had. Only append, also when just a view changes."""

@@ -8,6 +8,7 @@ SELECT *, cpus_limit IS NOT NULL OR disk_limit IS NOT NULL AS emulated FROM _tri
 
 CREATE OR REPLACE VIEW stages AS FROM _stages;
 CREATE OR REPLACE VIEW splits AS FROM _splits;
+CREATE OR REPLACE VIEW core_timings AS FROM _core_timings;
 CREATE OR REPLACE VIEW probes AS FROM _probes;
 CREATE OR REPLACE VIEW findings AS FROM _findings;
 
