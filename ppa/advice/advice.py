@@ -4,13 +4,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from ppa.advice.breakdown import TimeBreakdown, break_down
 from ppa.advice.candidate import NOT_TIMED, Candidate, first_per_split
-from ppa.advice.choice import CandidateChoice, ChoiceVerdict, choose_best
+from ppa.advice.choice import (
+    CandidateChoice,
+    ChoiceVerdict,
+    best_without_store,
+    choose_best,
+    is_worth_it,
+    worthwhile,
+)
 from ppa.advice.cost_model import CostModel
 from ppa.advice.crossovers import DiskSpeedRange, explain_missed_target, winners_by_disk_speed
 from ppa.advice.mix import best_mixes
 from ppa.advice.objective import Objective
 from ppa.advice.query import AdviceQuery
+from ppa.advice.remedies import Remedy, rank_remedies
 from ppa.advice.scenario import TrainingScenario
 from ppa.advice.search import MIN_SPEEDUP, CandidateSearch, find_baseline
 from ppa.advice.split_costs import split_costs
@@ -47,16 +56,22 @@ class Advice(TabularResult):
 
     run: Run
     verdict: ChoiceVerdict
-    """`clear`; a `tie`, which the smaller store wins; or `undecided`, and the fastest is named."""
+    """`clear`; a `tie`, which the smaller store wins; or `undecided`, and the surest is named."""
     best: Candidate
     candidates: list[Candidate] = field(repr=False)
     rivals: list[Candidate] = field(repr=False)
     """Those that can't be told from the best, since they are close to it or were not timed."""
+    slow: TimeBreakdown = field(repr=False)
+    """Where the time goes today: in the `baseline`, or in the best if there is none."""
+    remaining: TimeBreakdown = field(repr=False)
+    """Where it goes with the best."""
+    remedies: list[Remedy] = field(repr=False)
+    """What each change to today's loader would give by itself, with the largest gain first."""
     objective: str = field(repr=False)
     mix: Candidate | None = field(repr=False)
     """The fastest mix, if it beats every single split."""
     flips: list[DiskSpeedRange] = field(repr=False)
-    """Which split wins at which disk speeds."""
+    """Which split is the pick at which disk speeds."""
     assumptions: list[str] = field(repr=False)
     findings: list[Finding] = field(repr=False)
     question: AdviceQuery = field(repr=False)
@@ -64,9 +79,13 @@ class Advice(TabularResult):
     confirmation: ConfirmationResult | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
-        best = self.best
-        rate = format_number(best.samples_per_s)
-        return f"{best.strategy_id}: {rate} samples/s ({best.basis}, {self.verdict})"
+        return self.describe()
+
+    def describe(self, *, verbose: bool = False) -> str:
+        """The advice as its command prints it. `verbose` adds all that a screen has no room for."""
+        from ppa.reporting.advice import describe_advice
+
+        return describe_advice(self, verbose)
 
     @property
     def baseline(self) -> Candidate | None:
@@ -83,7 +102,7 @@ class Advice(TabularResult):
 
     def _shown(self) -> tuple[str, Sequence[str]]:
         columns = "strategy_id samples_per_s low high basis cache bottleneck bytes_total build_s"
-        return f"The best is {self}.", [*columns.split(), "reason"]
+        return " ".join(str(self).splitlines()[:3]), [*columns.split(), "reason"]
 
     def to_dict(self) -> dict[str, Any]:
         """The advice as `--json` prints it."""
@@ -93,13 +112,18 @@ class Advice(TabularResult):
             "best": self.best.to_dict(),
             "candidates": [candidate.to_dict() for candidate in self.candidates],
             "rivals": [candidate.strategy_id for candidate in self.rivals],
+            "slow": asdict(self.slow),
+            "remaining": asdict(self.remaining),
+            "remedies": [asdict(remedy) for remedy in self.remedies],
             "objective": self.objective,
             "mix": self.mix and self.mix.to_dict(),
-            "flips": [asdict(speeds) for speeds in self.flips],
+            "flips": [asdict(speeds) | {"ties": list(speeds.ties)} for speeds in self.flips],
             "assumptions": self.assumptions,
             "findings": [asdict(finding) for finding in self.findings],
             "confirmation": self.confirmation and self.confirmation.to_dict(),
             "stages": [asdict(stage) for stage in self.run.stages],
+            "batch_stages": [asdict(stage) for stage in self.run.batch_stages],
+            "original_stages": [asdict(stage) for stage in self.run.original_stages],
             "strategies": self.run.strategies,
         }
 
@@ -134,12 +158,12 @@ def advise(run: Run, query: AdviceQuery) -> Advice:
             f"no strategy fits. The nearest is {nearest.split}, but {nearest.reason}. "
             'Raise that limit, or profile with the split "none", which stores nothing.'
         )
-    objective, baseline = Objective(eligible, query, setting), find_baseline(candidates)
+    objective, plain = Objective(eligible, query, setting), best_without_store(eligible)
 
     def with_score(it: Candidate) -> Candidate:
-        epochs = None
-        if baseline and it.samples_per_s > baseline.samples_per_s:
-            saved_s = setting.samples * (1 / baseline.samples_per_s - 1 / it.samples_per_s)
+        epochs, other = None, plain if it.stores else find_baseline(candidates)
+        if other and is_worth_it(it.gain_over(other)):
+            saved_s = setting.samples * (1 / other.samples_per_s - 1 / it.samples_per_s)
             epochs = it.build_s / saved_s
         return replace(it, score=objective.score(it), break_even_epochs=epochs)
 
@@ -151,12 +175,17 @@ def advise(run: Run, query: AdviceQuery) -> Advice:
         names = ", ".join(rival.strategy_id for rival in untimed)
         message = f"The best may be among those that no trial timed: {names}."
         findings.append(Finding("untimed", "fired", message, _why_untimed(run)))
+    today = find_baseline(candidates) or choice.best
+    slow = break_down(search.model, today)
     return Advice(
         run=run,
         verdict="undecided" if untimed else choice.verdict,
         best=choice.best,
         candidates=candidates,
         rivals=[*choice.rivals, *untimed],
+        slow=slow,
+        remaining=break_down(search.model, choice.best),
+        remedies=rank_remedies(search, candidates, choice.best, today, slow),
         objective=objective.name,
         mix=mix,
         flips=[] if untimed else winners_by_disk_speed(search),
@@ -189,10 +218,12 @@ def _untimed_rivals(run: Run, candidates: list[Candidate], best: Candidate) -> l
 
 def _worthwhile_mix(search: CandidateSearch, singles: list[Candidate]) -> Candidate | None:
     """The mix worth offering: the first codec's, unless another's is surely faster."""
-    mixes, best = best_mixes(search), None
+    eligible, best = [c for c in singles if c.eligible], None
+    mixes = [mix for mix in best_mixes(search) if mix in worthwhile([mix, *eligible])]
     if not (search.query.mix and any(mix.meets_target for mix in mixes)):
-        fastest = max((c.samples_per_s for c in singles if c.eligible), default=0)
-        mixes = [mix for mix in mixes if mix.samples_per_s > MIN_SPEEDUP * fastest]
+        fastest = max(eligible, key=lambda c: c.samples_per_s, default=None)
+        gains = [(mix, fastest and mix.gain_over(fastest)) for mix in mixes]
+        mixes = [mix for mix, it in gains if not it or (it.value > MIN_SPEEDUP and it.low > 1)]
     for mix in mixes:
         if best is None or mix.cautious_rate > MIN_SPEEDUP * best.samples_per_s:
             best = mix
@@ -211,7 +242,12 @@ def _findings(
         message = f"{best.strategy_id} can't be told from {rivals} to within 10%."
         yield Finding("undecided", "fired", message, remedy)
     is_risky = fastest.samples_per_s > max(fastest.cautious_rate, MIN_SPEEDUP * best.samples_per_s)
-    if is_risky and query.objective == "speed" and not query.weights:
+    if (
+        is_risky
+        and fastest in worthwhile(eligible)
+        and query.objective == "speed"
+        and not query.weights
+    ):
         name = fastest.strategy_id
         message = f"{name} may be faster, but it would leave the CPU little to spare."
         remedy = f'To time it, profile with --codecs "none,{fastest.codec}" and this --disk.'
@@ -222,3 +258,7 @@ def _findings(
         yield Finding("beyond_cores", "fired", message, "Profile on that machine to be sure.")
     if query.target and not any(candidate.meets_target for candidate in eligible):
         yield Finding("target", "fired", explain_missed_target(search, fastest, query.target))
+    elif query.target and not best.meets_target:
+        rate, other = format_number(best.samples_per_s), choice.rivals[0].strategy_id
+        message = f"{other} would reach the target, but is not surely 10% over {rate} samples/s."
+        yield Finding("target", "fired", message)

@@ -56,7 +56,10 @@ class Candidate:
     reason: str | None
     """Why it is not eligible."""
     break_even_epochs: float | None = None
-    """After how many epochs it has saved its build time, against the advice's baseline."""
+    """After how many epochs it has saved its build time, against the best that stores nothing.
+
+    None unless its gain over that is worth it.
+    """
     score: float | None = None
     """Under the objective: samples a second, seconds, money, or the weighted sum."""
     cautious_rate: float = field(default=0.0, repr=False, compare=False)
@@ -65,6 +68,12 @@ class Candidate:
     uncertainty: Uncertainty = field(default_factory=dict, repr=False, compare=False)
     rounds: Mapping[int, float] = field(default_factory=dict, repr=False, compare=False)
     """The measured rates, by round."""
+    uncapped: "Candidate | None" = field(default=None, repr=False, compare=False)
+    """If it meets a target: the same on all of its workers, with no model to wait for."""
+
+    @property
+    def stores(self) -> bool:
+        return not all(cost.in_source for cost, _ in self.blend)
 
     @property
     def meets_target(self) -> bool:
@@ -98,14 +107,32 @@ class Candidate:
         shared = self.rounds.keys() & other.rounds.keys()
         if len(shared) > 1:
             return median_with_interval([self.rounds[it] / other.rounds[it] for it in shared])
-        ours, theirs = self.uncertainty, other.uncertainty
-        margin = math.hypot(*(ours.get(it, 0) - theirs.get(it, 0) for it in {*ours, *theirs}))
+        margin = ratio_margin(self.uncertainty, other.uncertainty)
         return Estimate.around(self.samples_per_s / other.samples_per_s, margin)
+
+    def gain_over(self, other: "Candidate") -> Estimate:
+        """How many times as fast as the other this is, by the two rates that the user is shown."""
+        value = self.samples_per_s / other.samples_per_s
+        if other.meets_target:
+            return Estimate(value, value, value)
+        _, low, high = (self.uncapped or self).ratio_to(other)
+        if self.meets_target:
+            low = min(low, self.samples_per_s / other.high)
+            high = min(high, self.samples_per_s / other.low)
+        return Estimate(value, min(low, value), max(high, value))
+
+
+def ratio_margin(ours: Uncertainty, theirs: Uncertainty) -> float:
+    """The margin of two rates' ratio, in which the errors that they share cancel."""
+    return math.hypot(*(ours.get(it, 0) - theirs.get(it, 0) for it in {*ours, *theirs}))
 
 
 def first_per_split(candidates: list[Candidate]) -> list[Candidate]:
     """The first candidate of each split, which has the default options, for a short list."""
-    return list({(c.split, c.rewrites): c for c in reversed(candidates)}.values())[::-1]
+    first: dict[tuple[str, str], Candidate] = {}
+    for candidate in candidates:
+        first.setdefault((candidate.split, candidate.rewrites), candidate)
+    return list(first.values())
 
 
 def _cache_state(cached_share: float) -> str:

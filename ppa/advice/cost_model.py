@@ -104,10 +104,11 @@ class CostModel:
     setting: TrainingScenario
 
     def _sampling_margin(self, variation: float, residual: float) -> float:
-        about, samples = self.run.about, self.setting.source_samples
+        about = self.run.about
         # Any other size than the source's means other samples, of which none has been seen.
-        population = samples if samples == about.source_samples else math.inf
-        return sampling_margin(variation, residual, about.sampled, about.source_samples, population)
+        is_source = self.setting.source_samples == about.source_samples
+        population = about.source_rows if is_source else math.inf
+        return sampling_margin(variation, residual, about.sampled, about.source_rows, population)
 
     def _size_margin(self, blend: SplitShares) -> float:
         return _mean(blend, lambda it: self._sampling_margin(it.bytes_variation, it.bytes_residual))

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ppa.advice.candidate import Candidate
-from ppa.advice.choice import find_winner
+from ppa.advice.choice import CandidateChoice, ChoiceVerdict, find_winner
 from ppa.advice.search import CandidateSearch
 from ppa.units import format_count, format_number, format_rate
 from ppa.wording import spell
@@ -14,6 +14,8 @@ from ppa.wording import spell
 SCANNED_DISK_RATES = tuple(10.0**power for power in range(6, 12))
 """Disk speeds that are always tried, since one split may win at both ends and not between."""
 MAX_CORES = 1024
+NARROWEST_BAND = 1.25
+"""A range of speeds whose ends are closer than this ratio is only the edge between two others."""
 
 _Winner = tuple[str, str] | None
 """A split and its rewrites, or None if no strategy fits."""
@@ -22,23 +24,39 @@ _Point = tuple[float, _Winner]
 
 @dataclass(frozen=True)
 class DiskSpeedRange:
-    """A range of disk speeds over which one split wins, when reads are cold."""
+    """A range of disk speeds over which one split is the pick, when reads are cold."""
 
     split: str
     rewrites: str
     from_bytes_per_s: float | None
     to_bytes_per_s: float | None
+    ties: tuple[str, ...] = ()
+    """The other splits that are as good in the middle of the range."""
+    verdict: ChoiceVerdict = "clear"
+    """If it is `undecided`, there or higher up, they only may be."""
 
 
 def winners_by_disk_speed(search: CandidateSearch) -> list[DiskSpeedRange]:
     """Find by bisection which split is the best at each disk speed, when reads are cold."""
     costs = [cost for cost in search.preferred if cost.eligible]
 
-    def winner(bytes_per_s: float) -> _Winner:
+    def choice_at(bytes_per_s: float) -> CandidateChoice | None:
         setting = search.model.setting.with_bandwidth(bytes_per_s)
         there = replace(search, model=replace(search.model, setting=setting), costs=costs)
-        best = find_winner(there, there.singles(quick=True))
-        return (best.split, best.rewrites) if best else None
+        return find_winner(there, there.singles(quick=True))
+
+    def winner(bytes_per_s: float) -> _Winner:
+        choice = choice_at(bytes_per_s)
+        return (choice.best.split, choice.best.rewrites) if choice else None
+
+    def band(won: tuple[str, str], start: float | None, end: float | None) -> DiskSpeedRange:
+        low, high = start or SCANNED_DISK_RATES[0], end or SCANNED_DISK_RATES[-1]
+        middle, upper = (choice_at(low * (high / low) ** way) for way in (0.5, 0.75))
+        assert middle is not None  # what is eligible does not depend on the disk
+        ties = dict.fromkeys(it.split for it in middle.ties if it.split != won[0])
+        # What ties while the disk is the limit may only be in doubt once the cores are.
+        verdict = "undecided" if upper and upper.verdict == "undecided" else middle.verdict
+        return DiskSpeedRange(*won, start, end, tuple(ties), verdict)
 
     def crossovers(slow: _Point, fast: _Point) -> list[_Point]:
         if slow[1] == fast[1]:
@@ -51,8 +69,15 @@ def winners_by_disk_speed(search: CandidateSearch) -> list[DiskSpeedRange]:
 
     scanned = [(rate, winner(rate)) for rate in SCANNED_DISK_RATES]
     changes = [point for pair in itertools.pairwise(scanned) for point in crossovers(*pair)]
-    edges = itertools.pairwise([(None, scanned[0][1]), *changes, (None, None)])
-    return [DiskSpeedRange(*won, start, end) for (start, won), (end, _) in edges if won]
+    starts: list[tuple[float | None, _Winner]] = [(None, scanned[0][1])]
+    for rate, won in changes:
+        if (last := starts[-1][0]) and rate < NARROWEST_BAND * last:
+            rate = math.sqrt(rate * last)
+            starts.pop()
+        if won != starts[-1][1]:
+            starts.append((rate, won))
+    edges = itertools.pairwise([*starts, (None, None)])
+    return [band(won, start, end) for (start, won), (end, _) in edges if won]
 
 
 def explain_missed_target(search: CandidateSearch, fastest: Candidate, target: float) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ppa.advice.candidate import Candidate
 from ppa.advice.query import AdviceQuery
 from ppa.advice.scenario import TrainingScenario
+from ppa.stats import Estimate
 from ppa.units import format_count
 from ppa.wording import spell
 
@@ -40,6 +41,17 @@ class Objective:
     def merit(self, candidate: Candidate, rate: float | None = None) -> float:
         """The score, with its sign chosen so that higher is better."""
         return self.score(candidate, rate) * (-1 if self.name in ("time", "cost") else 1)
+
+    def gain(self, candidate: Candidate, other: Candidate) -> Estimate:
+        """How many times as good as the other a candidate is: in time or cost, or else in speed.
+
+        Weights stretch the smallest difference to their whole scale, so they go by speed.
+        """
+        speed = candidate.gain_over(other)
+        if self.name not in ("time", "cost"):
+            return speed
+        scores = (self.score(candidate, ratio * other.samples_per_s) for ratio in speed)
+        return Estimate(*(self.score(other) / score for score in scores))
 
     def assumptions(self) -> Iterator[str]:
         """Sentences that state the epochs and prices on which the scores rest."""

@@ -99,13 +99,15 @@ class TrainingScenario:
         """Sentences that describe the scenario to the user."""
         about = run.about
         limited = " (emulated)" if about.cpus_limit == self.cpus else ""
+        profiled = about.sampled_documents or about.sampled
         lines = [
             f"{format_count(self.cpus, 'core')}{limited} like the profiled {about.cpu_model}.",
-            f"{format_count(self.source_samples, 'sample')} like the {about.sampled:,} profiled.",
+            f"{format_count(self.source_samples, about.noun)} like the {profiled:,} profiled.",
         ]
         if self.outputs_per_sample != 1:
             each = format_number(self.outputs_per_sample)
-            lines.append(f"Each gives {each} output samples, and rates count those.")
+            outputs = "packed windows" if about.sampled_documents else "output samples"
+            lines.append(f"Each gives {each} {outputs}, and rates count those.")
         if self.same_disk:
             emulated = " (emulated)" if about.disk_limit and self.as_profiled else ""
             lines.append(f"One disk for source and store: {self.store}{emulated}.")

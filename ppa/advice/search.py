@@ -115,7 +115,8 @@ class CandidateSearch:
         counts, in_memory = range(1, candidate.workers), candidate.cache == "memory"
         fewest = bisect.bisect_left(counts, target, key=lambda n: with_workers(n).samples_per_s)
         enough = with_workers(counts[fewest]) if fewest < len(counts) else candidate
-        return enough.cap_rate(target)
+        capped = enough.cap_rate(target)
+        return replace(capped, uncapped=candidate) if capped.meets_target else capped
 
     def apply_limits(self, candidate: Candidate) -> Candidate:
         """The candidate, made ineligible if it breaks `--exact`, `--storage` or `--ram`."""

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ppa.advice.advice import Advice, candidate_search
-from ppa.advice.candidate import Candidate
-from ppa.advice.choice import find_winner
+from ppa.advice.choice import CandidateChoice, find_winner
 from ppa.advice.query import AdviceQuery
 from ppa.advice.scenario import TrainingScenario
 from ppa.flags import DISK_PRESETS, DiskRating
@@ -32,7 +31,7 @@ class WinnerMap:
     ram: list[float]
     storage: list[float | None]
     profiled_bytes_per_s: float
-    picks: list[Candidate | None]
+    picks: list[CandidateChoice | None]
     """In the order of the axes' product. None where nothing fits."""
 
 
@@ -67,7 +66,7 @@ def build_winner_map(advice: Advice) -> WinnerMap:
     sizes = {*_pick_round_sizes([too_little, *stores], _MAX_STORAGE_LIMITS), base.storage}
     limits = [*sorted(filter(None, sizes)), None]
 
-    picks: list[Candidate | None] = []
+    picks: list[CandidateChoice | None] = []
     for cores, disk, ram in itertools.product(cpus, disks, rams):
         query = replace(base, cpus=cores, disk=disk, ram=ram, storage=None)
         search = candidate_search(run, query)

@@ -154,18 +154,21 @@ def profile(
         CommaList | None, Flag("A,B", "Inexact ones, such as jpeg75,cap320+jpeg95.", _AXES)
     ] = None,
     seed: Annotated[int, Flag("N", "Decides the sample and the order of trials.")] = 0,
+    no_pictures: Annotated[bool, Flag(None, "Keep no pictures of samples for the report.")] = False,
     db: StrPath | None = None,
     quiet: bool = False,
 ) -> "Run":
     """Time the pipeline's strategies on a sample of its source, saving each trial as it ends."""
-    arguments = _without(locals(), "pipeline", "db", "quiet")
+    arguments = _without(locals(), "pipeline", "no_pictures", "db", "quiet")
     from ppa.profiling.options import ProfileOptions
     from ppa.profiling.profile import run_profile
+    from ppa.reporting.stage_pictures import draw_stage_pictures
 
     pipeline = as_pipeline(pipeline)
     options = ProfileOptions.of(pipeline, **arguments)
     with show_progress(quiet) as progress:
-        run = run_profile(pipeline, options, database_path(db), progress, gated=True)
+        draw = None if no_pictures else draw_stage_pictures
+        run = run_profile(pipeline, options, database_path(db), progress, draw, gated=True)
         if run.line_report and not audience.on_command_line:  # which prints it with the advice
             progress.note(run.line_report)
     return run

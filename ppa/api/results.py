@@ -43,6 +43,7 @@ def report(
     run: Advice | Run | Diagnosis | str | None = None,
     out: StrPath = "report.html",
     *,
+    no_pictures: bool = False,
     db: StrPath | None = None,
     **question: Any,
 ) -> HtmlReport:
@@ -61,10 +62,12 @@ def report(
         run = find_run(path, run, timed=False)
     if isinstance(run, Run):
         has_no_advice = run.costs and why_no_advice(run)
-        return write_report(run if has_no_advice else advise(run, query), Path(out))
+        return write_report(
+            run if has_no_advice else advise(run, query), Path(out), not no_pictures
+        )
     if question:
         raise InputError("advice has its own limits and goal. To change them, give its run.")
-    return write_report(run, Path(out))
+    return write_report(run, Path(out), not no_pictures)
 
 
 def compare(

@@ -39,7 +39,7 @@ def demo(
 ) -> None:
     """Profile a bundled pipeline. Without --data it generates its own, and needs no network."""
     advice = ppa.recommend(ppa.demo(name, data=data, folder=folder, budget=budget, db=db))
-    shared.show_advice(advice, as_json, measurements=True)
+    shared.show_advice(advice, as_json, verbose=False, lines_after=3)
     terminal = make_console(stderr=as_json)
     print_line(terminal, f"\nThe report, with charts: {Path(folder, DEMO_REPORT)}")
     if not (as_json or data):

@@ -9,7 +9,7 @@ import typer
 import ppa
 from ppa import flags
 from ppa.cli import shared
-from ppa.cli.shared import DbOption, JsonOption, option, switch
+from ppa.cli.shared import DbOption, JsonOption, VerboseOption, option, switch
 from ppa.errors import InputError
 from ppa.flags import SCRATCH
 
@@ -25,13 +25,14 @@ def profile(
     data: shared.DataOption = None,
     no_swap: shared.NoSwapOption = False,
     *,
+    verbose: VerboseOption = False,
     db: DbOption = None,
     as_json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Time every split of a pipeline, and recommend one."""
+    """Find what is slow in a pipeline, time every split of it, and recommend one."""
     run = ppa.profile(ppa.load(spec, data, swap=not no_swap), db=db, **options)
-    shared.show_advice(ppa.recommend(run), as_json, measurements=True)
+    shared.show_advice(ppa.recommend(run), as_json, verbose)
 
 
 @commands.add(
@@ -45,6 +46,7 @@ def recommend(
     confirm: Annotated[bool, switch("--confirm", "Time the pick under these limits.")] = False,
     spec: shared.SpecOption = None,
     scratch: Annotated[str | None, option(*SCRATCH)] = None,
+    verbose: VerboseOption = False,
     db: DbOption = None,
     as_json: JsonOption = False,
     **query: Any,
@@ -53,7 +55,7 @@ def recommend(
     if not confirm:
         gc.disable()  # collecting, here and at exit, would take a fifth of this command's time
     advice = ppa.recommend(run, confirm=confirm, pipeline=spec, scratch=scratch, db=db, **query)
-    shared.show_advice(advice, as_json)
+    shared.show_advice(advice, as_json, verbose)
     advice.remember()
     gc.freeze()
 

@@ -28,12 +28,13 @@ def report(
         str | None, typer.Argument(metavar="[RUN]", help="A run's id; else the latest.")
     ] = None,
     out: Annotated[str, shared.out_option("FILE", "The page to write.")] = "report.html",
+    no_pictures: Annotated[bool, shared.switch("--no-pictures", "Show no samples.")] = False,
     db: DbOption = None,
     as_json: JsonOption = False,
     **query: Any,
 ) -> None:
     """Write a profile and its advice, or a watched job, as one HTML page that works offline."""
-    report = ppa.report(run, out, db=db, **query)
+    report = ppa.report(run, out, no_pictures=no_pictures, db=db, **query)
     data = {"run": report.about.run_id, "path": str(report.path)}
     show(as_json, data, print_line, f"Wrote {report.path}, from {report.about.label}.")
 

@@ -91,6 +91,7 @@ DataOption = Annotated[
 ]
 DbOption = Annotated[str | None, option("FILE", "The results file; else $PPA_DB, else ppa.duckdb.")]
 JsonOption = Annotated[bool, switch("--json", "Print only JSON on standard output.")]
+VerboseOption = Annotated[bool, switch("--verbose", "Print every measurement and assumption.")]
 NoSwapOption = Annotated[bool, switch("--no-swap", "Run a torch dataset's transforms as they are.")]
 SpecOption = Annotated[
     str | None, option("SPEC", "The pipeline: a YAML file, or FILE.py:FUNCTION.")
@@ -133,10 +134,10 @@ def show_transfer(verb: str, transfer: RunTransfer, as_json: bool) -> None:
         print_line(make_console(), f"There already: {', '.join(transfer.skipped)}.")
 
 
-def show_advice(advice: Advice, as_json: bool, measurements: bool = False) -> None:
+def show_advice(advice: Advice, as_json: bool, verbose: bool, lines_after: int = 0) -> None:
     from ppa.reporting.advice import print_advice
 
-    show(as_json, advice.to_dict(), print_advice, advice, measurements)
+    show(as_json, advice.to_dict(), print_advice, advice, verbose, lines_after)
 
 
 def show_job(diagnosis: Diagnosis, as_json: bool) -> None:

@@ -19,9 +19,9 @@ NOISY = 0.15
 _SHM = "/dev/shm"
 
 
-def judge_samples(failures: Sequence[SampleError], tried: int) -> Finding:
-    """Name the samples on which a stage failed."""
-    samples = format_count(tried, "sample")
+def judge_samples(failures: Sequence[SampleError], tried: int, packs: bool = False) -> Finding:
+    """Name the samples on which a stage failed. Those of a pipeline that `packs` are documents."""
+    samples = format_count(tried, "document" if packs else "sample")
     if not failures:
         return Finding("bad_samples", "passed", f"All {samples} tried were good.")
     named = "; ".join(f"{f.sample}: {f.stage} failed: {f.reason}" for f in failures[:5])
@@ -88,14 +88,12 @@ def _budget(run: Run, untimed: Sequence[str]) -> Finding:
 
 def _sample_size(run: Run) -> Finding:
     about, costs = run.about, [cost for cost in run.costs if cost["eligible"]]
-    good = about.source_samples - about.bad_samples
-    margin = max(
-        sampling_margin(cost[f"{of}_variation"], cost[f"{of}_residual"], about.sampled, good, good)
-        for cost in costs
-        for of in ("bytes", "cpu")
-    )
+    count, source = about.sampled_documents or about.sampled, about.source_rows
+    kinds = ("bytes", "cpu")
+    spreads = ((it[f"{of}_variation"], it[f"{of}_residual"]) for it in costs for of in kinds)
+    margin = max(sampling_margin(*it, about.sampled, source, source) for it in spreads)
     reach = math.expm1(margin)
-    message = f"The {about.sampled:,} samples give the source's mean costs to ±{reach:.0%}."
+    message = f"The {count:,} {about.noun}s give the source's mean costs to ±{reach:.0%}."
     if margin <= 0.1:
         return Finding("sample_size", "passed", message)
     remedy = "Raise --samples; four times as many halve that."

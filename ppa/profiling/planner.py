@@ -49,6 +49,7 @@ class TrialPlanner:
             choice = choose_best(self._search, eligible)
             fast = (it for it in eligible if it.samples_per_s >= CLOSE**2 * leader.samples_per_s)
             close = [it for it in fast if it.ratio_to(leader).high >= CLOSE]
+            close += [] if choice.best in close else [choice.best]  # a store is held against it
             close.sort(key=lambda it: (it is not choice.best, -it.samples_per_s))
             del close[MAX_CONTENDERS:]
             contenders = [self._config(it.strategy, self._cache_state(it.cache)) for it in close]

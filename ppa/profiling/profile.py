@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ppa.pipeline.strategy import NONE, ORIGINAL, Strategy
 from ppa.profiling import findings
 from ppa.profiling.core_timing import CoreTimer
 from ppa.profiling.lines.findings import is_worth_timing, judge_lines
+from ppa.profiling.loader_stages import time_loader_stages
 from ppa.profiling.options import ProfileOptions
 from ppa.profiling.planner import MAX_ROUNDS, SCREENING_ROUNDS, TrialPlanner
 from ppa.profiling.preparation import ProfileSetup, set_up_profile, write_rate
@@ -24,7 +26,9 @@ from ppa.profiling.run_log import ProfileRunLog
 from ppa.profiling.trial import TrialConfig
 from ppa.profiling.trial_runner import ProfileWorkspace, TrialRunner, open_workspace
 from ppa.progress import Progress
+from ppa.results.records import TableRecord
 from ppa.results.run import Run
+from ppa.sources.listing import SourceListing
 
 GRACE_S = 8.0
 """How far the first round may run past the budget, for trials beyond each split's first."""
@@ -35,9 +39,17 @@ _ROUND_S, _TRIAL_OVERHEAD_S, _USUAL_BATCHES = 1.0, 0.12, 9
 
 @watchdog.time_limit(watchdog.TRIAL_LIMIT_S)
 def run_profile(
-    pipeline: Pipeline, options: ProfileOptions, db: Path, progress: Progress, gated: bool = False
+    pipeline: Pipeline,
+    options: ProfileOptions,
+    db: Path,
+    progress: Progress,
+    draw: Callable[[Pipeline, SourceListing], Sequence[TableRecord]] | None = None,
+    gated: bool = False,
 ) -> Run:
-    """Profile a pipeline, saving to `db` as it goes. `gated` adds the timings for `ppa compare`."""
+    """Profile a pipeline, saving to the results file `db` as it goes.
+
+    `draw` makes the report's pictures, and `gated` adds the timings for `ppa compare`.
+    """
     progress.begin("Listing the source")
     listing = preview_samples(pipeline)
     for note in listing.notes:
@@ -56,18 +68,23 @@ def run_profile(
             progress.describe("Timing the dataset's lines")
             given = setup.stages[0].random, min(options.budget_s / 40, _LINES_S), options.seed
             lines = space.process.run_stages(judge_lines, pipeline, *given)
+        timing = pipeline, sample.local, setup.stages, min(options.budget_s / 30, _LINES_S)
+        packs = pipeline.before_packing(0) is not None
         with log.running(
+            *space.process.run_stages(time_loader_stages, *timing),
+            *(space.process.run_stages(draw, pipeline, sample.local) if draw else ()),
             *setup.stages,
             *setup.splits,
             *setup.probes,
             *setup.findings,
             *lines,
-            findings.judge_samples(failures, good + len(failures)),
+            findings.judge_samples(failures, good + len(failures), packs),
             *findings.judge_pipeline(pipeline, warnings),
             options=json.dumps(asdict(options)),
             source_samples=source_size(listing),
             outputs_per_sample=sample.outputs_per_sample * (len(listing) / records),
             sampled=len(sample.local),
+            sampled_documents=good if packs else None,
             bad_samples=len(failures),
             same_disk=setup.same_disk,
         ):

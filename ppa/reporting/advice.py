@@ -1,45 +1,177 @@
-"""Printing advice, and the measurements of its profile, in the terminal."""
+"""Printing advice in the terminal: on one screen, or with all of its profile's measurements."""
+
+import io
+import shlex
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ppa.advice.advice import Advice
+from ppa.advice.advice import Advice, advise
 from ppa.advice.candidate import Candidate
+from ppa.advice.query import AdviceQuery
+from ppa.errors import InputError
+from ppa.flags import flag_name
 from ppa.pipeline.strategy import CACHES
 from ppa.reporting import labels
 from ppa.reporting.console import make_table, print_line
-from ppa.reporting.summary import summarize_advice
-from ppa.results.records import LINE_RULES
+from ppa.reporting.screen import SCREEN_LINES, WIDTH, Part, fit_to_screen, print_parts, shortened
+from ppa.reporting.summary import AdviceSummary, summarize_advice
+from ppa.results.database import db_flag
+from ppa.results.records import LINE_RULES, SPLIT_CHANGE, Finding
 from ppa.results.run import Run
 from ppa.tabular import Row
-from ppa.units import format_number, format_size, format_time
+from ppa.units import format_count, format_number, format_rate, format_size, format_time
+from ppa.wording import audience
 
-_BAR_WIDTH = 12
+_BAR_WIDTH, _FEWEST_REMEDIES = 12, 3
+_ON_THE_TIMING = {"undecided": 2, "beyond_cores": 2, "risky_codec": 4, "sample_size": 4}
+_ON_THE_TIMING |= {"noise": 4, "budget": 4, "cold_cache": 4, "warm_cache": 4}
+"""The ranks of the rules that only qualify the figures. Any other that fires is always shown."""
 
 
-def print_advice(out: Console, advice: Advice, measurements: bool = False) -> None:
+def describe_advice(advice: Advice, verbose: bool = False) -> str:
+    """What `print_advice` prints, as plain text."""
+    out = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
+    print_advice(out, advice, verbose)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def describe_run(run: Run) -> str:
+    """A profile's advice for the machine that it ran on, or why it has none."""
+    try:
+        return describe_advice(advise(run, AdviceQuery()))
+    except InputError as error:
+        return str(error)
+
+
+def print_advice(out: Console, advice: Advice, verbose: bool = False, lines_after: int = 0) -> None:
+    """Print it all, or as much as leaves room on a screen for `lines_after` of the caller's."""
     summary = summarize_advice(advice)
-    print_line(out, summary.headline, "bold green")
+    if verbose:
+        _print_everything(out, advice, summary)
+    else:
+        print_parts(out, _screen(advice, summary, SCREEN_LINES - lines_after))
+
+
+def _warnings(advice: Advice) -> list[Finding]:
+    return [it for it in advice.findings if it.status == "fired" and it.rule not in LINE_RULES]
+
+
+def _screen(advice: Advice, summary: AdviceSummary, most_lines: int) -> list[Part]:
+    """The default output. A part's rank says how soon it gets room, and 0 that it always does."""
+    slow, action, gain = summary.lead
+    parts = [
+        Part([[slow]], 0, "bold"),
+        Part([[action]], 0, "bold green"),
+        Part([[gain]], 0, "bold"),
+    ]
+    always = bool(advice.best.rewrites) + bool(advice.confirmation)
+    for number, line in enumerate(summary.details):
+        parts.append(Part([[it] for it in shortened(line)], 0 if number < always else 2))
+    if rows := summary.remedies:
+        counts = range(len(rows), min(len(rows), _FEWEST_REMEDIES) - 1, -1)
+        parts.append(Part([["", _remedy_table(summary, count)] for count in counts], 3))
+    parts.append(Part([["", _candidate_table(advice, summary.rows)]], 6))
+    parts += _line_parts(advice.run)
+    parts += [Part([[it]], 7) for it in summary.asides if not it.startswith("No mix")]
+    doubts = []
+    for it in _warnings(advice):
+        forms = [[line] for line in shortened(f"! {it.message}", it.remedy or "")]
+        parts.append(Part(forms, _ON_THE_TIMING.get(it.rule, 0), "yellow"))
+        doubts += parts[-1:] if it.rule in _ON_THE_TIMING else []
+    # The footer's room is kept first, since what it says depends on what else has found room.
+    footer = Part([[""] * 2], 0)
+    steps = Part([["Next:", *(f"  {step}" for step in summary.next_steps)]], 0)
+    fitted = fit_to_screen([*parts, footer, steps], most_lines)
+    unseen = sum(not fitted[number].forms for number, it in enumerate(parts) if it in doubts)
+    setting = shortened(_describe_setting(advice))[-1]
+    fitted[-2] = Part([[setting, _describe_rest(advice, unseen)]], 0, "dim")
+    return fitted
+
+
+def _line_parts(run: Run) -> list[Part]:
+    """The dataset's costly lines, and the change that lets it split: whole, or else in brief."""
+    parts = []
+    for it in run.findings:
+        if it.rule == SPLIT_CHANGE and it.remedy:
+            brief = f"! {it.message.partition('. ')[0]}. The rest has a change that lets it split."
+            parts.append(Part([[f"! {it.message}", it.remedy], [brief]], 0, "yellow", grows_at=3))
+        elif it.rule == SPLIT_CHANGE:
+            parts.append(Part([[line] for line in shortened(f"! {it.message}")], 0, "yellow"))
+        elif it.rule in LINE_RULES and it.status == "passed" and "\n" in it.message:
+            parts.append(Part([["", it.message]], 1))
+    return parts
+
+
+def _describe_setting(advice: Advice) -> str:
+    setting, about = advice.setting, advice.run.about
+    given = [format_count(setting.cpus, "core"), format_count(setting.source_samples, about.noun)]
+    if setting.store.bytes_per_s < float("inf"):
+        given.append(f"a disk of {format_rate(setting.store.bytes_per_s)}")
+    given.append(f"{format_size(setting.ram_bytes)} of RAM" if setting.ram_bytes else "cold reads")
+    key = "Rates count windows" if about.sampled_documents else "~ marks an estimate"
+    return f"For {labels.format_list(given)}. {key}."
+
+
+def _describe_rest(advice: Advice, unseen: int) -> str:
+    """How to see all that was left out, in one line."""
+    more = f", with {format_count(unseen, 'more warning')}" if unseen else ""
+    is_plain = advice.question == AdviceQuery()
+    how = f"{'ppa.recommend(run)' if is_plain else 'advice'}.describe(verbose=True)"
+    if audience.on_command_line:
+        how = "add " + flag_name("verbose")
+        if is_plain:  # so that nobody profiles again for it
+            how = shlex.join(
+                [
+                    "ppa",
+                    "recommend",
+                    advice.run.run_id,
+                    *db_flag(advice.run.db),
+                    flag_name("verbose"),
+                ]
+            )
+    full = f"The rest of {advice.run.about.label}{more}: {how}"
+    return full if len(full) <= WIDTH else f"The rest{more}: {how}"
+
+
+def _remedy_table(summary: AdviceSummary, count: int) -> Table:
+    headers = ["  each remedy alone", "gain", "90% interval", "samples/s", "costs"]
+    rows = summary.remedies[:count]
+    rows[-1:] = [it for it in summary.remedies[count:] if it.advised] or rows[-1:]
+    cells = (
+        (f"{'>' if it.advised else ' '} {it.label}", it.gain, it.interval, it.rate, it.cost)
+        for it in rows
+    )
+    return _without_rule(make_table(headers, cells, right=headers[1:4]))
+
+
+def _without_rule(table: Table) -> Table:
+    table.box, table.header_style, table.collapse_padding = None, "bold underline", False
+    return table
+
+
+def _print_everything(out: Console, advice: Advice, summary: AdviceSummary) -> None:
+    for line, style in zip(summary.lead, ("bold", "bold green", "bold"), strict=True):
+        print_line(out, line, style)
     for line in summary.details:
         print_line(out, line)
+    if summary.remedies:
+        out.print("", _remedy_table(summary, len(summary.remedies)))
     out.print("", _candidate_table(advice, summary.rows))
-    if any(row.basis == "predicted" for row in summary.rows):
-        print_line(out, "~ predicted; the rest are measured. Intervals are 90%.", "dim")
+    print_line(out, "~ is an estimate; the rest are measured. Intervals are 90%.", "dim")
     for line in summary.exclusions:
         print_line(out, line, "dim")
     _print_rewrites(out, summary.rows)
-    if measurements:
-        _print_measurements(out, advice.run)
+    _print_measurements(out, advice.run)
     if advice.run.line_report:
         print_line(out, f"\n{advice.run.line_report}")
 
     print_line(out)
     for line in summary.asides:
         print_line(out, line)
-    for finding in advice.findings:
-        if finding.status == "fired" and finding.rule not in LINE_RULES:
-            print_line(out, f"! {finding.message} {finding.remedy or ''}".rstrip(), "yellow")
+    for finding in _warnings(advice):
+        print_line(out, f"! {finding.message} {finding.remedy or ''}".rstrip(), "yellow")
     print_line(out, f"\nFrom {advice.run.about.label}, assuming:", "dim")
     for assumption in advice.assumptions:
         print_line(out, f"  {assumption}", "dim")
@@ -72,7 +204,8 @@ def _candidate_table(advice: Advice, rows: list[Candidate]) -> Table:
 
     headers = list(cells(rows[0]))
     numbers = set(headers) - {"  split", "", "limit"}
-    return make_table(headers, (list(cells(row).values()) for row in rows), right=numbers)
+    values = (list(cells(row).values()) for row in rows)
+    return _without_rule(make_table(headers, values, right=numbers))
 
 
 def _print_rewrites(out: Console, rows: list[Candidate]) -> None:
@@ -91,11 +224,21 @@ def _print_rewrites(out: Console, rows: list[Candidate]) -> None:
 
 
 def _print_measurements(out: Console, run: Run) -> None:
-    print_line(out, "\nEach stage, for one sample on one core:", "bold")
+    if run.original_stages:
+        print_line(out, "\nYour DataLoader's own work, for one sample on one core:", "bold")
+        total = sum(it.cpu_us for it in run.original_stages) or 1
+        own = [
+            (it.stage, it.kind, format_number(it.cpu_us), f"{it.cpu_us / total:.0%}")
+            for it in run.original_stages
+        ]
+        out.print(make_table(["stage", "kind", "µs", "share"], own, right=["µs", "share"]))
+    each = "packed window" if run.about.sampled_documents else "sample"
+    print_line(out, f"\nEach of ppa's stages, unfused, for one {each} on one core:", "bold")
     stages = [
         (s.stage, s.kind, format_number(s.cpu_us), format_size(s.bytes_out), s.output)
         for s in run.stages
     ]
+    stages += [(s.stage, s.kind, format_number(s.cpu_us), "", "a batch") for s in run.batch_stages]
     out.print(make_table(["stage", "kind", "µs", "size", "output"], stages, right=["µs", "size"]))
 
     title = "Samples a second as timed, and what each kind of work alone would allow:"

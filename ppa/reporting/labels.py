@@ -1,5 +1,7 @@
 """Labels for a strategy and its figures, which the terminal and the HTML report share."""
 
+from collections.abc import Sequence
+
 from ppa.advice.candidate import Candidate
 from ppa.pipeline.strategy import ORIGINAL, SHARD_BYTES
 from ppa.units import format_number, format_size
@@ -26,6 +28,22 @@ def candidate_label(candidate: Candidate) -> str:
         candidate.executor != "threads" and candidate.executor,
     ]
     return ", ".join([candidate.split, *(extra for extra in extras if extra)])
+
+
+def split_label(split: str, rewrites: str = "") -> str:
+    if split == ORIGINAL:
+        return "your DataLoader"
+    return f"{split} with {rewrites}" if rewrites else split
+
+
+def format_list(words: Sequence[str]) -> str:
+    """Such as `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def format_gain(gain: float) -> str:
+    """Such as `1.04`, `2.5` and `12`."""
+    return f"{gain:.2f}" if gain < 1.95 else f"{gain:.1f}" if gain < 9.95 else f"{gain:,.0f}"
 
 
 def format_interval(low: float, high: float) -> str:

@@ -7,11 +7,21 @@ from dataclasses import dataclass
 
 from ppa.advice.advice import Advice
 from ppa.advice.candidate import Candidate, first_per_split
-from ppa.pipeline.strategy import NONE, ORIGINAL, PACKED, SHARD_BYTES
+from ppa.advice.crossovers import DiskSpeedRange
+from ppa.pipeline.strategy import NONE, ORIGINAL, SHARD_BYTES
 from ppa.reporting import labels
 from ppa.reporting.labels import candidate_label, format_interval
+from ppa.reporting.lead import (
+    Lead,
+    RemedyRow,
+    describe_remaining,
+    has_other_worker_count,
+    lead_of,
+    remedy_rows,
+    should_split_first,
+)
 from ppa.reporting.next_steps import format_load_call
-from ppa.units import format_count, format_number, format_rate, format_size, format_time
+from ppa.units import format_count, format_number, format_rate
 from ppa.wording import spell_command, translate
 
 
@@ -19,8 +29,9 @@ from ppa.wording import spell_command, translate
 class AdviceSummary:
     """Advice as sentences and table rows, ready for the terminal or the HTML report."""
 
-    headline: str
+    lead: Lead
     details: list[str]
+    remedies: list[RemedyRow]
     rows: list[Candidate]
     """The candidates worth a line: every split, and a codec only where it beats the others."""
     exclusions: list[str]
@@ -31,8 +42,9 @@ class AdviceSummary:
 def summarize_advice(advice: Advice) -> AdviceSummary:
     rows = _rows(advice)
     return AdviceSummary(
-        headline=_headline(advice),
+        lead=lead_of(advice),
         details=list(map(translate, _details(advice))),
+        remedies=remedy_rows(advice),
         rows=[row for row in rows if row.eligible or row.basis == "measured"],
         exclusions=list(map(translate, _exclusions(rows))),
         asides=list(map(translate, _asides(advice))),
@@ -40,65 +52,37 @@ def summarize_advice(advice: Advice) -> AdviceSummary:
     )
 
 
-def _has_other_worker_count(advice: Advice) -> bool:
-    """Whether the user's DataLoader was rated with another `num_workers` than its own."""
-    baseline, options = advice.baseline, advice.run.options
-    if not baseline or baseline.split != ORIGINAL or options.get("inline"):
-        return False
-    return options["own_workers"] not in (None, baseline.workers)
-
-
-def _headline(advice: Advice) -> str:
-    best, baseline = advice.best, advice.baseline
-    rate = f"{format_number(best.samples_per_s)} samples/s"
-    today = "your DataLoader" if baseline and baseline.split == ORIGINAL else "reading the source"
-    if best is baseline and _has_other_worker_count(advice):
-        return f"Keep your DataLoader, with num_workers={best.workers}: {rate}."
-    if best is baseline:
-        return f"Change nothing: {today} gives {rate}."
-    if baseline and _has_other_worker_count(advice):
-        today += f" with {format_count(baseline.workers, 'worker')}"
-    if baseline:
-        rate += f", {best.samples_per_s / baseline.samples_per_s:.1f}× as fast as {today}"
-    what = "Store the source" if best.split == PACKED else "Store the output of"
-    choice = f"{'Store the mix' if len(best.shares) > 1 else what} {candidate_label(best)}"
-    if best.split == NONE:
-        choice = f"Store nothing, and use ppa's loader{candidate_label(best).removeprefix(NONE)}"
-    return f"{choice}: {rate}."
-
-
 def _details(advice: Advice) -> Iterator[str]:
+    """What qualifies the lead, the weightiest first."""
     best = advice.best
-    spread = f" ({format_interval(best.low, best.high)})" if best.low < best.high else ""
-    conditions = f"{labels.describe_cache(best)}, with {format_count(best.workers, 'worker')}"
-    limit = labels.BOTTLENECK_NAMES[best.bottleneck]
-    yield f"That is {best.basis}{spread}, {conditions}. The limit is {limit}."
-    if advice.run.options.get("inline"):
-        yield "Your dataset works in no worker, so reading it can use only one core."
-    elif _has_other_worker_count(advice):
-        own = advice.run.options["own_workers"]
-        yield f"Your DataLoader has num_workers={own}. Here it gets the cores that ppa gets."
-    if best.bytes_total:
-        size, took = format_size(best.bytes_total), format_time(best.build_s)
-        line = f"It takes {size}, and about {took} to build"
-        if (epochs := best.break_even_epochs) is not None:
-            later = f"after {format_count(math.ceil(epochs), 'epoch')}"
-            line += f", which pays off {'in the first epoch' if epochs <= 1 else later}"
-        yield f"{line}."
     if best.rewrites:
         distance = labels.describe_inexactness(best)
         yield f"Its output is not exact ({distance}); --exact gives the best that is."
-    rivals = " and ".join(f'"{candidate_label(rival)}"' for rival in first_per_split(advice.rivals))
-    if advice.verdict == "tie":
-        yield f"It ties with {rivals}, and the smaller store wins."
-    elif advice.verdict == "undecided":
-        yield f"The verdict is undecided: {rivals} may be as good."
     if (confirmed := advice.confirmation) and confirmed.rate:
         value, low, high = confirmed.rate
         timed = f"{format_number(value)} samples/s ({format_interval(low, high)})"
         yield f"Timed under these limits, in run {confirmed.run_id}: {timed}."
     elif confirmed:
         yield f"It was not confirmed: {confirmed.reason}."
+    spread = f" ({format_interval(best.low, best.high)})" if best.low < best.high else ""
+    conditions = f"{labels.describe_cache(best)}, with {format_count(best.workers, 'worker')}"
+    line = f"That rate is {best.basis}{spread}, {conditions}."
+    if best.stores and (epochs := best.break_even_epochs) is not None:
+        later = f"after {format_count(math.ceil(epochs), 'epoch')}"
+        line += f" The store pays off {'in the first epoch' if epochs <= 1 else later}."
+    yield line
+    if remaining := describe_remaining(advice):
+        yield remaining
+    if advice.run.options.get("inline"):
+        yield "Your dataset works in no worker, so reading it can use only one core."
+    elif advice.baseline and has_other_worker_count(advice):
+        own, given = advice.run.options["own_workers"], advice.baseline.workers
+        yield f"Your DataLoader has num_workers={own}. These figures give it {given}, like ppa."
+    rivals = labels.format_list(
+        [f'"{candidate_label(it)}"' for it in first_per_split(advice.rivals)]
+    )
+    if advice.verdict == "tie":
+        yield f"It ties with {rivals}{', and the smaller store wins' if best.stores else ''}."
 
 
 def _rows(advice: Advice) -> list[Candidate]:
@@ -112,13 +96,11 @@ def _rows(advice: Advice) -> list[Candidate]:
     return rows
 
 
-def _with_rewrites(split: str, rewrites: str) -> str:
-    return f"{split} with {rewrites}" if rewrites else split
-
-
 def _exclusions(rows: list[Candidate]) -> Iterator[str]:
     for reason in dict.fromkeys(row.reason for row in rows if not row.eligible):
-        splits = (_with_rewrites(row.split, row.rewrites) for row in rows if row.reason == reason)
+        splits = (
+            labels.split_label(row.split, row.rewrites) for row in rows if row.reason == reason
+        )
         yield f"Not eligible: {', '.join(dict.fromkeys(splits))}, since {reason}."
 
 
@@ -131,20 +113,21 @@ def _asides(advice: Advice) -> Iterator[str]:
         yield f"The mix {candidate_label(mix)} would be {gain:.2f}× as fast{hint}."
     elif len(best.shares) == 1 and not best.meets_target and all_timed:
         yield "No mix of splits would be faster."
-    winners = []
-    for it in advice.flips:
-        low, high = it.from_bytes_per_s, it.to_bytes_per_s
-        split = "your DataLoader" if it.split == ORIGINAL else _with_rewrites(it.split, it.rewrites)
-        if high is None:
-            winners.append(f"above that, {split}" if low else f"{split} wins at any speed")
-        else:
-            rate = format_rate(float(f"{high:.2g}"))
-            winners.append(f"up to {rate}, {split}" if low else f"below {rate}, {split} wins")
-    if winners:
-        yield f"By disk speed, when reads are cold: {'; '.join(winners)}."
+    if advice.flips:
+        yield f"By disk speed, when reads are cold: {'; '.join(map(_band, advice.flips))}."
     for finding in advice.findings:
         if finding.remedy and finding.status != "fired":
             yield f"{finding.message} {finding.remedy}"
+
+
+def _band(it: DiskSpeedRange) -> str:
+    low, high = it.from_bytes_per_s, it.to_bytes_per_s
+    speeds = "above that" if low else "at any speed"
+    if high:
+        speeds = f"{'up to' if low else 'below'} {format_rate(float(f'{high:.2g}'))}"
+    names = [labels.split_label(it.split, it.rewrites), *map(labels.split_label, it.ties)]
+    tie = " tie" if it.verdict == "tie" else " can't be told apart"
+    return f"{speeds}, {labels.format_list(names)}{tie if it.ties else ''}"
 
 
 def _short_path(path: str) -> str:
@@ -154,9 +137,11 @@ def _short_path(path: str) -> str:
 
 
 def _next_steps(advice: Advice) -> Iterator[str]:
-    if advice.best.split != ORIGINAL:
+    if should_split_first(advice):
+        yield "Change the dataset's code as suggested, and profile again."
+    elif advice.best.split != ORIGINAL:
         yield from _build_and_load_steps(advice)
-    elif not _has_other_worker_count(advice):
+    elif not has_other_worker_count(advice):
         yield "Keep your DataLoader."
     else:
         yield f"Give your DataLoader num_workers={advice.best.workers}."

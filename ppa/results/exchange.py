@@ -31,11 +31,11 @@ class RunTransfer:
 
 
 def _run_table_names(connection: Connection) -> list[str]:
-    """The tables that hold runs. `_advice` is left out, since it concerns only this machine."""
+    """The tables that hold runs, less this machine's `_advice` and the user's own `_pictures`."""
     query = """SELECT DISTINCT table_name
         FROM duckdb_tables() JOIN duckdb_columns() USING (table_oid, table_name)
         WHERE column_name = 'run_id' AND regexp_full_match(table_name, '_[a-z_]+')
-            AND table_name != '_advice'"""
+            AND table_name NOT IN ('_advice', '_pictures')"""
     return [name for (name,) in connection.execute(query).fetchall()]
 
 

@@ -60,6 +60,19 @@ class ProfileRunRecord(BaseRunRecord):
     bad_samples: int = 0
     outputs_per_sample: float = 1.0
     same_disk: bool = True
+    sampled_documents: int | None = None
+    """Only if the pipeline packs. Then `sampled` counts groups, and `source_samples` documents."""
+
+    @property
+    def source_rows(self) -> int:
+        """The source's good samples, counted as `sampled` is: documents by their groups."""
+        share = self.sampled / (self.sampled_documents or self.sampled)
+        return max(round((self.source_samples - self.bad_samples) * share), 1)
+
+    @property
+    def noun(self) -> str:
+        """What the source holds."""
+        return "document" if self.sampled_documents else "sample"
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,41 @@ class StageRecord(TableRecord):
     output: str
     cpu_variation: float = 0.0
     pillow_simd_us: float | None = None
+
+
+@dataclass(frozen=True)
+class StageTimeRecord(TableRecord):
+    """A stage's CPU time for a sample, and half of its 90% interval, in natural logarithms."""
+
+    ordinal: int
+    stage: str
+    kind: str
+    cpu_us: float
+    margin: float
+
+
+class BatchStageRecord(StageTimeRecord):
+    """A row of `batch_stages`: collating in ppa's loader, or a stage that takes whole batches."""
+
+    table = "_batch_stages"
+
+
+class OriginalStageRecord(StageTimeRecord):
+    """A row of `original_stages`: a part of the user's own DataLoader, with nothing swapped."""
+
+    table = "_original_stages"
+
+
+@dataclass(frozen=True)
+class PictureRecord(TableRecord):
+    """One sample after the stage of this ordinal, for the report: a picture, or else words."""
+
+    table = "_pictures"
+
+    sample: int
+    ordinal: int
+    jpeg_base64: str | None
+    text: str
 
 
 @dataclass(frozen=True)

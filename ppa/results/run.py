@@ -16,8 +16,10 @@ from ppa.results.records import (
     LINES,
     SLOWEST_LINE,
     SPLIT_CHANGE,
+    BatchStageRecord,
     CoreTimingRecord,
     Finding,
+    OriginalStageRecord,
     ProbeRecord,
     ProfileRunRecord,
     SplitRecord,
@@ -47,6 +49,8 @@ class Run(TabularResult):
     db: Path
     about: ProfileRunRecord = field(repr=False)
     stages: list[StageRecord] = field(repr=False)
+    batch_stages: list[BatchStageRecord] = field(repr=False)
+    original_stages: list[OriginalStageRecord] = field(repr=False)
     splits: list[SplitRecord] = field(repr=False)
     trials: list[TrialRecord] = field(repr=False)
     """Without those that were disturbed."""
@@ -81,6 +85,8 @@ class Run(TabularResult):
             db=db,
             about=ProfileRunRecord(run_id=run_id, **about),
             stages=[StageRecord(**row) for row in rows("_stages", "ordinal")],
+            batch_stages=[BatchStageRecord(**row) for row in rows("_batch_stages", "ordinal")],
+            original_stages=[OriginalStageRecord(**row) for row in rows("_original_stages", "1")],
             splits=[SplitRecord(**row) for row in rows("_splits", "ordinal, rewrites, codec")],
             trials=[TrialRecord(**row) for row in rows("_trials", "trial") if not row["disturbed"]],
             probes=[ProbeRecord(**row) for row in rows("_probes", "medium, pattern, concurrency")],
@@ -91,6 +97,11 @@ class Run(TabularResult):
             disks=rows("disks", "1"),
             core_timings=[CoreTimingRecord(**row) for row in rows("_core_timings", "visit")],
         )
+
+    def __str__(self) -> str:
+        from ppa.reporting.advice import describe_run
+
+        return describe_run(self)
 
     def remember(self, pick: Strategy | None) -> None:
         """Save the strategy that `build` takes by default, unless the file is read-only or busy."""

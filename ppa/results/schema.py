@@ -22,9 +22,11 @@ _SCRIPTS = (
     "004_forecasts",
     "005_valid_json",
     "006_read_share",
-    "009_watch",
-    "010_forecast",
-    "008_gate",
+    "007_loader_stages",
+    "008_core_timings",
+    "009_pauses",
+    "010_timed_operators",
+    "011_residuals",
 )
 MIGRATIONS: Sequence[str] = tuple(_read_script(f"{name}.sql") for name in _SCRIPTS)
 """A file's version is how many of these it has had. Only append, also when just a view changes."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from ppa import machine
 from ppa.advice.advice import advise
 from ppa.advice.candidate import Candidate
+from ppa.advice.choice import worthwhile
 from ppa.advice.query import AdviceQuery
 from ppa.engine.spooling import needs_spool, preview_samples
 from ppa.engine.stage_profile import profile_stages
@@ -50,6 +51,11 @@ def original_stage_shares(
     pipeline: Pipeline, run: Run, unswapped: Callable[[], Pipeline], budget_s: float
 ) -> dict[str, float]:
     """Each stage's share of a sample's CPU time, with the user's transforms and not ppa's ops."""
+    if total := sum(it.cpu_us for it in run.original_stages):
+        names = dict.fromkeys(it.stage for it in run.original_stages)
+        return {
+            n: sum(it.cpu_us for it in run.original_stages if it.stage == n) / total for n in names
+        }
     own, times = pipeline, {it.stage: it.cpu_us for it in run.stages}
     if not all(isinstance(stage, Python) for stage in pipeline.stages):
         own = unswapped()
@@ -84,6 +90,8 @@ def choose(run: Run, room_bytes: float, built: Collection[Strategy]) -> Strategy
     candidates = [it for it in listed if it.eligible and it.split != ORIGINAL]
     if not candidates:
         raise Error("no strategy was timed within the budget.")
+    worth = worthwhile(candidates)
+    candidates = [it for it in candidates if it in worth or not to_build(it)]
     if not (fitting := [it for it in candidates if to_build(it) <= room_bytes]):
         raise Error(
             f"there is no room for a store of {format_size(min(map(to_build, candidates)))}."

@@ -24,14 +24,15 @@ def test_equal_work_gives_the_dataloader_the_rate_and_the_workers_of_ppa(own_wor
 
 def test_the_summary_and_the_report_say_how_many_workers_the_dataloader_got():
     run = plant(DB, WITH_DATALOADER, own_workers=2)
-    wording = "as fast as your DataLoader with 16 workers."
-    assert summarize_advice(ppa.recommend(run, cpus=16)).headline.endswith(wording)
+    wording = "Your DataLoader has num_workers=2. These figures give it 16, like ppa."
+    assert wording in str(ppa.recommend(run, cpus=16))
     assert wording in ppa.report(run, "report.html", cpus=16).path.read_text()
-    assert summarize_advice(ppa.recommend(run)).headline.endswith("as fast as your DataLoader.")
+    assert "as fast as your DataLoader" in str(run)
+    assert "num_workers" not in str(run)
 
 
 def test_a_dataloader_that_lacks_only_workers_is_told_to_take_more():
     splits = {"original": (-2, 100_000, 1000, 0), "none": SPLITS["none"]}
     summary = summarize_advice(ppa.recommend(plant(DB, splits, own_workers=1)))
-    assert summary.headline.startswith("Keep your DataLoader, with num_workers=2")
+    assert summary.lead.action == "Do: store nothing, and give your DataLoader num_workers=2."
     assert summary.next_steps == ["Give your DataLoader num_workers=2."]

@@ -177,7 +177,7 @@ def test_weights_score_less_time_and_less_storage_higher(run, weights, split):
 def test_a_target_gets_the_cheapest_strategy_and_the_fewest_cores(run):
     easy = ppa.recommend(run, target=400)
     assert (easy.best.split, easy.best.workers, easy.best.bottleneck) == ("none", 1, "target")
-    assert summarize_advice(easy).headline.startswith("Change nothing")
+    assert summarize_advice(easy).lead.action.startswith("Do: store nothing, and keep")
     hard = ppa.recommend(run, target=25_000, cpus=16).best
     assert (hard.split, hard.workers) == ("resize", 3)
 

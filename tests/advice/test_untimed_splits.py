@@ -56,7 +56,7 @@ def test_no_gain_is_claimed_over_a_dataloader_that_was_not_timed():
     lack = Finding("shared_memory", "fired", "It is too small.", "Enlarge it.")
     advice = ppa.recommend(plant(DB, WITH_DATALOADER, untimed=["original"], more=[lack]))
     assert (advice.baseline.split, advice.verdict) == ("none", "clear")
-    assert "DataLoader" not in summarize_advice(advice).headline
+    assert "DataLoader" not in " ".join(summarize_advice(advice).lead)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -41,7 +41,7 @@ def test_a_new_user_gets_from_a_folder_to_a_loader_by_following_the_output(tmp_p
     printed = ok(
         "profile", "pipeline.yaml", "--budget", "3s", "--splits", "resize", "--batch-size", 4
     )
-    assert printed.startswith("Store the output of resize")
+    assert printed.splitlines()[1].startswith("Do: store the output of resize")
     build, loader = printed.split("Next:\n")[1].splitlines()
     assert "holds 30 samples at resize" in ok(*shlex.split(build)[1:])
     code = f"import ppa; print(sum(len(batch['label']) for batch in {loader.strip()}))"

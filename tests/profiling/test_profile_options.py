@@ -16,7 +16,7 @@ class ParsedError(ppa.Error):
 def parsed(monkeypatch):
     """The options of each profile that is started."""
 
-    def stop(pipeline, options, db, progress):
+    def stop(pipeline, options, db, progress, draw):
         found.append(options)
         raise ParsedError
 

@@ -6,6 +6,8 @@ import os
 import re
 import shlex
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -148,7 +150,59 @@ def test_users_text_stays_text_in_the_page(profiled, visit):
     assert page.locator("#pipeline .stage > b").nth(2).inner_text() == HOSTILE
     assert HOSTILE in page.locator("#caches .annotation-text").all_text_contents()
     assert "<b>cat/<img src=x onerror=alert(1)>.jpg" in page.inner_text("#findings")
-    assert (page.locator("script").count(), page.locator("img").count()) == (3, 0)
+    assert (page.locator("script").count(), page.locator("img:not(.samples > *)").count()) == (3, 0)
+
+
+def test_each_stage_shows_the_same_samples_as_they_leave_it(profiled, visit):
+    page = visit(profiled.path)
+    shape = "all => all.map(it => it.naturalWidth / it.naturalHeight)"
+    cards = [it.locator("img") for it in page.locator("#pipeline .stage").all()]
+    source, decoded, resized, _, cropped = (it.evaluate_all(shape) for it in cards[:5])
+    assert (source, cropped) == ([], [1, 1, 1])
+    assert decoded != cropped
+    assert resized == pytest.approx(decoded, rel=0.04)
+    assert len(page.locator("#remedies tr").all()) == 1 + len(profiled.advice.remedies)
+
+
+@pytest.mark.slow
+def test_pictures_stay_out_of_exports_imports_and_a_report_that_asks(profiled):
+    run = profiled.advice.run
+    ppa.export("exported", run)
+    ppa.import_("exported", db="a.duckdb")
+    ppa.import_(run.db, db="b.duckdb")
+    shutil.copy(run.db, "copied.duckdb")
+    assert not list(Path("exported").glob("pictures*"))
+    reports = [ppa.report(db=f"{name}.duckdb", out=f"{name}.html") for name in ("a", "b", "copied")]
+    reports.append(ppa.report(run, no_pictures=True))
+    shown = ["data:image/jpeg;base64,/9j/" in it.path.read_text() for it in reports]
+    assert shown == [False, False, True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1200, 360])
+def test_a_long_name_wraps_only_between_its_words(planted, visit, width):
+    names = ["random_resized_crop_and_interpolation", "RandomResizedCropAndInterpolation"]
+    names += ["contrastlimitedequalisation", *(f"stage_number_{n}" for n in range(6))]
+    run = planted.advice.run
+    stages = [replace(run.stages[2], ordinal=3 + n, stage=it) for n, it in enumerate(names)]
+    advice = replace(planted.advice, run=replace(run, stages=[*run.stages, *stages]))
+    page = visit(ppa.report(advice).path, width)
+    lines_of_each_word = """names => names.flatMap(name => [...name.childNodes]
+        .filter(it => it.data).map(word => { const range = new Range(); range.selectNode(word);
+                       return range.getClientRects().length }))"""
+    lines = page.locator("#pipeline .stage > b").evaluate_all(lines_of_each_word)
+    assert len(lines) > 30
+    assert set(lines) == {1}
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_the_map_shows_a_tie_as_one(planted, visit):
+    page = visit(planted.path)
+    move(page, "disk", "50 MB/s")
+    assert "It ties with packed." in page.inner_text("#answer p")
+    assert page.locator("#map .heatmap-label").first.text_content().startswith("A=B")
+    move(page, "disk", "2 GB/s")
+    assert "ties" not in page.inner_text("#answer p")
 
 
 @pytest.mark.slow
@@ -160,7 +214,10 @@ def test_users_text_stays_text_in_the_terminal(profiled):
 def test_the_page_opens_with_the_advice_and_marks_its_split(planted):
     text = planted.path.read_text()
     assert text.startswith("<!doctype html>")
-    assert re.search(r"<h1>Store the output of resize: [\d,]+ samples/s", text)
+    header = re.sub("<.*?>", "", re.search("<h1>.*?</header>", text, re.S)[0])
+    said = [line.strip() for line in html.unescape(header).splitlines()]
+    assert said[:3] == str(planted.advice).splitlines()[:3]
+    assert said[1].startswith("Do: store the output of resize")
     items = re.findall(r'<li class="(stage|stage offline|split)"', text)
     assert items == ["stage offline", "stage offline", "stage offline", "split"]
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -19,7 +20,7 @@ from ppa.reporting.page.candidate_charts import CandidateCharts
 from ppa.reporting.page.chart import Chart, Json, SplitStyles
 from ppa.reporting.page.job_charts import JobCharts
 from ppa.reporting.page.profile_charts import ProfileCharts
-from ppa.reporting.page.stage_cards import stage_cards, stages_sql
+from ppa.reporting.page.stage_cards import original_shares, read_pictures, stage_cards, stages_sql
 from ppa.reporting.page.winners import winner_map_data, winners_sql
 from ppa.reporting.summary import summarize_advice
 from ppa.results import database
@@ -43,6 +44,11 @@ class HtmlReport:
     """None for a watched job, and for a profile with no trial of ppa's loader."""
 
 
+def _words(name: str) -> list[str]:
+    """The parts of a name such as `random_crop` or `RandomCrop`, between which it may wrap."""
+    return re.split(r"(?<=_)|(?<=[a-z0-9])(?=[A-Z])", name)
+
+
 def _render(template: str, charts: list[Chart], *scripts: str, **values: Any) -> str:
     files = (*_SCRIPTS, *(_ASSETS / name for name in scripts))
     script = ";\n".join(file.read_text("utf-8") for file in files)
@@ -54,6 +60,7 @@ def _render(template: str, charts: list[Chart], *scripts: str, **values: Any) ->
         lstrip_blocks=True,
         finalize=lambda value: translate(value) if type(value) is str else value,
     )
+    environment.filters["words"] = _words
     environment.filters["config_value"] = format_config_value
     return environment.get_template(template).render(
         charts=charts,
@@ -65,14 +72,17 @@ def _render(template: str, charts: list[Chart], *scripts: str, **values: Any) ->
     )
 
 
-def _profile_page(run: Run, advice: Advice | None) -> str:
+def _profile_page(run: Run, advice: Advice | None, with_pictures: bool) -> str:
     styles = SplitStyles(run)
     with database.open_for_reading(run.db) as connection:
         charts = ProfileCharts(run, styles, connection).charts()
+        pictures = read_pictures(connection, run) if with_pictures else []
     values: Json = {"run": run, "about": run.about, "config": run_config(run), "advice": advice}
     findings = [it for it in (advice or run).findings if it.rule not in LINE_RULES]
     values |= {"findings": findings, "stages_sql": stages_sql(run)}
-    values["cards"] = stage_cards(run, advice.best if advice else None)
+    values["cards"] = stage_cards(run, advice.best if advice else None, pictures)
+    values |= {"has_pictures": bool(pictures), "lacks_pictures": with_pictures and not pictures}
+    values["original"] = original_shares(run)
     if not advice:
         return _render("profile.html", charts, why_no_advice=why_no_advice(run), **values)
     summary, candidates = summarize_advice(advice), CandidateCharts(advice, styles)
@@ -95,7 +105,9 @@ def _is_replaceable(path: Path) -> bool:
     return not start or _SIGNATURE in start
 
 
-def write_report(subject: Advice | Run | Diagnosis, out: Path) -> HtmlReport:
+def write_report(
+    subject: Advice | Run | Diagnosis, out: Path, with_pictures: bool = True
+) -> HtmlReport:
     """Write the page to `out`, where it replaces only an empty file or an earlier report."""
     advice, run = (subject, subject.run) if isinstance(subject, Advice) else (None, subject)
     path = out.expanduser().resolve()
@@ -103,7 +115,11 @@ def write_report(subject: Advice | Run | Diagnosis, out: Path) -> HtmlReport:
         if not _is_replaceable(path):
             raise InputError(f"{out} is not a ppa report, so it stays. Name another with --out.")
         with atomic_output(path) as partial:
-            page = _profile_page(run, advice) if isinstance(run, Run) else _job_page(run)
+            page = (
+                _job_page(run)
+                if isinstance(run, Diagnosis)
+                else _profile_page(run, advice, with_pictures)
+            )
             partial.write_text(page, "utf-8", "backslashreplace")
     except OSError as error:
         reason = os_error_text(error)

@@ -5,7 +5,7 @@ import string
 from dataclasses import replace
 
 from ppa.advice.advice import Advice
-from ppa.advice.candidate import Candidate
+from ppa.advice.choice import CandidateChoice
 from ppa.advice.query import AdviceQuery, format_disk_flag
 from ppa.advice.winner_map import WinnerMap, build_winner_map
 from ppa.flags import DISK_PRESETS, DiskRating
@@ -55,15 +55,19 @@ def _abbreviate(rate: float) -> str:
     return f"{float(f'{rate / size:.2g}'):g}{unit}"
 
 
-def _answer(pick: Candidate, winner: int) -> Json:
+def _answer(choice: CandidateChoice, winner: int, ties: list[int]) -> Json:
+    pick, names = choice.best, [labels.split_label(it.split, it.rewrites) for it in choice.ties]
+    tie = "ties with" if choice.verdict == "tie" else "can't be told from"
     stored = format_size(pick.bytes_total) if pick.bytes_total else "nothing"
     interval, cache = labels.format_interval(pick.low, pick.high), labels.describe_cache(pick)
     rate = format_number(pick.samples_per_s)
     return {
         "winner": winner,
+        "ties": ties,
         "strategy": pick.strategy_id,
         "brief": ("~" if pick.basis == "predicted" else "") + _abbreviate(pick.samples_per_s),
         "headline": f"{labels.candidate_label(pick)}: {rate} samples/s",
+        "tie": f"It {tie} {labels.format_list(names)}." if names else "",
         "detail": f"That is {pick.basis} ({interval}), {cache}. It stores {stored}. "
         f"The limit is {labels.BOTTLENECK_NAMES[pick.bottleneck]}.",
     }
@@ -71,13 +75,18 @@ def _answer(pick: Candidate, winner: int) -> Json:
 
 def winner_map_data(advice: Advice, styles: SplitStyles) -> Json:
     grid = build_winner_map(advice)
-    picks = sorted(filter(None, grid.picks), key=lambda pick: pick.blend[0][0].ordinal)
-    winners = list(dict.fromkeys(map(styles.of, picks)))
+    named = (it for choice in grid.picks if choice for it in (choice.best, *choice.ties))
+    winners = list(
+        dict.fromkeys(map(styles.of, sorted(named, key=lambda c: c.blend[0][0].ordinal)))
+    )
     # Most cells repeat another's answer, so each is kept once.
     answers: dict[str, tuple[int, Json | None]] = {}
     cells = []
-    for pick in grid.picks:
-        answer = _answer(pick, winners.index(styles.of(pick))) if pick else None
+    for choice in grid.picks:
+        answer = None
+        if choice:
+            winner, *ties = (winners.index(styles.of(it)) for it in (choice.best, *choice.ties))
+            answer = _answer(choice, winner, ties)
         cells.append(answers.setdefault(repr(answer), (len(answers), answer))[0])
     fixed = replace(grid.query, cpus=None, disk=None, ram=None, storage=None)
     letters = string.ascii_uppercase

@@ -7,6 +7,8 @@ CREATE OR REPLACE VIEW trials AS
 SELECT *, cpus_limit IS NOT NULL OR disk_limit IS NOT NULL AS emulated FROM _trials;
 
 CREATE OR REPLACE VIEW stages AS FROM _stages;
+CREATE OR REPLACE VIEW batch_stages AS FROM _batch_stages;
+CREATE OR REPLACE VIEW original_stages AS FROM _original_stages;
 CREATE OR REPLACE VIEW splits AS FROM _splits;
 CREATE OR REPLACE VIEW core_timings AS FROM _core_timings;
 CREATE OR REPLACE VIEW probes AS FROM _probes;

@@ -3,7 +3,7 @@
 const winnerMap = embedded("winner-map");
 const sliders = winnerMap.controls.map(({ name }) => document.getElementById(name));
 const map = document.getElementById("map");
-const ROW_PX = 32;
+const ROW_PX = 36;
 const NOTHING_FITS = { headline: "Nothing fits", detail: "Raise the storage limit." };
 
 function answerAt(places) {
@@ -21,7 +21,7 @@ function showAnswer(places) {
   const box = document.getElementById("answer");
   box.dataset.strategy = answer.strategy ?? "";
   box.querySelector("b").textContent = answer.headline;
-  box.querySelector("p").textContent = answer.detail;
+  box.querySelector("p").textContent = [answer.tie, answer.detail].filter(Boolean).join(" ");
   box.querySelector("code").textContent = [winnerMap.command, ...flags].filter(Boolean).join(" ");
   winnerMap.controls.forEach(({ name, labels }, axis) => {
     document.querySelector(`output[for=${name}]`).textContent = labels[places[axis]];
@@ -54,10 +54,11 @@ function drawMap([cores, disk, ...limits]) {
     xgap: 2,
     ygap: 2,
     hoverongaps: false,
-    hovertext: grid((answer) => asText(answer.headline)),
+    hovertext: grid((answer) => [answer.headline, answer.tie].filter(Boolean).map(asText).join("<br>")),
     text: grid((answer, here) => {
-      const letter = `${here ? "★" : ""}<b>${winnerMap.winners[answer.winner].letter}</b>`;
-      return `${letter}${narrow ? "<br>" : " "}${answer.brief}`;
+      const [pick, ...ties] = [answer.winner, ...answer.ties].map((place) => winnerMap.winners[place].letter);
+      const tie = ties.length ? `=${ties.length > (narrow ? 1 : 3) ? "…" : ties.join("")}` : "";
+      return `${here ? "★" : ""}<b>${pick}</b>${tie}${narrow || tie ? "<br>" : " "}${answer.brief}`;
     }),
     texttemplate: "%{text}",
     textfont: { size: narrow ? 10 : 12, color: "var(--ink)" },
