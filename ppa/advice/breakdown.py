@@ -13,14 +13,16 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ppa.advice.candidate import Candidate
-from ppa.advice.cost_model import CPU_MARGIN, CostModel, ThroughputPrediction
+from ppa.advice.cost_model import CostModel, ThroughputPrediction
 from ppa.advice.split_costs import SplitCost
 from ppa.pipeline.strategy import ORIGINAL
 from ppa.results.records import StageTimeRecord, TrialRecord
 from ppa.results.run import Run
-from ppa.stats import Estimate, sampling_margin
+from ppa.stats import Z90, Estimate
 
 DISK_BOUNDS = ("bandwidth", "iops")
+_DRIFT_MARGIN = 0.08
+"""How far one stage's time may move against the others', from one run to the next."""
 _Basis = Literal["original", "trials", "unfused"]
 
 
@@ -68,7 +70,7 @@ class _StageTime:
 
     @classmethod
     def of(cls, row: StageTimeRecord) -> "_StageTime":
-        margin = math.hypot(row.margin, CPU_MARGIN)
+        margin = math.hypot(row.margin, _DRIFT_MARGIN)
         return cls(row.stage, row.kind, Estimate.around(row.cpu_us, margin))
 
     def scaled(self, factor: float) -> "_StageTime":
@@ -121,7 +123,7 @@ def _unfused(run: Run, cost: SplitCost) -> list[_StageTime]:
     times = []
     for it, is_python in zip(run.stages, calls_python, strict=False):
         if it.ordinal == 0 or it.ordinal > cost.offline_stages:
-            margin = sampling_margin(it.cpu_variation, run.about.sampled, 10**12)
+            margin = Z90 * it.cpu_variation / math.sqrt(run.about.sampled)
             name = it.stage if it.ordinal else reading if cost.in_source else "reading the store"
             time = _StageTime.of(StageTimeRecord(it.ordinal, name, it.kind, it.cpu_us, margin))
             is_read = it.ordinal or cost.in_source  # a store's reading has no time of its own
@@ -160,7 +162,7 @@ def _as_timed(run: Run, cost: SplitCost, trials: list[TrialRecord]) -> list[_Sta
 
     # A fused kernel counts as augmentation if any of its stages is random, so those two are one.
     times = [
-        replace(reading, us=Estimate.around(spent["storage"], CPU_MARGIN)),
+        replace(reading, us=Estimate.around(spent["storage"], _DRIFT_MARGIN)),
         *_divide(spent["decode"], of_kind("decode"), "decode"),
         *_divide(
             spent["transform"] + spent["augment"], of_kind("transform", "augment"), "transform"
@@ -177,7 +179,7 @@ def _as_timed(run: Run, cost: SplitCost, trials: list[TrialRecord]) -> list[_Sta
 def _divide(total_us: float, stages: list[_StageTime], kind: str) -> list[_StageTime]:
     """Divide a time among stages. Those that never fuse keep their own, as far as it goes."""
     if not sum(it.us.value for it in stages):  # the work of a rewrite, such as decoding its JPEGs
-        return [_StageTime(kind, kind, Estimate.around(total_us, CPU_MARGIN))]
+        return [_StageTime(kind, kind, Estimate.around(total_us, _DRIFT_MARGIN))]
     fusible = [it for it in stages if it.may_fuse and it.us.value]
     apart = [it for it in stages if not it.may_fuse]
     unfused_us, apart_us = (sum(it.us.value for it in group) for group in (fusible, apart))
