@@ -34,7 +34,7 @@ from ppa.profiling.reference import (
     ReferenceWorkload,
     ThreadStopwatch,
     ThreadTime,
-    keep_freed_memory,
+    stop_returning_memory,
 )
 from ppa.profiling.sample import choose_sample
 from ppa.profiling.scratch import build_scratch_store
@@ -132,7 +132,7 @@ def time_fixed_work(
 ) -> dict[_Key, tuple[float, float, float]]:
     """For each split and stage, the median CPU time, wait and reference's time, in microseconds."""
     if pipeline.start_method != INLINE:  # which would be the user's own process
-        keep_freed_memory()
+        stop_returning_memory()
     jobs = [_split_job(pipeline, strategy, work) for strategy in work.stores]
     jobs += [_stages_job(pipeline, it) for it in work.sets if len(it) <= _MOST_FOR_STAGES]
     reference, passes = ReferenceWorkload(), defaultdict[_Key, list[tuple[float, ...]]](list)

@@ -52,7 +52,7 @@ class ReferenceWorkload:
         return time.thread_time_ns() - started
 
 
-def keep_freed_memory() -> None:
+def stop_returning_memory() -> None:
     """Stop glibc from giving memory back to the system, for the rest of this process.
 
     Whether it does depends on where the heap's blocks happen to lie, and so do the page faults
