@@ -80,12 +80,12 @@ def _screen(advice: Advice, summary: AdviceSummary, most_lines: int) -> list[Par
         forms = [[line] for line in shortened(f"! {it.message}", it.remedy or "")]
         parts.append(Part(forms, _ON_THE_TIMING.get(it.rule, 0), "yellow"))
         doubts += parts[-1:] if it.rule in _ON_THE_TIMING else []
-    # The footer's room is kept first, since what it says depends on what else has found room.
-    footer = Part([[""] * 2], 0)
+    # The footer counts the warnings that find no room, so room is kept for it at its longest.
+    setting = shortened(_describe_setting(advice))[-1]
+    footer = Part([[setting, _describe_rest(advice, len(doubts))]], 0)
     steps = Part([["Next:", *(f"  {step}" for step in summary.next_steps)]], 0)
     fitted = fit_to_screen([*parts, footer, steps], most_lines)
     unseen = sum(not fitted[number].forms for number, it in enumerate(parts) if it in doubts)
-    setting = shortened(_describe_setting(advice))[-1]
     fitted[-2] = Part([[setting, _describe_rest(advice, unseen)]], 0, "dim")
     return fitted
 
@@ -115,7 +115,7 @@ def _describe_setting(advice: Advice) -> str:
 
 
 def _describe_rest(advice: Advice, unseen: int) -> str:
-    """How to see all that was left out, in one line."""
+    """How to see all that was left out. It takes one line, unless the file's path is long."""
     more = f", with {format_count(unseen, 'more warning')}" if unseen else ""
     is_plain = advice.question == AdviceQuery()
     how = f"{'ppa.recommend(run)' if is_plain else 'advice'}.describe(verbose=True)"

@@ -37,7 +37,7 @@ LINES = Finding("lines", "passed", "\n".join(["Where __getitem__ spends 4 ms:", 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    db = tmp_path_factory.mktemp("planted") / "ppa.duckdb"
+    db = tmp_path_factory.mktemp("so-long-a-path-that-commands-wrap") / "ppa.duckdb"
     return plant(db, {"original": (-2, 100_000, 4000, 0), **SPLITS}, more=TO_ACT_ON[:2])
 
 
