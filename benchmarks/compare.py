@@ -107,7 +107,6 @@ def main() -> None:
     parser = arguments(__doc__, "compare")
     parser.add_argument("--budget", default="15s")
     parser.add_argument("--db", type=Path, help="keep the profiles in this file")
-    parser.set_defaults(rounds=3)
     args = parser.parse_args()
     runs: dict[str, list[ppa.Run]] = {side: [] for side in (UNCHANGED, *SLOW_DOWNS)}
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:

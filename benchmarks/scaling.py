@@ -70,7 +70,6 @@ def summary(networks: dict[str, Any], key: str) -> dict[str, Any]:
 def main() -> None:
     parser = arguments(__doc__, "scaling", data=None)
     parser.add_argument("--networks", nargs="+", choices=BATCH_SIZES, default=BATCH_SIZES)
-    parser.set_defaults(rounds=4)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         networks = {name: network(name, args.rounds, Path(folder, "db")) for name in args.networks}

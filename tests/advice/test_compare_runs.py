@@ -94,6 +94,16 @@ def test_a_split_with_two_speeds_does_not_fail_for_meeting_only_the_slower(two_r
     assert not gate(two_runs, slower_in(()), slower_in(range(6))).ok
 
 
+@pytest.mark.parametrize(("factor", "ok"), [(1.25, True), (1.7, False)])
+def test_a_split_that_no_stage_explains_fails_only_if_much_slower(two_runs, factor, ok):
+    slower = [
+        replace(it, cpu_us=it.cpu_us * factor) if (it.kind, it.name) == ("split", "resize") else it
+        for it in core_timings(1)
+    ]
+    found = gate(two_runs, core_timings(1), slower)
+    assert (found.ok, found.slowed_stages) == (ok, [])
+
+
 def test_lost_parallelism_fails_by_wall_time(two_runs):
     found = gate(two_runs, core_timings(1), core_timings(1), wall_speed=0.6)
     assert {it.kind for it in found.changes if it.fails} == {"strategy", "fastest"}
