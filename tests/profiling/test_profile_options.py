@@ -16,7 +16,7 @@ class ParsedError(ppa.Error):
 def parsed(monkeypatch):
     """The options of each profile that is started."""
 
-    def stop(pipeline, options, db, progress, draw):
+    def stop(pipeline, options, *_, **__):
         found.append(options)
         raise ParsedError
 

@@ -104,7 +104,7 @@ class TwoViews:
     ],
 )
 def test_a_transform_is_named_by_its_class(transform, name):
-    assert names_while(lambda: transform(Image.new("RGB", (20, 20))), "resize") == {name}
+    assert names_while(lambda: transform(Image.new("RGB", (60, 60))), "resize") == {name}
 
 
 def test_a_librarys_dataset_is_named_by_its_own_function(photos):
