@@ -3,7 +3,7 @@ BIN := .venv/bin
 STAMP := .venv/.installed
 SIMD := $(CURDIR)/.venv/pillow-simd
 
-.PHONY: demo test test-slow test-install lint install pillow-simd test-pillow-simd peers
+.PHONY: demo test test-slow test-gpu test-install lint install pillow-simd test-pillow-simd peers
 
 demo: install
 	$(BIN)/ppa demo
@@ -17,6 +17,10 @@ PARALLEL := tests/pytorch/from_torch/test_differential.py tests/pytorch/test_ran
 test-slow: install
 	$(BIN)/python -m pytest -m slow --numprocesses auto --maxprocesses 4 $(PARALLEL)
 	$(BIN)/python -m pytest -m slow $(PARALLEL:%=--ignore %)
+
+# Without a CUDA GPU these skip, and say so.
+test-gpu: install
+	$(BIN)/python -m pytest tests/gpu
 
 # A stranger's install: from a wheel and from a git URL, with no extras and no compiler.
 test-install:

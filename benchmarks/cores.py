@@ -1,12 +1,11 @@
-"""How the engine scales, and how well a profile on two cores predicts it. Needs many cores."""
+"""How loading scales with cores, and how well a profile on two predicts it. `gpu.py` runs this."""
 
 import functools
 import statistics
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from common import PIPELINES, arguments, interleave, log, paired, save, spread
+from common import PIPELINES, interleave, log, paired, spread
 
 import ppa
 from ppa import machine
@@ -18,7 +17,7 @@ from ppa.sources.dispatch import list_source
 SPLITS = {"images": ["packed", "decode_image", "resize"], "imagenet": ["packed", "decode_image"]}
 
 
-def scale(name: str, data: Path, rounds: int, scratch: Path) -> list[dict[str, Any]]:
+def scale_with_cores(name: str, data: Path, rounds: int, scratch: Path) -> list[dict[str, Any]]:
     pipeline, counts = ppa.load(PIPELINES[name], data), powers_of_two_up_to(machine.usable_cpus())
     run = ppa.profile(
         pipeline,
@@ -82,17 +81,3 @@ def scale(name: str, data: Path, rounds: int, scratch: Path) -> list[dict[str, A
             f"{predicted.high:,.0f}, {predicted.bottleneck})"
         )
     return rows
-
-
-def main() -> None:
-    args = arguments(__doc__, "cores").parse_args()
-    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-        rows = [
-            row for name in PIPELINES for row in scale(name, args.data, args.rounds, Path(scratch))
-        ]
-    samples = len(list_source(ppa.load(PIPELINES["images"], args.data)).catalog)
-    save(args.out, {"samples": samples, "cells": rows})
-
-
-if __name__ == "__main__":
-    main()

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ppa.errors import import_extra
+from ppa.printable import Printable
 from ppa.units import format_number
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 
-class TabularResult(abc.ABC):
+class TabularResult(Printable, abc.ABC):
     """Base class of results that show as a table in Jupyter, and convert to Arrow or pandas."""
 
     @abc.abstractmethod

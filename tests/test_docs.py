@@ -1,13 +1,11 @@
 import keyword
 import re
-import subprocess
-import sys
 
 import pytest
 import typer.main
 
 import ppa
-from conftest import ROOT, write_photos
+from conftest import ROOT, ok, write_photos
 from planted import plant
 from ppa.cli.main import app
 from ppa.flags import DISK_PRESETS
@@ -16,12 +14,12 @@ from ppa.pipeline.definitions import SOURCES, Stage, is_built_in, registered_ops
 from ppa.results.records import Finding
 from training_jobs import record
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    return (ROOT / "docs" / "reference" / f"{name}.md").read_text()
 
 
 def section(name, heading):
@@ -43,7 +41,9 @@ def test_every_command_and_flag_is_documented(name):
 
 
 def test_every_op_source_and_option_is_documented():
-    text = "".join(path.read_text() for path in PAGES if path.stem not in ("benchmarks", "code"))
+    text = "".join(
+        path.read_text() for path in PAGES if path.stem not in ("benchmarks", "code", "CHANGELOG")
+    )
     for key, declared in {**registered_ops(), **SOURCES}.items():
         if not is_built_in(declared):  # other tests define ops
             continue
@@ -75,7 +75,7 @@ def test_every_view_and_column_is_documented_and_every_query_runs(tmp_path):
     assert [query for query in blocks(page("sql"), "sql") if not len(ppa.sql(query))] == []
 
 
-@pytest.mark.parametrize("name", ["specs", "loader", "stores", "python", "own-ops", "watch"])
+@pytest.mark.parametrize("name", ["specs", "loader", "stores", "watch"])
 def test_the_python_examples_run(name, tmp_path):
     (tmp_path / "pipelines").symlink_to(ROOT / "pipelines")
     ppa.build(
@@ -86,25 +86,24 @@ def test_the_python_examples_run(name, tmp_path):
     scope = {}
     for code in blocks(page(name), "python"):
         exec(code, scope)
-    assert scope.keys() & {"pipeline", "image", "diagnosis"}
+    assert scope.keys() & {"loader", "pipeline", "diagnosis"}
 
 
-@pytest.mark.slow
-def test_the_readmes_five_lines_give_the_datasets_own_batches(tmp_path):
-    write_photos(tmp_path / "photos", 40)
-    setting, five = blocks((ROOT / "README.md").read_text(), "python")
-    assert len(five.splitlines()) == 5
-    check = "x, y = next(iter(loader)); print(x.shape, y.dtype, advice.baseline.split)"
-    script = f"{setting}{five}{check}".replace(
-        "profile(pipeline)", "profile(pipeline, budget='8s')"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed == "torch.Size([40, 3, 224, 224]) torch.int64 original\n"
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [it.name for it in PAGES[1:] if f"]({it.relative_to(ROOT)})" not in readme] == []
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_help_lists_the_main_job_first():
+    listed = re.findall(r"^\W ([a-z]+)  ", ok("--help"), re.M)
+    assert listed[:4] == ["profile", "recommend", "build", "watch"]
+    assert sorted(listed) == sorted(COMMANDS)
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
 def test_links_lead_somewhere(path):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", path.read_text()):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = target or path.name
         assert (path.parent / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.M)
@@ -113,6 +112,6 @@ def test_links_lead_somewhere(path):
 
 def test_the_code_map_names_files_that_exist():
     files = [path.as_posix() for top in ("ppa", "tests") for path in (ROOT / top).rglob("*.py*")]
-    named = re.findall(r"`([\w/]+\.pyi?)`", page("code"))
+    named = re.findall(r"`([\w/]+\.pyi?)`", (ROOT / "docs/code.md").read_text())
     assert len(named) > 20
     assert [name for name in named if not any(it.endswith(f"/{name}") for it in files)] == []

@@ -1,1 +1,1 @@
-"""Choosing a strategy from a profile: the cost model, objectives and mixes. See docs/model.md."""
+"""Choosing a strategy: the cost model, objectives and mixes. See docs/reference/model.md."""

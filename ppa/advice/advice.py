@@ -78,9 +78,6 @@ class Advice(TabularResult):
     setting: TrainingScenario = field(repr=False)
     confirmation: ConfirmationResult | None = field(default=None, repr=False)
 
-    def __str__(self) -> str:
-        return self.describe()
-
     def describe(self, *, verbose: bool = False) -> str:
         """The advice as its command prints it. `verbose` adds all that a screen has no room for."""
         from ppa.reporting.advice import describe_advice

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ppa.advice.cost_model import CostModel, SplitShares, Uncertainty
 from ppa.pipeline.strategy import Strategy
+from ppa.printable import Printable
 from ppa.stats import Estimate, median_with_interval
 
 NOT_TIMED = "no trial timed it"
@@ -14,7 +15,7 @@ NOT_TIMED = "no trial timed it"
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Candidate(Printable):
     """One way to store and load the dataset, with its throughput, size and build time.
 
     Each `low` and `high` bounds a 90% interval.

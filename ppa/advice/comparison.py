@@ -1,4 +1,4 @@
-"""`ppa compare`: how each stage's and strategy's speed changed. docs/compare.md has the method."""
+"""`ppa compare`: how each stage's and strategy's speed changed. See docs/reference/compare.md."""
 
 import math
 import statistics

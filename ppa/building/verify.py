@@ -21,6 +21,7 @@ from ppa.engine.document_groups import list_samples
 from ppa.errors import InputError, ReadError, SpecError
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.sources import PythonSource
+from ppa.printable import Printable
 from ppa.progress import Progress
 from ppa.sources.listing import SourceListing
 from ppa.storage.locations import Location, storage_path
@@ -32,7 +33,7 @@ from ppa.units import format_count
 
 
 @dataclass
-class Verification:
+class Verification(Printable):
     """What `ppa.verify` found wrong with a store, and what it repaired. `ok` sums it up."""
 
     path: str

@@ -23,7 +23,7 @@ _TASKS = (
     "keypoints, speech or language-model."
 )
 _SHEET = "contact-sheet.png"
-commands = shared.CommandGroup("Get started")
+commands = shared.CommandGroup("Try ppa, or start from a folder of files")
 
 
 @commands.add("ppa demo", "ppa demo speech-flac --data LibriSpeech/test-other")
@@ -55,7 +55,7 @@ def init(
     task: Annotated[str | None, option("NAME", _TASKS)] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a starter spec for what is in a folder."""
+    """Write a spec, which is a pipeline in YAML, for what is in a folder."""
     from ppa.reporting.check import describe_source
 
     listing = ppa.init(folder, out, task=task)

@@ -17,7 +17,7 @@ from ppa.cli.shared import DbOption, JsonOption, option
 from ppa.errors import InputError, os_error_text
 from ppa.reporting.console import make_console, print_line
 
-commands = shared.CommandGroup("Watch and explain a training job")
+commands = shared.CommandGroup("Find out whether a job waits for data")
 
 
 def _exit_like_job(status: int) -> NoReturn:

@@ -24,14 +24,14 @@ TRACEBACK_VARIABLE = "PPA_TRACEBACK"
 _EXIT_PATIENCE_S = 3.0
 
 app = typer.Typer(
-    help="Find which part of an input pipeline to run once, offline, and feed PyTorch from it.",
-    epilog=format_examples("ppa demo"),
+    help="Find what is slow in a PyTorch input pipeline, and do that part only once.",
+    epilog=format_examples("ppa profile train.py:make_dataset", "ppa demo"),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in (profiles, getting_started, stores, saved_runs, jobs, predictions):
+for _group in (profiles, jobs, getting_started, saved_runs, stores, predictions):
     app.add_typer(_group.commands)
 
 

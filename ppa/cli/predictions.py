@@ -9,7 +9,7 @@ from ppa.cli import shared
 from ppa.cli.shared import DbOption, JsonOption, show
 
 _FILES = "Tables of kernel timings, or traces with shapes. Without any, this machine is timed."
-commands = shared.CommandGroup("Predict a training job")
+commands = shared.CommandGroup("Predict how fast a job needs its data")
 
 
 @commands.add("ppa scale lenet", "ppa scale model.py:make --batch-sizes 16,32 --link 100Gbit/s")

@@ -1,19 +1,17 @@
-"""The commands that profile a pipeline, advise on it, and query the results."""
+"""The commands for ppa's main job: profile a pipeline, advise on it, and build its store."""
 
 import gc
-import sys
 from typing import Annotated, Any
 
 import typer
 
 import ppa
-from ppa import flags
 from ppa.cli import shared
-from ppa.cli.shared import DbOption, JsonOption, VerboseOption, option, switch
-from ppa.errors import InputError
+from ppa.cli.shared import DbOption, JsonOption, VerboseOption, option, show, switch
 from ppa.flags import SCRATCH
+from ppa.reporting.console import make_console, print_line
 
-commands = shared.CommandGroup("The main three")
+commands = shared.CommandGroup("Speed up a dataset")
 
 
 @commands.add(
@@ -30,7 +28,7 @@ def profile(
     as_json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Find what is slow in a pipeline, time every split of it, and recommend one."""
+    """Find what is slow in a dataset, and which of its steps to run only once."""
     run = ppa.profile(ppa.load(spec, data, swap=not no_swap), db=db, **options)
     shared.show_advice(ppa.recommend(run), as_json, verbose)
 
@@ -51,7 +49,7 @@ def recommend(
     as_json: JsonOption = False,
     **query: Any,
 ) -> None:
-    """Choose a strategy for any CPU and disk, from a saved profile."""
+    """Give the advice for another CPU, disk or size of dataset, from a saved profile."""
     if not confirm:
         gc.disable()  # collecting, here and at exit, would take a fifth of this command's time
     advice = ppa.recommend(run, confirm=confirm, pipeline=spec, scratch=scratch, db=db, **query)
@@ -60,20 +58,34 @@ def recommend(
     gc.freeze()
 
 
-@commands.add('ppa sql "SELECT split, cache, workers, samples_per_s FROM strategies"')
-def sql(
-    query: Annotated[
-        str, typer.Argument(metavar="QUERY", help="DuckDB SQL over the views in docs/sql.md.")
-    ],
-    format: Annotated[str, option("NAME", "table, csv, json or parquet.")] = "table",
-    write: Annotated[bool, switch("--write", "Allow statements other than queries.")] = False,
+@commands.add(
+    "ppa build pipelines/images.yaml --data photos --out store --split resize",
+    "ppa build spec.yaml --out s3://bucket/store --ray auto",
+    "ppa build spec.yaml --out shards --format webdataset",
+)
+@shared.with_flags_of(ppa.build)
+def build(
+    spec: shared.SpecArgument,
+    out: Annotated[str, option("DIR|URL", "The store's folder.")],
+    data: shared.DataOption = None,
+    no_swap: shared.NoSwapOption = False,
+    *,
     db: DbOption = None,
     as_json: JsonOption = False,
+    **options: Any,
 ) -> None:
-    """Query the results."""
-    from ppa.reporting.tables import FORMATS, print_result
+    """Run those steps on the whole dataset, and save the result as a store. It resumes."""
+    from ppa.reporting.export import print_export
+    from ppa.reporting.next_steps import format_load_call
+    from ppa.reporting.stores import build_json, print_build
 
-    chosen = "json" if as_json else flags.parse_choice("--format", format, FORMATS)
-    if chosen == "parquet" and sys.stdout.isatty():
-        raise InputError("Parquet is binary. Send it to a file: ppa sql ... > result.parquet")
-    print_result(ppa.sql(query, write=write, db=db), chosen)
+    store = ppa.build(ppa.load(spec, data, swap=not no_swap), out, db=db, **options)
+    if options["format"] is not None:
+        show(as_json, vars(store), print_export, store)
+        return
+    if as_json:
+        shared.print_json(build_json(store))
+        return
+    print_build(terminal := make_console(), store, out)
+    load_call = format_load_call(str(spec), data, not no_swap)
+    print_line(terminal, f"Next: ppa.Loader({load_call}, store={out!r})")

@@ -1,16 +1,18 @@
-"""The commands that list, report, compare and exchange saved runs."""
+"""The commands that list, report, compare, query and exchange saved runs."""
 
+import sys
 from typing import Annotated, Any
 
 import typer
 
 import ppa
+from ppa import flags
 from ppa.cli import shared
-from ppa.cli.shared import DbOption, JsonOption, option, show
-from ppa.errors import Error
-from ppa.reporting.console import print_line
+from ppa.cli.shared import DbOption, JsonOption, option, show, switch
+from ppa.errors import Error, InputError
+from ppa.reporting.saved_runs import print_report
 
-commands = shared.CommandGroup("Saved runs")
+commands = shared.CommandGroup("Look at saved results")
 
 
 @commands.add("ppa runs --db results.duckdb")
@@ -28,15 +30,15 @@ def report(
         str | None, typer.Argument(metavar="[RUN]", help="A run's id; else the latest.")
     ] = None,
     out: Annotated[str, shared.out_option("FILE", "The page to write.")] = "report.html",
-    no_pictures: Annotated[bool, shared.switch("--no-pictures", "Show no samples.")] = False,
+    no_pictures: Annotated[bool, switch("--no-pictures", "Show no samples.")] = False,
     db: DbOption = None,
     as_json: JsonOption = False,
     **query: Any,
 ) -> None:
-    """Write a profile and its advice, or a watched job, as one HTML page that works offline."""
+    """Draw a profile or a watched job as one HTML page that works offline."""
     report = ppa.report(run, out, no_pictures=no_pictures, db=db, **query)
     data = {"run": report.about.run_id, "path": str(report.path)}
-    show(as_json, data, print_line, f"Wrote {report.path}, from {report.about.label}.")
+    show(as_json, data, print_report, report)
 
 
 @commands.add("ppa compare 3f2a 9c41", "ppa compare --fail-below 0.9")
@@ -57,7 +59,7 @@ def compare(
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what changed between two runs, and by how much each stage and strategy did."""
+    """Show what has become slower or faster between two profiles."""
     from ppa.reporting.comparison import print_comparison
 
     comparison = ppa.compare(a, b, fail_below=fail_below, db=db)
@@ -91,3 +93,23 @@ def import_(
 ) -> None:
     """Add other machines' runs to the results file."""
     shared.show_transfer("Imported", ppa.import_(*sources, db=db), as_json)
+
+
+@commands.add('ppa sql "SELECT strategy_id, cache, samples_per_s FROM strategies"')
+def sql(
+    query: Annotated[
+        str,
+        typer.Argument(metavar="QUERY", help="DuckDB SQL; see docs/reference/sql.md."),
+    ],
+    format: Annotated[str, option("NAME", "table, csv, json or parquet.")] = "table",
+    write: Annotated[bool, switch("--write", "Allow statements other than queries.")] = False,
+    db: DbOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Query the saved results with SQL."""
+    from ppa.reporting.tables import FORMATS, print_result
+
+    chosen = "json" if as_json else flags.parse_choice("--format", format, FORMATS)
+    if chosen == "parquet" and sys.stdout.isatty():
+        raise InputError("Parquet is binary. Send it to a file: ppa sql ... > result.parquet")
+    print_result(ppa.sql(query, write=write, db=db), chosen)

@@ -14,8 +14,8 @@ import typer
 
 from ppa import flags
 from ppa.jobs.models import BUILT_IN_MODELS
-from ppa.reporting.console import make_console, print_line
-from ppa.units import format_count
+from ppa.reporting.console import make_console
+from ppa.reporting.saved_runs import print_transfer
 
 if TYPE_CHECKING:
     from ppa.advice.advice import Advice
@@ -124,14 +124,7 @@ def show(as_json: bool, data: object, printer: Callable[..., None], *result: Any
 
 def show_transfer(verb: str, transfer: RunTransfer, as_json: bool) -> None:
     """Print which runs were exported or imported."""
-    if as_json:
-        print_json(asdict(transfer))
-        return
-    ids = f": {', '.join(transfer.runs)}" if transfer.runs else ""
-    runs = format_count(len(transfer.runs), "run")
-    print_line(make_console(), f"{verb} {runs} to {transfer.path}{ids}.")
-    if transfer.skipped:
-        print_line(make_console(), f"There already: {', '.join(transfer.skipped)}.")
+    show(as_json, asdict(transfer), print_transfer, transfer, verb)
 
 
 def show_advice(advice: Advice, as_json: bool, verbose: bool, lines_after: int = 0) -> None:

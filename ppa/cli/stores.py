@@ -1,51 +1,17 @@
-"""The commands that build, verify and clean up stores."""
+"""The commands that verify and clean up stores."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import ppa
 from ppa.cli import shared
-from ppa.cli.shared import DbOption, JsonOption, option, show, switch
+from ppa.cli.shared import JsonOption, option, show, switch
 from ppa.errors import Error, InputError
-from ppa.reporting.console import make_console, print_line
 from ppa.reporting.stores import print_leftovers, print_verification
 
-commands = shared.CommandGroup("Build and look after")
-
-
-@commands.add(
-    "ppa build pipelines/images.yaml --data photos --out store --split resize",
-    "ppa build spec.yaml --out s3://bucket/store --ray auto",
-    "ppa build spec.yaml --out shards --format webdataset",
-)
-@shared.with_flags_of(ppa.build)
-def build(
-    spec: shared.SpecArgument,
-    out: Annotated[str, option("DIR|URL", "The store's folder.")],
-    data: shared.DataOption = None,
-    no_swap: shared.NoSwapOption = False,
-    *,
-    db: DbOption = None,
-    as_json: JsonOption = False,
-    **options: Any,
-) -> None:
-    """Run the offline stages over the whole source, and store their output. It resumes."""
-    from ppa.reporting.export import print_export
-    from ppa.reporting.next_steps import format_load_call
-    from ppa.reporting.stores import build_json, print_build
-
-    store = ppa.build(ppa.load(spec, data, swap=not no_swap), out, db=db, **options)
-    if options["format"] is not None:
-        show(as_json, vars(store), print_export, store)
-        return
-    if as_json:
-        shared.print_json(build_json(store))
-        return
-    print_build(terminal := make_console(), store, out)
-    load_call = format_load_call(str(spec), data, not no_swap)
-    print_line(terminal, f"Next: ppa.Loader({load_call}, store={out!r})")
+commands = shared.CommandGroup("Look after stores")
 
 
 @commands.add("ppa verify store", "ppa verify store --spec pipelines/images.yaml --repair")

@@ -20,6 +20,7 @@ from ppa.engine.workers import watchdog
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import splits_of
+from ppa.printable import Printable
 from ppa.sources.listing import SourceListing
 from ppa.wording import translate
 
@@ -40,7 +41,7 @@ class CheckedStage:
 
 
 @dataclass(frozen=True)
-class Check:
+class Check(Printable):
     """The result of `ppa.check`: whether a pipeline works, what it costs, and its plan."""
 
     name: str

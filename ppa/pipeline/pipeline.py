@@ -26,6 +26,7 @@ from ppa.pipeline.type_check import (
     check_label_is_free,
     types_after,
 )
+from ppa.printable import Printable
 
 MAX_STAGES = 100
 
@@ -115,7 +116,7 @@ class Inspection:
 
 
 @dataclass(frozen=True, init=False)
-class Pipeline:
+class Pipeline(Printable):
     """A source of samples and the stages that they go through, as frozen, type-checked data.
 
     The source and the stages may be given as a spec spells them. ppa sets the other arguments.

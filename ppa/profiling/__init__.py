@@ -1,1 +1,1 @@
-"""Profiling: which trials to run, and running them. See docs/method.md."""
+"""Profiling: which trials to run, and running them. See docs/reference/method.md."""

@@ -146,6 +146,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
         if len(self._reads) != len(sample_index):  # past every count, so that no draw repeats
             self._reads = _shared(np.full(len(sample_index), self._reads.numpy().max(initial=0)))
 
+    def __repr__(self) -> str:
+        return f"Dataset(store={self._store!r}, samples={len(self._rows)})"
+
     def _refresh(self) -> None:
         """Open the pipeline anew if its dataset or code has changed."""
         started = time.monotonic()

@@ -155,6 +155,13 @@ class Loader:
         if prepared.is_accelerates(self._dataloader):
             prepared.follow(self, self._dataloader)
 
+    def __repr__(self) -> str:
+        store = self._open.keywords["reading"].store
+        return (
+            f"Loader({self.pipeline.name!r}, store={store!r}, batch_size={self.batch_size}, "
+            f"workers={self.workers}, executor={self.executor!r}, device={str(self.device)!r})"
+        )
+
     def __getstate__(self) -> bytes:
         """Its settings and position. A process that is spawned with it opens the store anew."""
         kept = {name: it for name, it in vars(self).items() if name not in ("_opened", "_passes")}

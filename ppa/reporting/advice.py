@@ -1,6 +1,5 @@
 """Printing advice in the terminal: on one screen, or with all of its profile's measurements."""
 
-import io
 import shlex
 
 from rich.console import Console
@@ -14,8 +13,8 @@ from ppa.errors import InputError
 from ppa.flags import flag_name
 from ppa.pipeline.strategy import CACHES
 from ppa.reporting import labels
-from ppa.reporting.console import make_table, print_line
-from ppa.reporting.screen import SCREEN_LINES, WIDTH, Part, fit_to_screen, print_parts, shortened
+from ppa.reporting.console import WIDTH, capture_text, make_table, print_line
+from ppa.reporting.screen import SCREEN_LINES, Part, fit_to_screen, print_parts, shortened
 from ppa.reporting.summary import AdviceSummary, summarize_advice
 from ppa.results.database import db_flag
 from ppa.results.records import LINE_RULES, SPLIT_CHANGE, Finding
@@ -32,17 +31,25 @@ _ON_THE_TIMING |= {"noise": 4, "budget": 4, "cold_cache": 4, "warm_cache": 4}
 
 def describe_advice(advice: Advice, verbose: bool = False) -> str:
     """What `print_advice` prints, as plain text."""
-    out = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
-    print_advice(out, advice, verbose)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    return capture_text(print_advice, advice, verbose)
 
 
-def describe_run(run: Run) -> str:
-    """A profile's advice for the machine that it ran on, or why it has none."""
+def print_run(out: Console, run: Run) -> None:
+    """Print a profile's advice for the machine that it ran on, or why it has none."""
     try:
-        return describe_advice(advise(run, AdviceQuery()))
+        print_advice(out, advise(run, AdviceQuery()))
     except InputError as error:
-        return str(error)
+        print_line(out, error)
+
+
+def print_candidate(out: Console, it: Candidate) -> None:
+    rate = "not timed"
+    if it.basis != "untimed":
+        interval = labels.format_interval(it.low, it.high)
+        rate = f"{format_number(it.samples_per_s)} samples/s, {it.basis} ({interval})"
+    cost = f"{format_size(it.bytes_total)}, and takes about {format_time(it.build_s)} to build"
+    stored = f"It stores {cost}." if it.stores else "It stores nothing."
+    print_line(out, f"{labels.candidate_label(it)}: {rate}. {stored}")
 
 
 def print_advice(out: Console, advice: Advice, verbose: bool = False, lines_after: int = 0) -> None:

@@ -1,15 +1,35 @@
-"""The terminal's view of `ppa check`."""
+"""The terminal's view of a pipeline, of its source, and of `ppa check`."""
 
 from rich.console import Console
 
 from ppa.engine.check import Check
+from ppa.pipeline.definitions import is_built_in
+from ppa.pipeline.pipeline import Pipeline
 from ppa.reporting.console import make_table, print_line
+from ppa.sources.listing import SourceListing
 from ppa.units import format_count, format_number, format_size
 
 
 def describe_source(samples: int, classes: int) -> str:
     labelled = f" in {classes:,} class{'' if classes == 1 else 'es'}" if classes else ""
     return format_count(samples, "sample") + labelled
+
+
+def print_listing(out: Console, listing: SourceListing) -> None:
+    found = describe_source(len(listing), len(listing.catalog.classes))
+    print_line(out, f"{listing.root} has {found}.")
+    for note in listing.notes:
+        print_line(out, f"! {note}", "yellow")
+
+
+def print_pipeline(out: Console, pipeline: Pipeline) -> None:
+    place = f" at {pipeline.source.path}" if pipeline.source.path else ""
+    print_line(out, f"Pipeline {pipeline.name}, on a {pipeline.source.key} source{place}:")
+    for stage in (*pipeline.stages, *pipeline.batch_stages):
+        # The options of a stage of the user's own hold its code, which reads badly.
+        options = stage.op.options("name") if is_built_in(type(stage.op)) else {}
+        shown = ", ".join(f"{key}={value}" for key, value in options.items() if key != "call")
+        print_line(out, f"  {stage.name}({shown})" if shown else f"  {stage.name}")
 
 
 def _changed_fields(before: str, after: str) -> str:

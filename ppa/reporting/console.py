@@ -1,9 +1,10 @@
 """Terminal output. Users' text stays text: markup is off, and control characters are escaped."""
 
+import io
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -13,6 +14,8 @@ from rich.text import Text
 from ppa.wording import translate
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+WIDTH = 100
+"""The width that output is laid out for."""
 _PIPE_WIDTH = 160
 
 
@@ -24,6 +27,21 @@ def make_console(*, stderr: bool = False) -> Console:
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
     width = None if terminal else shutil.get_terminal_size((_PIPE_WIDTH, 25)).columns
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+def capture_text(printer: Callable[..., None], *arguments: object) -> str:
+    """What `printer` writes to the console that it is given, as plain text."""
+    plain = Console(
+        file=(text := io.StringIO()),
+        width=WIDTH,
+        color_system=None,
+        force_jupyter=False,
+        markup=False,
+        highlight=False,
+        emoji=False,
+    )
+    printer(plain, *arguments)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
 
 
 def print_line(out: Console, text: object = "", style: str = "") -> None:

@@ -9,10 +9,10 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Table
 
-from ppa.reporting.console import escape_controls, print_line
+from ppa.reporting.console import WIDTH, escape_controls, print_line
 from ppa.wording import translate
 
-WIDTH, SCREEN_LINES = 100, 25
+SCREEN_LINES = 25
 _MOST_LINES = 3
 """For one sentence, such as a list of bad files."""
 

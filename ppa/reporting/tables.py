@@ -11,8 +11,10 @@ from collections.abc import Iterable
 from typing import Any, TextIO
 
 import pyarrow as pa
+from rich.console import Console
 
 from ppa.reporting.console import make_console, make_table, print_line
+from ppa.tabular import RowList
 from ppa.units import format_count
 
 FORMATS = ("table", "csv", "json", "parquet")
@@ -45,7 +47,7 @@ def print_result(result: pa.Table, format: str) -> None:
     """Write a query's result to standard output, in one of `FORMATS`."""
     match format:
         case "table":
-            _print_table(_dedupe_columns(result))
+            _print_table(make_console(), _dedupe_columns(result))
         case "csv":
             write_csv(sys.stdout, result)
         case "json":
@@ -70,7 +72,11 @@ def write_csv(file: TextIO, result: pa.Table) -> None:
     file.writelines(line(row.values()) for row in _dedupe_columns(result).to_pylist())
 
 
-def _print_table(result: pa.Table) -> None:
+def print_rows(out: Console, rows: RowList) -> None:
+    _print_table(out, rows.to_arrow())
+
+
+def _print_table(out: Console, result: pa.Table) -> None:
     def cell(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
@@ -82,7 +88,7 @@ def _print_table(result: pa.Table) -> None:
         f.name for f in result.schema if pa.types.is_integer(f.type) or pa.types.is_floating(f.type)
     ]
     rows = (list(map(cell, row.values())) for row in result.to_pylist())
-    out, table = make_console(), make_table(result.column_names, rows, right=numeric)
+    table = make_table(result.column_names, rows, right=numeric)
     # Too wide a table is left to the terminal or a pager: folding it would split every number.
     out.width = max(out.width, out.measure(table, options=out.options.update_width(10**6)).maximum)
     out.print(table)

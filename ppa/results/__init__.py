@@ -1,1 +1,1 @@
-"""The DuckDB file in which every command saves its results. See docs/sql.md."""
+"""The DuckDB file in which every command saves its results. See docs/reference/sql.md."""

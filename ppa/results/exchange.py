@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ppa.errors import Error, InputError, os_error_text
+from ppa.printable import Printable
 from ppa.results import database, schema
 from ppa.results.run import fetch_rows, resolve_run_id
 from ppa.results.schema import Connection
@@ -21,7 +22,7 @@ Tables = dict[str, pa.Table]
 
 
 @dataclass(frozen=True)
-class RunTransfer:
+class RunTransfer(Printable):
     """The result of an export or import: which runs were copied, and to what path."""
 
     path: str

@@ -1,4 +1,4 @@
-"""The rows that a run saves, as a dataclass for each table. docs/sql.md describes the columns."""
+"""The rows that a run saves, as a dataclass for each table. See docs/reference/sql.md."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal

@@ -98,11 +98,6 @@ class Run(TabularResult):
             core_timings=[CoreTimingRecord(**row) for row in rows("_core_timings", "visit")],
         )
 
-    def __str__(self) -> str:
-        from ppa.reporting.advice import describe_run
-
-        return describe_run(self)
-
     def remember(self, pick: Strategy | None) -> None:
         """Save the strategy that `build` takes by default, unless the file is read-only or busy."""
         if pick != self.advised and os.access(self.db, os.W_OK):

@@ -16,6 +16,7 @@ import xxhash
 from ppa.errors import BadValueError, ReadError
 from ppa.ops.decoders.jpeg import EncodedBytes
 from ppa.ops.image_decoding import DecodeImage
+from ppa.printable import Printable
 from ppa.sources.catalog import Positions, SampleCatalog, iter_strings
 from ppa.sources.content_stamps import ContentStamper, FileUse
 from ppa.sources.file_hashes import Hashes, file_version, hash_text
@@ -147,7 +148,7 @@ class AnnotationReader(abc.ABC):
 
 
 @dataclass(frozen=True)
-class SourceListing:
+class SourceListing(Printable):
     """A source's samples, with the means to read them and to tell whether they have changed."""
 
     catalog: SampleCatalog

@@ -1,1 +1,1 @@
-"""The store format: Arrow IPC shards, an index and a manifest. See docs/stores.md."""
+"""The store format: shards, an index and a manifest. See docs/reference/store-format.md."""

@@ -333,6 +333,8 @@ def test_the_manuals_examples_run(photos):
     Path("pipelines").symlink_to(ROOT / "pipelines")
     Path("photos").symlink_to(photos)
     scope = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S):
+    for code in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/own-loader.md").read_text(), re.S
+    ):
         exec(code, scope)
     assert (min(scope["image"].size), len(scope["dataset"])) == (256, 24)

@@ -203,7 +203,9 @@ def test_the_manuals_example_runs(tmp_path):
     (tmp_path / "pipelines").symlink_to(ROOT / "pipelines")
     write_photos(tmp_path / "photos", 7)
     write_photos(tmp_path / "drawings", 3)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/batching.md").read_text(), re.S)
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/batching.md").read_text(), re.S
+    )
     exec(code, scope := {})
     assert epoch_of(scope["loader"]).shape == (10, 3, 224, 224)
 

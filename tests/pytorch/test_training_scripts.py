@@ -50,7 +50,10 @@ def test_the_documented_training_has_the_same_losses_from_any_split_and_across_a
     (tmp_path / "pipelines").symlink_to(ROOT / "pipelines")
     script = {"__name__": "train"}
     exec(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)[1], script
+        re.search(
+            r"```python\n(.*?)```", (ROOT / "docs/guides/training-loop.md").read_text(), re.S
+        )[1],
+        script,
     )
     store = ppa.build(ppa.load("pipelines/images.yaml", folder), "store", split="resize")
     expected = list(script["train"](folder, None, "a.pt"))

@@ -355,7 +355,9 @@ def test_a_dataset_in_place_of_a_dataloader_is_refused():
 @pytest.mark.slow
 def test_the_manuals_example_runs(capsys):
     write_photos(Path("photos"), 40)
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/tune.md").read_text(), re.S)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/speed-up.md").read_text(), re.S)[
+        1
+    ]
     exec(code.replace('store="store"', 'store="store", budget="2s"'), scope := {})
     assert (scope["images"].shape, scope["labels"].dtype) == ((8, 3, 224, 224), torch.int64)
     assert len(capsys.readouterr().out.splitlines()) == 3

@@ -31,6 +31,7 @@ from ppa.flags import database_path, parse_reject_limit
 from ppa.pipeline.pipeline import Pipeline
 from ppa.pipeline.splits import find_split
 from ppa.pipeline.strategy import NONE, PACKED, Strategy
+from ppa.printable import Printable
 from ppa.progress import Progress
 from ppa.results.run import find_run
 from ppa.sources.listing import SourceListing
@@ -45,7 +46,7 @@ _SURVEYED_SAMPLES = 16
 
 
 @dataclass(frozen=True)
-class Export:
+class Export(Printable):
     """A split that `ppa.build` has written as WebDataset tars or Parquet files."""
 
     path: str

@@ -44,6 +44,9 @@ class Watch:
         self.exit_status: int | None = None  # a command's; negative if a signal ended it
         self.diagnosis: Diagnosis | None = None
 
+    def __str__(self) -> str:
+        return str(self.diagnosis or "This watch has no summary, since its job has not ended.")
+
     def _begin(self, command: Sequence[str]) -> dict[str, str]:
         """Save the run, and return the variables that make Python processes record their steps."""
         try:

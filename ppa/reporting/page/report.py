@@ -14,6 +14,7 @@ from ppa.advice.advice import Advice, why_no_advice
 from ppa.advice.run_config import run_config
 from ppa.errors import Error, InputError, os_error_text
 from ppa.jobs.watch.diagnosis import Diagnosis
+from ppa.printable import Printable
 from ppa.reporting.comparison import format_config_value
 from ppa.reporting.job import summarise_job
 from ppa.reporting.page.candidate_charts import CandidateCharts
@@ -35,7 +36,7 @@ _SCRIPTS = (resources.files("plotly") / "package_data" / "plotly.min.js", _ASSET
 
 
 @dataclass(frozen=True)
-class HtmlReport:
+class HtmlReport(Printable):
     """The result of `ppa report`: the page's path, and the run and advice that it shows."""
 
     path: Path

@@ -1,4 +1,4 @@
--- The cost model's fit. docs/model.md explains it.
+-- The cost model's fit. docs/reference/model.md explains it.
 
 -- A source on the store's disk shares its figures, apart from the rate of opening files.
 CREATE OR REPLACE VIEW disks AS

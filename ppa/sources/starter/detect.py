@@ -301,7 +301,7 @@ def detect_source(path: str) -> DetectedSource:
         raise InputError(
             f"{path} holds no images, audio, video, text, NumPy or HDF5 files, tables, tar files "
             "or prepared TFDS dataset. Name the folder that does, or see the python source in "
-            "docs/sources.md."
+            "docs/reference/sources.md."
         )
     samples = [name for name in names if _medium_of_name(name) == medium]
     texts = [name for name in samples if name.lower().endswith(".txt")]

@@ -57,7 +57,9 @@ def run(launcher, tmp_path):
 
 
 def documented(page, ranks=1, batch_size=2, save_every=2, change=("", "")):
-    script = re.search(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)[1]
+    script = re.search(r"```python\n(.*?)```", (ROOT / f"docs/guides/{page}.md").read_text(), re.S)[
+        1
+    ]
     script = script.replace("= 32, 2, 100", f"= {batch_size}, 2, {save_every}")
     script = script.replace("logger=False", f"logger=False, accelerator='cpu', devices={ranks}")
     assert change[0] in script

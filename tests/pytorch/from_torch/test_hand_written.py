@@ -534,7 +534,7 @@ def test_it_splits_alike_under_a_profiler():
 
 def test_the_manuals_example():
     write_photos(Path("photos"), 6)
-    page = (ROOT / "docs" / "datasets.md").read_text()
+    page = (ROOT / "docs/reference/hand-written-datasets.md").read_text()
     Path("example.py").write_text(page.split("```python\n")[1].split("```")[0])
     example = runpy.run_path(os.path.abspath("example.py"))
     assert only_batch(example["pipeline"])["pixels"].dtype == torch.float16

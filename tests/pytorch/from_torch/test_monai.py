@@ -324,7 +324,9 @@ print(deserialize_value(*serialize_value({"a": (1, b"x")})), "monai" in sys.modu
 @pytest.mark.slow
 def test_the_manuals_script_runs(cases):
     shutil.copytree(Path(cases[0]["image"]).parents[1], ".", dirs_exist_ok=True)
-    script = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/monai.md").read_text(), re.M | re.S)
+    script = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/guides/monai.md").read_text(), re.M | re.S
+    )
     exec(script[0], scope := {})
     assert scope["patches"].shape == (8, 1, 8, 8, 8)
     assert scope["patches"].affine.shape == (8, 4, 4)

@@ -265,7 +265,7 @@ def test_a_shuffle_without_a_seed_leaves_the_store_valid_and_a_random_mix_is_ref
 @pytest.mark.slow
 def test_the_manuals_examples_run(shards, datasets):
     Path("texts.jsonl").write_text("\n".join(json.dumps({"text": "a " * n}) for n in range(5)))
-    scope, page = {}, (ROOT / "docs" / "streams.md").read_text()
+    scope, page = {}, (ROOT / "docs/reference/streams.md").read_text()
     for code in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
         exec(code, scope)
     assert scope["images"].shape == (8, 3, 32, 32)

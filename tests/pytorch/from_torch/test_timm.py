@@ -232,7 +232,9 @@ def test_the_profiles_original_is_timms_collate_function_and_prefetcher(photos, 
 @pytest.mark.slow
 def test_the_manuals_script_runs(tmp_path):
     write_photos(tmp_path / "imagenet" / "train", 64)
-    script = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/timm.md").read_text(), re.M | re.S)
+    script = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/guides/timm.md").read_text(), re.M | re.S
+    )
     exec(script[0], scope := {})
     assert scope["images"].shape == (32, 3, 224, 224)
     assert scope["targets"].shape == (32, 1000)

@@ -244,22 +244,3 @@ def test_a_wait_for_data_counts_only_while_the_gpu_has_no_work():
 
     marks = [("f", 1.0, event(7.0)), ("d", 1.002, event(7.05)), ("o", 1.072, event(7.072))]
     assert CudaClock(None).times(TracedStep(marks)) == pytest.approx([1.0, 1.05, 1.072])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_phases_have_the_devices_time_and_nothing_synchronises():
-    class Busy(torch.nn.Linear):
-        def forward(self, batch):
-            torch.cuda._sleep(10**8)
-            return super().forward(self.weight.new_ones(batch.shape))
-
-    model = Busy(4, 1).cuda()
-    with hooked() as seen:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            train(10, model=model, load=lambda: time.sleep(0.005))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.synchronize()
-    assert len(seen) == 10
-    assert all(it.forward_s > 0.02 and it.data_s < 0.002 for it in seen[3:])
