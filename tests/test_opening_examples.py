@@ -35,7 +35,11 @@ PAGES = [ROOT / "README.md"] + [
     for it in sorted(DOCS.rglob("*.md"))
     if it.stem not in ABOUT_THE_PROJECT | TESTED_WITH_THEIR_SUBJECT
 ]
-BUDGETS = {"profile": "2s", "calibrate": "5s"}
+BRIEFLY = {
+    "profile": ["--budget=2s"],
+    "calibrate": ["--budget=5s"],
+    "scale": ["--rounds=1", "--duration=50ms"],
+}
 
 
 def write_speech():
@@ -96,8 +100,7 @@ def run_line(line):
         done = run_torchrun(*arguments[1:])
         assert done.returncode == 0, done.stderr
     elif program == "ppa":
-        budget = BUDGETS.get(arguments[0])
-        assert run_command(arguments + (["--budget", budget] if budget else [])) == 0, line
+        assert run_command(arguments + BRIEFLY.get(arguments[0], [])) == 0, line
     else:
         assert program in ("make", "pip")  # which `make test-install` runs
 

@@ -1,6 +1,7 @@
 """`print()` of a result gives sentences and tables, and not a dump of its fields."""
 
 import pkgutil
+from pathlib import Path
 
 import pytest
 from torchvision import datasets, transforms
@@ -33,15 +34,16 @@ def test_a_result_prints_what_its_command_does(store, monkeypatch):
     def printed(*arguments):
         return "\n".join(line.rstrip() for line in ok(*arguments).splitlines())
 
-    plant("ppa.duckdb"), plant("ppa.duckdb", seed=1)
+    for seed in range(2):
+        plant(Path("ppa.duckdb"), seed=seed)
     assert str(ppa.runs()) == printed("runs")
     assert str(ppa.compare()) == printed("compare")
     assert str(ppa.verify(store)) == printed("verify", store.path)
 
 
 def test_other_results_read_as_sentences(photos, pipeline, store):
-    run = plant("ppa.duckdb")
-    record("job.duckdb")
+    run = plant(Path("ppa.duckdb"))
+    record(Path("job.duckdb"))
     expected = {
         "samples/s, measured (": ppa.recommend(run).best,
         "works on the 8 tried of its 24 samples": ppa.check(pipeline),
