@@ -104,11 +104,7 @@ def open_video(file: StreamedFile, strict: bool = True) -> Iterator[OpenVideo]:
     )
     try:
         with av.open(
-            cursor,
-            "r",
-            container_options=_OPEN_OPTIONS,
-            buffer_size=_READ_BYTES,
-            metadata_errors="replace",
+            cursor, "r", container_options=_OPEN_OPTIONS, buffer_size=_READ_BYTES
         ) as container:
             reason = "it is damaged"
             yield OpenVideo(container, cursor, strict)

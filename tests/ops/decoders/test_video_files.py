@@ -116,6 +116,13 @@ def test_a_rotation_tag_is_applied(degrees, mirrored):
     np.testing.assert_array_equal(decode(data).take([3, 15]), expected[[3, 15]])
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm():
+    data = encode_video(scene(1, 3))
+    tagged = data.replace(b"VideoHandler", "VidéoHandler".encode("latin-1"))
+    assert tagged != data
+    np.testing.assert_array_equal(list(decode(tagged).read([0, 1, 2])), sequential(data))
+
+
 def test_frames_keep_the_first_size_when_the_stream_changes_it():
     data = b"".join(encode_video(scene(3, 12, it), "h264") for it in [(48, 64), (96, 128)])
     assert np.asarray(decode(data)).shape == (24, 48, 64, 3)
