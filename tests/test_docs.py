@@ -111,7 +111,11 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_code_map_names_files_that_exist():
-    files = [path.as_posix() for top in ("ppa", "tests", "benchmarks") for path in (ROOT / top).rglob("*.py*")]
+    files = [
+        path.as_posix()
+        for top in ("ppa", "tests", "benchmarks")
+        for path in (ROOT / top).rglob("*.py*")
+    ]
     named = re.findall(r"`([\w/]+\.pyi?)`", (ROOT / "docs/code.md").read_text())
     assert len(named) > 20
     assert [name for name in named if not any(it.endswith(f"/{name}") for it in files)] == []

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-from ppa.advice.core_speeds import MachineChange, core_times
+from ppa.advice.core_speeds import CoreTime, MachineChange, core_times
 from ppa.advice.run_config import ConfigDifference, config_differences
 from ppa.errors import InputError
 from ppa.pipeline.strategy import CACHES
@@ -25,12 +25,13 @@ _POOLED_DEGREES = 4
 """Degrees of freedom that a strategy's spread takes from its run's, since it has few trials."""
 _MEDIAN_ERROR_RATIO = 1.2
 """A median's standard error over a mean's."""
-_MIN_CORE_NOISE, _SINGLE_VISIT_NOISE = 0.02, 0.08
-"""The deviation between visits of a time on one core: at least, and where it is unknown."""
-_CORE_DRIFT = {"split": 0.015, "stage": 0.045}
+_SINGLE_VISIT_ERROR = 0.08
+"""The deviation of a time on one core that was not repeated."""
+_CORE_DRIFT = {"split": 0.015, "stage": 0.03}
 """Its deviation between runs. A brief stage depends more on what is left in the CPU's caches."""
-_UNTRACKED_SHARE = 0.25
-"""No reference slows just as a pipeline does, so this share of a correction counts as drift."""
+_UNTRACKED_SHARE = 0.7
+"""The share of a correction that counts as drift. A pipeline may slow twice as much as the
+reference does, or not at all."""
 _UNEXPLAINED_RATIO = 0.75
 """A split that mostly copies memory may be this slow for a whole run, with no stage slower."""
 FASTEST, SPLIT, STAGE = "fastest", "split", "stage"
@@ -57,7 +58,7 @@ class SpeedChange:
     """Else `faster`, `slower` or `unclear`."""
     fails: bool = False
     fails_under: float | None = None
-    """The ratio under which it is surely below the gate's threshold."""
+    """The ratio under which it fails the gate, given these runs' noise."""
     added_wait_us: float | None = None
     """On one core: how much longer a sample is blocked in `b`, as by a sleep or a lock."""
 
@@ -80,7 +81,7 @@ class Comparison(TabularResult):
 
     @property
     def ok(self) -> bool:
-        """Whether no split or strategy is surely below `fail_below` times its rate in `a`."""
+        """Whether no split or strategy has fallen below `fail_below` times its rate in `a`."""
         return not any(change.fails for change in self.changes)
 
     @property
@@ -174,32 +175,31 @@ def _trial_speeds(run: Run) -> _Speeds:
     return found
 
 
-def _core_speeds(run: Run, other: Run, machine: MachineChange) -> _Speeds:
-    """The speed of each split and stage on one core, on the samples that both runs timed."""
-    times, found = core_times(run, other, machine.same_reference), _Speeds()
-    logs = {key: [math.log(max(us, 0.001)) for us in it.total_us] for key, it in times.items()}
-    splits = [own for (kind, _), own in logs.items() if kind == SPLIT]
-    # The median, so that one unsteady split does not blunt the gate for the others.
-    each = [_pooled_noise([own], _MIN_CORE_NOISE, _SINGLE_VISIT_NOISE) for own in splits]
-    noise = statistics.median(each or [_SINGLE_VISIT_NOISE])
-    # Times that the reference can't correct may be off by all of the machine's change.
-    change = math.log(machine.reference_speed or 1) / math.sqrt(2)  # each run takes its part
-    untracked = _UNTRACKED_SHARE * change if machine.same_reference else math.hypot(change, noise)
-    sizes = {(STAGE, it.stage): it.bytes_out for it in run.stages}
-    for (kind, name), own in logs.items():
-        rate = 1e6 / math.exp(statistics.median(own))
-        error = _median_error(own, max(noise, statistics.pstdev(own)))
-        drift, size = math.hypot(_CORE_DRIFT[kind], untracked), sizes.get((kind, name))
-        wait_us = times[kind, name].wait_us
-        found[kind, name, None] = _Speed(name, rate, error, drift, size, wait_us)
-    return found
+def _core_speeds(a: Run, b: Run, machine: MachineChange) -> tuple[_Speeds, _Speeds]:
+    """In each run, the speed of each split and stage on one core, on the samples of both."""
+    old, new = (core_times(*pair, machine.same_reference) for pair in ((a, b), (b, a)))
+
+    def speeds(run: Run, times: dict[tuple[str, str], CoreTime]) -> _Speeds:
+        sizes, found = {(STAGE, it.stage): it.bytes_out for it in run.stages}, _Speeds()
+        for key, own in times.items():
+            kind, name = key
+            change = math.log(new.get(key, own).reference_us / old.get(key, own).reference_us)
+            # Times that the reference can't correct may be off by all of the machine's change.
+            untracked = change * (_UNTRACKED_SHARE if machine.same_reference else 1)
+            drift = math.hypot(_CORE_DRIFT[kind], untracked / math.sqrt(2))  # each run's part
+            error = _SINGLE_VISIT_ERROR if own.repeat_gap is None else own.repeat_gap
+            speed = _Speed(name, 1e6 / own.total_us, error, drift, sizes.get(key), own.wait_us)
+            found[kind, name, None] = speed
+        return found
+
+    return speeds(a, old), speeds(b, new)
 
 
 def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
-    """Compare two profiles, and mark the splits and strategies that surely fell below a ratio."""
+    """Compare two profiles, and mark the splits and strategies that fell below a ratio."""
     machine = MachineChange.between(a, b)
-    before = _trial_speeds(a) | _core_speeds(a, b, machine)
-    after = _trial_speeds(b) | _core_speeds(b, a, machine)
+    before, after = _core_speeds(a, b, machine)
+    before, after = _trial_speeds(a) | before, _trial_speeds(b) | after
     shared = Counter(kind for kind, _, _ in before.keys() & after.keys())
     if fail_below and shared.keys() <= {STAGE}:
         raise InputError(
@@ -215,8 +215,6 @@ def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
         if not (old and new):
             return SpeedChange(kind, name, cache, *rates, *sizes)
         error, drift = math.hypot(old.error, new.error), math.hypot(old.drift, new.drift)
-        if kind == SPLIT:  # some have two speeds, and a run may have met only one of them
-            error = math.sqrt(2) * max(old.error, new.error)
         ratio, low, high = Estimate.around(new.rate / old.rate, Z90 * math.hypot(error, drift))
         # A strategy may have followed the machine's change wholly, or not at all.
         capacity = machine.capacity if cache else 1
@@ -228,7 +226,8 @@ def compare_runs(a: Run, b: Run, fail_below: float | None) -> Comparison:
         if kind == STAGE or not fail_below:
             return found
         if kind == SPLIT:
-            return replace(found, fails=high < fail_below, fails_under=fail_below * ratio / high)
+            limit = min(fail_below, ratio / high)  # below the threshold, and surely slower
+            return replace(found, fails=ratio < limit, fails_under=limit)
         # Of dozens of strategies' intervals some always miss, so each is widened by their number.
         count = shared["strategy"] + shared[FASTEST]
         z_error, z_drift = (NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / n) for n in (count, 1))

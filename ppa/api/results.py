@@ -79,7 +79,7 @@ def compare(
 ) -> Comparison:
     """How run `b` differs from `a`: by default the latest profile, and its pipeline's one before.
 
-    The result is not `ok` if a split or strategy is surely below `fail_below` of its rate in `a`.
+    The result is not `ok` if a split or strategy has fallen below `fail_below` of its rate in `a`.
     """
     from ppa.advice.comparison import compare_runs
     from ppa.results.run import Run, find_run

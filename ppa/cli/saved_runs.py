@@ -54,7 +54,7 @@ def compare(
     ] = None,
     fail_below: Annotated[
         str | None,
-        option("RATIO", "Exit with 1 if loading is surely below this share of A's rate."),
+        option("RATIO", "Exit with 1 if loading has fallen below this share of A's rate."),
     ] = None,
     db: DbOption = None,
     as_json: JsonOption = False,

@@ -7,14 +7,16 @@ repeat far better than trials do.
 import contextlib
 import functools
 import hashlib
+import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ppa.engine.engine import Engine, EngineOptions
 from ppa.engine.python_step import Seeding
@@ -44,109 +46,103 @@ from ppa.sources.catalog import Positions
 from ppa.sources.listing import SourceListing
 from ppa.store.store import Store
 
-SAMPLE_COUNTS = (32, 8, 2)
-"""Each set lies within the one before. A run times all it can afford, so two runs share one."""
+GROUP_SIZE, MOST_GROUPS = 2, 8
+"""Samples are timed in groups so small that some timing of each is likely to go undisturbed."""
 SHORTEST_BUDGET_S = 10.0
-_MOST_FOR_STAGES = 8
-_PASS_SHARE, _VISIT_SHARE, _GAP_SHARE = 1 / 50, 1 / 150, 1 / 10
+_MOST_GROUPS_FOR_STAGES = 4
+_PASS_SHARE, _VISIT_SHARE, _GAP_SHARE = 1 / 50, 1 / 200, 1 / 12
 """Of the budget: the most for one pass unfused, a visit's passes, and the time between visits."""
-_FEWEST_VISITS, _GAP_VISITS = 4, 10
+_FEWEST_VISITS, _GAP_VISITS = 2, 5
 """The first visits follow one trial each. Later, a gap is also at least so many visits long."""
-_SHORTEST_NS = 3e6
+_SHORTEST_NS = 1.5e6
 
-_Key = tuple[str, str, int, str]
-"""A `CoreTimingRecord`'s kind, name, samples and digest."""
+_Key = tuple[str, str, str]
+"""A `CoreTimingRecord`'s kind, name and digest."""
 _Job = Callable[[], dict[_Key, ThreadTime]]
-"""Times a split or the stages once, for one output sample."""
+"""Times a split or the stages on one group, and gives the times for one output sample."""
 
 
 @dataclass(frozen=True)
 class FixedWork:
-    """What every visit times: nested sets of samples, largest first, and the first set's stores."""
+    """What every visit times: some samples, and a store of them at each split."""
 
-    sets: Sequence[SourceListing]
+    listing: SourceListing
     stores: Mapping[Strategy, Path]
-    batch_size: int
 
 
-def _digest(ids: Iterable[int], batch_size: int = 1) -> str:
-    text = f"{batch_size} {sorted(map(int, ids))}"
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+def _groups(ids: NDArray[np.uint64], most: int) -> Iterator[tuple[str, Positions]]:
+    """The digest and rows of each group. They go by id, so a run with fewer has the first ones."""
+    rows = np.argsort(ids)[: most * GROUP_SIZE]
+    for start in range(0, len(rows), GROUP_SIZE):
+        group = rows[start : start + GROUP_SIZE]
+        yield hashlib.blake2b(ids[group].tobytes(), digest_size=8).hexdigest(), group
 
 
-def _time_loading(engine: Engine, rows: Positions, batch_size: int) -> ThreadTime | None:
-    """Load the rows on this thread, and again if that was too brief to time."""
-    size = engine.batcher.task_size(batch_size, max(engine.sample_bytes))
-    tasks = [BatchTask(0, rows[start : start + size]) for start in range(0, len(rows), size)]
+def _time_loading(engine: Engine, key: _Key, rows: Positions) -> dict[_Key, ThreadTime]:
+    """Load the rows on this thread, and again if that was brief. The quickest time counts."""
     times = list[ThreadTime]()
     while sum(map(sum, times)) < _SHORTEST_NS:
         watch = ThreadStopwatch()
-        made = engine.batcher.batches(map(engine.load, tasks), batch_size, 0, False)
+        made = engine.batcher.batches([engine.load(BatchTask(0, rows))], len(rows), 0, False)
         outputs = sum(result.delivered for result, _ in made)
         times.append(watch.read())
-    return ThreadTime(*np.median(times, axis=0) / outputs) if outputs else None
+    return {key: ThreadTime(*np.divide(min(times, key=sum), outputs))} if outputs else {}
 
 
-def _split_job(pipeline: Pipeline, strategy: Strategy, work: FixedWork) -> _Job:
+def _split_jobs(pipeline: Pipeline, strategy: Strategy, work: FixedWork) -> list[_Job]:
     pipeline, store = apply_rewrites(pipeline, strategy), Store(work.stores[strategy])
     store.trust()
-    index = SampleIndex.from_store(pipeline, store, work.sets[0])
+    index = SampleIndex.from_store(pipeline, store, work.listing)
     collates = not (pipeline.origin and pipeline.origin.collate)
     engine = Engine(pipeline, index, EngineOptions(collates=collates, seeding=Seeding(True)))
-    ids, rows = index.catalog.ids, np.argsort(index.catalog.ids)
-    sets = {}
-    for number, listing in enumerate(work.sets):
-        if number:  # where a stored stage expands, its rows have other ids, and none is left
-            rows = rows[np.isin(ids[rows], listing.catalog.ids)]
-        digest = _digest(ids[rows], work.batch_size)
-        sets["split", strategy.strategy_id, len(listing), digest] = rows
-
-    def job() -> dict[_Key, ThreadTime]:
-        times = {k: _time_loading(engine, it, work.batch_size) for k, it in sets.items() if len(it)}
-        return {key: it for key, it in times.items() if it}
-
-    return job
+    return [
+        functools.partial(_time_loading, engine, ("split", strategy.strategy_id, digest), rows)
+        for digest, rows in _groups(index.catalog.ids, MOST_GROUPS)
+    ]
 
 
-def _stages_job(pipeline: Pipeline, listing: SourceListing) -> _Job:
+def _stage_jobs(pipeline: Pipeline, listing: SourceListing) -> list[_Job]:
     timer, names = StageTimer(pipeline, listing), [SOURCE, *(it.name for it in pipeline.stages)]
-    keys = [("stage", name, len(listing), _digest(listing.catalog.ids)) for name in names]
 
-    def job() -> dict[_Key, ThreadTime]:
-        times, outputs = np.zeros((len(keys), 2)), 0
-        times[0, 0] = 1000 * timer.reading_us() * len(listing)
-        for position in range(len(listing)):
+    def job(digest: str, positions: Positions) -> dict[_Key, ThreadTime]:
+        times, outputs = np.zeros((len(names), 2)), 0
+        times[0, 0] = 1000 * timer.reading_us() * len(positions)
+        for position in positions.tolist():
             steps = timer.steps(position)
             for own in times:
                 watch = ThreadStopwatch()
                 cpu_ns, made = next(steps)
                 own += cpu_ns, watch.read().wait_ns
             outputs += len(made)
-        return dict(zip(keys, map(ThreadTime._make, times / max(outputs, 1)), strict=True))
+        each = zip(names, times / max(outputs, 1), strict=True)
+        return {("stage", name, digest): ThreadTime(*own) for name, own in each}
 
-    return job
+    groups = _groups(listing.catalog.ids, _MOST_GROUPS_FOR_STAGES)
+    return [functools.partial(job, *group) for group in groups]
 
 
 def time_fixed_work(
     pipeline: Pipeline, work: FixedWork, seconds: float
 ) -> dict[_Key, tuple[float, float, float]]:
-    """For each split and stage, the median CPU time, wait and reference's time, in microseconds."""
+    """Each group's quickest timing: its CPU time, its wait and the reference's, in microseconds."""
     if pipeline.start_method != INLINE:  # which would be the user's own process
         stop_returning_memory()
-    jobs = [_split_job(pipeline, strategy, work) for strategy in work.stores]
-    jobs += [_stages_job(pipeline, it) for it in work.sets if len(it) <= _MOST_FOR_STAGES]
+    kinds = [_split_jobs(pipeline, strategy, work) for strategy in work.stores]
+    kinds.append(_stage_jobs(pipeline, work.listing))
     reference, passes = ReferenceWorkload(), defaultdict[_Key, list[tuple[float, ...]]](list)
-    deadline = time.monotonic() + seconds
-    for warm_up in (*jobs, reference.cpu_ns):
+    for warm_up in (*(jobs[0] for jobs in kinds if jobs), reference.cpu_ns):
         warm_up()
-    before = reference.cpu_ns()
-    while not passes or time.monotonic() < deadline:
-        for job in jobs:
+    before, deadline = reference.cpu_ns(), time.monotonic() + seconds
+    while True:
+        for job in itertools.chain(*kinds):
             times, after = job(), reference.cpu_ns()
             for key, own in times.items():
                 passes[key].append((*own, (before + after) / 2))
             before = after
-    return {key: tuple((np.median(own, axis=0) / 1000).tolist()) for key, own in passes.items()}
+        if time.monotonic() > deadline:
+            break
+    quickest = {key: min(own, key=lambda it: it[0] + it[1]) for key, own in passes.items()}
+    return {key: tuple(np.divide(it, 1000).tolist()) for key, it in quickest.items()}
 
 
 class CoreTimer:
@@ -195,20 +191,12 @@ class CoreTimer:
         most = (
             1e6 * _PASS_SHARE * options.budget_s / pass_us / self._setup.sample.outputs_per_sample
         )
-        listing, sets = self._listing, {}
-        for count in SAMPLE_COUNTS:
-            listing = choose_sample(listing, count, options.seed)
-            if len(listing) <= most:
-                sets[len(listing)] = listing
-        if not sets:
+        if most < GROUP_SIZE:
             return None
-        largest, *others = sets.values()
-        good = space.profile_sample(largest)[0].local
-        others = [
-            good.take(np.isin(good.catalog.ids, it.catalog.ids).nonzero()[0]) for it in others
-        ]
+        chosen = choose_sample(self._listing, GROUP_SIZE * MOST_GROUPS, options.seed)
+        affordable = np.argsort(chosen.catalog.ids)[: int(most // GROUP_SIZE) * GROUP_SIZE]
+        good = space.profile_sample(chosen.take(np.sort(affordable)))[0].local
         stores = {it: space.folder / f"fixed-{number}" for number, it in enumerate(stored)}
         for strategy, path in stores.items():
             space.process.call(build_scratch_store, space.pipeline, good, strategy, path, 1)
-        nested = {len(it): it for it in (good, *others) if len(it)}
-        return FixedWork(list(nested.values()), stores, options.batch_size)
+        return FixedWork(good, stores)

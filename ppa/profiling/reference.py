@@ -16,12 +16,12 @@ import psutil
 from ppa import machine
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_VERSION = 1
+_VERSION = 2
 """Raise it with any change to the workload, so that its times are not held against older ones."""
 
 
 class ReferenceWorkload:
-    """About 2 ms of fixed work, whose CPU time says how fast the core is at this moment.
+    """Under a millisecond of fixed work, whose CPU time says how fast the core is at this moment.
 
     Like a pipeline, it interprets Python, decodes, maps bytes and copies memory. It uses only the
     standard library, so that an upgrade of NumPy, Pillow, torch or ppa can't slow it too.
@@ -31,8 +31,8 @@ class ReferenceWorkload:
         noise = random.Random(0).randbytes(2**17)
         self._table = bytes(value**2 // 1024 for value in range(256))
         self._text = noise.translate(self._table)
-        self._deflated = zlib.compress(self._text)
-        self._memory = memoryview(bytearray(noise) * 192)
+        self._deflated = zlib.compress(self._text[: 2**15])
+        self._memory = memoryview(bytearray(noise) * 32)
 
     @staticmethod
     def name() -> str:
@@ -43,10 +43,10 @@ class ReferenceWorkload:
     def cpu_ns(self) -> int:
         """Run it once."""
         started, counts, half = time.thread_time_ns(), dict[int, int](), len(self._memory) // 2
-        for value in self._text[:20_000]:
+        for value in self._text[:5_000]:
             counts[value] = counts.get(value, 0) + 1
         zlib.decompress(self._deflated)
-        for _ in range(10):
+        for _ in range(4):
             self._text.translate(self._table)
         self._memory[:half] = self._memory[half:]
         return time.thread_time_ns() - started

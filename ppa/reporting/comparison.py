@@ -69,7 +69,7 @@ def _machine_notes(comparison: Comparison) -> Iterator[str]:
     if not any(it.kind == SPLIT for it in comparison.changes):
         yield (
             "The runs timed no fixed samples in common, so only wall time is compared. For a finer "
-            "comparison, profile both afresh: the same data, seed and batch size, for 10 s or more."
+            "comparison, profile both afresh: the same data and seed, for 10 s or more."
         )
     elif machine.same_reference:
         yield (
@@ -143,7 +143,7 @@ def _print_gate(out: Console, comparison: Comparison) -> None:
         return "; ".join(dict.fromkeys(named))
 
     if failing := [it for it in gated if it.fails]:
-        print_line(out, f"\nFailed: surely below {threshold:g}× are {names(failing)}.", "bold red")
+        print_line(out, f"\nFailed: below {threshold:g}× are {names(failing)}.", "bold red")
         elsewhere = "No stage alone is surely slower: look at reads, locks, the GIL and versions."
         print_line(out, _cause(comparison) or elsewhere)
         return

@@ -10,8 +10,9 @@ from ppa.advice.choice import MIN_GAIN
 from ppa.advice.remedies import STEP, Remedy
 from ppa.pipeline.strategy import ORIGINAL, PACKED
 from ppa.reporting import labels
+from ppa.reporting.console import WIDTH
 from ppa.reporting.labels import candidate_label, format_gain
-from ppa.reporting.screen import WIDTH, clipped, width_of
+from ppa.reporting.screen import clipped, width_of
 from ppa.results.records import SPLIT_CHANGE
 from ppa.units import format_count, format_number, format_rate, format_size, format_time
 

@@ -210,7 +210,6 @@ class CoreTimingRecord(TableRecord):
     visit: int
     kind: str
     name: str
-    samples: int
     digest: str
     cpu_us: float
     wait_us: float

@@ -34,7 +34,7 @@ def two_runs(tmp_path_factory):
     return plant(db, rounds=3), plant(db, rounds=3, seed=1)
 
 
-def core_timings(seed, speed=1.0, added_us=0, wait_us=0, counts=(32, 8), **changes):
+def core_timings(seed, speed=1.0, added_us=0, wait_us=0, groups=4, **changes):
     """Visits on a machine whose speed wanders. What is added or waited for is in `resize`."""
     jitter, records = random.Random(seed), []
     times = {
@@ -47,10 +47,11 @@ def core_timings(seed, speed=1.0, added_us=0, wait_us=0, counts=(32, 8), **chang
     about = {"reference": "r", "crowding": 0.0} | changes
     for visit in range(6):
         slowness = jitter.lognormvariate(0, 0.15) / speed
-        for (key, (cpu_us, waited_us)), count in itertools.product(times.items(), counts):
-            cpu_us *= slowness * jitter.lognormvariate(0, 0.02) * count**0.2
-            figures = (cpu_us, waited_us * count**0.2, 2000 * slowness)
-            record = CoreTimingRecord(visit, *key, count, str(count), *figures, "", 0)
+        for (key, (cpu_us, waited_us)), group in itertools.product(times.items(), range(groups)):
+            size = (1.4, 0.6, 1.1, 0.9)[group]
+            cpu_us *= slowness * jitter.lognormvariate(0, 0.02) * size
+            figures = (cpu_us, waited_us * size, 500 * slowness)
+            record = CoreTimingRecord(visit, *key, str(group), *figures, "", 0)
             records.append(replace(record, **about))
     return records
 
@@ -75,7 +76,7 @@ def test_a_fifth_less_speed_fails_and_is_traced_to_its_stage(two_runs, slow_down
 
 @pytest.mark.parametrize(
     ("machine", "wall_speed"),
-    [({"speed": 0.6}, 0.6), ({"crowding": 0.5}, 0.5), ({"counts": (8,)}, 1)],
+    [({"speed": 0.6}, 0.6), ({"crowding": 0.5}, 0.5), ({"groups": 2}, 1)],
 )
 def test_a_slower_or_shared_machine_is_no_slow_down(two_runs, machine, wall_speed):
     for seed in range(1, 21):
@@ -85,13 +86,27 @@ def test_a_slower_or_shared_machine_is_no_slow_down(two_runs, machine, wall_spee
         assert splits == pytest.approx([1, 1, 1], abs=0.06)
 
 
-def test_a_split_with_two_speeds_does_not_fail_for_meeting_only_the_slower(two_runs):
-    def slower_in(visits):
-        timings = core_timings(1)
-        return [replace(it, cpu_us=it.cpu_us * (1 + (it.visit in visits))) for it in timings]
+def disturbed(timings, visits):
+    """In these visits a neighbour slows the reference by 30%, and the pipeline by 75%."""
+    slowed = {"cpu_us": 1.75, "reference_us": 1.3}
+    return [
+        replace(it, **{k: getattr(it, k) * v for k, v in slowed.items()})
+        if it.visit in visits
+        else it
+        for it in timings
+    ]
 
-    assert gate(two_runs, slower_in(range(3)), slower_in(range(6))).ok
-    assert not gate(two_runs, slower_in(()), slower_in(range(6))).ok
+
+@pytest.mark.parametrize("visits", [1, 3, 5, 6])
+def test_a_neighbor_that_slows_the_pipeline_more_than_the_reference_is_no_slow_down(
+    two_runs, visits
+):
+    assert gate(two_runs, core_timings(1), disturbed(core_timings(1), range(visits))).ok
+
+
+def test_a_slow_down_is_caught_though_most_visits_of_both_runs_were_disturbed(two_runs):
+    before, after = (core_timings(1, added_us=it) for it in (0, 125))
+    assert not gate(two_runs, disturbed(before, range(4)), disturbed(after, range(4))).ok
 
 
 @pytest.mark.parametrize(("factor", "ok"), [(1.25, True), (1.7, False)])

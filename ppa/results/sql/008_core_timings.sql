@@ -4,14 +4,13 @@ CREATE TABLE _core_timings (
     visit INTEGER,
     kind TEXT,
     name TEXT,
-    samples INTEGER,
     digest TEXT NOT NULL,
     cpu_us DOUBLE NOT NULL,
     wait_us DOUBLE NOT NULL,
     reference_us DOUBLE NOT NULL,
     reference TEXT NOT NULL,
     crowding DOUBLE NOT NULL,
-    PRIMARY KEY (run_id, visit, kind, name, samples)
+    PRIMARY KEY (run_id, visit, kind, name, digest)
 );
 
 -- What ranks that step side by side cost each other.
