@@ -46,12 +46,12 @@ def encode_video(
     file = io.BytesIO()
     with av.open(file, "w", format=container, container_options=muxing or {}) as output:
         stream = output.add_stream(codec, 25, {"g": "12", "threads": "1", **(options or {})})
-        stream.pix_fmt = pixel_format
+        stream.codec_context.pix_fmt = pixel_format
         if display:
             stream.set_display_rotation(*display)
         for number, pixels in enumerate(frames):
             if not number:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
             frame.pts = number if times is None else int(times[number])
             frame.time_base = Fraction(1, 25)
