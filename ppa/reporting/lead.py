@@ -149,6 +149,16 @@ def _options(it: Candidate) -> str:
     return f" ({options})" if options else ""
 
 
+def _unsure_gain(advice: Advice) -> tuple[Candidate, str] | None:
+    """The rival that looks over 10% faster than the pick, though not surely, and by how much."""
+    rivals = [it for it in advice.rivals if it.eligible]
+    if not rivals or advice.verdict != "undecided" or advice.objective != "speed":
+        return None
+    rival = max(rivals, key=lambda it: it.samples_per_s)
+    gain = rival.gain_over(advice.best)
+    return (rival, "{}× ({}–{})".format(*map(format_gain, gain))) if gain.value > MIN_GAIN else None
+
+
 def _action(advice: Advice) -> Iterator[str]:
     best = advice.best
     if should_split_first(advice):
@@ -158,7 +168,10 @@ def _action(advice: Advice) -> Iterator[str]:
         yield f"Do: {_storing(best)}."
     elif best.split != ORIGINAL:
         verb = "keep reading the source with" if best is advice.baseline else "use"
-        yield f"Do: store nothing, and {verb} ppa's loader{_options(best)}."
+        action = f"Do: store nothing, and {verb} ppa's loader{_options(best)}."
+        if best is not advice.baseline and (unsure := _unsure_gain(advice)) and unsure[0].stores:
+            yield f"{action} A store's gain over it is unsure: {unsure[1]}."
+        yield action
     elif has_other_worker_count(advice):
         yield f"Do: store nothing, and give your DataLoader num_workers={best.workers}."
     else:
@@ -194,13 +207,9 @@ def _no_gain(advice: Advice, rate: str) -> Iterator[str]:
     stores = [it for it in advice.candidates if it.stores and it.eligible]
     why = "gains enough" if advice.objective == "speed" else "is worth its cost"
     why = f"no store {why if stores else 'is eligible'}, which leaves {rate}"
-    rivals = [it for it in advice.rivals if it.eligible]
-    if rivals and advice.verdict == "undecided" and advice.objective == "speed":
-        rival = max(rivals, key=lambda it: it.samples_per_s)
-        if (gain := rival.gain_over(advice.best)).value > MIN_GAIN:
-            value, low, high = map(format_gain, gain)
-            other = "a store" if rival.stores else "ppa's loader"
-            yield f"Gain: {other} may give {value}× ({low}–{high}) its {rate}; profile longer."
+    if unsure := _unsure_gain(advice):
+        other = "a store" if unsure[0].stores else "ppa's loader"
+        yield f"Gain: {other} may give {unsure[1]} its {rate}; profile longer."
     for it in advice.remedies:
         if it.kind != "split" and it.gain > MIN_GAIN:
             yield f"Gain: {why}; {_remedy_label(advice, it)} would give {format_gain(it.gain)}×."

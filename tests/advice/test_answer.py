@@ -144,6 +144,13 @@ def test_a_store_needs_a_gain_over_a_tenth_that_is_no_noise(
     assert ppa.build(pipeline, "store", quiet=True).manifest.chosen_strategy().split == split
 
 
+def test_a_store_that_looks_faster_than_the_advised_loader_is_said_to_be_unsure():
+    splits = {"original": (-2, 100_000, 20_000, 0), "none": SPLITS["none"]}
+    run = plant(DB, splits | {"resize": (2, 250_000, 1600, 1900)}, noise=0.4, rounds=3, seed=1)
+    action = lead(ppa.recommend(run))[1]
+    assert action.startswith("Do: store nothing, and use ppa's loader. A store's gain over it is")
+
+
 def test_a_store_is_held_against_ppas_loader_and_not_only_the_dataloader():
     run = plant(DB, ORIGINAL | {"none": SPLITS["none"], "resize": (2, 250_000, 1900, 1900)})
     advice = ppa.recommend(run)
