@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ppa.advice.advice import candidate_search
@@ -58,6 +58,12 @@ class TrialPlanner:
             else:
                 configs = [*contenders, *configs, *self._side_axes(choice.best.strategy)]
         return {config: self._expected_rate(config) for config in dict.fromkeys(configs)}
+
+    def plan_cold_curves(self, timed: Iterable[TrialConfig]) -> dict[TrialConfig, float]:
+        """The cold trials that the first round has shown to be needed beside those it `timed`."""
+        done = list(timed)
+        configs = self._cold_curves(it.strategy for it in done if it.cache == "warm")
+        return {it: self._expected_rate(it) for it in configs if it not in done}
 
     def _cache_state(self, cache: str) -> str:
         """The cache state to time for a candidate whose dataset would be in `cache`."""
@@ -117,8 +123,12 @@ class TrialPlanner:
         ]
         configs = (self._config(strategy, cache) for cache in caches for strategy in counted)
         yield from sorted(configs, key=lambda config: config.workers)
-        if "cold" in options.cache:  # which has its own curve, where reading is much of the work
-            costs = ((it, self._costs[it.variant]) for it in counted)
+        yield from self._cold_curves(counted)
+
+    def _cold_curves(self, strategies: Iterable[Strategy]) -> Iterator[TrialConfig]:
+        """Cold trials of those whose reading is much of their work, and so scales otherwise."""
+        if "cold" in self._options.cache:
+            costs = ((it, self._costs[it.variant]) for it in strategies)
             dear = (it for it, cost in costs if cost.cold_us > DEAR_READS * cost.warm_us)
             yield from (self._config(strategy, "cold") for strategy in dear)
 

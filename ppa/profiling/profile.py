@@ -127,8 +127,7 @@ class _TrialScheduler:
     def run(self, core_timer: CoreTimer | None) -> None:
         shuffler = random.Random(self._options.seed)
         for number in range(MAX_ROUNDS):
-            planner = TrialPlanner(self._options, self._log.read(), self._cold_source)
-            planned = planner.plan_round(number)
+            planned = self._planner().plan_round(number)
             self._screening = self._screening or list(planned)
             if not (chosen := self._prepare(planned, number)):
                 return
@@ -144,6 +143,12 @@ class _TrialScheduler:
                 self._time(config, number)
                 if core_timer and (timed := core_timer.visit_if_due(it.strategy for it in chosen)):
                     self._log.save(*timed)
+            if not number:  # there may be no time for a second round
+                for config in self._prepare(self._planner().plan_cold_curves(chosen), number):
+                    self._time(config, number)
+
+    def _planner(self) -> TrialPlanner:
+        return TrialPlanner(self._options, self._log.read(), self._cold_source)
 
     def _left_s(self, number: int) -> float:
         return self._options.budget_s + (0 if number else GRACE_S) - self._log.elapsed_s

@@ -106,14 +106,18 @@ class TrialRunner:
         self._built: dict[Strategy, ScratchStore] = {}
         self._copies: dict[Strategy, int] = {}
         self._batch_sizes: dict[TrialConfig, int] = {}
+        self._first_sizes: dict[Strategy, int] = {}
         self._numbers = itertools.count()
 
     def batch_size(self, config: TrialConfig, rate: float, sample_bytes: float = 1) -> int:
-        """Settle a trial's batch size. Smaller slow or large batches give the same rate, sooner."""
+        """Settle a trial's batch size. Slow or large batches are made smaller, to save time."""
         threads = config.executor == "threads"
         slowest_s = _SLOWEST_THREADS_BATCH_S if threads else _SLOWEST_PROCESS_BATCH_S
         asked, most = self._options.batch_size, min(rate * slowest_s, _LARGEST_BATCH / sample_bytes)
         size = asked if asked <= most else 2 ** int(math.log2(max(most, 2)))
+        # A sample may cost less in a smaller batch, which would pass for an effect of the workers.
+        first = self._first_sizes.setdefault(replace(config.strategy, workers=1), size)
+        size = first if first <= 2 * size else size
         return self._batch_sizes.setdefault(config, min(size, asked))
 
     def is_built(self, strategy: Strategy) -> bool:
