@@ -9,6 +9,7 @@ from ppa.ops.image_kernel import PixelOp
 from ppa.ops.image_options import either_way, uniform_in
 from ppa.ops.image_program import ImageProgram
 from ppa.ops.kernels import color, histogram, hue
+from ppa.ops.pillow_version import ROUNDS_BLENDS, STRETCHES_IN_INTEGERS
 from ppa.pipeline.definitions import ascending, number_between
 from ppa.pipeline.fields import FieldType, Image
 
@@ -28,19 +29,26 @@ Limits = Annotated[
 ]
 HsvPrecision = Literal["float", "8-bit"]
 """How a hue is turned: as torchvision does on tensors, or on PIL images."""
+Rounding = Literal["pillow", "down"]
+"""How a blend becomes a level: as in the installed Pillow, or as in torchvision on tensors."""
 
 
-def add_brightness(program: ImageProgram, factor: float) -> None:
-    program.call(color.scale_levels, factor, False)
+def rounding_offset(rounding: Rounding) -> float:
+    """What a kernel adds to a blend before it rounds that down."""
+    return 0.5 if rounding == "pillow" and ROUNDS_BLENDS else 0
 
 
-def add_contrast(program: ImageProgram, factor: float) -> None:
-    program.call(color.scale_levels, factor, True)
+def add_brightness(program: ImageProgram, factor: float, rounding: Rounding = "pillow") -> None:
+    program.call(color.scale_levels, factor, rounding_offset(rounding), False)
 
 
-def add_saturation(program: ImageProgram, factor: float) -> None:
+def add_contrast(program: ImageProgram, factor: float, rounding: Rounding = "pillow") -> None:
+    program.call(color.scale_levels, factor, rounding_offset(rounding), True)
+
+
+def add_saturation(program: ImageProgram, factor: float, rounding: Rounding = "pillow") -> None:
     if program.channels == 3:
-        program.call(color.scale_saturation, factor)
+        program.call(color.scale_saturation, factor, rounding_offset(rounding))
 
 
 def add_hue(program: ImageProgram, turns: float, hsv: HsvPrecision) -> None:
@@ -60,11 +68,12 @@ def add_posterize(program: ImageProgram, bits: int) -> None:
 
 
 def add_equalize(program: ImageProgram) -> None:
-    program.call(histogram.spread_levels, True)
+    program.call(histogram.spread_levels, histogram.EQUALIZE)
 
 
 def add_autocontrast(program: ImageProgram) -> None:
-    program.call(histogram.spread_levels, False)
+    method = histogram.STRETCH_IN_INTEGERS if STRETCHES_IN_INTEGERS else histogram.STRETCH_IN_FLOATS
+    program.call(histogram.spread_levels, method)
 
 
 class ColorOp(PixelOp):
@@ -86,31 +95,37 @@ class FactorAdjustment(ColorOp):
         return uniform_in(self.factor, draws[0]) if isinstance(self.factor, tuple) else self.factor
 
 
-class Brightness(FactorAdjustment):
+class BlendAdjustment(FactorAdjustment):
+    """The base of the ops that blend an image with a plainer version of it, by `factor`."""
+
+    rounding: Rounding = "pillow"
+
+
+class Brightness(BlendAdjustment):
     """Multiplies every level by `factor`."""
 
     key = "brightness"
 
     def add_calls(self, program: ImageProgram, draws: Any) -> None:
-        add_brightness(program, self.pick(draws))
+        add_brightness(program, self.pick(draws), self.rounding)
 
 
-class Contrast(FactorAdjustment):
+class Contrast(BlendAdjustment):
     """Multiplies each level's distance from the image's mean grey by `factor`."""
 
     key = "contrast"
 
     def add_calls(self, program: ImageProgram, draws: Any) -> None:
-        add_contrast(program, self.pick(draws))
+        add_contrast(program, self.pick(draws), self.rounding)
 
 
-class Saturation(FactorAdjustment):
+class Saturation(BlendAdjustment):
     """Multiplies each level's distance from its pixel's grey by `factor`."""
 
     key = "saturation"
 
     def add_calls(self, program: ImageProgram, draws: Any) -> None:
-        add_saturation(program, self.pick(draws))
+        add_saturation(program, self.pick(draws), self.rounding)
 
 
 class Hue(FactorAdjustment):
@@ -143,6 +158,7 @@ class ColorJitter(ColorOp):
         0.0, description="a number from 0 to 0.5, or [lowest, highest]"
     )
     hsv: HsvPrecision = "float"
+    rounding: Rounding = "pillow"
 
     def pick(self, draws: Any) -> list[tuple[int, float]]:
         """The changes in their order: each one's place among the four options, and its factor."""
@@ -160,7 +176,9 @@ class ColorJitter(ColorOp):
             if change == 3:
                 add_hue(program, factor, self.hsv)
             else:
-                (add_brightness, add_contrast, add_saturation)[change](program, factor)
+                (add_brightness, add_contrast, add_saturation)[change](
+                    program, factor, self.rounding
+                )
 
 
 class BrightnessContrast(ColorOp):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ppa.ops.color import ColorOp, FactorAdjustment
+from ppa.ops.color import BlendAdjustment, ColorOp, Rounding, rounding_offset
 from ppa.ops.image_options import Range, twice, uniform_in
 from ppa.ops.image_program import ImageProgram
 from ppa.ops.kernels import borders, filters
@@ -52,9 +52,9 @@ def add_pillow_blur(program: ImageProgram, sigma: float) -> None:
         _add_convolution(program, borders.EDGE, down, across)
 
 
-def add_sharpness(program: ImageProgram, factor: float) -> None:
+def add_sharpness(program: ImageProgram, factor: float, rounding: Rounding = "pillow") -> None:
     if min(program.size) >= 3:
-        program.call(filters.sharpen, factor)
+        program.call(filters.sharpen, factor, rounding_offset(rounding))
 
 
 class GaussianBlur(ColorOp):
@@ -82,10 +82,10 @@ class GaussianBlur(ColorOp):
         _add_convolution(program, borders.REFLECT, down, across)
 
 
-class Sharpness(FactorAdjustment):
+class Sharpness(BlendAdjustment):
     """Multiplies each level's distance from that of a smoothed image by `factor`."""
 
     key = "sharpness"
 
     def add_calls(self, program: ImageProgram, draws: Any) -> None:
-        add_sharpness(program, self.pick(draws))
+        add_sharpness(program, self.pick(draws), self.rounding)

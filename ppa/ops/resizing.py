@@ -4,7 +4,6 @@ from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-import PIL
 from pydantic import AfterValidator, Field, model_validator
 
 from ppa.ops.geometry import add_window
@@ -13,15 +12,14 @@ from ppa.ops.image_options import SIZE_IN_WORDS, Flag, Range, Side, Sides, Size,
 from ppa.ops.image_program import ImageProgram
 from ppa.ops.kernels import bilinear, resample, windows
 from ppa.ops.kernels.windows import FloatTable, Integers
+from ppa.ops.pillow_version import REORDERS_RESIZE_PASSES
 from ppa.pipeline.definitions import ascending
 from ppa.pipeline.fields import FieldType, Image, ImageWindow, Raster
 from ppa.pipeline.kinds import Draws, GeometricMap
 
-_REORDERS_PASSES = int(PIL.__version__.partition(".")[0]) >= 13
-
 
 def _filtered(radius: int) -> Resampler:
-    return Resampler(resample.resize_filtered, radius, (radius, _REORDERS_PASSES))
+    return Resampler(resample.resize_filtered, radius, (radius, REORDERS_RESIZE_PASSES))
 
 
 _RESAMPLERS = {

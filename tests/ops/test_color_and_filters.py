@@ -6,12 +6,24 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torchvision.transforms import functional as v1
+from torchvision.transforms.v2 import ColorJitter, Compose, ToImage
 from torchvision.transforms.v2 import functional as v2
 
 import ppa
 from pictures import as_pil, distance, picture, pictures
 
 factors = st.floats(0, 4)
+
+
+class Transformed(torch.utils.data.Dataset):
+    def __init__(self, images, transform):
+        self.images, self.transform = images, transform
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.transform(self.images[index])
 
 
 def on_tensor(function, image, *arguments):
@@ -35,7 +47,19 @@ def test_adjustments_give_pillows_bits(op, image, factor):
 @pytest.mark.parametrize("op", [ppa.Brightness, ppa.Contrast, ppa.Saturation, ppa.Sharpness])
 @given(seed=st.integers(0, 999), factor=st.floats(0.1, 1.9))
 def test_moderate_adjustments_are_within_a_level_on_tensors(op, seed, factor):
-    assert_matches(op(factor=factor), f"adjust_{op.key}", picture(seed, 30, 41), factor)
+    image = picture(seed, 30, 41)
+    ours = op(factor=factor, rounding="down").apply(image, ())
+    for library in (v1, v2):
+        assert distance(ours, on_tensor(getattr(library, f"adjust_{op.key}"), image, factor)) <= 1
+
+
+@pytest.mark.parametrize("as_given", [as_pil, lambda it: torch.from_numpy(it).permute(2, 0, 1)])
+def test_a_swapped_brightness_rounds_as_the_original_does(as_given):
+    image, jitter = picture(0, 30, 41), ColorJitter(brightness=(0.5, 0.5))
+    dataset = Transformed([as_given(image)], Compose([jitter, ToImage()]))
+    pipeline = ppa.from_torch(dataset, quiet=True)
+    assert "Swapped for ppa's ops: ColorJitter" in pipeline.origin.summary
+    assert torch.equal(next(iter(ppa.Loader(pipeline, workers=0)))[0], dataset[0])
 
 
 @pytest.mark.parametrize("op", [ppa.Invert, ppa.Equalize, ppa.Autocontrast])

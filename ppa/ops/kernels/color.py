@@ -29,9 +29,12 @@ def _luma(red: Any, green: Any, blue: Any) -> Any:
 
 
 @subroutine
-def blend(levels: Any, base: Any, factor: float) -> Any:
-    """Bytes whose distance from `base` is `factor` times that of `levels`. Both are I32."""
-    return to_bytes(convert(base, F32) + convert(levels - base, F32) * factor)
+def blend(levels: Any, base: Any, factor: float, offset: float) -> Any:
+    """Bytes whose distance from `base` is `factor` times that of `levels`. Both are I32.
+
+    `offset` is added before rounding down, so 0.5 rounds to the nearest level.
+    """
+    return to_bytes(convert(base, F32) + convert(levels - base, F32) * factor + offset)
 
 
 @pixel_kernel
@@ -72,10 +75,15 @@ def _mean_luma(call: KernelCall) -> int:
 
 @pixel_kernel
 def scale_levels(call: KernelCall, parameters: Parameters) -> None:
-    """Brightness or contrast. Parameters: the factor, and whether it is about the mean luma."""
-    base, factor = splat(_mean_luma(call) if parameters[1] else 0, I32, 16), parameters[0]
+    """Brightness or contrast.
+
+    Parameters: `blend`'s factor and offset, and whether its base is the mean luma.
+    """
+    factor, offset = parameters[0], parameters[1]
+    base = splat(_mean_luma(call) if parameters[2] else 0, I32, 16)
     for at in range(0, call.height * call.width * call.channels, 16):
-        store(call.target + at, blend(convert(load(call.source + at, U8, 16), I32), base, factor))
+        levels = convert(load(call.source + at, U8, 16), I32)
+        store(call.target + at, blend(levels, base, factor, offset))
 
 
 @pixel_kernel
@@ -91,16 +99,16 @@ def multiply_add(call: KernelCall, parameters: Parameters) -> None:
 
 @pixel_kernel
 def scale_saturation(call: KernelCall, parameters: Parameters) -> None:
-    """For RGB. Parameter: the factor."""
-    factor = parameters[0]
+    """For RGB. Parameters: `blend`'s factor and offset."""
+    factor, offset = parameters[0], parameters[1]
     for at in range(0, 3 * call.height * call.width, 48):
         red, green, blue = load_rgb(call.source + at)
         grey = _luma(red, green, blue)
         store_rgb(
             call.target + at,
-            blend(red, grey, factor),
-            blend(green, grey, factor),
-            blend(blue, grey, factor),
+            blend(red, grey, factor, offset),
+            blend(green, grey, factor, offset),
+            blend(blue, grey, factor, offset),
         )
 
 

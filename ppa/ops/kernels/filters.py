@@ -61,8 +61,11 @@ def convolve(call: KernelCall, parameters: Parameters) -> None:
 
 @pixel_kernel
 def sharpen(call: KernelCall, parameters: Parameters) -> None:
-    """Pillow's sharpness, which leaves the outermost pixels as they are. Parameter: the factor."""
-    stride, channels, factor = call.stride, call.channels, parameters[0]
+    """Pillow's sharpness, which leaves the outermost pixels as they are.
+
+    Parameters: `blend`'s factor and offset.
+    """
+    stride, channels, factor, offset = call.stride, call.channels, parameters[0], parameters[1]
     for y in range(call.height):
         row, to = call.source + y * stride, call.target + y * stride
         if y in (0, call.height - 1):
@@ -76,6 +79,6 @@ def sharpen(call: KernelCall, parameters: Parameters) -> None:
                 totals += convert(load(above, U8, 32), U16)
                 totals += convert(load(above + channels, U8, 32), U16)
             smooth = multiply_high(totals, splat(_THIRTEENTH, U16, 32))
-            store(to + at, blend(convert(levels, I32), convert(smooth, I32), factor))
+            store(to + at, blend(convert(levels, I32), convert(smooth, I32), factor, offset))
         copy_bytes(to, row, channels)
         copy_bytes(to + stride - channels, row + stride - channels, channels)

@@ -4,9 +4,12 @@ from ppa.native import subroutine
 from ppa.ops.kernels.calls import KernelCall, Parameters, pixel_kernel
 from ppa.ops.kernels.vectors import I32, U8, pointer_to
 
+EQUALIZE, STRETCH_IN_FLOATS, STRETCH_IN_INTEGERS = range(3)
+"""The methods. To stretch is to spread a channel's range over 0–255."""
+
 
 @subroutine
-def _fill_table(table_at: int, counts_at: int, pixels: int, equalizes: bool) -> None:
+def _fill_table(table_at: int, counts_at: int, pixels: int, method: int) -> None:
     table, counts, darkest, lightest = pointer_to(table_at, U8), pointer_to(counts_at, I32), 0, 255
     while not counts[darkest]:
         darkest += 1
@@ -15,10 +18,12 @@ def _fill_table(table_at: int, counts_at: int, pixels: int, equalizes: bool) -> 
     step = (pixels - counts[lightest]) // 255
     scale, below = 255.0 / (lightest - darkest), step // 2
     for level in range(256):
-        if lightest == darkest or (equalizes and not step):
+        if lightest == darkest or (method == EQUALIZE and not step):
             table[level] = level
-        elif equalizes:
+        elif method == EQUALIZE:
             table[level] = min(below // step, 255)
+        elif method == STRETCH_IN_INTEGERS:
+            table[level] = min(max((level - darkest) * 255 // (lightest - darkest), 0), 255)
         else:
             table[level] = min(max(int(level * scale - darkest * scale), 0), 255)
         below += counts[level]
@@ -26,7 +31,7 @@ def _fill_table(table_at: int, counts_at: int, pixels: int, equalizes: bool) -> 
 
 @pixel_kernel
 def spread_levels(call: KernelCall, parameters: Parameters) -> None:
-    """Parameter: whether to equalise, or else to stretch each channel's range to 0–255.
+    """Equalises or stretches each channel. Parameter: the method.
 
     `work` takes a histogram of int32 for each channel, and then a look-up table for each.
     """
@@ -42,7 +47,7 @@ def spread_levels(call: KernelCall, parameters: Parameters) -> None:
             counts[512 + source[at + 2]] += 1
     for channel in range(call.channels):
         _fill_table(
-            tables_at + 256 * channel, call.work + 1024 * channel, pixels, parameters[0] != 0
+            tables_at + 256 * channel, call.work + 1024 * channel, pixels, int(parameters[0])
         )
     for at in range(0, pixels * call.channels, call.channels):
         target[at] = tables[source[at]]

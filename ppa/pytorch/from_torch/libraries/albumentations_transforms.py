@@ -53,11 +53,11 @@ def _color_jitter(transform: Any) -> Stage:
         name: as_floats(getattr(transform, name))
         for name in ("brightness", "contrast", "saturation")
     }
-    # OpenCV rounds a saturation's blend to the nearest level, where Pillow rounds it down.
+    # OpenCV rounds a saturation's blend to the nearest level, and the other two down.
     require(
         is_moderate(ranges["contrast"]) and all(0.5 <= it <= 1.5 for it in ranges["saturation"])
     )
-    return color.ColorJitter(**ranges)
+    return color.ColorJitter(**ranges, rounding="down")
 
 
 def _brightness_contrast(transform: Any) -> Stage:

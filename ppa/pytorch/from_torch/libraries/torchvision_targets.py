@@ -30,9 +30,7 @@ from ppa.pytorch.from_torch.targets import (
     refuse_unusual,
 )
 
-_POINTS = tuple(
-    getattr(tv_tensors, it) for it in ("BoundingBoxes", "KeyPoints") if hasattr(tv_tensors, it)
-)
+_POINTS = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
 _ON_TARGETS = (
     "SanitizeBoundingBoxes",
     "ClampBoundingBoxes",

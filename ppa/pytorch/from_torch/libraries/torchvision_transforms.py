@@ -85,18 +85,23 @@ def _random_resized_crop(transform: Any, given: Any) -> Stage:
     )
 
 
+def _rounding(given: Any) -> color.Rounding:
+    return "pillow" if isinstance(given, Image.Image) else "down"
+
+
 def _color_jitter(transform: Any, given: Any) -> Stage:
     names = ("brightness", "contrast", "saturation", "hue")
     ranges = {name: as_floats(it) for name in names if (it := getattr(transform, name))}
     is_pil = isinstance(given, Image.Image)
     require(is_pil or all(is_moderate(ranges.get(name, (1, 1))) for name in names[1:3]))
-    return color.ColorJitter(**ranges, hsv="8-bit" if is_pil and "hue" in ranges else "float")
+    hsv: color.HsvPrecision = "8-bit" if is_pil and "hue" in ranges else "float"
+    return color.ColorJitter(**ranges, hsv=hsv, rounding=_rounding(given))
 
 
 def _sharpness(transform: Any, given: Any) -> Stage:
     factor = float(transform.sharpness_factor)
     require(isinstance(given, Image.Image) or factor <= 2)
-    return with_chance(transform.p, [filters.Sharpness(factor=factor)])
+    return with_chance(transform.p, [filters.Sharpness(factor=factor, rounding=_rounding(given))])
 
 
 def _random_grayscale(transform: Any, given: Any) -> Stage:
