@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from advice_pipelines import BATCH_SIZES, CASES, IN_PROCESSES, Folders
+from advice_pipelines import BATCH_SIZES, BUDGETS, CASES, IN_PROCESSES, Folders
 from common import arguments, interleave, log, paired, save
 
 import ppa
@@ -118,7 +118,7 @@ def measure(
         ppa.profile,
         pipeline,
         samples=round(PROFILED_SHARE * len(documents_of(listing))),
-        budget=args.budget,
+        budget=BUDGETS.get(name, args.budget),
         batch_size=size,
         executors="processes" if name in IN_PROCESSES else None,
         scratch=scratch,

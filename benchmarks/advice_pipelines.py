@@ -102,5 +102,7 @@ CASES: dict[str, Callable[[str, Folders], ppa.Pipeline]] = {
     "own-text": _own_text_stages,
 }
 IN_PROCESSES = ("own-images", "own-text")
+BUDGETS = {"language-model": "60s"}
+"""The default budget, where building the stores would take most of a shorter one."""
 BATCH_SIZES = {"segmentation": 16, "detection": 8, "video": 8, "text": 16, "dino": 16}
 """Where training uses fewer than a profile's default."""

@@ -31,6 +31,8 @@ COLD_CODEC_SLOWDOWN = 1.5
 It keeps the cores and the disk busy at once, and then the system's own work for the reads,
 which idle cores would absorb, competes with it.
 """
+UNTIMED_COLD_MARGIN = 1.0
+"""On the CPU time that cold reads add, if that comes from the probe and not from a trial."""
 SERIAL_MARGIN = 0.5
 BUILD_MARGIN = 0.35
 
@@ -239,6 +241,9 @@ class CostModel:
             timing = f"timing {trials} {'warm' if cold_margin is None else 'cold'}"
             margins[timing] = weight * (cold_margin or cost.margin)
             margins[f"reading {cost.variant}"] = weight * SPLIT_MARGIN
+            if is_cold and cold_margin is None and not self.setting.disk_of(cost).remote:
+                guessed = max(1 - cost.warm_us / cost.cold_us, 0)
+                margins[f"cold reads {cost.split}"] = weight * guessed * UNTIMED_COLD_MARGIN
         return margins
 
     def _disk_uncertainty(self, parts: SplitShares, demand: ResourceDemand) -> Uncertainty:

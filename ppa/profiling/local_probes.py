@@ -115,8 +115,14 @@ def probe_store(scratch: Path, seconds: float, most_bytes: int) -> list[ProbeRec
         records = []
         for threads in CONCURRENCIES:
             evict(small if items is small else [path], sync=threads == CONCURRENCIES[0])
-            figures = _time_work(work, items, threads, seconds)
-            records.append(ProbeRecord("store", pattern, threads, *figures))
+            cpu_s, started = time.process_time(), time.perf_counter()
+            record = ProbeRecord(
+                "store", pattern, threads, *_time_work(work, items, threads, seconds)
+            )
+            if (pattern, threads) == ("random", max(CONCURRENCIES)):  # as the loader reads
+                cores = (time.process_time() - cpu_s) / (time.perf_counter() - started)
+                record = replace(record, cpu_us=1e6 * cores / record.ops_per_s)
+            records.append(record)
         return records
 
     # Past the page cache where possible, as the loader reads what does not fit in it.

@@ -59,6 +59,15 @@ class TrialPlanner:
                 configs = [*contenders, *configs, *self._side_axes(choice.best.strategy)]
         return {config: self._expected_rate(config) for config in dict.fromkeys(configs)}
 
+    def plan_cold_leader(self, timed: Iterable[TrialConfig]) -> dict[TrialConfig, float]:
+        """A cold trial of the fastest store, unless it was `timed`. The probe only hints at it."""
+        done = list(timed)
+        stores = [it for it in done if it.strategy.split not in (NONE, ORIGINAL)]
+        if not stores or self._remote_scratch or "cold" not in self._options.cache:
+            return {}
+        config = self._config(max(stores, key=self._expected_rate).strategy, "cold")
+        return {} if config in done else {config: self._expected_rate(config)}
+
     def plan_cold_curves(self, timed: Iterable[TrialConfig]) -> dict[TrialConfig, float]:
         """The cold trials that the first round has shown to be needed beside those it `timed`."""
         done = list(timed)

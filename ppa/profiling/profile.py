@@ -139,13 +139,28 @@ class _TrialScheduler:
                 chosen.sort(key=lambda it: (it not in needed, it.cache != self._screening[0].cache))
             for config in chosen:
                 if config not in needed and self._left_s(number) <= 0:
-                    return
+                    break
                 self._time(config, number)
                 if core_timer and (timed := core_timer.visit_if_due(it.strategy for it in chosen)):
                     self._log.save(*timed)
-            if not number:  # there may be no time for a second round
-                for config in self._prepare(self._planner().plan_cold_curves(chosen), number):
-                    self._time(config, number)
+            if not number:
+                self._time_cold_reads()
+            if self._left_s(number) <= 0:
+                return
+
+    def _time_cold_reads(self) -> None:
+        """Time what the first round has shown to be missing, as there may be no second one."""
+        for config, rate in self._planner().plan_cold_leader(self._took_s).items():
+            self._runner.batch_size(config, rate, self._largest_bytes(config.strategy))
+            if self._runner.prepare(config, rate):  # whatever the budget
+                self._time(config, 0)
+        for config in self._prepare(self._planner().plan_cold_curves(self._took_s), 0):
+            self._time(config, 0)
+
+    def _largest_bytes(self, strategy: Strategy) -> float:
+        """The size of a sample as it is read or as it is delivered, whichever is larger."""
+        split = self._splits[strategy.variant]
+        return max(split.raw_bytes_per_sample * split.read_share, self._output_bytes)
 
     def _planner(self) -> TrialPlanner:
         return TrialPlanner(self._options, self._log.read(), self._cold_source)
@@ -159,8 +174,7 @@ class _TrialScheduler:
         booked_s, rounds_due = 0.0, max(1, SCREENING_ROUNDS - number) if number else 1
         for config, rate in planned.items():
             strategy, split = config.strategy, self._splits[config.strategy.variant]
-            largest = max(split.raw_bytes_per_sample * split.read_share, self._output_bytes)
-            batch_size = self._runner.batch_size(config, rate, largest)
+            batch_size = self._runner.batch_size(config, rate, self._largest_bytes(strategy))
             if cramped := findings.judge_shared_memory(config, batch_size * self._output_bytes):
                 self._log.save(cramped)
                 continue

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import ppa
-from planted import SPLITS, plant
-from ppa.results.records import SplitRecord, TrialRecord
+from planted import DISK, SPLITS, plant
+from ppa.results.records import ProbeRecord, SplitRecord, TrialRecord
 
 approx = pytest.approx
 SMALL = {"none": SPLITS["none"], "resize": (2, 2_000, 4, 1900)}
@@ -52,6 +52,17 @@ def test_a_cold_trials_idle_time_counts_unless_the_disk_caused_it(tmp_path, core
     timings = [("warm", 2, 300, 300, 10, {}), ("cold", 2, core_us, cpu_us, 20, {})]
     run = plant(tmp_path / "db", untimed=["decode_image"], more=trials("decode_image", *timings))
     assert candidate(run, "decode_image", cpus=2).samples_per_s == approx(rate)
+
+
+def test_a_store_that_was_not_timed_cold_pays_the_probes_cpu_time_for_each_read(tmp_path):
+    crowded = ProbeRecord("store", "random", 16, 2e8, 5e4, True, cpu_us=39)
+    warm = trials("resize", *[("warm", workers, 4, 4, 3, {}) for workers in (1, 2)])
+    run = plant(tmp_path / "db", SMALL, untimed=["resize"], more=warm, store=(*DISK, crowded))
+    cold = candidate(run, "resize", cpus=1)
+    assert cold.samples_per_s == approx(1e6 / 40)
+    assert cold.low < cold.samples_per_s / 2
+    assert candidate(run, "resize", cpus=1, ram="1TB").samples_per_s == approx(1e6 / 4)
+    assert run.disks[0]["request_cpu_us"] is None  # which would make the disk a server
 
 
 def test_cold_reads_that_do_not_scale_have_a_curve_of_their_own(tmp_path):

@@ -19,7 +19,11 @@ def _budget_is_spent(monkeypatch):
 
 def test_each_split_is_timed_although_the_setup_took_the_whole_budget(pipeline):
     run = ppa.profile(pipeline, budget="1s", batch_size=4, quiet=True)
-    assert sorted(trial.split for trial in run.trials if not trial.round) == sorted(ELIGIBLE)
+    trials = [it for it in run.trials if not it.disturbed]
+    warm, cold = ([it for it in trials if it.cache == cache] for cache in ("warm", "cold"))
+    assert sorted(it.split for it in warm) == sorted(ELIGIBLE)
+    fastest_store = max((it for it in warm if it.split != "none"), key=lambda it: it.samples_per_s)
+    assert [it.split for it in cold] == [fastest_store.split]
     assert all(rival.basis != "untimed" for rival in ppa.recommend(run).rivals)
 
 

@@ -1,5 +1,6 @@
 import itertools
 import os
+import time
 import types
 
 import pytest
@@ -17,7 +18,8 @@ def test_the_probe_sees_past_the_burst_that_a_rate_limit_allows(tmp_path, monkey
     monkeypatch.setattr(os, "O_DIRECT", 0, raising=False)
     monkeypatch.setattr(os, "preadv", lambda _, into, at: reads.append(len(into[0])) or reads[-1])
     monkeypatch.setattr(
-        "ppa.profiling.local_probes.time", types.SimpleNamespace(perf_counter=clock)
+        "ppa.profiling.local_probes.time",
+        types.SimpleNamespace(process_time=time.process_time, perf_counter=clock),
     )
     found = [it for it in probe_store(tmp_path, 0.5, 2**25) if it.pattern == "sequential"]
     assert max(it.bytes_per_s for it in found) == pytest.approx(rate, rel=0.05)

@@ -13,19 +13,21 @@ SELECT
         max(bytes_per_s) FILTER (medium = 'source' AND pattern = 'sequential')
     ) AS source_bytes_per_s,
     max(ops_per_s) FILTER (medium = 'source' AND pattern = 'small_files') AS source_iops,
-    -- Only a probe of a URL has cpu_us.
     max(1 / ops_per_s) FILTER (medium = 'store' AND small AND concurrency = 1) AS store_latency_s,
     max(1 / ops_per_s) FILTER (medium = 'source' AND small AND concurrency = 1) AS source_latency_s,
     avg(cpu_us) FILTER (small AND concurrency > 1) AS request_cpu_us,
     (
         sum(cpu_us * ops_per_s) FILTER (large)
         - least(request_cpu_us, min(cpu_us) FILTER (large)) * sum(ops_per_s) FILTER (large)
-    ) / sum(bytes_per_s) FILTER (large) AS byte_cpu_us
+    ) / sum(bytes_per_s) FILTER (large) AS byte_cpu_us,
+    max(cpu_us) FILTER (NOT at_url) AS read_cpu_us
 FROM _runs JOIN (
     SELECT
         *,
-        cpu_us IS NOT NULL AND pattern IN ('random', 'small_files') AS small,
-        cpu_us IS NOT NULL AND pattern = 'sequential' AS large
+        -- Every probe of a URL has cpu_us. Of a disk's, only the most crowded random one has.
+        bool_or(cpu_us IS NOT NULL AND concurrency = 1) OVER (PARTITION BY run_id, medium) AS at_url,
+        at_url AND pattern IN ('random', 'small_files') AS small,
+        at_url AND pattern = 'sequential' AS large
     FROM _probes
 ) USING (run_id)
 WHERE verified
@@ -165,9 +167,11 @@ WITH top AS (
         decompress_us + bytes_per_sample * coalesce(
             plain.warm_read_us / raw_bytes_per_sample, read_share * coalesce(warm_us_per_byte, cold_us_per_byte, 0)
         ) AS warm_guess_us,
-        decompress_us + bytes_per_sample * coalesce(
-            plain.cold_read_us / raw_bytes_per_sample, read_share * coalesce(cold_us_per_byte, warm_us_per_byte, 0)
-        ) AS cold_guess_us,
+        -- A cold read of a store costs no less than one of the probe's, however small the sample is.
+        decompress_us + coalesce(bytes_per_sample * plain.cold_read_us / raw_bytes_per_sample, greatest(
+            bytes_per_sample * read_share * coalesce(cold_us_per_byte, warm_us_per_byte, 0),
+            if(split = 'none' OR by_torch, 0, rows_per_sample * read_cpu_us)
+        )) AS cold_guess_us,
         decompress_us + bytes_per_sample * plain.block_read_us / raw_bytes_per_sample AS block_guess_us,
         reading.warm_read_us, reading.cold_read_us, reading.block_read_us, reading.memory_us
     FROM (
@@ -179,6 +183,7 @@ WITH top AS (
     LEFT JOIN reading USING (run_id, split, rewrites, codec, executor)
     LEFT JOIN working USING (run_id, split, rewrites, executor)
     LEFT JOIN per_byte USING (run_id)
+    LEFT JOIN disks USING (run_id)
     LEFT JOIN (SELECT DISTINCT run_id, noise FROM _repeats) USING (run_id)
     LEFT JOIN (
         SELECT run_id, split, rewrites, executor = 'dataloader' AS by_torch, median(COLUMNS('_read_us'))
