@@ -63,7 +63,7 @@ def minio(program: str, folder: Path) -> Iterator[str]:
 
 
 def pipeline_for(split: str) -> ppa.Pipeline:
-    return ppa.load(PIPELINES["images"], f"{BUCKET}/photos/c[0-{COPIES[split] - 1}]/*")
+    return ppa.load(PIPELINES["images"], f"{BUCKET}/photos/c[0-{COPIES[split] - 1}]/**")
 
 
 def over_a_link(mb: int, proxy: str, rounds: int, db: Path) -> dict[str, Any]:

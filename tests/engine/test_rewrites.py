@@ -187,7 +187,7 @@ def test_a_profile_lists_each_rewrite_with_its_true_distance_and_the_advice_buil
     exact = run_ppa(*quick).stdout
     assert "--allow-lossy" in exact
     assert "PSNR" not in exact
-    assert "PSNR" in run_ppa(*quick, "--rewrites", "cap32,jpeg60+cap32").stdout
+    assert "PSNR" in run_ppa(*quick, "--rewrites", "cap32,jpeg60+cap32", "--verbose").stdout
 
     advice = ppa.recommend(disk="1MB/s")
     assert advice.best.rewrites == "cap32+jpeg60"

@@ -150,7 +150,8 @@ def test_ctrl_c_keeps_the_finished_trials_and_leaves_nothing_else(folder, tmp_pa
         children = psutil.Process(command.pid).children(recursive=True)
         os.killpg(command.pid, signal.SIGINT)
         assert command.wait(60) == 130
-    assert not any(child.is_running() for child in children)
+    # multiprocessing's resource tracker ends only once it has seen its parent go.
+    assert psutil.wait_procs(children, timeout=10)[1] == []
     assert not list(tmp_path.glob(".ppa-*"))
     assert saved_trials() >= seen
     assert ppa.recommend().run.about.status == "interrupted"

@@ -1,5 +1,6 @@
 """timm's `create_dataset` and `create_loader` give through ppa what they give by themselves."""
 
+import io
 import re
 import shutil
 
@@ -209,7 +210,11 @@ def test_a_broken_file_is_passed_over_as_by_timm(photos):
 
 
 @pytest.mark.slow
-def test_a_loader_that_reads_a_tar_is_converted_too(photos):
+def test_a_loader_that_reads_a_tar_is_converted_too(photos, monkeypatch):
+    # Pillow 13.1 asks a tar's member for `fileno`, which it lacks, so timm alone can't read one.
+    monkeypatch.setattr(
+        "tarfile._FileInFile.fileno", lambda _: io.BytesIO().fileno(), raising=False
+    )
     tar = shutil.make_archive("photos", "tar", photos)
     loader = timm_loader(tar)
     ours = through_ppa(loader, workers=1)
