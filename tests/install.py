@@ -5,6 +5,7 @@ It needs only Python and git, and works outside the checkout, with no compiler o
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -59,6 +60,12 @@ class Stranger:
         assert found["best"]["samples_per_s"] > 0
         assert "Plotly" in (self.home / folder / "report.html").read_text()
 
+    def try_the_readme(self):
+        """The README's example, on the demo's photos."""
+        example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+        (self.home / "example.py").write_text(f"{example}print(list(next(iter(loader))[0].shape))")
+        assert self.run("python example.py").splitlines()[-1] == "[32, 3, 224, 224]"
+
 
 def main(home):
     it = Stranger(home)
@@ -66,10 +73,12 @@ def main(home):
     it.run("pip wheel --no-deps --wheel-dir wheels ./clone")
     it.install(str(*home.glob("wheels/*.whl")))
     it.try_the_demo("demo")
-    it.run("ppa build demo/generated-images.yaml --out store")
+    (home / "photos").symlink_to("demo/generated-photos")
+    it.try_the_readme()
+    it.run("ppa build demo/generated-images.yaml --out built")
     it.run("ppa calibrate --budget 2s")
     assert json.loads(it.run("ppa forecast lenet --json"))["resources"]["compute"]["burst_ms"] > 0
-    loop = 'import ppa; [0 for _ in ppa.Loader(ppa.load("demo/generated-images.yaml"), "store")]'
+    loop = 'import ppa; [0 for _ in ppa.Loader(ppa.load("demo/generated-images.yaml"), "built")]'
     assert "data" in it.run(f"ppa watch -- python -c '{loop}; raise SystemExit(3)'", status=3)
 
     (home / "tfds.yaml").write_text(TFDS)
@@ -85,6 +94,7 @@ def main(home):
     it.run("pip uninstall --yes ppa")
     it.install(f"git+{(home / 'clone').as_uri()}")
     it.try_the_demo("again")
+    it.try_the_readme()
 
 
 if __name__ == "__main__":
