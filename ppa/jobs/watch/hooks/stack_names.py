@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 _HOOKS = os.path.dirname(__file__)
 _PLUMBING = ("_call_impl", "_wrapped_call_impl", "<listcomp>", "<dictcomp>")
+_TAKE_LOCALS = frozenset(("locals", "vars", "eval", "exec"))
 _DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__")
 
 
@@ -49,8 +50,28 @@ def _is_container(owner: Any) -> bool:
     return "transforms" in names or type(owner).__name__ == "Sequential"
 
 
-def frames_below(frame: FrameType | None, top: FrameType) -> list[StackFrame]:
-    """The calls from the one that `top` made down to `frame`. Empty if `top` has returned."""
+def _owner(frame: FrameType) -> Any:
+    """The `self` of a call that another thread is in. It is safe to ask once for each frame.
+
+    Before Python 3.13, `f_locals` refreshes a dict, the same one that `locals()` returns. A second
+    refresh frees the old values, and a tensor lets go of the GIL as it is freed. The other thread
+    may then end the call while its variables are being read, which crashes the process.
+    """
+    code = frame.f_code
+    if code.co_name not in ("__call__", "forward") or _TAKE_LOCALS.intersection(code.co_names):
+        return None
+    return frame.f_locals.get("self")
+
+
+def frames_below(
+    frame: FrameType | None, top: FrameType, owners: dict[FrameType, Any]
+) -> list[StackFrame]:
+    """The calls from the one that `top` made down to `frame`. Empty if `top` has returned.
+
+    `owners` carries each frame's owner from one sample of a thread to the next.
+    """
+    known = dict(owners)
+    owners.clear()
     found = []
     while frame is not None and frame is not top:
         found.append((frame, frame.f_lineno))  # first, since the thread may soon run on
@@ -59,7 +80,7 @@ def frames_below(frame: FrameType | None, top: FrameType) -> list[StackFrame]:
     for it, line in reversed(found if frame else ()):
         code = it.f_code
         if code.co_name not in _PLUMBING and not code.co_filename.startswith(_HOOKS):
-            owner = it.f_locals.get("self") if code.co_name in ("__call__", "forward") else None
+            owner = owners[it] = known[it] if it in known else _owner(it)
             function = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
             module = it.f_globals.get("__name__", "")
             frames.append(StackFrame(code.co_filename, line, module, function, owner))

@@ -7,13 +7,15 @@ count, but only within `fetch`, so a worker's wait for a task does not.
 from __future__ import annotations
 
 import _thread
+import contextlib
+import gc
 import json
 import os
 import random
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -29,13 +31,29 @@ _SWITCH_S = 2e-5
 its time would go to the next call that lets go of the GIL."""
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Hold off the garbage collector, which before Python 3.12 runs within any allocation.
+
+    Its finalisers could let the sampled thread move on while a frame of its is half read.
+    """
+    pauses = sys.version_info < (3, 12) and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
+
+
 class StackSampler:
     """Samples a process's stacks while it fetches batches, and logs the seconds of each name."""
 
     def __init__(self, torch: Any, settings: dict[str, Any], safely: Callable[..., Any]) -> None:
         self._torch, self._settings, self._safely = torch, settings, safely
-        self._fetches: dict[int, tuple[FrameType, int]] = {}
-        """By thread, the frame of the fetch under way, and its dataset's id."""
+        self._fetches: dict[int, tuple[FrameType, int, dict[FrameType, Any]]] = {}
+        """By thread, the frame of the fetch under way, its dataset's id, and its calls' owners."""
         self._counts: dict[tuple[int, StackName], list[float]] = {}
         """When each name was first seen in this round, its samples and its seconds."""
         self._rank_pid, self._is_sampling, self._is_closed = 0, False, False
@@ -50,7 +68,7 @@ class StackSampler:
         usual_s = sys.getswitchinterval()
         hurries = self._is_sampling and usual_s > 2 * _SWITCH_S
         try:
-            self._fetches[thread] = sys._getframe(), id(fetcher.dataset)
+            self._fetches[thread] = sys._getframe(), id(fetcher.dataset), {}
             if hurries:
                 sys.setswitchinterval(_SWITCH_S)
             batch = original(fetcher, indices)
@@ -95,8 +113,10 @@ class StackSampler:
             self._write()
 
     def _sample(self, now: float, seconds: float) -> None:
-        for thread, (top, dataset) in list(self._fetches.items()):
-            if frames := frames_below(sys._current_frames().get(thread), top):
+        for thread, (top, dataset, owners) in list(self._fetches.items()):
+            with _without_collection():
+                frames = frames_below(sys._current_frames().get(thread), top, owners)
+            if frames:
                 count = self._counts.setdefault((dataset, name_stack(frames)), [now, 0, 0.0])
                 count[1] += 1
                 count[2] += seconds

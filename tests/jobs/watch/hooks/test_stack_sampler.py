@@ -3,9 +3,11 @@
 import functools
 import inspect
 import signal
+import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,7 +75,7 @@ def names_while(work, function):
 
     def look(frame, event, _):
         if event == "call" and frame.f_code.co_name == function:
-            found.add(name_stack(frames_below(frame, top))[:2])
+            found.add(name_stack(frames_below(frame, top, {}))[:2])
 
     sys.setprofile(look)
     try:
@@ -112,3 +114,43 @@ def test_a_librarys_dataset_is_named_by_its_own_function(photos):
     work = functools.partial(fetcher.fetch, [0])
     assert names_while(work, "convert") == {("pil_loader", None)}
     assert names_while(work, "collate_tensor_fn") == {("default_collate", None)}
+
+
+SAMPLED_WHILE_IT_CHANGES = """
+import sys, time, torch, types
+from ppa.jobs.watch.hooks import stack_sampler
+
+class Value:
+    def __del__(self):
+        time.sleep(1e-4)  # lets go of the GIL, as a tensor does
+
+class Transform:
+    def __call__(self, depth):
+        for _ in range(3):
+            first, second = Value(), Value()
+            time.sleep(1e-5)
+        return depth and Transform.__call__(self, depth - 1)
+
+class KeepsItsArguments:
+    def __call__(self, size):
+        arguments = locals()
+        del arguments["self"]
+        time.sleep(1e-3)
+        assert arguments == {"size": size}
+
+def below(depth):
+    return below(depth - 1) if depth else (Transform()(2), KeepsItsArguments()(depth))
+
+stack_sampler._MEAN_GAP_S = 1e-5
+settings = {"origin": time.monotonic(), "folder": "."}
+sampler = stack_sampler.StackSampler(torch, settings, lambda work, *given: work(*given))
+for number in range(900):
+    sampler.fetch(lambda *_: below(number % 300), types.SimpleNamespace(dataset=None), [])
+sampler.close()
+"""
+
+
+def test_sampling_neither_crashes_a_transform_nor_changes_its_locals():
+    subprocess.run([sys.executable, "-c", SAMPLED_WHILE_IT_CHANGES], check=True)
+    (log,) = Path().glob("_loader_stacks.*")
+    assert '"stage": "Transform"' in log.read_text()
