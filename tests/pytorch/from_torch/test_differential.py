@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
 from torch.utils import data
 from torchvision import transforms as v1
@@ -165,7 +166,12 @@ def epochs(loader):
     "seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 100))]
 )
 def test_ppa_gives_the_dataloaders_batches_with_and_without_a_store(seed):
-    expected = epochs(generated_loader(seed))
+    try:
+        expected = epochs(generated_loader(seed))
+    except IndexError:
+        if torchvision.__version__.startswith("0.23."):
+            pytest.skip("this torchvision's SanitizeBoundingBoxes fails on a semantic mask")
+        raise
     pipeline = ppa.from_torch(generated_loader(seed), quiet=True)
     assert "differed" not in pipeline.origin.summary
     assert "No transform is swapped" not in pipeline.origin.summary
