@@ -30,7 +30,7 @@ def _digest(module: str) -> int:
 @functools.cache
 def _announce_compiling() -> None:
     logging.getLogger("ppa").warning(
-        "ppa is compiling its native code. That takes some seconds, and is then cached."
+        "ppa is compiling native code that it has not needed before. That takes some seconds."
     )
 
 

@@ -122,7 +122,9 @@ def profile(
         Quantity | None, Flag("N", "How many to profile; else up to 1,000, by the budget.")
     ] = None,
     budget: Annotated[Quantity, Flag("TIME", "How long to take, materialising included.")] = "60s",
-    batch_size: Annotated[int, Flag("N", "Samples in a batch.")] = 64,
+    batch_size: Annotated[
+        Quantity | None, Flag("N", "Samples in a batch; else your DataLoader's, or 64.")
+    ] = None,
     splits: Annotated[
         CommaList | None, Flag("A,B", "none, packed or stage names; else all.", _AXES)
     ] = None,

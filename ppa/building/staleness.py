@@ -22,7 +22,8 @@ _LOST_CLASSES = "ppa 0.1 stored its masks or boxes as plain tensors, which trans
 
 
 def stale_store_error(folder: object, change: str) -> StoreError:
-    remedy = "Build it again" if change == _LOST_CLASSES else "Undo that, or build"
+    remedy = "Undo that, use another folder for other data, or build"
+    remedy = "Build it again" if change == _LOST_CLASSES else remedy
     return StoreError(f"{folder} is stale: {change}. {remedy} with --overwrite.")
 
 
@@ -65,8 +66,11 @@ def _recipe_changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[st
         recipe = pipeline.recipe(len(part.recipe) - 1) + [{}] * len(part.recipe)
         for number, (was, now) in enumerate(zip(part.recipe, recipe, strict=False)):
             if (before := _without_code(was)) != _without_code(now):
-                has = json.dumps(_without_code(now)) if now else "no stage"
-                had = json.dumps(before)
+                has, had = (json.dumps(it) for it in (_without_code(now), before))
+                if pipeline.origin and number and was.keys() == now.keys() == {"python"}:
+                    # The options of such a stage are ppa's, and tell the user nothing.
+                    has, had = pipeline.stages[number - 1].name, "another transform"
+                has = has if now else "no stage"
                 yield f"it was built with {had}, where the pipeline now has {has}", True
                 continue
             (options,), (new_options,) = was.values(), now.values()
@@ -78,6 +82,8 @@ def _recipe_changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[st
                 holds_files = isinstance(own, FunctionDefinition) and bool(own.dependencies.files)
                 is_proof = not (may_be_state or (manifest.version == 1 and holds_files))
                 owner = options.get("call", "the source")
+                if number and type(getattr(own, "call", None)).__module__.startswith("ppa."):
+                    owner = pipeline.stages[number - 1].name  # and not that of ppa's wrapper
                 yield f"{owner} has changed since it was built, in: {', '.join(changed)}", is_proof
 
 

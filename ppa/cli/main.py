@@ -117,7 +117,8 @@ def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):  # clean up as for Ctrl-C, unless under nohup
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
-    status = run_command(sys.argv[1:])
+    arguments, sys.argv[1:] = sys.argv[1:], []  # so that a user's own parser gives its defaults
+    status = run_command(arguments)
     try:
         sys.stdout.flush()
     except OSError:

@@ -17,6 +17,8 @@ EXECUTORS = ("threads", "processes", "dataloader")
 CODECS = ("none", "lz4", "zstd", "gzip")
 CACHES = ("cold", "warm", "memory")
 SHUFFLES = ("full", "block")
+BATCH_SIZE = 64
+"""Where neither an argument nor a DataLoader gives one."""
 SHARD_BYTES = 256 * 2**20
 CACHED_SHARE = 0.9
 """Of the RAM, what a store that does not fit keeps in the page cache."""

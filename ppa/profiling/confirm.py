@@ -1,5 +1,6 @@
 """`ppa recommend --confirm`: timing the best strategy under the CPU and disk limits asked for."""
 
+import contextlib
 import json
 import math
 
@@ -95,7 +96,7 @@ def confirm_advice(
 
     log = ProfileRunLog(run.db, "confirm", pipeline, options)
     progress.begin(f"Confirming {config}", ROUNDS)
-    with open_workspace(options.scratch, pipeline) as space:
+    with contextlib.closing(log), open_workspace(options.scratch, pipeline) as space:
         tried = choose_sample(listing, run.about.sampled, run.options["seed"] + 1)
         sample, _ = space.profile_sample(tried, workers=options.cores)
         runner, good = TrialRunner(space, sample, options, _TRIAL_S), len(sample.original)
@@ -107,6 +108,6 @@ def confirm_advice(
                 runner.new_round()
                 log.save(*runner.time(config, number))
                 progress.advance(1)
-    timed = log.read()
+        timed = log.read()
     rates = [trial.samples_per_s for trial in timed.trials]
     return ConfirmationResult(timed.run_id, median_with_interval(rates))

@@ -90,6 +90,9 @@ class ProfileOptions:
     def of(cls, pipeline: Pipeline, **arguments: Any) -> Self:
         """Parse the arguments of `ppa.profile`."""
         values = {k: it for k, it in arguments.items() if it is not None or not hasattr(cls, k)}
+        if values.get("batch_size") is None:
+            loader = pipeline.origin and pipeline.origin.loader
+            values["batch_size"] = (loader and loader.batch_size) or strategy.BATCH_SIZE
         for name, hint in cls.__annotations__.items():
             for parse in getattr(hint, "__metadata__", ()) if name in values else ():
                 values[name] = parse(flags.flag_name(name), values[name])

@@ -1,5 +1,6 @@
 """A profile from start to end: its setup, then rounds of trials until the budget is spent."""
 
+import contextlib
 import json
 import random
 from collections.abc import Callable, Sequence
@@ -54,11 +55,13 @@ def run_profile(
     listing = preview_samples(pipeline)
     for note in listing.notes:
         progress.note(note)
-    log = ProfileRunLog(db, "profile", pipeline, options)
-    progress.begin("Starting", options.budget_s, timed=True)
-    pipeline = inspect_stages(pipeline, SampleIndex.from_source(pipeline, listing), reruns=True)
-    options = options.with_eligible_split(pipeline)
-    with open_workspace(options.scratch, pipeline) as space:
+    with contextlib.ExitStack() as stack:
+        log = ProfileRunLog(db, "profile", pipeline, options)
+        stack.callback(log.close)
+        progress.begin("Starting", options.budget_s, timed=True)
+        pipeline = inspect_stages(pipeline, SampleIndex.from_source(pipeline, listing), reruns=True)
+        options = options.with_eligible_split(pipeline)
+        space = stack.enter_context(open_workspace(options.scratch, pipeline))
         setup = set_up_profile(space, listing, options, progress)
         sample, failures = setup.sample, setup.sample.failures
         warnings = inspection_warnings(pipeline) | find_ignored_rotations(pipeline, sample.local)
@@ -93,7 +96,7 @@ def run_profile(
                 scheduler.run(CoreTimer(space, listing, setup, options) if gated else None)
             finally:
                 log.save(*findings.judge_trials(log.read(), scheduler.untimed()))
-    return log.read()
+        return log.read()
 
 
 class _TrialScheduler:

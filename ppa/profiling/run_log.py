@@ -44,6 +44,10 @@ class ProfileRunLog:
         self._memory = database.connect_in_memory()
         schema.migrate(self._memory)
 
+    def close(self) -> None:
+        """Drop the copy. A DataLoader's forked worker crashes if it collects one left open."""
+        self._memory.close()
+
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self._started

@@ -109,6 +109,17 @@ def _open_stream(trial: Trial, sample_index: SampleIndex) -> BatchStream:
     return BatchStream(engine, StreamOptions(config.executor, config.workers, size))
 
 
+def _make_read_only(stream: BatchStream, trial: Trial) -> None:
+    engine = _ReadOnlyEngine(trial.pipeline, stream.engine.sample_index)
+    stream.executor = ThreadExecutor(engine, trial.config.workers, stream.task_size)
+
+
+def _can_time_storage(trial: Trial, sample_index: SampleIndex) -> bool:
+    # Taking an item from a `python` source is work that can't be told from its reading.
+    python_source = trial.pipeline.runs_users_code(sample_index.start, 0)
+    return not python_source and trial.config.executor != "dataloader"
+
+
 def _length(config: TrialConfig, stream: BatchStream, at_url: bool) -> TrialLength:
     length = TrialLength.of(stream.executor, config.cache, stream.task_size)
     if not (at_url and config.cache == "cold"):
@@ -127,7 +138,12 @@ def trial_length(trial: Trial, at_url: bool) -> TrialLength:
     """How many tasks the trial needs. `at_url` is whether its store would be at a URL."""
     trial = trial.rewritten()
     sample_index = SampleIndex.from_store(trial.pipeline, Store(trial.store), trial.sample)
-    return _length(trial.config, _open_stream(trial, sample_index), at_url)
+    stream = _open_stream(trial, sample_index)
+    loading = _length(trial.config, stream, at_url)
+    if not _can_time_storage(trial, sample_index):
+        return loading
+    _make_read_only(stream, trial)  # whose threads may read further ahead than processes do
+    return max(loading, _length(trial.config, stream, at_url), key=TrialLength.rows)
 
 
 def _touch_buffers(stream: BatchStream) -> None:
@@ -171,8 +187,7 @@ def time_loading(trial: Trial, sample_index: SampleIndex, read_only: bool = Fals
     stream = _open_stream(trial, sample_index)
     tasks = order.tasks(stream.task_size)
     if read_only:
-        engine = _ReadOnlyEngine(trial.pipeline, sample_index)
-        stream.executor = ThreadExecutor(engine, config.workers, stream.task_size)
+        _make_read_only(stream, trial)
     elif config.executor == "threads":
         _touch_buffers(stream)
     elif not trial.pipeline.runs_users_code(sample_index.start):
@@ -213,9 +228,7 @@ def _verified(cache: str, timing: TrialTiming) -> bool:
 
 def _storage_rate(trial: Trial, sample_index: SampleIndex) -> float | None:
     """The samples a second that reading alone allows, if it can be timed alone."""
-    # Taking an item from a `python` source is work that can't be told from its reading.
-    python_source = trial.pipeline.runs_users_code(sample_index.start, 0)
-    if python_source or trial.config.executor == "dataloader":
+    if not _can_time_storage(trial, sample_index):
         return None
     return time_loading(trial, sample_index, read_only=True).rate * trial.outputs_per_row
 

@@ -15,14 +15,13 @@ from ppa.engine.sampler import EpochPart, EpochSampler
 from ppa.errors import InputError, SampleError
 from ppa.pipeline.grouping import Sizes, grouping_among
 from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.strategy import BATCH_SIZE
 from ppa.pytorch import opening, subsets
 from ppa.pytorch.distributed import RankInfo, UnknownRankError, resolve_ranks
 from ppa.pytorch.options import OrderOptions, Sharding
 from ppa.pytorch.samplers import DataLoaderSampling, DistributedOrder, TorchSamplerOrder
 from ppa.sources.catalog import Positions
 
-BATCH_SIZE = 64
-"""Where neither the loader nor a DataLoader gives one."""
 Order = EpochSampler | GroupedSampler | TorchSamplerOrder
 Shuffle = bool | str | None
 """The mode of ppa's own order, or None where a DataLoader's sampler gives the order."""

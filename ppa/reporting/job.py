@@ -198,7 +198,7 @@ def _next_steps(job: Diagnosis) -> list[str]:
     if keeps_up or job.traces or rank["gpus"]:
         return [*lines, profile, recommend]
     # A split that only just meets the target would take from the model the cores that it needs.
-    shared = "# The model shares the loader's cores, so take that advice. Or with cores to spare:"
+    shared = "# Follow that profile's advice. Only if the model has a GPU or cores of its own:"
     return [*lines, profile, shared, recommend]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ppa.advice.advice import Advice
 from ppa.advice.candidate import Candidate, first_per_split
 from ppa.advice.crossovers import DiskSpeedRange
-from ppa.pipeline.strategy import NONE, ORIGINAL, SHARD_BYTES
+from ppa.pipeline.strategy import BATCH_SIZE, NONE, ORIGINAL, SHARD_BYTES
 from ppa.reporting import labels
 from ppa.reporting.labels import candidate_label, format_interval
 from ppa.reporting.lead import (
@@ -173,8 +173,9 @@ def _build_and_load_steps(advice: Advice) -> Iterator[str]:
     if best.executor == "dataloader":
         yield f"DataLoader(ppa.Dataset({', '.join(arguments)}), num_workers={best.workers})"
         return
-    arguments.append(f"batch_size={options['batch_size']}")
-    arguments.append(f"shuffle={'block' if best.shuffle == 'block' else True!r}")
+    # A default that is spelled out would replace the batches and order of the user's DataLoader.
+    arguments += [f"batch_size={size}"] if (size := options["batch_size"]) != BATCH_SIZE else []
+    arguments += ["shuffle='block'"] if best.shuffle == "block" else []
     arguments.append(f"workers={best.workers}")
     if "," in next(s.executors for s in advice.run.splits if s.split in best.shares):
         arguments.append(f"executor={best.executor!r}")

@@ -19,7 +19,6 @@ from ppa.profiling.options import ProfileOptions
 from ppa.profiling.profile import run_profile
 from ppa.profiling.sample import choose_sample
 from ppa.progress import Progress
-from ppa.pytorch.epoch_order import BATCH_SIZE
 from ppa.results.run import Run
 from ppa.tuning.decisions import MIN_GAIN, RESULTS_FILE
 from ppa.tuning.timing import cores_of_rank
@@ -32,12 +31,10 @@ _STAGE_SAMPLES = 64
 
 def profile(pipeline: Pipeline, folder: Path, budget_s: float, progress: Progress) -> Run:
     """Profile on this rank's cores, with the scratch stores and the results file in `folder`."""
-    assert pipeline.origin is not None
     cores = cores_of_rank()
     options = ProfileOptions.of(
         pipeline,
         budget=_PROFILE_SHARE * budget_s,
-        batch_size=pipeline.origin.loader.batch_size or BATCH_SIZE,
         seed=0,
         scratch=folder,
         cpus=cores,

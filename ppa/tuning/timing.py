@@ -14,9 +14,9 @@ from ppa.engine.random_generators import RandomGenerators
 from ppa.engine.workers.process_pool import run_in_subprocess
 from ppa.errors import InputError
 from ppa.pipeline.pipeline import Pipeline
+from ppa.pipeline.strategy import BATCH_SIZE
 from ppa.progress import Progress
 from ppa.pytorch.distributed import local_world_size
-from ppa.pytorch.epoch_order import BATCH_SIZE
 from ppa.pytorch.frameworks.prepared import PREPARED
 from ppa.pytorch.from_torch.streams.webdataset import loader_in
 from ppa.pytorch.loader import Loader

@@ -164,3 +164,28 @@ def test_two_profiles_share_a_results_file(folder):
     for result in printed:
         assert ppa.recommend(result["run"]).best.strategy_id == result["best"]["strategy_id"]
     assert [run["status"] for run in ppa.runs()] == ["finished", "finished"]
+
+
+FORK_AFTER_A_FAILURE = """
+import gc, os, sys, ppa, ppa.profiling.profile
+
+def fail(*_):
+    error = ppa.Error("planted")  # this frame and the error now hold each other
+    raise error
+
+gc.disable()
+ppa.profiling.profile.set_up_profile = fail
+try:
+    ppa.profile(sys.argv[1], quiet=True)
+except ppa.Error as error:
+    assert str(error) == "planted"
+if not (child := os.fork()):
+    gc.collect()
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_a_failed_profile_leaves_no_garbage_that_crashes_a_dataloaders_worker(folder):
+    command = [sys.executable, "-c", FORK_AFTER_A_FAILURE, folder / "small.yaml"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "0\n"

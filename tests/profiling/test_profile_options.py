@@ -2,6 +2,9 @@ import inspect
 import os
 
 import pytest
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import CenterCrop, Compose, ToTensor
 
 import ppa
 from conftest import SPLITS
@@ -81,7 +84,7 @@ def test_every_flag_reaches_the_profile(pipeline, parsed, monkeypatch):
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ({"batch_size": None}, "`batch_size` must be a whole number"),
+        ({"batch_size": 2.5}, "`batch_size` must be a whole number"),
         ({"budget": None}, "`budget` takes"),
         ({"seed": -1}, "`seed` must be a whole number of at least 0"),
         ({"workers": "1,2000"}, "`workers` takes at most 1024"),
@@ -96,6 +99,14 @@ def test_a_bad_value_is_refused_by_its_flag(pipeline, argument, message):
 
 
 def test_the_signature_shows_plain_types_and_defaults():
-    assert "batch_size: int = 64" in str(inspect.signature(ppa.profile))
+    assert "seed: int = 0" in str(inspect.signature(ppa.profile))
     with pytest.raises(TypeError, match="bugdet"):
         ppa.profile("spec.yaml", bugdet="1s")
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, 5), (7, 7)])
+def test_the_batch_size_is_the_dataloaders_unless_one_is_given(photos, parsed, given, expected):
+    loader = DataLoader(ImageFolder(photos, Compose([CenterCrop(8), ToTensor()])), 5)
+    with pytest.raises(ParsedError):
+        ppa.profile(ppa.from_torch(loader, quiet=True), batch_size=given)
+    assert parsed[0].batch_size == expected

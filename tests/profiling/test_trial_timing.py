@@ -15,7 +15,7 @@ from ppa.flags import DiskRating
 from ppa.profiling import slow_disk
 from ppa.profiling.scratch import replicate_store
 from ppa.profiling.timing import time_tasks
-from ppa.profiling.trial import Trial, TrialConfig, run_trial
+from ppa.profiling.trial import Trial, TrialConfig, run_trial, trial_length
 from ppa.sources.dispatch import list_source
 
 SAMPLE_BYTES, COPIES = 64 * 64 * 3, 20
@@ -133,3 +133,14 @@ def test_a_trial_pays_for_no_batch_buffer_while_it_is_timed(photos, monkeypatch)
     monkeypatch.setattr("ppa.profiling.trial.time_tasks", traced)
     run_trial(timed)
     assert 0 < max(peaks) < 16 * 3 * 256 * 256 * 4
+
+
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+@pytest.mark.parametrize("batch_size", [1, 2, 16])
+def test_a_store_of_the_trials_length_is_enough_to_time_its_reads_alone(
+    trial_of, executor, batch_size, tmp_path
+):
+    trial = replace(trial_of("cold", executor), batch_size=batch_size, time_storage=True)
+    copies = math.ceil(trial_length(trial, at_url=False).rows() / 24)
+    replicate_store(trial.store.with_name("store"), tmp_path / "copies", copies)
+    assert run_trial(replace(trial, store=tmp_path / "copies")).storage_per_s > 0

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -116,3 +117,11 @@ def test_a_pipeline_that_packs_is_counted_in_documents_and_windows(run):
     text = ppa.recommend(replace(run, about=about)).describe(verbose=True)
     assert "100,000 documents like the 900 profiled" in text
     assert "Each gives 2.5 packed windows" in text
+
+
+@pytest.mark.parametrize(("profiled", "named"), [(64, []), (16, ["batch_size=16"])])
+def test_the_suggested_loader_leaves_a_dataloaders_batches_and_order_alone(run, profiled, named):
+    options = json.dumps(run.options | {"batch_size": profiled})
+    advice = ppa.recommend(replace(run, about=replace(run.about, options=options)))
+    (call,) = re.findall(r"ppa\.Loader\(.*", str(advice))
+    assert re.findall(r"batch_size=\d+|shuffle=True", call) == named

@@ -13,7 +13,7 @@ from ppa.errors import InputError, SpecError, StoreError
 from ppa.flags import StrPath
 from ppa.pipeline.dependency_scan import digest_of
 from ppa.pipeline.pipeline import Pipeline, TorchOrigin
-from ppa.pytorch.epoch_order import BATCH_SIZE
+from ppa.pipeline.strategy import BATCH_SIZE
 from ppa.pytorch.without_source import manifest_stages
 from ppa.storage.locations import Location, parse_location
 from ppa.store.manifest import Manifest

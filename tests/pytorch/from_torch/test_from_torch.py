@@ -380,3 +380,22 @@ def test_a_transform_that_reads_exif_tags_still_finds_them(tmp_path, before, tur
     assert_agrees(dataset, pipeline)
     store = ppa.build(pipeline, "store", split="decode_image")
     assert same(only_batch(pipeline, store), only_batch(pipeline))
+
+
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [
+        (ImageOps.flip, "flip has changed"),
+        (ImageOps.grayscale, "with another transform, where the pipeline now has grayscale"),
+    ],
+)
+def test_a_store_of_another_transform_is_refused_in_the_users_words(photos, other, said):
+    def pipeline(first):
+        return ppa.from_torch(
+            ImageFolder(photos, v1.Compose([first, v1.CenterCrop(8), v1.ToTensor()])), quiet=True
+        )
+
+    built = pipeline(ImageOps.mirror)
+    ppa.build(built, "store", split=built.stages[1].name, quiet=True)
+    with pytest.raises(ppa.StoreError, match=f"{said}.*another folder"):
+        ppa.Loader(pipeline(other), "store")

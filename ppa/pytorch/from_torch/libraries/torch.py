@@ -1,5 +1,6 @@
 """torch itself: `DataLoader`, `worker_init_fn`, `Subset`, `ConcatDataset` and `nn.Sequential`."""
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -35,6 +36,14 @@ def check_dataset(dataset: Any) -> None:
         raise InputError(
             "from_torch takes a map-style dataset, with __len__ and __getitem__, or an "
             f"IterableDataset, and not a {type(dataset).__name__}."
+        )
+    held = dataset.values() if isinstance(dataset, dict) else dataset
+    if isinstance(dataset, tuple | list | dict) and any(
+        isinstance(it, data.DataLoader | data.Dataset) for it in itertools.islice(held, 1)
+    ):
+        raise InputError(
+            f"this is a {type(dataset).__name__} of datasets or DataLoaders, and ppa takes one at "
+            "a time. Give it only the one for training, say."
         )
     if not len(dataset):
         raise InputError("the dataset is empty. Check its path.")
