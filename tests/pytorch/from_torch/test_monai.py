@@ -73,7 +73,8 @@ def as_plain(value):
     if isinstance(value, data.MetaTensor):
         meta = dict(sorted(value.meta.items()))
         parts = [value.as_tensor(), meta, value.applied_operations, value.is_batch]
-        return as_plain(["MetaTensor", *parts, value.pending_operations, value.spatial_ndim])
+        spatial_ndim = getattr(value, "spatial_ndim", None)  # since MONAI 1.6
+        return as_plain(["MetaTensor", *parts, value.pending_operations, spatial_ndim])
     if isinstance(value, dict):
         return {(type(key), key): as_plain(it) for key, it in value.items() if key != "id"}
     if type(value) in (list, tuple):  # a PersistentDataset makes lists of an operation's tuples
