@@ -22,8 +22,10 @@ _LOST_CLASSES = "ppa 0.1 stored its masks or boxes as plain tensors, which trans
 
 
 def stale_store_error(folder: object, change: str) -> StoreError:
-    remedy = "Undo that, use another folder for other data, or build"
-    remedy = "Build it again" if change == _LOST_CLASSES else remedy
+    if change == _LOST_CLASSES:
+        remedy = "Build it again"
+    else:
+        remedy = "Undo that, use another folder for other data, or build"
     return StoreError(f"{folder} is stale: {change}. {remedy} with --overwrite.")
 
 
@@ -66,11 +68,12 @@ def _recipe_changes(pipeline: Pipeline, manifest: Manifest) -> Iterator[tuple[st
         recipe = pipeline.recipe(len(part.recipe) - 1) + [{}] * len(part.recipe)
         for number, (was, now) in enumerate(zip(part.recipe, recipe, strict=False)):
             if (before := _without_code(was)) != _without_code(now):
-                has, had = (json.dumps(it) for it in (_without_code(now), before))
                 if pipeline.origin and number and was.keys() == now.keys() == {"python"}:
                     # The options of such a stage are ppa's, and tell the user nothing.
-                    has, had = pipeline.stages[number - 1].name, "another transform"
-                has = has if now else "no stage"
+                    had, has = "another transform", pipeline.stages[number - 1].name
+                else:
+                    had = json.dumps(before)
+                    has = json.dumps(_without_code(now)) if now else "no stage"
                 yield f"it was built with {had}, where the pipeline now has {has}", True
                 continue
             (options,), (new_options,) = was.values(), now.values()
